@@ -1,0 +1,3 @@
+from tdstream.cli.main import main
+
+main(prog_name="tdstream")

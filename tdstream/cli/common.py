@@ -1,0 +1,152 @@
+"""What commands share: options, printing, progress, stopping and errors. Nothing heavy is imported at the top."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+import tdstream
+from tdstream.errors import TdstreamError
+
+Command = Callable[..., Any]
+
+
+def server_options(command: Command) -> Command:
+    """Adds --url and --cluster, which the command receives as `url` and `cluster`."""
+    url = click.option(
+        "--url", envvar="TDSTREAM_URL", show_envvar=True, metavar="URL", help="redis://, rediss:// or unix:// address."
+    )
+    cluster = click.option(
+        "--cluster", is_flag=True, envvar="TDSTREAM_CLUSTER", show_envvar=True, help="The URL is a Redis Cluster node."
+    )
+    return url(cluster(command))
+
+
+def pass_client(command: Command) -> Command:
+    """Adds --url and --cluster, and gives the command an open `client` in their place."""
+
+    @functools.wraps(command)
+    def connected(*, url: str | None, cluster: bool, **arguments: Any) -> Any:
+        with tdstream.connect(url, cluster=cluster) as client:
+            return command(client=client, **arguments)
+
+    return server_options(connected)
+
+
+def _allow(_context: click.Context, _option: click.Parameter, names: tuple[str, ...]) -> None:
+    for name in names:
+        tdstream.allow(name)
+
+
+allow_option = click.option(
+    "--allow",
+    multiple=True,
+    metavar="MODULE:FUNCTION",
+    callback=_allow,
+    expose_value=False,
+    help="Permit importing this function, which a stored model names.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+model_option = click.option("--model", metavar="MODEL", help="Which of the stream's models.  [default: the first]")
+
+
+def print_json(data: Any) -> None:
+    """Arrays and dataclasses are welcome. NaN and infinity become null."""
+    import orjson
+
+    click.echo(orjson.dumps(data, default=lambda array: array.tolist(), option=orjson.OPT_NON_STR_KEYS))
+
+
+def cell(value: Any) -> str:
+    """A value as people read it. Control characters in text are spelled out, so that they cannot drive a terminal."""
+    if isinstance(value, str):
+        return value if value.isprintable() else repr(value)[1:-1]
+    if isinstance(value, float):
+        return "no data" if math.isnan(value) else f"{value:.6g}"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "-" if value is None else cell(str(value))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: int = 1) -> str:
+    """Aligned columns, the first `text_columns` to the left. Unlike rich's, it never cuts a cell to fit the screen."""
+    lines = [[cell(value) for value in row] for row in (headers, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    layout = "  ".join(f"{{:{'<' if index < text_columns else '>'}{width}}}" for index, width in enumerate(widths))
+    heading, *body = (layout.format(*line).rstrip() for line in lines)
+    return "\n".join([click.style(heading, bold=True), *body])
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: int = 1) -> None:
+    click.echo(table(headers, rows, text_columns))
+
+
+def note(message: str) -> None:
+    """A remark for the person, on stderr so that piped data stays clean."""
+    click.echo(message, err=True)
+
+
+@contextmanager
+def progress(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
+    """A bar on stderr, when that is a terminal. Yields `advance(amount)`."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    with bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(text_format_no_percentage="{task.completed:,.0f}"),
+        bars.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    ) as display:
+        yield functools.partial(display.advance, display.add_task(description, total=total))
+
+
+def log_to_stderr() -> None:
+    """For commands that keep running."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("tdstream").setLevel(logging.INFO)
+
+
+@contextmanager
+def stop_on_signal() -> Iterator[threading.Event]:
+    """An event that SIGTERM or Ctrl-C sets. A second signal interrupts the clean stop."""
+    stop = threading.Event()
+
+    def handle(_number: int, _frame: object) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        # Setting it here could deadlock: the handler may have interrupted stop.wait() while that held the lock.
+        threading.Thread(target=stop.set).start()
+
+    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def errors_as_lines() -> Iterator[None]:
+    """Our own errors and the file system's end the command with one line and status 1."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # click ends quietly, as `| head` expects
+    except (TdstreamError, OSError) as error:
+        raise click.ClickException(cell(" ".join(str(error).splitlines()))) from error
