@@ -1,0 +1,1 @@
+"""Transport and durability around the models: client, writer, learner and policy improvement."""
