@@ -1,0 +1,32 @@
+"""What every benchmark shares: a row of the table, and a timer."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Row:
+    """Two rates from the same run. `target` is the least ratio wanted."""
+
+    job: str
+    ours: float
+    baseline: float
+    unit: str
+    against: str
+    target: float | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.baseline
+
+
+def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:
+    """The best time of `repeats` runs, after one that warms up."""
+    work()
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)

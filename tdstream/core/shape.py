@@ -1,0 +1,126 @@
+"""What the rows of a stream or a model look like, and the check that refuses any others."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tdstream.core.transitions import Array, Transitions, as_array
+from tdstream.errors import InputError
+from tdstream.features.base import LARGEST, check_range
+
+LARGEST_RATIO = 1e12
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Discrete `states` (perhaps with `labels`) or vectors of `state_size`; `signals` is None for a scalar reward."""
+
+    states: int | None = None
+    state_size: int | None = None
+    actions: int | None = None
+    signals: int | None = None
+    labels: tuple[str, ...] | None = None
+    signal_names: tuple[str, ...] | None = None
+
+    @property
+    def width(self) -> int:
+        """How many numbers make one state."""
+        return self.state_size or 1
+
+    @cached_property
+    def label_numbers(self) -> dict[str, int]:
+        return {label: number for number, label in enumerate(self.labels or ())}
+
+    def check(self, batch: Transitions) -> Transitions:
+        """The batch in normal form, or an InputError that names the first bad row and its column."""
+        if not isinstance(batch, Transitions):
+            raise InputError(f"expected Transitions(state=..., reward=..., ...), got {type(batch).__name__}")
+        checked = batch[:]
+        checked.state = self._states(batch.state, "state")
+        checked.next_state = self._next_states(batch)
+        checked.reward = self._rewards(batch.reward)
+        if self.actions is not None:
+            if batch.action is None:
+                raise InputError(f"it is missing: give each row one of 0 to {self.actions - 1}", column="action")
+            checked.action = check_choices(batch.action, "action", self.actions)
+        else:
+            checked.action = None
+        if batch.duration is not None:
+            checked.duration = check_numbers(batch.duration, "duration", 0, LARGEST)
+        if batch.ratio is not None:
+            checked.ratio = check_numbers(batch.ratio, "ratio", 0, LARGEST_RATIO)
+        return checked
+
+    def check_states(self, states: Any) -> Array:
+        """The states of a query in normal form. One state alone counts as a batch of one."""
+        array = np.atleast_1d(as_array(states, "state"))
+        if self.width > 1 and array.shape == (self.width,):
+            array = array[None]
+        return self._states(array, "state")
+
+    def _states(self, states: Array, column: str) -> Array:
+        if self.states is None:
+            return check_numbers(_table(states, column, self.width), column, -LARGEST, LARGEST)
+        states = _table(states, column, 1)[:, 0]
+        if self.labels is not None and states.dtype.kind in "UOT":
+            states = self._numbered(states, column)
+        return check_choices(states, column, self.states)
+
+    def _numbered(self, states: Array, column: str) -> Array:
+        numbers = [self.label_numbers.get(state, -1) if isinstance(state, str) else state for state in states.tolist()]
+        if -1 in numbers:
+            row = numbers.index(-1)
+            known = ", ".join(list(self.label_numbers)[:12]) + (", ..." if len(self.label_numbers) > 12 else "")
+            raise InputError(f"{states.item(row)!r:.60} is not one of the states ({known})", row=row, column=column)
+        return as_array(numbers, column)
+
+    def _next_states(self, batch: Transitions) -> Array:
+        try:
+            return self._states(batch.next_state, "next_state")
+        except InputError as error:
+            if error.row is None or not batch.terminated.any():
+                raise
+        # What follows a termination is ignored, so look again with those rows made harmless.
+        repaired = batch.next_state.astype(np.result_type(batch.next_state, batch.state))
+        ended = np.flatnonzero(batch.terminated)
+        repaired[ended] = batch.state[ended].reshape(len(ended), *repaired.shape[1:])
+        return self._states(repaired, "next_state")
+
+    def _rewards(self, rewards: Array) -> Array:
+        table = _table(rewards, "reward", self.signals or 1)
+        return check_numbers(table if self.signals else table[:, 0], "reward", -LARGEST, LARGEST)
+
+
+def _table(values: Array, column: str, width: int) -> Array:
+    if not len(values) or (values.ndim == 1 and width == 1):
+        return values.reshape(len(values), width)
+    if values.shape[1:] != (width,):
+        found = " x ".join(map(str, values.shape[1:])) or "1"
+        raise InputError(f"expected {width} value{'s' * (width > 1)} a row, got {found}", row=0, column=column)
+    return values
+
+
+def check_numbers(values: Array, column: str, low: float, high: float) -> Array:
+    if values.dtype.kind == "b":
+        values = values.astype(np.uint8)
+    elif values.dtype.kind not in "iuf":
+        for place, value in np.ndenumerate(values):
+            if not isinstance(value, int | float | np.integer | np.floating) or abs(value) > 1e300:
+                raise InputError(f"expected a number, got {values.item(place)!r:.60}", row=place[0], column=column)
+        values = values.astype(np.float64)
+    check_range(values, column, low, high)
+    return values
+
+
+def check_choices(values: Array, column: str, count: int) -> Array:
+    values = check_numbers(values, column, 0, count - 1)
+    if values.dtype.kind != "f":
+        return values
+    whole = values.astype(np.int64)
+    if len(wrong := np.flatnonzero(whole != values)):
+        raise InputError(f"expected a whole number, got {values[wrong[0]]}", row=int(wrong[0]), column=column)
+    return whole

@@ -1,0 +1,71 @@
+"""Intervals from a delete-a-group jackknife."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from tdstream.core.arrays import Arrays
+from tdstream.features.base import Floats, Rows
+
+USUAL_LEVEL = 0.95
+_FEWEST_GROUPS = 4  # a state seen in fewer says too little about its own spread
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """How the weights move when one of G groups of episodes is left out."""
+
+    shifts: Floats  # (K, G, R); zero for a group with no data
+    in_use: Floats  # (G,) 1 for a group with data
+    mass: Floats  # (K,) Σ φ²
+    support: Floats  # (K,) over how many groups that mass is spread, in effect
+    usual_quantiles: Floats  # kept so that a query at the usual level needs no SciPy
+
+    @staticmethod
+    def of(shifts: Floats, mass_by_group: Floats) -> Spread:
+        mass = mass_by_group.sum(axis=0)
+        concentration = np.square(mass_by_group / np.where(mass > 0, mass, 1)).sum(axis=0)
+        support = np.divide(1, concentration, out=np.ones(len(mass)), where=mass > 0)
+        in_use = mass_by_group.any(axis=1).astype(np.float64)
+        return Spread(shifts, in_use, mass, support, _quantiles(USUAL_LEVEL, len(in_use)))
+
+    def arrays(self) -> Arrays:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    def moves(self, terms: Rows) -> Floats:
+        """(n, G, R): the change in each value when each group is left out."""
+        return terms.times(self.shifts.reshape(len(self.shifts), -1)).reshape(-1, *self.shifts.shape[1:])
+
+    def margins(self, terms: Rows, level: float) -> Floats:
+        """(n, R) half-widths of the intervals around terms @ weights."""
+        groups = self.in_use.sum()
+        moves = self.moves(terms)
+        moves -= moves.sum(axis=1, keepdims=True) / groups
+        errors = np.sqrt(np.einsum("ngr,ngr,g->nr", moves, moves, self.in_use * (groups - 1) / groups))
+        support = self._support(terms)
+        quantiles = self.usual_quantiles if level == USUAL_LEVEL else _quantiles(level, len(self.in_use))
+        margins = errors * np.interp(support, np.arange(2, len(quantiles) + 2), quantiles)[:, None]
+        margins[~(support >= _FEWEST_GROUPS - 1e-9)] = np.inf
+        return margins
+
+    def _support(self, terms: Rows) -> Floats:
+        """Each row's harmonic mean of `support`, weighted by φ² / mass: rarely seen features carry the variance."""
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            sums = terms.squared().times(self._rarity)
+            return np.asarray(sums[:, 0] / sums[:, 1])
+
+    @cached_property
+    def _rarity(self) -> Floats:
+        rarity = 1 / np.maximum(self.mass, 1e-200)
+        return np.column_stack([rarity, rarity / self.support])
+
+
+@lru_cache(maxsize=32)
+def _quantiles(level: float, groups: int) -> Floats:
+    """Student's t for 2 .. `groups` groups."""
+    from scipy.special import stdtrit
+
+    return np.asarray(stdtrit(np.arange(1, groups), (1 + level) / 2))

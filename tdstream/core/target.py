@@ -1,0 +1,84 @@
+"""The policy whose action values LSTDQ learns."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tdstream.core.actions import one_hot
+from tdstream.core.shape import Shape, check_choices, check_numbers
+from tdstream.core.transitions import Array, as_array
+from tdstream.errors import InputError, SpecError
+from tdstream.features.base import Floats
+from tdstream.features.code import UserFunction, allow
+from tdstream.features.compiled import read_only
+
+_SUM_TOLERANCE = 1e-6
+
+
+class TargetPolicy:
+    """A table or a function that gives each state an action or a row of probabilities, or a `Policy` to be greedy on."""
+
+    def __init__(self, policy: Any, shape: Shape) -> None:
+        self._actions = shape.actions or 0
+        self._choose: Callable[[Array], Any]
+        self.describe: Callable[[], dict[str, Any]]
+        if hasattr(policy, "greedy"):
+            self._follow(policy, shape)
+        elif isinstance(policy, str) or callable(policy):
+            if isinstance(policy, str):
+                allow(policy)
+            function = policy if isinstance(policy, UserFunction) else UserFunction(policy)
+            self._choose = lambda states: function(read_only(states))
+            self.describe = lambda: {"function": function.name}
+        else:
+            self._look_up(policy, shape)
+
+    def _follow(self, policy: Any, shape: Shape) -> None:
+        if (policy.actions, policy.shape.width) != (shape.actions, shape.width):
+            raise SpecError("policy: that estimate has other states or actions than this model")
+        bare = policy.replace(spread=None, target=None)
+        self._choose = bare.greedy
+        self.describe = lambda: {"estimate": base64.b64encode(bare.to_bytes()).decode()}
+
+    def _look_up(self, policy: Any, shape: Shape) -> None:
+        if shape.states is None:
+            raise SpecError("policy: a table needs discrete states; give a function instead")
+        try:
+            table = self._as_shares(policy, shape.states)
+        except InputError as error:
+            raise SpecError(f"policy: {'' if error.row is None else f'state {error.row}: '}{error.problem}") from None
+        self._choose = table.__getitem__
+        self.describe = lambda: {"table": np.asarray(policy).tolist()}
+
+    def shares(self, states: Array) -> Floats:
+        """(n, A) probabilities for checked states."""
+        return self._as_shares(self._choose(states), len(states)) if len(states) else np.empty((0, self._actions))
+
+    def _as_shares(self, choices: Any, count: int) -> Floats:
+        array = as_array(choices, "policy")
+        if array.shape == (count,):
+            return one_hot(check_choices(array, "policy", self._actions), self._actions)
+        if array.shape != (count, self._actions):
+            expected = f"{count} actions, or {count} rows of {self._actions} probabilities"
+            raise InputError(f"expected {expected}, got shape {array.shape}", column="policy")
+        shares = check_numbers(array, "policy", 0, 1 + _SUM_TOLERANCE).astype(np.float64)
+        sums = shares @ np.ones(self._actions)
+        for row in np.flatnonzero(abs(sums - 1) > _SUM_TOLERANCE):
+            raise InputError(f"the probabilities sum to {sums[row]:g}, not 1", row=int(row), column="policy")
+        return np.asarray(shares / sums[:, None])
+
+    @staticmethod
+    def from_description(description: dict[str, Any], shape: Shape, load: Callable[[bytes], Any]) -> TargetPolicy:
+        """The inverse of `describe`. It never allows the code that a description names."""
+        match description:
+            case {"table": table, **rest} if not rest and isinstance(table, list):
+                return TargetPolicy(table, shape)
+            case {"function": str(name), **rest} if not rest:
+                return TargetPolicy(UserFunction(name), shape)
+            case {"estimate": str(encoded), **rest} if not rest:
+                return TargetPolicy(load(base64.b64decode(encoded)), shape)
+        raise SpecError('policy: expected a table, { function = "module:name" } or { greedy = "policy.npz" }')

@@ -1,0 +1,130 @@
+"""What every feature family offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tdstream.errors import InputError
+
+Floats = NDArray[np.float64]
+
+LARGEST = 1e50  # sums of products of such numbers cannot overflow, however long a model runs
+MOST_FEATURES = 2**28  # a group, a row and a column of A then fit one 64-bit key
+_CHECK_BLOCK = 1 << 15  # numbers at a time, so that the second look finds them in cache
+
+NO_INDICES = np.empty((0, 0), np.int32)
+NO_VALUES = np.empty((0, 0))
+
+
+class Rows(NamedTuple):
+    """φ for n states. Dense rows have no `indices`; rows whose active features all equal 1 have no `values`."""
+
+    indices: NDArray[np.int32]
+    values: Floats
+
+    @property
+    def dense(self) -> bool:
+        return self.indices.shape[1] == 0
+
+    def take(self, rows: NDArray[Any]) -> Rows:
+        indices, values = (part[rows] if part.shape[1] else part for part in self)
+        return Rows(indices, values)
+
+    def times(self, weights: NDArray[Any]) -> Floats:
+        """Φ @ weights, for weights of shape (K, C)."""
+        if self.dense:
+            return np.asarray(self.values @ weights)
+        product = np.zeros((len(self.indices), weights.shape[1]))
+        # Blocks bound the gathered copy, which is `active` times the size of the product.
+        block = max(1, _CHECK_BLOCK * 8 // (self.indices.shape[1] * weights.shape[1]))
+        for start in range(0, len(product), block):
+            rows = slice(start, start + block)
+            picked = weights.take(self.indices[rows], axis=0)
+            weighted = self.values.shape[1] > 0
+            product[rows] = np.einsum("nm,nmc->nc", self.values[rows], picked) if weighted else picked.sum(axis=1)
+        return product
+
+    def squared(self) -> Rows:
+        return Rows(self.indices, np.square(self.values))
+
+    def touch(self, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """(n, C): whether a row has a non-zero feature among those marked, for each column of the (K, C) marks."""
+        return self.squared().times(marked.astype(np.float64) if self.dense else marked) > 0
+
+    def total(self, weights: Floats, count: int) -> Floats:
+        """weights @ Φ, of shape (count,)."""
+        if self.dense:
+            return np.asarray(weights @ self.values)
+        terms = weights[:, None] * (self.values if self.values.shape[1] else np.ones(self.indices.shape))
+        return np.bincount(self.indices.ravel(), terms.ravel(), count).astype(np.float64)
+
+    def matrix(self, count: int) -> Floats:
+        if self.dense:
+            return self.values
+        matrix = np.zeros((len(self.indices), count))
+        np.add.at(matrix, (np.arange(len(matrix))[:, None], self.indices), self.values if self.values.shape[1] else 1)
+        return matrix
+
+
+class Features(ABC):
+    """`count` features of states made of `state_size` numbers; at most `active` are non-zero, if they are sparse."""
+
+    count: int
+    state_size: int
+    active: int | None = None
+    states: int | None = None  # set if the family takes the whole numbers below it only
+    fallible: ClassVar[bool] = False  # whether `rows` can fail on states that passed `check`
+    arguments: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def rows(self, states: Floats) -> Rows:
+        """φ of checked states, given as a C-ordered (n, state_size) array."""
+
+    def check(self, states: NDArray[Any], column: str) -> None:  # noqa: B027
+        """Refuse finite states that this family cannot take."""
+
+    def bounds(self) -> tuple[Floats, Floats] | None:
+        """The box to which states are clipped, if they are."""
+        return None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __call__(self, states: ArrayLike) -> Floats:
+        """The (n, K) matrix Φ, for a look at it. Models never build it for sparse families."""
+        table = as_table(np.asarray(states).reshape(-1, self.state_size))
+        check_range(table, "state", *((0, self.states - 1) if self.states else (-LARGEST, LARGEST)))
+        self.check(table, "state")
+        return self.rows(table).matrix(self.count)
+
+    def describe(self) -> dict[str, Any]:
+        """The JSON from which `from_description` builds the same features."""
+        values = {name: np.asarray(getattr(self, name)).tolist() for name in self.arguments}
+        return {"kind": type(self).__name__.lower(), **values}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.count} features)"
+
+
+def as_table(values: NDArray[Any]) -> Floats:
+    """A C-ordered float64 (n, width) array, with no copy if it is one already."""
+    return np.ascontiguousarray(values if values.ndim == 2 else values[:, None], np.float64)
+
+
+def check_range(values: NDArray[Any], column: str, low: float, high: float) -> None:
+    """Refuse NaN and whatever lies outside [low, high], naming the first such cell."""
+    block = max(1, _CHECK_BLOCK * len(values) // max(1, values.size))
+    for start in range(0, len(values), block):
+        part = values[start : start + block]
+        if low <= float(part.min()) and float(part.max()) <= high:
+            continue
+        wide = part.astype(np.float64)
+        place = tuple(np.argwhere(~((wide >= low) & (wide <= high)))[0])
+        value = part.item(*place)
+        problem = f"is outside {low:.10g} to {high:.10g}" if np.isfinite(value) else "is not a finite number"
+        cell = f"{column}[{place[1]}]" if part.ndim == 2 and part.shape[1] > 1 else column
+        raise InputError(f"{value} {problem}", row=start + int(place[0]), column=cell)

@@ -1,0 +1,54 @@
+"""Users' functions by name. Stored data can name one, but only the user can allow it to be imported."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+from tdstream.errors import InputError, SpecError, UntrustedCodeError
+
+_allowed: dict[str, Callable[..., Any] | None] = {}
+
+
+def allow(function: str | Callable[..., Any]) -> None:
+    """Let streams and estimate files use this function, given itself or as "module:function"."""
+    if callable(function):
+        _allowed[UserFunction(function).name] = function
+    else:
+        _allowed.setdefault(UserFunction(function).name, None)
+
+
+class UserFunction:
+    """A callable that the program handed over, or a name that is imported at the first call if it was allowed."""
+
+    def __init__(self, function: str | Callable[..., Any]) -> None:
+        self._function = function if callable(function) else None
+        if callable(function):
+            named = function if hasattr(function, "__qualname__") else type(function)
+            self.name = f"{named.__module__}:{named.__qualname__}"
+        elif isinstance(function, str) and re.fullmatch(r"[\w.]+:[\w.<>]+", function):
+            self.name = function
+        else:
+            raise SpecError(f'function: expected a function or "module:function", got {function!r}')
+
+    def resolve(self) -> Callable[..., Any]:
+        if self._function is None:
+            if self.name not in _allowed:
+                raise UntrustedCodeError(
+                    f"this needs the function {self.name}, which is imported only on your word: "
+                    f"pass --allow {self.name}, or call tdstream.allow({self.name!r})"
+                )
+            try:
+                self._function = _allowed[self.name] or resolve_name(self.name)
+            except (ImportError, AttributeError, ValueError) as error:
+                raise SpecError(f"function: cannot import {self.name} ({error}); is it on PYTHONPATH?") from error
+        return self._function
+
+    def __call__(self, states: Any) -> Any:
+        function = self.resolve()
+        try:
+            return function(states)
+        except Exception as error:
+            raise InputError(f"{self.name} raised {type(error).__name__}: {error}") from error
