@@ -62,6 +62,7 @@ class Columns(BaseModel):
     header: Names | None = None
     time_format: str | None = None
     decimal: Literal[".", ","] | None = None
+    similar_labels: Literal["same", "different"] | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

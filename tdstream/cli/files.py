@@ -1,0 +1,192 @@
+"""fit, push and export."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import tdstream
+from tdstream.cli.common import (
+    allow_option,
+    json_option,
+    model_option,
+    note,
+    pass_client,
+    print_json,
+    print_table,
+    progress,
+    server_options,
+)
+
+if TYPE_CHECKING:
+    from tdstream.columns import Columns
+    from tdstream.core.estimate import Estimate
+    from tdstream.files import Fit
+    from tdstream.files.log import Summary
+    from tdstream.service.client import Client
+
+_SHOWN_VALUES = 24
+_PATH = click.Path(path_type=Path)
+
+
+def _writable(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
+    """Checked now, not after an hour of reading."""
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise click.BadParameter(f"{path} is a folder" if path.is_dir() else f"there is no folder {path.parent}")
+    return path
+
+
+def _keep_apart(out: Path | None, *inputs: Path | None) -> None:
+    if out and out.exists() and any(path and path.exists() and path.samefile(out) for path in inputs):
+        raise click.UsageError(f"--out would overwrite the input {out}: choose another name")
+
+
+@click.command()
+@click.argument("spec", type=_PATH)
+@click.argument("file", type=_PATH)
+@click.option("--out", type=_PATH, callback=_writable, metavar="FILE.npz", help="Save the first model's estimate.")
+@click.option("--model", metavar="MODEL", help="Fit only this model.  [default: all]")
+@json_option
+def fit(spec: Path, file: Path, out: Path | None, model: str | None, as_json: bool) -> None:
+    """Learn from a file, with no server.
+
+    FILE is CSV, TSV, Parquet, JSON Lines, npz or HDF5. The spec's [columns] table says how to read it.
+    """
+    _keep_apart(out, spec, file)
+    loaded = tdstream.load_spec(spec)
+    if model and model not in loaded.models:
+        raise click.BadParameter(f"the spec has {', '.join(loaded.models) or 'no models'}", param_hint="--model")
+    loaded = loaded.with_models({model: loaded.models[model]}) if model else loaded
+    with progress(f"Reading {file.name}", 1) as advance:
+        result = tdstream.fit(loaded, file, progress=advance)
+    if as_json:
+        print_json(_report(result))
+    else:
+        _print_fit(result)
+    if out:
+        first = next(iter(loaded.models))
+        result[first].save(out)
+        note(f"Saved {first} to {out}.")
+    if result.failures:
+        raise click.ClickException("; ".join(f"{name}: {error}" for name, error in result.failures.items()))
+
+
+def _report(result: Fit) -> dict[str, Any]:
+    models: dict[str, Any] = {name: {"error": str(error)} for name, error in result.failures.items()}
+    for name, estimate in result.items():
+        held_out = result.held_out(name)
+        facts = ("algorithm", "transitions", "coefficients", "diagnostics", "coverage")
+        models[name] = {fact: getattr(estimate, fact) for fact in facts} | {"held_out": held_out and held_out.as_dict()}
+    return dataclasses.asdict(result.summary) | {"columns": result.columns, "models": models}
+
+
+def _print_fit(result: Fit) -> None:
+    click.echo(f"{_described(result.summary)}.\n")
+    rows = [row for name in result for row in _scores(result, name)]
+    print_table(["model", "algorithm", "remarks", "held-out error", "baseline"], rows, text_columns=3)
+    name, estimate = next(iter(result.items()))
+    if estimate.shape.states and estimate.shape.states <= _SHOWN_VALUES and not estimate.shape.signals:
+        states = list(estimate.labels or range(estimate.shape.states))
+        click.echo()
+        columns = (column.tolist() for column in (estimate.value(states), *estimate.interval(states)))
+        print_table(["state", f"value ({name})", "95% low", "95% high"], zip(states, *columns, strict=True))
+    if result.summary.caution:
+        note(f"\n{result.summary.caution}")
+
+
+def _scores(result: Fit, name: str) -> list[list[Any]]:
+    """One row, or one for each reward signal."""
+    estimate, held_out = result[name], result.held_out(name)
+    if held_out and isinstance(held_out.error, list):
+        scores = zip(estimate.signals or (), held_out.error, held_out.baseline, strict=True)
+        return [[f"{name}: {signal}", estimate.algorithm, _remarks(estimate), *pair] for signal, *pair in scores]
+    pair = [held_out.error, held_out.baseline] if held_out else [None, None]
+    return [[name, estimate.algorithm, _remarks(estimate), *pair]]
+
+
+def _remarks(estimate: Estimate) -> str:
+    facts = estimate.diagnostics | estimate.coverage
+    phrases = {
+        "outcome": "{}",
+        "iterations": "{} iterations",
+        "unused": "{:,} older samples unused",
+        "rank": "rank {:,}",
+        "cuts": "{:,} traces cut",
+        "clipped": "{:,} states clipped",
+    }
+    return ", ".join(phrase.format(facts[fact]) for fact, phrase in phrases.items() if facts.get(fact))
+
+
+def _described(summary: Summary) -> str:
+    endings = f"{summary.terminated:,} terminated, {summary.truncated:,} truncated"
+    return f"{summary.rows:,} rows gave {summary.transitions:,} transitions ({endings})"
+
+
+@click.command()
+@click.argument("name")
+@click.argument("file", type=_PATH)
+@click.option("--spec", type=_PATH, help="Take [columns] from this spec.  [default: the stream's own]")
+@json_option
+@pass_client
+def push(client: Client, name: str, file: Path, spec: Path | None, as_json: bool) -> None:
+    """Send a file's transitions to a stream.
+
+    Nothing is sent unless the whole file is good. Running it again, also after an interruption, counts nothing twice.
+    """
+    from tdstream import files
+
+    with progress(f"Pushing {file.name}", 1) as advance:
+        pushed = files.push(client.open(name), file, spec, progress=advance)
+    if as_json:
+        print_json(dataclasses.asdict(pushed.summary) | {"sent": pushed.sent, "skipped": pushed.skipped})
+        return
+    earlier = f"; {pushed.skipped:,} were there from an earlier push" if pushed.skipped else ""
+    click.echo(f"{_described(pushed.summary)}. Sent {pushed.sent:,} to {name}{earlier}.")
+    if pushed.summary.caution:
+        note(pushed.summary.caution)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("what", type=click.Choice(["coefficients", "values", "statistics", "transitions"]))
+@click.option(
+    "--out", type=_PATH, callback=_writable, required=True, help="A .csv, .tsv, .jsonl, .parquet or .npz file."
+)
+@click.option("--states", type=_PATH, help="A file of the states to value.  [default: every discrete state]")
+@click.option("--level", default=0.95, help="Of the values' intervals.")
+@click.option("--fresh", is_flag=True, help="Wait for an estimate that covers all that was sent.")
+@model_option
+@allow_option
+@server_options
+def export(
+    name: str, what: str, out: Path, states: Path | None, level: float, fresh: bool, model: str | None, **server: Any
+) -> None:
+    """Write results or retained transitions to a file.
+
+    NAME is a stream, or for coefficients and values an estimate that fit saved. The statistics are A and b.
+    """
+    from tdstream import files
+
+    def results(estimate: Estimate, columns: Columns | None) -> int:
+        if what == "coefficients":
+            return files.export.coefficients(estimate, out)
+        return files.export.values(estimate, out, states and files.read_states(states, estimate.shape, columns), level)
+
+    _keep_apart(out, Path(name), states)
+    if name.lower().endswith(".npz"):
+        if what not in ("coefficients", "values"):
+            raise click.UsageError(f"a saved estimate has coefficients and values; only a stream has {what}")
+        rows = results(tdstream.load(name), None)
+    else:
+        with tdstream.connect(**server) as client:
+            stream = client.open(name)
+            if what == "transitions":
+                rows = files.export.transitions(stream.retained(), stream.spec.shape, out)
+            elif what == "statistics":
+                rows = files.export.statistics(stream.statistics(model), out)
+            else:
+                rows = results(stream.estimate(model, fresh=fresh), stream.spec.columns)
+    note(f"Wrote {rows:,} rows to {out}.")

@@ -1,0 +1,56 @@
+"""What the readers of numbers, flags, labels and times share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tdstream.core.transitions import Array
+from tdstream.errors import InputError
+from tdstream.files.sources.table import Cells
+
+_PADDING = ' \t\r\n\xa0\u202f\u3000\ufeff"'  # a quote is left over where a space follows the separator
+
+
+def plain(cells: Cells) -> Cells:
+    """The same values in Arrow's simplest type: every kind of text becomes `string`."""
+    kind = cells.type
+    if pa.types.is_dictionary(kind):
+        return plain(cells.dictionary).take(cells.indices)
+    texts = (pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view(), pa.null())
+    return cells.cast(pa.string()) if kind in texts else cells
+
+
+def is_text(cells: Cells) -> bool:
+    return bool(cells.type == pa.string())
+
+
+def trimmed(text: Cells) -> Cells:
+    """Without padding; a cell of nothing else is null."""
+    text = pc.utf8_trim(text, _PADDING)
+    return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def as_numpy(cells: Cells) -> Array:
+    array: Array = cells.to_numpy(zero_copy_only=False)
+    return array
+
+
+def refuse(wrong: Any, cells: Cells, expected: str, cure: str = "") -> None:
+    """Name the first cell where `wrong` is true, if there is one."""
+    if len(places := np.flatnonzero(wrong)):
+        value = cells[int(places[0])].as_py()
+        found = "an empty cell" if value is None or not str(value).strip() else f"{value!r:.60}"
+        raise InputError(f"expected {expected}, got {found}" + (f": {cure}" if cure else ""), row=int(places[0]))
+
+
+def by_distinct(cells: Cells, convert: Callable[[Cells], Array]) -> Array:
+    """Convert each distinct value once. They come in order of appearance, so an error names the first bad cell."""
+    encoded = pc.dictionary_encode(cells, null_encoding="encode")
+    codes = as_numpy(encoded.indices)
+    try:
+        return convert(encoded.dictionary).take(codes)
+    except InputError as error:
+        raise InputError(error.problem, row=int(np.argmax(codes == error.row))) from None

@@ -1,0 +1,114 @@
+"""Runs a spec's models over a log, with no server."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tdstream.core.estimate import Estimate
+from tdstream.core.transitions import Transitions
+from tdstream.errors import DivergedError, NoValueError, SpecError
+from tdstream.files.layout import Layout
+from tdstream.files.log import Log, Progress, Summary
+from tdstream.spec import Spec, load_spec
+
+if TYPE_CHECKING:
+    from tdstream.core.heldout import HeldOut
+    from tdstream.core.model import Model
+
+
+@dataclass(eq=False, repr=False)
+class Fit(Mapping[str, Estimate]):
+    """Estimates by model name. A model in `failures` has none: asking for it raises its error."""
+
+    summary: Summary
+    columns: Layout
+    models: dict[str, Model]
+    estimates: dict[str, Estimate] = field(default_factory=dict)
+    failures: dict[str, NoValueError | DivergedError] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Estimate:
+        if name in self.failures:
+            raise self.failures[name]
+        return self.estimates[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.estimates
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.estimates)
+
+    def __len__(self) -> int:
+        return len(self.estimates)
+
+    def __repr__(self) -> str:
+        return f"Fit({self.estimates | self.failures})"
+
+    def held_out(self, name: str) -> HeldOut | None:
+        """The model's error on returns that it did not learn from, beside a constant's. None if there is no telling."""
+        estimate = self[name]
+        return self.models[name].held_out(estimate) if name in self.models else None
+
+
+def fit(spec: Any, source: Any, *, progress: Progress | None = None) -> Fit:
+    """Learn all of the spec's models in one reading of a file, a data frame or a dict of arrays.
+
+    A model that fails does not stop the others. If all fail, the first one's error is raised.
+    """
+    spec = load_spec(spec)
+    if not spec.models:
+        raise SpecError("models: there is nothing to fit; add a [models.NAME] table")
+    spec.check_memory()
+    log = Log(source, spec, progress)
+    limits = {name: spec.sample_limit(name) for name, model in spec.models.items() if model.algorithm == "lspi"}
+    result = Fit(log.summary, log.layout, {name: spec.build(name) for name in spec.models if name not in limits})
+    samples = _Newest(max(limits.values(), default=0))
+    for batch in log.batches():
+        samples.add(batch.transitions)
+        with log.naming(batch):
+            for model in result.models.values():
+                with suppress(DivergedError):  # it stays stopped, and says so below
+                    model.learn_many(batch.transitions)
+    for name in spec.models:
+        try:
+            result.estimates[name] = (
+                _solved(result.models[name]) if name in result.models else _improved(spec, name, samples)
+            )
+        except (NoValueError, DivergedError) as error:
+            result.failures[name] = error
+    if not result.estimates:
+        raise next(iter(result.failures.values()))
+    return result
+
+
+def _solved(model: Model) -> Estimate:
+    if model.stopped:
+        raise DivergedError(model.stopped)
+    return model.estimate()
+
+
+def _improved(spec: Spec, name: str, samples: _Newest) -> Estimate:
+    batch = samples.last(spec.sample_limit(name))
+    return spec.improve(name, batch).replace(coverage={"samples": len(batch), "unused": samples.seen - len(batch)})
+
+
+class _Newest:
+    """The latest transitions, for models that need all their samples at once."""
+
+    def __init__(self, limit: int) -> None:
+        self.seen = 0
+        self._limit, self._held = limit, 0
+        self._batches = deque[Transitions]()
+
+    def add(self, batch: Transitions) -> None:
+        self.seen += len(batch)
+        self._held += len(batch)
+        self._batches.append(batch)
+        while self._batches and self._held - len(self._batches[0]) >= self._limit:
+            self._held -= len(self._batches.popleft())
+
+    def last(self, count: int) -> Transitions:
+        return Transitions.concatenate(list(self._batches))[-count:]

@@ -1,0 +1,129 @@
+"""From a table's cells to checked rows. A bad cell is named by its row and by the file's own name for its column."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tdstream.columns import Columns
+from tdstream.core.shape import Shape
+from tdstream.core.transitions import Array
+from tdstream.errors import InputError
+from tdstream.files.cells.clock import Clock, find_clock
+from tdstream.files.cells.labels import StateLabels, TrajectoryLabels
+from tdstream.files.cells.numbers import decimal_marks, flags, numbers, vectors
+from tdstream.files.cells.text import plain
+from tdstream.files.layout import Layout
+from tdstream.files.rows import Rows
+from tdstream.files.sources.table import Cells, Chunk, Table
+
+_FLAGS = ("terminated", "truncated", "start")
+_NUMERIC = ("state", "reward", "time", "duration", "ratio")
+_SAMPLE_CELLS = 20_000
+_MIXER = np.int64(0x2545F4914F6CDD1D)  # odd, so that multiplying by it loses nothing
+
+
+class Parser:
+    def __init__(self, table: Table, layout: Layout, columns: Columns, shape: Shape) -> None:
+        self.layout = layout
+        self._table, self._columns, self._shape = table, columns, shape
+        self._states = StateLabels(shape.labels) if shape.labels else None
+        self._lanes = {name: TrajectoryLabels(columns.similar_labels) for name in self.layout.get("trajectory", ())}
+
+    def scan(self, roles: Collection[str] | None = None) -> Iterator[Rows]:
+        """One pass over the table, for all roles or only some. Both end flags and `trajectory` are always there."""
+        wanted = [role for role in self.layout if roles is None or role in roles]
+        wanted.sort(key=lambda role: role not in _FLAGS)  # next_state needs terminated
+        for chunk in self._table.scan(self._names(wanted)):
+            never = np.zeros(len(chunk.rows), bool)
+            rows = {"row": chunk.rows, "terminated": never, "truncated": never, "trajectory": never.astype(np.int64)}
+            for role in wanted:
+                rows[role] = self._parse(role, chunk, rows["terminated"])
+            yield rows
+
+    def _names(self, roles: Collection[str]) -> list[str]:
+        return list(dict.fromkeys(name for role in roles for name in self.layout.get(role, ())))
+
+    @cached_property
+    def _marks(self) -> str:
+        if self._columns.decimal or not self._table.textual:
+            return self._columns.decimal or "."
+        columns = next(self._table.scan(self._names(_NUMERIC))).cells.values()
+        return decimal_marks([cells[: _SAMPLE_CELLS // len(columns) + 1] for cells in columns], self._table.semicolons)
+
+    @cached_property
+    def clock(self) -> Clock:
+        (name,) = self.layout["time"]
+        chunks = self._table.scan([name])
+        first = next(chunks)
+        later = (chunk.cells[name] for chunk in chunks)
+        with _cell_of(name, first.rows):
+            return find_clock(first.cells[name], later, self._columns, self._marks)
+
+    def _parse(self, role: str, chunk: Chunk, terminated: Array) -> Array:
+        if role == "state":
+            states = self._read_states(role, chunk)
+            with self.naming(chunk.rows):
+                return self._shape.check_states(states)
+        if role == "next_state":
+            try:
+                return self._read_states(role, chunk)
+            except InputError:  # what follows a termination is ignored, whatever it holds
+                cells = {name: pc.if_else(terminated, None, plain(chunk.cells[name])) for name in self.layout[role]}
+                return self._read_states(role, Chunk(cells, chunk.rows))
+        if role == "reward":
+            rewards = self._read_numbers(role, chunk, self._shape.signals or 1)
+            return rewards if self._shape.signals else rewards[:, 0]
+        if role == "trajectory":
+            lanes, *more = (_read(read, name, chunk) for name, read in self._lanes.items())
+            for part in more:
+                lanes = (lanes ^ (lanes >> 29)) * _MIXER + part
+            return lanes
+        if role in _FLAGS or role == "time":
+            return _read(self.clock if role == "time" else flags, self.layout[role][0], chunk)
+        return self._read_numbers(role, chunk, 1)[:, 0]
+
+    def _read_states(self, role: str, chunk: Chunk) -> Array:
+        if self._states:
+            return _read(self._states, self.layout[role][0], chunk)
+        states = self._read_numbers(role, chunk, self._shape.width)
+        return states[:, 0] if self._shape.states else states
+
+    def _read_numbers(self, role: str, chunk: Chunk, width: int) -> Array:
+        names, marks = self.layout[role], self._marks
+        if len(names) == 1:
+            return _read(lambda cells: vectors(cells, width, marks), names[0], chunk)
+        return np.stack([_read(lambda cells: numbers(cells, marks), name, chunk) for name in names], axis=1)
+
+    @contextmanager
+    def naming(self, row_numbers: Array) -> Iterator[None]:
+        """Restate an error about a batch, such as row 3 of state[1], in the file's own terms."""
+        try:
+            yield
+        except InputError as error:
+            role, _, part = (error.column or "").rstrip("]").partition("[")
+            names = self.layout.get(role, [])
+            column = names[int(part)] if part and len(names) > 1 else ", ".join(names) or error.column
+            problem = "the cell is empty or not a number" if error.problem.startswith("nan ") else error.problem
+            row = None if error.row is None else int(row_numbers[error.row])
+            raise InputError(problem, row=row, column=column) from None
+
+
+def _read(convert: Callable[[Cells], Array], name: str, chunk: Chunk) -> Array:
+    with _cell_of(name, chunk.rows):
+        return convert(chunk.cells[name])
+
+
+@contextmanager
+def _cell_of(name: str, row_numbers: Array) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if error.column or error.row is None:
+            raise
+        raise InputError(error.problem, row=int(row_numbers[error.row]), column=name) from None
+    except pa.ArrowException as error:
+        raise InputError(f"its values cannot be used: {error}", column=name) from None

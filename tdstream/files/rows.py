@@ -1,0 +1,64 @@
+"""Parsed rows on their way to becoming transitions, and how each meets the next row of its trajectory.
+
+Rows are arrays by role. `row` is the number that messages show, and `last` marks the final row of a trajectory.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tdstream.core.transitions import Array
+
+Rows = dict[str, Array]
+
+
+def count(rows: Rows) -> int:
+    return len(next(iter(rows.values())))
+
+
+def take(rows: Rows, places: Array) -> Rows:
+    return {role: column.take(places, axis=0) for role, column in rows.items()}
+
+
+def join(parts: list[Rows]) -> Rows:
+    filled = [part for part in parts if count(part)] or parts
+    return filled[0] if len(filled) == 1 else {role: np.concatenate([p[role] for p in filled]) for role in parts[0]}
+
+
+def lane_order(lanes: Array) -> Array:
+    """The permutation that brings each lane's rows together and keeps their order."""
+    if np.all(lanes[1:] >= lanes[:-1]):
+        return np.arange(len(lanes))
+    codes = pa.array(lanes).dictionary_encode()
+    narrow = np.min_scalar_type(len(codes.dictionary))  # NumPy sorts 16 bits by radix, in linear time
+    return np.argsort(codes.indices.to_numpy().astype(narrow), kind="stable")
+
+
+def successors(lanes: Array) -> Array:
+    """For each row, the place of the next row in its lane, or -1."""
+    order = lane_order(lanes)
+    together = lanes.take(order)
+    following = np.full(len(lanes), -1)
+    following[order[:-1]] = np.where(together[1:] == together[:-1], order[1:], -1)
+    return following
+
+
+class Window(NamedTuple):
+    """A row is `settled` when its successor is in the window too, at `following`, or when it has none."""
+
+    rows: Rows
+    following: Array
+    settled: Array
+
+
+def windows(chunks: Iterable[Rows]) -> Iterator[Window]:
+    """Every row is settled in exactly one window. The others come again, with any changes made to `rows`."""
+    waiting: list[Rows] = []
+    for chunk in chunks:
+        rows = join([*waiting, chunk])
+        following = successors(rows["trajectory"])
+        settled = (following >= 0) | rows["last"]
+        yield Window(rows, following, settled)
+        waiting = [take(rows, np.flatnonzero(~settled))]

@@ -1,0 +1,127 @@
+"""CSV, TSV and columns lined up with spaces. Rows are numbered as a spreadsheet shows them."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from tdstream.core.transitions import Array
+from tdstream.errors import InputError
+from tdstream.files.sources.header import SPACES, Dialect, Head, find_header, supply_header
+from tdstream.files.sources.table import Cells, Chunk, Table, reading
+
+_BLOCK_BYTES = 1 << 21
+
+
+def open_delimited(path: Path, expected: list[str], header: list[str] | None) -> Table:
+    head = Head(path)
+    dialect = supply_header(head.lines, header) if header else find_header(head.lines, expected)
+    scan = partial(_scan, path, dialect)
+    return Table(dialect.names, head.total_lines, scan, textual=True, semicolons=dialect.separator == ";")
+
+
+def _scan(path: Path, dialect: Dialect, names: list[str]) -> Iterator[Chunk]:
+    places = [dialect.names.index(name) for name in names]
+    with reading(path, pa.ArrowException, OSError):
+        for columns, rows in _blocks(path, dialect):
+            columns, rows = _without_blank_rows(columns, rows)
+            if not len(rows):
+                continue
+            if dialect.separator == SPACES:
+                columns = _split_at_spaces(columns[0], len(dialect.names), rows)
+            yield Chunk({n: _utf8(columns[place], n, rows) for n, place in zip(names, places, strict=True)}, rows)
+
+
+def _blocks(path: Path, dialect: Dialect) -> Iterator[tuple[list[Cells], Array]]:
+    """Every cell as text. Lined-up columns come as whole lines."""
+    lined_up = dialect.separator == SPACES
+    labels = [str(place) for place in range(1 if lined_up else len(dialect.names))]
+    misfits: list[Any] = []
+
+    def set_aside(row: Any) -> str:
+        misfits.append(row)
+        return "skip"
+
+    reader = pyarrow.csv.open_csv(
+        pa.input_stream(path),
+        pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=_BLOCK_BYTES, skip_rows=dialect.skipped, column_names=labels
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter="\x1f" if lined_up else dialect.separator,
+            quote_char=not lined_up and '"',
+            newlines_in_values=not lined_up,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(labels, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+        ),
+    )
+    last = dialect.skipped
+    for batch in reader:
+        gaps = _blank_lines(misfits, dialect)
+        rows = np.arange(last + 1, last + 1 + len(batch) + len(gaps))
+        rows = (rows[~np.isin(rows, gaps)] if gaps else rows)[: len(batch)]
+        if len(rows):
+            last = rows[-1]
+            misfits[:] = [row for row in misfits if row.number > last]
+            _check_quotes(batch.columns[-1], dialect, last)
+            yield batch.columns, rows
+    _blank_lines(misfits, dialect)
+
+
+def _blank_lines(misfits: list[Any], dialect: Dialect) -> list[int]:
+    """The numbers of lines with the wrong count of cells, which is fine only where they hold nothing."""
+    for row in misfits:
+        if row.text.strip(f" \t\xa0{dialect.separator}"):
+            raise _wrong_width(row.actual_columns, row.expected_columns, row.text, row.number)
+    return [row.number for row in misfits]
+
+
+def _wrong_width(found: int, expected: int, text: str, row: int) -> InputError:
+    return InputError(f"expected {expected} cells as in the header, got {found}: {text[:80]!r}", row=int(row))
+
+
+def _check_quotes(last_column: Cells, dialect: Dialect, row: int) -> None:
+    """A quote that never closes would swallow the rest of the file as one cell."""
+    text = last_column[-1:].cast(pa.binary())[0].as_py() or b""
+    if text.partition(b"\n")[2].count(dialect.separator.encode()) >= max(1, len(dialect.names) - 1):
+        raise InputError("a quote opens here and never closes", row=int(row), column=dialect.names[-1])
+
+
+def _without_blank_rows(columns: list[Cells], rows: Array) -> tuple[list[Cells], Array]:
+    blank = np.ones(len(rows), bool)
+    for column in columns:
+        lengths = pc.binary_length(pc.ascii_trim_whitespace(column)).fill_null(0)
+        blank &= lengths.to_numpy() == 0
+        if not blank.any():
+            return columns, rows
+    return [column.filter(~blank) for column in columns], rows[~blank]
+
+
+def _split_at_spaces(lines: Cells, width: int, rows: Array) -> list[Cells]:
+    cells = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
+    counts = pc.list_value_length(cells).to_numpy()
+    if len(wrong := np.flatnonzero(counts != width)):
+        text = lines.cast(pa.binary())[wrong[0]].as_py().decode(errors="replace")
+        raise _wrong_width(counts[wrong[0]], width, text, rows[wrong[0]])
+    return [cells.values.take(np.arange(place, len(cells.values), width)) for place in range(width)]
+
+
+def _utf8(cells: Cells, name: str, rows: Array) -> Cells:
+    try:
+        cells.validate(full=True)
+    except pa.ArrowInvalid:
+        stored = cells.cast(pa.binary()).fill_null(b"").to_pylist()
+        place = next(place for place, cell in enumerate(stored) if cell.decode(errors="ignore").encode() != cell)
+        raise InputError("this is not UTF-8 text: save the file as UTF-8", row=int(rows[place]), column=name) from None
+    return cells

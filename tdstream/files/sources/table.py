@@ -1,0 +1,78 @@
+"""What every kind of file is to the reader: named columns that can be scanned, a chunk at a time, again and again."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tdstream.core.transitions import Array
+from tdstream.errors import InputError
+
+Cells = Any  # a pyarrow.Array: one column of one chunk
+
+_CHUNK_ROWS = 1 << 17
+_CHUNK_CELLS = 1 << 21
+
+
+class Chunk(NamedTuple):
+    """The columns asked for, by name, and the number by which a message names each row."""
+
+    cells: dict[str, Cells]
+    rows: Array
+
+
+@dataclass(frozen=True)
+class Table:
+    """`length` is only for showing progress, and may be a guess."""
+
+    names: list[str]
+    length: int
+    chunks: Callable[[list[str]], Iterator[Chunk]]
+    textual: bool = False  # numbers are spelled out, with one decimal mark or the other
+    semicolons: bool = False  # which go with decimal commas
+
+    def scan(self, names: list[str]) -> Iterator[Chunk]:
+        """One pass over these columns, in one or more chunks."""
+        chunks = self.chunks(names)
+        if (first := next(chunks, None)) is None:
+            raise InputError("there are column names, but no rows of data")
+        return chain([first], chunks)
+
+
+def chunk_rows(width: int) -> int:
+    """How many rows of `width` numbers to handle at a time."""
+    return max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // max(1, width)))
+
+
+def numbered(chunks: Iterator[dict[str, Cells]], first: int = 0) -> Iterator[Chunk]:
+    for cells in chunks:
+        count = len(next(iter(cells.values())))
+        if count:
+            yield Chunk(cells, np.arange(first, first + count))
+        first += count
+
+
+def fold(name: str) -> str:
+    """What is left of a name or label when letter case, stray spaces and Unicode spelling are ignored."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def natural_order(name: str) -> list[Any]:
+    """A sort key that puts part_2 before part_10."""
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"(\d+)", name))]
+
+
+@contextmanager
+def reading(what: object, *failures: type[Exception]) -> Iterator[None]:
+    """A library's complaint about a damaged file becomes ours."""
+    try:
+        yield
+    except InputError:
+        raise
+    except failures as error:
+        raise InputError(f"{what} cannot be read: {str(error).partition(chr(10))[0]:.300}") from error

@@ -1,0 +1,47 @@
+"""Rows parked in a temporary file, for jobs that must see all of them before they act on the first."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from tempfile import TemporaryFile
+from typing import Any, Self
+
+import numpy as np
+
+from tdstream.core.transitions import DEFAULTS
+from tdstream.files.rows import Rows, count
+
+
+class Spool:
+    """Entering takes in all the chunks. They then come back alike: the same columns, each in its widest type."""
+
+    def __init__(self, chunks: Iterable[Rows]) -> None:
+        self.length = 0
+        self.kinds: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}  # each column's type, and a row's shape
+        self._chunks = chunks
+        self._roles: list[tuple[str, ...]] = []
+
+    def __enter__(self) -> Self:
+        with ExitStack() as cleanup:
+            self._file = cleanup.enter_context(TemporaryFile(buffering=0))
+            for rows in self._chunks:
+                self._park(rows)
+            cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def _park(self, rows: Rows) -> None:
+        self.length += count(rows)
+        self._roles.append(tuple(rows))
+        for role, column in rows.items():
+            np.save(self._file, column, allow_pickle=False)
+            earlier = self.kinds.get(role, (column.dtype,))[0]
+            self.kinds[role] = np.promote_types(earlier, column.dtype), column.shape[1:]
+
+    def __iter__(self) -> Iterator[Rows]:
+        self._file.seek(0)
+        for roles in self._roles:
+            rows = {role: np.load(self._file) for role in roles}
+            rows |= {role: np.full(count(rows), DEFAULTS[role]) for role in self.kinds if role not in rows}
+            yield {role: rows[role].astype(kind, copy=False) for role, (kind, _) in self.kinds.items()}
