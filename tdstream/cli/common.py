@@ -79,6 +79,14 @@ def cell(value: Any) -> str:
     return "-" if value is None else cell(str(value))
 
 
+def span(seconds: float) -> str:
+    """A length of time, in its most natural unit."""
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{max(0, seconds):.1f} s"
+
+
 def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: int = 1) -> str:
     """Aligned columns, the first `text_columns` to the left. Unlike rich's, it never cuts a cell to fit the screen."""
     lines = [[cell(value) for value in row] for row in (headers, *rows)]
@@ -100,25 +108,56 @@ def note(message: str) -> None:
 @contextmanager
 def progress(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
     """A bar on stderr, when that is a terminal. Yields `advance(amount)`."""
+    if not sys.stderr.isatty():
+        yield lambda _amount: None
+        return
     from rich import progress as bars
     from rich.console import Console
 
     with bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
-        bars.TaskProgressColumn(text_format_no_percentage="{task.completed:,.0f}"),
+        bars.TaskProgressColumn(text_format_no_percentage="{task.fields[count]}"),
         bars.TimeElapsedColumn(),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
     ) as display:
-        yield functools.partial(display.advance, display.add_task(description, total=total))
+        task = display.add_task(description, total=total, count="")
+        yield lambda amount: display.update(task, advance=amount, count=f"{display.tasks[0].completed + amount:,.0f}")
+
+
+@contextmanager
+def watch_count(description: str, count: Callable[[], int]) -> Iterator[None]:
+    """Progress for work that keeps its own count."""
+    done = threading.Event()
+
+    def follow(advance: Callable[[float], None]) -> None:
+        shown = 0
+        while not done.wait(0.2):
+            previous, shown = shown, count()
+            advance(shown - previous)
+
+    with progress(description) as advance:
+        threading.Thread(target=follow, args=[advance], daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+
+class _CurrentStderr:
+    """A progress bar replaces sys.stderr while it is shown, to keep log lines above itself."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
 
 
 def log_to_stderr() -> None:
     """For commands that keep running."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.basicConfig(
+        stream=_CurrentStderr(), format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S"
+    )
     logging.getLogger("tdstream").setLevel(logging.INFO)
 
 

@@ -10,6 +10,8 @@ from tdstream.errors import SpecError
 from tdstream.sim.behaviour import Array, Behaviour, Seed, chooser
 from tdstream.sim.steps import Step, by_episode, by_lane
 
+USUAL_LANES = 512
+
 
 class Simulator(ABC):
     gamma: float
@@ -38,7 +40,7 @@ class Simulator(ABC):
             raise SpecError(f"ask for at least one episode, not {count}")
         if self.endless and limit is None:
             raise SpecError("this problem never ends: give a time_limit, or use source()")
-        rng = np.random.default_rng(seed)
+        rng = _generator(seed, policy)
         advance = self._stepper(policy, limit, rng)
         states, running = self.reset(count, rng), np.arange(count)
         steps: list[Step] = []
@@ -52,10 +54,10 @@ class Simulator(ABC):
         return self.observed(by_episode(steps, owners))
 
     def source(
-        self, seed: Seed = None, *, policy: Behaviour = None, lanes: int = 512, steps: int = 64
+        self, seed: Seed = None, *, policy: Behaviour = None, lanes: int = USUAL_LANES, steps: int = 64
     ) -> Iterator[Transitions]:
         """Endless batches of `steps` rows from each of `lanes` copies, which start again when they end."""
-        rng = np.random.default_rng(seed)
+        rng = _generator(seed, policy)
         advance = self._stepper(policy, self.time_limit, rng)
         states, ages = self.reset(lanes, rng), np.zeros(lanes, np.int64)
         while True:
@@ -86,3 +88,9 @@ class Simulator(ABC):
             return Step(states, rewards, next_states, terminated, truncated, actions)
 
         return advance
+
+
+def _generator(seed: Seed, policy: Behaviour) -> np.random.Generator:
+    """A policy function may have been given the same seed, and its draws must not be the problem's."""
+    rng = np.random.default_rng(seed)
+    return rng.spawn(1)[0] if callable(policy) else rng

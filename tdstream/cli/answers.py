@@ -1,0 +1,88 @@
+"""How an estimate, and its answers, are put to people and to programs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tdstream.cli.common import cell, span, table
+from tdstream.core.estimate import Policy
+
+if TYPE_CHECKING:
+    from tdstream.core.estimate import Estimate
+    from tdstream.core.transitions import Array
+
+OUTCOMES = {"converged": "converged after", "cycling": "found cycling after", "cap": "stopped at its cap of"}
+GAPS = {
+    "missed": "transitions came before this model",
+    "skipped": "rows were refused by this model",
+    "lost_entries": "entries were lost",
+    "aged_out": "samples had aged out",
+    "unused": "older samples were over the model's limit",
+}
+
+
+def facts(estimate: Estimate) -> dict[str, Any]:
+    names = ("algorithm", "version", "age", "transitions", "coverage", "signals", "diagnostics")
+    return {name: getattr(estimate, name) for name in names}
+
+
+def caption(estimate: Estimate) -> str:
+    """Where an answer comes from, and anything that it leaves out."""
+    parts = [f"{estimate.algorithm.upper()} on {estimate.transitions:,} transitions"]
+    if isinstance(estimate, Policy) and estimate.outcome:
+        parts.append(f"{OUTCOMES[estimate.outcome]} {estimate.iterations} iterations")
+    if estimate.age is not None:
+        parts.append(f"version {estimate.version}, published {span(estimate.age)} ago")
+    parts += gaps(estimate.coverage)
+    if stopped := estimate.diagnostics.get("stopped"):
+        parts.append(f"STOPPED: {stopped}")
+    return cell("; ".join(parts))
+
+
+def gaps(coverage: dict[str, Any]) -> list[str]:
+    return [f"{coverage[key]:,} {words}" for key, words in GAPS.items() if coverage.get(key)]
+
+
+def answer(estimate: Estimate, states: Array, level: float) -> dict[str, Array]:
+    """Everything that the estimate can say of the states, one row each."""
+    columns = {"values": estimate.value(states)}
+    if estimate.has_intervals:
+        columns["low"], columns["high"] = estimate.interval(states, level)
+    if isinstance(estimate, Policy):
+        columns |= {"q": estimate.q(states), "greedy": estimate.greedy(states)}
+    return columns
+
+
+def answer_table(estimate: Estimate, names: Sequence[str], columns: dict[str, Array], level: float) -> str:
+    headers = ["state", *["signal"] * bool(estimate.signals)]
+    text_columns = len(headers)
+    headers += ["value", *[f"{level * 100:g}% interval"] * estimate.has_intervals]
+    if isinstance(estimate, Policy):
+        headers += ["greedy", *(f"Q({action})" for action in range(estimate.actions))]
+    return table(headers, _rows(names, estimate.signals, columns), text_columns)
+
+
+def _rows(names: Sequence[str], signals: Sequence[str] | None, columns: dict[str, Array]) -> Iterator[list[Any]]:
+    per_signal = {
+        key: (each if signals else each[..., None]).tolist() for key, each in columns.items() if key != "greedy"
+    }
+    for row, name in enumerate(names):
+        for signal in range(len(signals) if signals else 1):
+            value = per_signal["values"][row][signal]
+            cells = [name, signals[signal], value] if signals else [name, value]
+            if "low" in columns:
+                cells.append(_interval(value, per_signal["low"][row][signal], per_signal["high"][row][signal]))
+            if "q" in columns:
+                q = [action[signal] for action in per_signal["q"][row]]
+                cells += [None if np.isnan(q).all() else int(columns["greedy"][row]), *q]
+            yield cells
+
+
+def _interval(value: float, low: float, high: float) -> str | None:
+    if math.isnan(value):
+        return None
+    return f"{cell(low)} to {cell(high)}" if math.isfinite(high - low) else "too little data"

@@ -1,0 +1,105 @@
+"""The `simulate` command."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import click
+
+from tdstream.cli import common
+from tdstream.errors import InputError
+from tdstream.sim import first_episodes, first_transitions
+from tdstream.sim.named import PROBLEMS, open_source
+
+if TYPE_CHECKING:
+    from tdstream.core.transitions import Transitions
+    from tdstream.service.client import Client
+    from tdstream.service.stream import Stream
+
+SENDS_A_SECOND = 20
+count = click.IntRange(1, 2**62)
+
+
+@click.command(epilog=f"Problems: {', '.join(PROBLEMS)}.")
+@click.argument("name")
+@click.argument("problem", required=False)
+@click.option("--transitions", type=count, metavar="N", help="Stop after this many.")
+@click.option("--episodes", type=count, metavar="N", help="Stop after this many whole episodes.")
+@click.option("--rate", type=count, metavar="N", help="Transitions a second, at most.")
+@click.option("--lanes", type=click.IntRange(1, 65_536), metavar="N", help="Copies of the problem to run at once.")
+@click.option("--seed", type=click.IntRange(0), metavar="N", help="Give each worker its own.  [default: random]")
+@click.option("--follow", is_flag=True, help="Act on the latest published policy, and at random until there is one.")
+@click.option("--epsilon", default=0.1, type=click.FloatRange(0, 1), metavar="P", help="Share of random actions.")
+@click.option("--model", metavar="MODEL", help="Whose policy to follow.")
+@common.allow_option
+@common.pass_client
+def simulate(
+    client: Client,
+    name: str,
+    problem: str | None,
+    transitions: int | None,
+    episodes: int | None,
+    rate: int | None,
+    lanes: int | None,
+    seed: int | None,
+    follow: bool,
+    epsilon: float,
+    model: str | None,
+) -> None:
+    """Feed a stream from a reference problem or Gymnasium.
+
+    PROBLEM is one of those below, sized to the stream, or a Gymnasium id such as CartPole-v1. It can be left out when
+    the stream is named after one. With no limit, it runs until stopped.
+    """
+    stream = client.open(name)
+    if problem is None and name not in PROBLEMS:
+        raise click.UsageError(f"name a problem: {', '.join(PROBLEMS)}, or a Gymnasium id such as CartPole-v1")
+    with common.stop_on_signal() as stop, ExitStack() as stack:
+        policy = stack.enter_context(stream.follow(model, epsilon, seed)) if follow else None
+        opened = open_source(problem or name, stream.spec.shape, seed, policy, lanes, _most_lanes(transitions, rate))
+        source = stack.enter_context(opened)
+        batches = source.batches
+        if episodes:
+            if source.endless:
+                raise click.UsageError(f"{problem or name} never ends, so it has no episodes: use --transitions")
+            batches = first_episodes(batches, episodes, source.lanes)
+        if transitions:
+            batches = first_transitions(batches, transitions)
+        started = time.monotonic()
+        sent = _send(stream, _paced(batches, rate, stop) if rate else batches, transitions, stop)
+    click.echo(f"Sent {sent:,} transitions to {name} in {common.span(time.monotonic() - started)}.")
+
+
+def _most_lanes(transitions: int | None, rate: int | None) -> int:
+    """Few enough that each lane gets well past its start, and that a slow worker's batches are not stale."""
+    return max(1, min((transitions or 2**62) // 2000, (rate or 2**62) // 200))
+
+
+def _paced(batches: Iterable[Transitions], rate: int, stop: threading.Event) -> Iterator[Transitions]:
+    size, due = max(1, rate // SENDS_A_SECOND), time.monotonic()
+    for batch in batches:
+        for start in range(0, len(batch), size):
+            part = batch[start : start + size]
+            # Time lost to an outage is not made up in a burst.
+            due = max(due, time.monotonic() - 1) + len(part) / rate
+            stop.wait(due - time.monotonic())
+            yield part
+
+
+def _send(stream: Stream, batches: Iterable[Transitions], total: int | None, stop: threading.Event) -> int:
+    sent = 0
+    with common.progress(f"Sending to {stream.name}", total) as advance, stream.writer() as writer:
+        for batch in batches:
+            try:
+                writer.extend(batch)
+            except InputError as error:
+                raise InputError(f"the problem does not fit {stream.name}'s spec: {error}") from None
+            sent += len(batch)
+            advance(len(batch))
+            if stop.is_set():
+                break
+    return sent

@@ -1,0 +1,58 @@
+"""States as they are typed on a command line."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+import numpy as np
+
+from tdstream.core.shape import Shape
+from tdstream.core.transitions import Array
+from tdstream.errors import InputError
+
+MOST_LISTED = 1000
+
+
+def parse_states(words: Sequence[str], shape: Shape) -> tuple[list[str], Array]:
+    """The states' names for display, and the states in normal form."""
+    names = _names(words, shape)
+    try:
+        return names, shape.check_states(names if shape.labels else [_numbers(name, shape) for name in names])
+    except InputError as error:
+        raise InputError(f"state {names[error.row or 0]}: {error.problem}") from None
+
+
+def plain_states(states: Array, shape: Shape) -> Any:
+    """The states for JSON: labels where the stream has them."""
+    return np.take(shape.labels, states) if shape.labels else states
+
+
+def _names(words: Sequence[str], shape: Shape) -> list[str]:
+    for word in words:
+        if word.startswith("--") and word not in shape.label_numbers:
+            raise click.NoSuchOption(word)
+    if not words:
+        if shape.states is None or shape.states > MOST_LISTED:
+            raise click.UsageError(f"give one or more states, such as {','.join('0' * min(shape.width, 8))}")
+        return list(shape.labels or map(str, range(shape.states)))
+    if list(words) == ["-"]:
+        return [line.strip() for line in sys.stdin if line.strip()]
+    if len(words) == shape.width > 1 and all(len(_pieces(word)) == 1 for word in words):
+        return [",".join(_pieces(" ".join(words)))]
+    return list(words)
+
+
+def _pieces(text: str) -> list[str]:
+    return text.strip("[]() ").replace(",", " ").split()
+
+
+def _numbers(name: str, shape: Shape) -> list[float]:
+    try:
+        numbers = [float(piece) for piece in _pieces(name)]
+    except ValueError:
+        numbers = []
+    if len(numbers) != shape.width:
+        expected = "a number" if shape.width == 1 else f"{shape.width} numbers separated by commas"
+        raise click.ClickException(f"state {name!r}: expected {expected}")
+    return numbers

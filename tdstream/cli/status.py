@@ -1,0 +1,134 @@
+"""The `status` command."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tdstream.cli import common
+from tdstream.cli.answers import gaps
+from tdstream.cli.common import cell, span, table
+from tdstream.errors import UnavailableError
+
+if TYPE_CHECKING:
+    from tdstream.service.client import Client
+    from tdstream.service.status import ModelStatus, StreamStatus
+    from tdstream.service.stream import Stream
+
+
+@click.command()
+@click.argument("name")
+@click.option("--watch", is_flag=True, help="Keep refreshing. With --json, print one line each time.")
+@click.option("--every", default=1.0, type=click.FloatRange(0.05, 86400), metavar="SECONDS", help="For --watch.")
+@common.json_option
+@common.pass_client
+def status(client: Client, name: str, watch: bool, every: float, as_json: bool) -> None:
+    """Show a stream's rate, lag, models and losses."""
+    stream = client.open(name)
+    if not watch:
+        _show(stream, as_json)
+        return
+    with common.stop_on_signal() as stop:
+        while not stop.is_set():
+            try:
+                _show(stream, as_json, clear=sys.stdout.isatty())
+            except UnavailableError as error:
+                common.note(f"{error}; trying again")
+            stop.wait(every)
+
+
+def _show(stream: Stream, as_json: bool, clear: bool = False) -> None:
+    report = stream.status()
+    if as_json:
+        common.print_json(report)
+        return
+    if clear:
+        click.clear()
+    click.echo("\n\n".join(filter(None, _sections(report))))
+
+
+def _sections(report: StreamStatus) -> Iterator[str]:
+    yield "\n".join(f"{click.style(f'{key:<11}', bold=True)} {cell(text)}" for key, text in _summary(report).items())
+    if report.models:
+        headers = [
+            "model",
+            "algorithm",
+            "health",
+            "transitions",
+            "version",
+            "age",
+            "rank",
+            "held-out error",
+            "baseline",
+        ]
+        yield table(headers, map(_model_row, report.models), text_columns=3)
+    yield "\n".join(cell(f"{model.name}: {remark}") for model in report.models for remark in _remarks(model))
+    if len(report.shards) > 1:
+        rows = (
+            [each.shard, each.owner, each.transitions, round(each.rate), each.lag_entries, span(each.lag_seconds)]
+            for each in report.shards
+        )
+        yield table(["shard", "owner", "transitions", "a second", "lag entries", "lag"], rows, text_columns=2)
+    if report.losses:
+        rows = ([_ago(loss.time), loss.shard, loss.kind, loss.count, loss.detail] for loss in report.losses)
+        yield table(["lost", "shard", "kind", "count", "detail"], rows, text_columns=5)
+    if report.set_aside_entries:
+        rows = ([_ago(each.time), each.entry, each.reason, each.excerpt[:60]] for each in report.set_aside_entries)
+        yield table(["set aside", "entry", "reason", "excerpt"], rows, text_columns=4)
+
+
+def _summary(report: StreamStatus) -> dict[str, str]:
+    owners = {shard.owner for shard in report.shards}
+    learners = ", ".join(each if each in owners else f"{each} (standby)" for each in report.learners)
+    backlog = f"{report.backlog_bytes / 2**20:,.1f} of {report.backlog_limit_bytes / 2**20:,g} MB"
+    losses = {"entries": report.lost_entries, "batches": report.missing_batches, "rollbacks": report.rollbacks}
+    return {
+        "stream": report.name,
+        "learned": f"{report.transitions:,} transitions, {report.rate:,.0f} a second; {report.retained:,} retained",
+        "lag": f"{report.lag_entries:,} entries, {span(report.lag_seconds)}; {backlog}"
+        if report.lag_entries
+        else "none",
+        "learners": learners or f"none: start one with `tdstream learn {report.name}`",
+        "writers": f"{report.writers:,} in the last minute; {report.duplicates:,} resent entries dropped",
+        "losses": ", ".join(f"{count:,} {what}" for what, count in losses.items() if count) or "none",
+        "set aside": f"{report.set_aside:,} entries" if report.set_aside else "none",
+        "trace cuts": f"{report.cuts:,}" if report.cuts else "none",
+        "can lose": report.persistence.can_lose,
+    }
+
+
+def _model_row(model: ModelStatus) -> list[Any]:
+    held_out = model.held_out or {}
+    age = None if model.age is None else span(model.age)
+    scores = (_scores(held_out.get(key)) for key in ("error", "baseline"))
+    published = [model.version or None, age, model.diagnostics.get("rank")]
+    return [model.name, model.algorithm, model.health, model.transitions, *published, *scores]
+
+
+def _scores(scores: float | list[float] | None) -> Any:
+    """One score, or those of the first few signals."""
+    if not isinstance(scores, list):
+        return scores
+    return " ".join([*map(cell, scores[:3]), *["..."] * (len(scores) > 3)])
+
+
+def _remarks(model: ModelStatus) -> Iterator[str]:
+    if model.problem:
+        yield model.problem
+    if model.skipped:
+        yield f"refused {model.skipped:,} rows; the latest: {model.skip_reason}"
+    yield from gaps(model.coverage | {"skipped": 0, "lost_entries": 0})
+    if clipped := model.counts.get("clipped"):
+        yield f"{clipped:,} states were outside the features' bounds, and clipped"
+    if evicted := model.counts.get("evicted"):
+        yield f"{evicted:,} idle lanes lost their traces to make room"
+    if outcome := model.diagnostics.get("outcome"):
+        yield f"policy iteration: {outcome}, after {model.diagnostics.get('iterations')} iterations"
+
+
+def _ago(moment: float) -> str:
+    return f"{span(time.time() - moment)} ago"
