@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tdstream.errors import TdstreamError as TdstreamError
     from tdstream.features.code import allow as allow
     from tdstream.files import fit as fit
+    from tdstream.files import push as push
     from tdstream.files import read as read
     from tdstream.service.client import connect as connect
     from tdstream.service.learner import Learner as Learner
@@ -38,6 +39,7 @@ _HOMES = {
     "load": "core.estimate",
     "load_spec": "spec",
     "lspi": "core.lspi",
+    "push": "files",
     "read": "files",
 }
 __all__ = list(_HOMES)

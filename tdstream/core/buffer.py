@@ -23,13 +23,19 @@ Copier = Callable[[Any], Any]
 
 
 class RowBuffer:
-    """Not thread-safe."""
+    """Not thread-safe. A model gives its own `check`, which states no larger than `largest` are sure to pass."""
 
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
+    def __init__(
+        self, shape: Shape, largest: float = LARGEST, check: Callable[[Transitions], Transitions] | None = None
+    ) -> None:
+        self._shape, self._check = shape, check or shape.check
         self._rows: list[tuple[Any, ...]] = []
-        self._state = _vector(shape.width) if shape.states is None else _choice(shape.states, shape.label_numbers)
-        self._reward = _vector(shape.signals) if shape.signals else _number(-LARGEST, LARGEST)
+        self._state = (
+            _vector(shape.width, largest)
+            if shape.states is None
+            else _choice(min(shape.states, largest + 1), shape.label_numbers)
+        )
+        self._reward = _vector(shape.signals, LARGEST) if shape.signals else _number(-LARGEST, LARGEST)
         self._action = _choice(shape.actions, {}) if shape.actions else None
         self._duration = _number(0, LARGEST)
         self._ratio = _number(0, LARGEST_RATIO)
@@ -66,10 +72,9 @@ class RowBuffer:
             row = self._checked(state, reward, next_state, terminated, truncated, trajectory, action, duration, ratio)
         self._rows.append(row)
 
-    def _checked(self, state: Any, reward: Any, next_state: Any, *optional: Any) -> tuple[Any, ...]:
+    def _checked(self, *values: Any) -> tuple[Any, ...]:
         try:
-            given = Transitions([state], [reward], [next_state], *(None if v is None else [v] for v in optional))
-            batch = self._shape.check(given)
+            batch = self._check(Transitions.of_row(*values))
         except InputError as error:
             raise InputError(error.problem, column=error.column) from None
         columns = {name: column[0].tolist() for name, column in batch.columns().items()}
@@ -88,7 +93,7 @@ class RowBuffer:
         return Transitions(**columns)
 
 
-def _choice(count: int, labels: dict[str, int]) -> Copier:
+def _choice(count: float, labels: dict[str, int]) -> Copier:
     def copy(value: Any) -> int:
         number = labels[value] if type(value) is str else index(value)
         if not 0 <= number < count:
@@ -107,7 +112,7 @@ def _number(low: float, high: float) -> Copier:
     return copy
 
 
-def _vector(size: int) -> Copier:
+def _vector(size: int, largest: float) -> Copier:
     def copy_short(value: Any) -> list[float]:
         if type(value) is np.ndarray:
             numbers: list[float] = value.tolist()
@@ -115,13 +120,13 @@ def _vector(size: int) -> Copier:
             numbers = list(map(float, value)) if _PLAIN_NUMBERS.issuperset(map(type, value)) else []
         else:
             numbers = [float(value)] if type(value) in _PLAIN_NUMBERS else []
-        if len(numbers) != size or not hypot(*numbers) <= LARGEST:
+        if len(numbers) != size or not hypot(*numbers) <= largest:
             raise ValueError
         return numbers
 
     def copy_long(value: Any) -> Any:
         numbers = np.asarray(value).astype(np.float64, casting="safe")
-        if numbers.shape != (size,) or not np.abs(numbers).max() <= LARGEST:
+        if numbers.shape != (size,) or not np.abs(numbers).max() <= largest:
             raise ValueError
         return numbers
 

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from tdstream.core.actions import ActionValues, blend, one_hot
 from tdstream.core.arrays import Arrays, pack, section, unpack, within
+from tdstream.core.drafts import replacing
 from tdstream.core.shape import Shape
 from tdstream.core.spread import USUAL_LEVEL, Spread
 from tdstream.core.target import TargetPolicy
@@ -102,9 +103,7 @@ class Estimate:
         return dataclasses.replace(self, **changes)
 
     def _checked(self, states: Any) -> Array:
-        checked = self.shape.check_states(states)
-        self.features.check(checked if checked.ndim == 2 else checked[:, None], "state")
-        return checked
+        return self.shape.check_states(states, self.features.check)
 
     def _parts(self, count: int) -> list[slice]:
         step = max(1, _QUERY_NUMBERS // (self.features.active or self.features.count))
@@ -135,7 +134,7 @@ class Estimate:
         if not 0 < level < 1:
             raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level}")
         values = terms.times(self.weights)
-        margins = self.spread.margins(terms, level) if self.spread else np.inf
+        margins = self.spread.margins(terms, values, level) if self.spread else np.inf
         return np.stack([values - margins, values + margins], axis=-1)
 
     def _bounds(self, intervals: Floats) -> tuple[Floats, Floats]:
@@ -180,12 +179,8 @@ class Estimate:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an npz file. An older file of that name stays whole until the new one is."""
-        draft = Path(f"{os.fspath(path)}.{os.getpid()}.part")
-        try:
+        with replacing(path) as draft:
             draft.write_bytes(self.to_bytes())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from tdstream.errors import InputError
 from tdstream.features.base import LARGEST, check_range
 
 LARGEST_RATIO = 1e12
+StateCheck = Callable[[Array, str], None]
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,13 @@ class Shape:
     def label_numbers(self) -> dict[str, int]:
         return {label: number for number, label in enumerate(self.labels or ())}
 
-    def check(self, batch: Transitions) -> Transitions:
-        """The batch in normal form, or an InputError that names the first bad row and its column."""
+    def check(self, batch: Transitions, also: StateCheck | None = None) -> Transitions:
+        """The batch in normal form, or an InputError that names a bad row and its column. `also` is for states."""
         if not isinstance(batch, Transitions):
             raise InputError(f"expected Transitions(state=..., reward=..., ...), got {type(batch).__name__}")
         checked = batch[:]
-        checked.state = self._states(batch.state, "state")
-        checked.next_state = self._next_states(batch)
+        checked.state = self._states(batch.state, "state", also)
+        checked.next_state = self._next_states(batch, also)
         checked.reward = self._rewards(batch.reward)
         if self.actions is not None:
             if batch.action is None:
@@ -55,14 +57,20 @@ class Shape:
             checked.ratio = check_numbers(batch.ratio, "ratio", 0, LARGEST_RATIO)
         return checked
 
-    def check_states(self, states: Any) -> Array:
+    def check_states(self, states: Any, also: StateCheck | None = None) -> Array:
         """The states of a query in normal form. One state alone counts as a batch of one."""
         array = np.atleast_1d(as_array(states, "state"))
         if self.width > 1 and array.shape == (self.width,):
             array = array[None]
-        return self._states(array, "state")
+        return self._states(array, "state", also)
 
-    def _states(self, states: Array, column: str) -> Array:
+    def _states(self, states: Array, column: str, also: StateCheck | None) -> Array:
+        checked = self._normal_states(states, column)
+        if also:
+            also(checked.reshape(len(checked), self.width), column)
+        return checked
+
+    def _normal_states(self, states: Array, column: str) -> Array:
         if self.states is None:
             return check_numbers(_table(states, column, self.width), column, -LARGEST, LARGEST)
         states = _table(states, column, 1)[:, 0]
@@ -78,17 +86,17 @@ class Shape:
             raise InputError(f"{states.item(row)!r:.60} is not one of the states ({known})", row=row, column=column)
         return as_array(numbers, column)
 
-    def _next_states(self, batch: Transitions) -> Array:
+    def _next_states(self, batch: Transitions, also: StateCheck | None) -> Array:
         try:
-            return self._states(batch.next_state, "next_state")
-        except InputError as error:
-            if error.row is None or not batch.terminated.any():
+            return self._states(batch.next_state, "next_state", also)
+        except InputError:
+            if not batch.terminated.any() or batch.next_state.size != batch.state.size:
                 raise
         # What follows a termination is ignored, so look again with those rows made harmless.
         repaired = batch.next_state.astype(np.result_type(batch.next_state, batch.state))
         ended = np.flatnonzero(batch.terminated)
         repaired[ended] = batch.state[ended].reshape(len(ended), *repaired.shape[1:])
-        return self._states(repaired, "next_state")
+        return self._states(repaired, "next_state", also)
 
     def _rewards(self, rewards: Array) -> Array:
         table = _table(rewards, "reward", self.signals or 1)

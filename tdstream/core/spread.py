@@ -12,6 +12,9 @@ from tdstream.features.base import Floats, Rows
 
 USUAL_LEVEL = 0.95
 _FEWEST_GROUPS = 4  # a state seen in fewer says too little about its own spread
+_FEWEST_VISITS = 2  # with fewer for each feature, the fit is exact and shows no spread at all
+_VISITS_TO_BE_SURE = 300  # until then, no spread may only mean that a rare outcome has not come up yet
+_ROUNDING = 1e-10
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,30 +35,40 @@ class Spread:
         in_use = mass_by_group.any(axis=1).astype(np.float64)
         return Spread(shifts, in_use, mass, support, _quantiles(USUAL_LEVEL, len(in_use)))
 
+    @staticmethod
+    def unknown(shifts: Floats) -> Spread:
+        """For data in too few groups: every interval is unbounded."""
+        return Spread.of(shifts, np.zeros(shifts.shape[1::-1]))
+
     def arrays(self) -> Arrays:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
-    def moves(self, terms: Rows) -> Floats:
+    def _moves(self, terms: Rows) -> Floats:
         """(n, G, R): the change in each value when each group is left out."""
         return terms.times(self.shifts.reshape(len(self.shifts), -1)).reshape(-1, *self.shifts.shape[1:])
 
-    def margins(self, terms: Rows, level: float) -> Floats:
-        """(n, R) half-widths of the intervals around terms @ weights."""
-        groups = self.in_use.sum()
-        moves = self.moves(terms)
+    def margins(self, terms: Rows, values: Floats, level: float) -> Floats:
+        """(n, R) half-widths of the intervals around `values`, which is terms @ weights."""
+        groups = max(1, self.in_use.sum())
+        moves = self._moves(terms)
         moves -= moves.sum(axis=1, keepdims=True) / groups
         errors = np.sqrt(np.einsum("ngr,ngr,g->nr", moves, moves, self.in_use * (groups - 1) / groups))
-        support = self._support(terms)
+        visits, support = self._evidence(terms)
         quantiles = self.usual_quantiles if level == USUAL_LEVEL else _quantiles(level, len(self.in_use))
         margins = errors * np.interp(support, np.arange(2, len(quantiles) + 2), quantiles)[:, None]
-        margins[~(support >= _FEWEST_GROUPS - 1e-9)] = np.inf
-        return margins
+        rounding = _ROUNDING * np.abs(values)
+        known = ((support >= _FEWEST_GROUPS - 1e-9) & (visits >= _FEWEST_VISITS))[:, None]
+        known = known & ((errors > rounding) | (visits >= _VISITS_TO_BE_SURE)[:, None])
+        return np.where(known, np.maximum(margins, rounding), np.inf)
 
-    def _support(self, terms: Rows) -> Floats:
-        """Each row's harmonic mean of `support`, weighted by φ² / mass: rarely seen features carry the variance."""
+    def _evidence(self, terms: Rows) -> tuple[Floats, Floats]:
+        """How many visits, and how many groups, stand behind each row. For a table, just those of its state.
+
+        Otherwise features count by φ² / mass, because the rarely seen ones carry the variance.
+        """
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
             sums = terms.squared().times(self._rarity)
-            return np.asarray(sums[:, 0] / sums[:, 1])
+            return 1 / sums[:, 0], sums[:, 0] / sums[:, 1]
 
     @cached_property
     def _rarity(self) -> Floats:

@@ -26,6 +26,7 @@ class TargetPolicy:
         self._actions = shape.actions or 0
         self._choose: Callable[[Array], Any]
         self.describe: Callable[[], dict[str, Any]]
+        self.fallible = not isinstance(policy, list | tuple | np.ndarray)  # a table is checked once and for all
         if hasattr(policy, "greedy"):
             self._follow(policy, shape)
         elif isinstance(policy, str) or callable(policy):

@@ -48,6 +48,11 @@ class Transitions:
         self.duration = None if duration is None else _scalars(duration, "duration", rows)
         self.ratio = None if ratio is None else _scalars(ratio, "ratio", rows)
 
+    @staticmethod
+    def of_row(state: Any, reward: Any, next_state: Any, *optional: Any) -> Transitions:
+        """A batch of one, from its values in the order of the columns."""
+        return Transitions([state], [reward], [next_state], *(None if value is None else [value] for value in optional))
+
     def _without_ignored(self, next_state: Any) -> Any:
         """A list may hold anything after a termination, even what would not fit an array."""
         loose = isinstance(next_state, list | tuple) or getattr(next_state, "dtype", None) == np.dtype(object)

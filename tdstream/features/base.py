@@ -31,7 +31,7 @@ class Rows(NamedTuple):
         return self.indices.shape[1] == 0
 
     def take(self, rows: NDArray[Any]) -> Rows:
-        indices, values = (part[rows] if part.shape[1] else part for part in self)
+        indices, values = (part.take(rows, axis=0) if part.shape[1] else part for part in self)
         return Rows(indices, values)
 
     def times(self, weights: NDArray[Any]) -> Floats:
@@ -47,6 +47,10 @@ class Rows(NamedTuple):
             weighted = self.values.shape[1] > 0
             product[rows] = np.einsum("nm,nmc->nc", self.values[rows], picked) if weighted else picked.sum(axis=1)
         return product
+
+    def with_values_like(self, other: Rows) -> Rows:
+        """These rows, with their ones written out if `other` has values."""
+        return Rows(self.indices, np.ones(self.indices.shape)) if other.values.shape[1] > self.values.shape[1] else self
 
     def squared(self) -> Rows:
         return Rows(self.indices, np.square(self.values))
@@ -77,6 +81,7 @@ class Features(ABC):
     state_size: int
     active: int | None = None
     states: int | None = None  # set if the family takes the whole numbers below it only
+    largest = LARGEST  # states no larger than this are sure to pass `check`
     fallible: ClassVar[bool] = False  # whether `rows` can fail on states that passed `check`
     arguments: ClassVar[tuple[str, ...]]
 

@@ -52,3 +52,8 @@ class UserFunction:
             return function(states)
         except Exception as error:
             raise InputError(f"{self.name} raised {type(error).__name__}: {error}") from error
+
+
+def allowed_names() -> list[str]:
+    """What to `allow` in a child process."""
+    return list(_allowed)

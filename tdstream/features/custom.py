@@ -20,6 +20,7 @@ class Sparse(Features):
 
     arguments = ("size", "active", "weighted")
     active: int
+    largest = 0.0
 
     def __init__(self, size: int, active: int, weighted: bool = False) -> None:
         self.size = self.count = whole("size", size)

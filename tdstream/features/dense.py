@@ -39,6 +39,7 @@ class Polynomial(Features):
     def __init__(self, size: int, degree: int) -> None:
         self.size = self.state_size = whole("size", size, most=_MOST_DENSE)
         self.degree = whole("degree", degree, 0, 32)
+        self.largest = LARGEST ** (1 / max(1, self.degree))
         self.count = feature_count(comb(self.size + self.degree, self.degree), "lower the degree", _MOST_DENSE)
 
     @cached_property
@@ -53,8 +54,7 @@ class Polynomial(Features):
         return np.array(recipe, np.uint32).reshape(-1, 2)
 
     def check(self, states: NDArray[Any], column: str) -> None:
-        largest = LARGEST ** (1 / max(1, self.degree))
-        check_range(states, column, -largest, largest)
+        check_range(states, column, -self.largest, self.largest)
 
     def rows(self, states: Floats) -> Rows:
         values = np.empty((len(states), self.count))

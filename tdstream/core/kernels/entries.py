@@ -1,0 +1,156 @@
+"""A sparse A: a hash table of the entries that data has touched, which knows which ones changed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tdstream.core.kernels.jit import Buffers, home, kernel, leaf, new_buffers
+from tdstream.core.transitions import Array
+from tdstream.features.base import Floats
+
+# A key is 1 | group | column | row, so that 0 means an empty place. Above them, one bit marks a change.
+INDEX_BITS = 28
+_PRESENT = 1 << 60
+_CHANGED = 1 << 61
+_BLOCK = 64  # places that share one mark, so that finding changes need not read the whole table
+# The table's buffers. A key and its value lie side by side, in one cache line.
+_PAIRS, _MARKS, _COUNT = 0, 1, 2
+
+
+class Pending(NamedTuple):
+    """Additions on their way in. Made in runs, their cache misses overlap."""
+
+    keys: Array
+    values: Floats
+
+
+class Entries:
+    def __init__(self) -> None:
+        self.table: Buffers = _new_table()
+
+    def read(self, changed_only: bool = False, mark_saved: bool = False) -> tuple[Array, Floats]:
+        return _read(self.table, changed_only, mark_saved)
+
+    def restore(self, keys: Array, values: Floats) -> None:
+        _merge(self.table, np.array(keys), np.array(values), True)
+
+    def add(self, other: Entries, factor: float) -> None:
+        keys, values = other.read()
+        _merge(self.table, keys, values * factor, False)
+
+    def scale(self, factor: float) -> None:
+        _scale(self.table, factor)
+
+    def copy(self) -> Entries:
+        twin = Entries()
+        twin.table = _copy(self.table)
+        return twin
+
+    def triples(self) -> tuple[Array, Array, Array, Floats]:
+        """Group, row, column and value of every entry."""
+        keys, values = self.read()
+        mask = (1 << INDEX_BITS) - 1
+        groups = ((keys ^ _PRESENT) >> 2 * INDEX_BITS).astype(np.uint8)
+        return groups, (keys & mask).astype(np.int32), (keys >> INDEX_BITS & mask).astype(np.int32), values
+
+
+@leaf
+def column_key(group: int, column: int) -> int:
+    """Add a row to this to get an entry's key."""
+    return int(_PRESENT | np.int64(group) << 2 * INDEX_BITS | np.int64(column) << INDEX_BITS)
+
+
+@kernel
+def flush(table: Buffers, pending: Pending, count: int) -> None:
+    _merge(table, pending.keys[:count], pending.values[:count], False)
+
+
+@kernel
+def _new_table() -> Buffers:
+    table = new_buffers()
+    table.append(np.zeros(2 * 8 * _BLOCK))
+    table.append(np.zeros(1))
+    table.append(np.zeros(1))
+    return table
+
+
+@kernel
+def _merge(table: Buffers, keys: Array, values: Floats, restoring: bool) -> None:
+    _reserve(table, int(table[_COUNT][0]) + len(keys))
+    pairs, marks = table[_PAIRS], table[_MARKS].view(np.uint8)
+    stored, added = pairs.view(np.int64), 0
+    for index, key in enumerate(keys):
+        place = _find(stored, key)
+        added += stored[2 * place] == 0
+        if restoring:
+            stored[2 * place], pairs[2 * place + 1] = key, values[index]
+        else:
+            stored[2 * place], marks[place // _BLOCK] = key | _CHANGED, 1
+            pairs[2 * place + 1] += values[index]
+    table[_COUNT][0] += added
+
+
+@leaf
+def _find(stored: Array, key: int) -> int:
+    size = len(stored) // 2
+    place = home(key, size)
+    while stored[2 * place] != 0 and stored[2 * place] & ~_CHANGED != key:
+        place = (place + 1) & (size - 1)
+    return place
+
+
+@kernel
+def _reserve(table: Buffers, needed: int) -> None:
+    old = table[_PAIRS].view(np.int64)
+    size = len(old) // 2
+    if needed <= size * 0.7:
+        return
+    while needed > size * 0.7:
+        size *= 2
+    table[_PAIRS], table[_MARKS] = np.zeros(2 * size), np.zeros(size // _BLOCK // 8)
+    stored, marks = table[_PAIRS].view(np.int64), table[_MARKS].view(np.uint8)
+    for source in range(0, len(old), 2):
+        if old[source]:
+            place = _find(stored, old[source] & ~_CHANGED)
+            stored[2 * place], stored[2 * place + 1] = old[source], old[source + 1]
+            marks[place // _BLOCK] |= old[source] & _CHANGED != 0
+
+
+@kernel
+def _read(table: Buffers, changed_only: bool, mark_saved: bool) -> tuple[Array, Floats]:
+    pairs, marks = table[_PAIRS], table[_MARKS].view(np.uint8)
+    stored, wanted = pairs.view(np.int64), _CHANGED if changed_only else _PRESENT
+    room = int(table[_COUNT][0]) + 1
+    keys, values, found = np.empty(room, np.int64), np.empty(room), 0
+    for block in range(len(marks)):
+        if changed_only and not marks[block]:
+            continue
+        for place in range(block * _BLOCK, (block + 1) * _BLOCK):
+            keys[found], values[found] = stored[2 * place] & ~_CHANGED, pairs[2 * place + 1]
+            found += stored[2 * place] & wanted != 0
+            if mark_saved:
+                stored[2 * place] &= ~_CHANGED
+        if mark_saved:
+            marks[block] = 0
+    return keys[:found], values[:found]
+
+
+@kernel
+def _scale(table: Buffers, factor: float) -> None:
+    pairs, marks = table[_PAIRS], table[_MARKS].view(np.uint8)
+    stored = pairs.view(np.int64)
+    for place in range(len(pairs) // 2):
+        if pairs[2 * place + 1] != 0:
+            pairs[2 * place + 1] *= factor
+            stored[2 * place] |= _CHANGED
+            marks[place // _BLOCK] = 1
+
+
+@kernel
+def _copy(table: Buffers) -> Buffers:
+    twin = new_buffers()
+    for buffer in table:
+        twin.append(buffer.copy())
+    return twin
