@@ -12,10 +12,9 @@ import platformdirs
 from filelock import FileLock
 
 from tdstream.errors import UnavailableError
+from tdstream.store.settings import OLDEST_MAJOR_VERSION
 
 log = logging.getLogger(__name__)
-
-OLDEST_MAJOR_VERSION = 7
 
 
 @cache

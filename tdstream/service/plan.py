@@ -1,0 +1,64 @@
+"""A stream as one version of its record describes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tdstream.errors import NotFoundError
+from tdstream.store.catalog import Catalog, Record
+from tdstream.store.shard import Shard
+
+if TYPE_CHECKING:
+    from tdstream.spec import Spec
+
+MEGABYTE = 2**20
+
+
+@dataclass(frozen=True)
+class Plan:
+    catalog: Catalog
+    record: Record
+
+    @cached_property
+    def spec(self) -> Spec:
+        from tdstream.spec import Spec  # pydantic is slow to import, and a query does not need it
+
+        return Spec.from_stored(self.record.spec)
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return self.catalog.shards(self.record)
+
+    @property
+    def retain_bytes(self) -> int:
+        """For each shard."""
+        return int(self.spec.retain_mb * MEGABYTE / self.record.shards)
+
+    @property
+    def backlog_bytes(self) -> int:
+        """For each shard."""
+        return self.record.backlog_bytes // self.record.shards
+
+    @property
+    def learned_models(self) -> dict[str, str]:
+        """The names, by id, of the models that keep statistics. LSPI works from the retained samples instead."""
+        return {model.id: name for name, model in self.record.models.items() if model.algorithm != "lspi"}
+
+    def model_name(self, name: str | None, *algorithms: str) -> str:
+        """`name`, or else the first model, preferring `algorithms` in their order and allowing no others."""
+        models = self.record.models
+        fitting = [key for kind in algorithms for key in models if models[key].algorithm == kind]
+        choices = fitting if algorithms else list(models)
+        if name in choices or (name is None and choices):
+            return name or choices[0]
+        wanted = f"{' or '.join(algorithms)} model".strip() + ("" if name is None else f" {name!r:.80}")
+        have = ", ".join(f"{key} ({model.algorithm})" for key, model in models.items()) or "none"
+        raise NotFoundError(f"stream {self.record.name} has no {wanted}; its models: {have}")
+
+    def latest(self) -> Plan:
+        record = self.catalog.get(self.record.name)
+        if record is None or record.id != self.record.id or record.state == "deleting":
+            raise NotFoundError(f"stream {self.record.name} has been deleted")
+        return self if record == self.record else Plan(self.catalog, record)

@@ -1,0 +1,104 @@
+"""The streams on a server, each described by one record that only ever changes by compare-and-swap."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
+
+from tdstream.errors import FormatError
+from tdstream.store.estimates import model_kind
+from tdstream.store.log import Log
+from tdstream.store.server import Server
+from tdstream.store.shard import KINDS, Shard, key_of
+
+FORMAT = 1
+NAMES_KEY = "tdstream:streams"
+
+
+class ModelRecord(NamedTuple):
+    id: str  # new each time a model is added, so that a reused name never meets old statistics
+    algorithm: str
+
+
+@dataclass(frozen=True)
+class Record:
+    """It repeats the few facts of the spec that a query needs, because parsing a spec is slow."""
+
+    name: str
+    id: str
+    spec: str
+    shards: int
+    backlog_bytes: int
+    models: dict[str, ModelRecord]
+    state: str = "ready"  # or "creating", "restoring", "deleting"
+
+    def to_text(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)})
+
+    @staticmethod
+    def from_text(text: bytes | str) -> "Record":
+        try:
+            fields = json.loads(text)
+            if (version := fields.pop("format")) > FORMAT:
+                raise FormatError(f"the stream has format {version}, from a later release; upgrade tdstream")
+            return Record(**fields | {"models": {name: ModelRecord(*m) for name, m in fields["models"].items()}})
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise FormatError("the stream's record is damaged") from None
+
+
+class Catalog:
+    def __init__(self, server: Server) -> None:
+        self.server = server
+
+    def names(self) -> list[str]:
+        listed = sorted(name.decode() for name in self.server.call("SMEMBERS", NAMES_KEY))
+        return [name for name in listed if (record := self.get(name)) and record.state == "ready"]
+
+    def get(self, name: str) -> Record | None:
+        text = self.server.call("GET", key_of(name, 0, "record")) if name.isascii() else None
+        return Record.from_text(text) if text else None
+
+    def swap(self, name: str, old: Record | None, new: Record | None) -> bool:
+        texts = [record.to_text() if record else "" for record in (old, new)]
+        return bool(self.server.run("swap", [key_of(name, 0, "record")], texts))
+
+    def shards(self, record: Record) -> list[Shard]:
+        return [Shard(self.server, record.name, record.id, index) for index in range(record.shards)]
+
+    def has_entries(self, record: Record) -> bool:
+        """Whether plain producers have written to the stream's logs, which they can do before it exists."""
+        return any(self.server.call("EXISTS", shard.key("transitions")) for shard in self.shards(record))
+
+    def furnish(self, record: Record) -> None:
+        """Makes the keys that a new stream needs. Entries that plain producers sent early are kept."""
+        self.server.call("SADD", NAMES_KEY, record.name)
+        for shard in self.shards(record):
+            self.server.call("HSET", shard.key("head"), "stream", record.id)
+            Log(shard).look()
+        self.add_models(record.name, record.models.values())
+
+    def add_models(self, name: str, models: Iterable[ModelRecord]) -> None:
+        for model in models:
+            self.server.call("HSETNX", key_of(name, 0, model_kind(model.id)), "version", 0)
+
+    def drop_models(self, name: str, models: Iterable[ModelRecord]) -> None:
+        for model in models:
+            self.server.call("UNLINK", key_of(name, 0, model_kind(model.id)))
+
+    def next_turn(self, name: str) -> int:
+        """Counts up, so that new writers go round the shards."""
+        return int(self.server.call("INCR", key_of(name, 0, "turn")))
+
+    def delete(self, name: str) -> bool:
+        """False if there is no such stream. The record goes last, so an interrupted delete can be run again."""
+        while (record := self.get(name)) and not self.swap(name, record, replace(record, state="deleting")):
+            pass
+        if record is None:
+            return False
+        for shard in self.shards(record):
+            for kind in KINDS:  # the head is first, and without it no script writes
+                self.server.call("UNLINK", shard.key(kind))
+        self.drop_models(name, record.models.values())
+        self.server.call("SREM", NAMES_KEY, name)
+        self.swap(name, replace(record, state="deleting"), None)
+        return True

@@ -1,0 +1,66 @@
+"""A shard's checkpoint: a manifest in its head, which names blobs in its chunk hash."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tdstream.errors import FormatError, NotFoundError
+from tdstream.store.chunks import Blob, Chunks
+from tdstream.store.log import Position
+from tdstream.store.shard import Shard
+
+
+@dataclass(frozen=True)
+class Commit:
+    id: str
+    previous: str  # empty for the first
+    manifest: dict[str, Any]
+    new: Sequence[tuple[Blob, bytes]]
+    live: Sequence[Blob]
+    position: Position
+    seen: int
+    trim_through: Position
+    learned_bytes: int
+
+
+class Checkpoints:
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self.chunks = Chunks(shard, "checkpoint")
+
+    def latest(self) -> tuple[str, dict[str, Any] | None]:
+        """The latest commit's id and manifest; ("", None) before the first."""
+        head = self.shard.key("head")
+        stream, commit, text = self.shard.server.call("HMGET", head, "stream", "commit", "manifest")
+        if stream != self.shard.stream_id.encode():
+            raise NotFoundError("the stream has been deleted")
+        if commit is None and text is None:
+            return "", None
+        checksum, _, manifest = (text or b"").partition(b" ")
+        if commit is None or checksum != b"%d" % zlib.crc32(manifest):
+            raise FormatError(f"the manifest in {head} is damaged")
+        return commit.decode(), json.loads(manifest)
+
+    def commit(self, token: str, commit: Commit) -> None:
+        """Stages, switches, sweeps. It is safe to repeat after any failure."""
+        staged = self.chunks.stage(token, commit.new)
+        manifest = json.dumps(commit.manifest, separators=(",", ":")).encode()
+        unswept = self.shard.run(
+            "commit",
+            ("checkpoint", "transitions"),
+            token,
+            commit.previous,
+            commit.id,
+            b"%d %b" % (zlib.crc32(manifest), manifest),
+            " ".join(blob.id for blob in commit.live),
+            str(commit.position),
+            commit.seen,
+            str(Position(commit.trim_through.milliseconds, commit.trim_through.number + 1)),
+            commit.learned_bytes,
+            staged.written,
+            *staged.rest,
+        )
+        if unswept:
+            self.chunks.sweep(token)

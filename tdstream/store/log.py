@@ -1,0 +1,161 @@
+"""A shard's log of entries, and the requests for fresh estimates that travel beside it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple, Self
+
+from tdstream.store.server import Argument
+from tdstream.store.shard import Shard
+
+PAGE_BYTES = 4 * 2**20
+MOST_PAGE_ENTRIES = 4096
+ENTRY_OVERHEAD_BYTES = 16
+
+Fields = dict[bytes, bytes]
+Entry = tuple[bytes, Fields]
+
+
+class Position(NamedTuple):
+    """An entry's id. Positions order as their entries do."""
+
+    milliseconds: int = 0
+    number: int = 0
+
+    @classmethod
+    def parse(cls, text: bytes | str) -> Self:
+        milliseconds, _, number = (text if isinstance(text, str) else text.decode()).partition("-")
+        return cls(int(milliseconds), int(number))
+
+    def __str__(self) -> str:
+        return f"{self.milliseconds}-{self.number}"
+
+
+class View(NamedTuple):
+    """A shard at one moment."""
+
+    length: int
+    added: int  # entries ever added, trimmed ones included
+    newest: Position
+    token: str
+    commit: str
+    owner: str | None  # None when the lease is free
+    backlog_bytes: int
+    now: float  # the server's clock
+
+
+class Extent(NamedTuple):
+    """How far a log has come."""
+
+    added: int
+    newest: Position
+    pushes: dict[str, int]
+
+
+class Request(NamedTuple):
+    """Someone waits for a model's estimate to reach `through`: a position for this shard, then each later one."""
+
+    model_id: str
+    through: tuple[Position, ...]
+
+
+class Log:
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self.page_bytes = PAGE_BYTES
+        self._call = shard.server.call
+        self._key = shard.key("transitions")
+        self._page_entries = 1
+        self._last_request = b"0-0"
+
+    def look(self) -> View:
+        length, added, newest, token, commit, owner, backlog, now = self.shard.run("look", ("transitions",))
+        token, commit = (token or b"").decode(), (commit or b"").decode()
+        return View(length, added, Position.parse(newest), token, commit, owner and owner.decode(), backlog, now / 1000)
+
+    def reserve(self, size: int, cap: int) -> Position | None:
+        """Counts bytes into the backlog and returns the newest position; None while the backlog is over the cap."""
+        newest = self.shard.run("reserve", ("transitions",), size, cap)
+        return Position.parse(newest) if newest else None
+
+    def add(self, fields: Fields) -> Position | None:
+        """None when the log is gone."""
+        added = self._call("XADD", self._key, "NOMKSTREAM", "*", *_flat(fields))
+        return Position.parse(added) if added else None
+
+    def push(self, key: str, first: int, last: int, fields: Fields) -> int:
+        """Adds rows `first` to `last` of a bulk load if it stands at `first`. Returns where it stands."""
+        return int(self.shard.run("push", ("transitions", "pushes"), key, first, last, *_flat(fields)))
+
+    def pushed(self, key: str) -> int:
+        return int(self._call("HGET", self.shard.key("pushes"), key) or 0)
+
+    def hold(self, seconds: int) -> tuple[bool, Extent]:
+        """Keeps entries and old checkpoints in place for a while. Also says whether they were already held."""
+        held, added, newest, pushes = self.shard.run("hold", ("transitions", "pushes"), seconds * 1000)
+        loads = {key.decode(): int(rows) for key, rows in zip(pushes[::2], pushes[1::2], strict=True)}
+        return bool(held), Extent(added, Position.parse(newest), loads)
+
+    def refill(self, entries: Sequence[Entry]) -> None:
+        """Adds entries under their own ids."""
+        words = chain.from_iterable((at, 2 * len(fields), *_flat(fields)) for at, fields in entries)
+        self.shard.run("refill", ("transitions",), *words)
+
+    def extend_to(self, extent: Extent) -> None:
+        """Gives a refilled log the counters of its original."""
+        while not self.align("", self.look(), extent.newest, extent.added):
+            pass
+        for key, rows in extent.pushes.items():
+            self._call("HSET", self.shard.key("pushes"), key, rows)
+
+    def ask(self, model_id: str, later_shards: Sequence[Position] = ()) -> Position:
+        """Leaves a request that reaches the newest position, which it returns."""
+        others = "".join(f" {position}" for position in later_shards)
+        return Position.parse(self.shard.run("ask", ("transitions", "requests"), model_id, others))
+
+    def wait(self, after: Position, seconds: float) -> tuple[list[Entry], list[Request]]:
+        """The next page of entries and of requests, as soon as there is either."""
+        requests_key = self.shard.key("requests")
+        options = ("COUNT", self._page_entries, "BLOCK", max(1, int(seconds * 1000)))
+        reply = self._call("XREAD", *options, "STREAMS", self._key, requests_key, str(after), self._last_request)
+        found = {key.decode(): entries for key, entries in reply or ()}
+        if requests := found.get(requests_key, []):
+            self._last_request = requests[-1][0]
+        return self._sized(found.get(self._key, [])), [_request(fields) for _, fields in requests]
+
+    def pages(self, after: Position, through: Position) -> Iterator[list[Entry]]:
+        while after < through:
+            page = self._call("XRANGE", self._key, f"({after}", str(through), "COUNT", self._page_entries)
+            if not page:
+                return
+            yield self._sized(page)
+            after = Position.parse(page[-1][0])
+
+    def first_after(self, position: Position) -> Position | None:
+        page = self._call("XRANGE", self._key, f"({position}", "+", "COUNT", 1)
+        return Position.parse(page[0][0]) if page else None
+
+    def align(self, token: str, view: View, position: Position, added: int) -> bool:
+        """Moves the log's counters forward. False if it has changed since `view`."""
+        newest = str(max(view.newest, position))
+        return bool(self.shard.run("align", ("transitions",), token, newest, added, str(view.newest)))
+
+    def _sized(self, page: list[Entry]) -> list[Entry]:
+        """Redis counts a page in entries, so steer that count by the sizes just seen."""
+        if page:
+            fitting = self.page_bytes * len(page) // size_of(page)
+            self._page_entries = max(1, min(fitting, 4 * len(page), MOST_PAGE_ENTRIES))
+        return page
+
+
+def size_of(entries: Sequence[Entry]) -> int:
+    """About what the entries take on the server."""
+    values = chain.from_iterable(fields.values() for _, fields in entries)
+    return sum(map(len, values)) + ENTRY_OVERHEAD_BYTES * len(entries)
+
+
+def _flat(fields: Fields) -> Iterator[Argument]:
+    return chain.from_iterable(fields.items())
+
+
+def _request(fields: Fields) -> Request:
+    return Request(fields[b"model"].decode(), tuple(map(Position.parse, fields[b"through"].split())))
