@@ -16,8 +16,8 @@ from tdstream.files.log import Log, Progress, Summary
 from tdstream.spec import Spec, load_spec
 
 if TYPE_CHECKING:
-    from tdstream.core.heldout import HeldOut
     from tdstream.core.model import Model
+    from tdstream.core.returns import HeldOut
 
 
 @dataclass(eq=False, repr=False)
@@ -67,7 +67,8 @@ def fit(spec: Any, source: Any, *, progress: Progress | None = None) -> Fit:
     result = Fit(log.summary, log.layout, {name: spec.build(name) for name in spec.models if name not in limits})
     samples = _Newest(max(limits.values(), default=0))
     for batch in log.batches():
-        samples.add(batch.transitions)
+        if limits:
+            samples.add(log.checked(batch))
         with log.naming(batch):
             for model in result.models.values():
                 with suppress(DivergedError):  # it stays stopped, and says so below
@@ -107,7 +108,7 @@ class _Newest:
         self.seen += len(batch)
         self._held += len(batch)
         self._batches.append(batch)
-        while self._batches and self._held - len(self._batches[0]) >= self._limit:
+        while self._held - len(self._batches[0]) >= self._limit:
             self._held -= len(self._batches.popleft())
 
     def last(self, count: int) -> Transitions:

@@ -1,10 +1,10 @@
 """The one path from a file or a data frame to transitions."""
 
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,16 +18,17 @@ from tdstream.files.layout import Layout, lay_out, lay_out_states, named
 from tdstream.files.linking import linked
 from tdstream.files.order import in_order, is_chronological
 from tdstream.files.parser import Parser
-from tdstream.files.rows import Rows, count
+from tdstream.files.prefetch import ahead
+from tdstream.files.rows import Rows, Scan, count
 from tdstream.files.silence import with_silence
 from tdstream.files.sorting import sort
 from tdstream.files.sources import open_table
 from tdstream.files.sources.table import Table
+from tdstream.files.spool import Spool
 from tdstream.files.usual import EXPORT_MARK, EXPORT_VERSION
 from tdstream.spec import Spec, load_spec
 
 Progress = Callable[[float], None]  # told of each further share of the job that is done
-Item = TypeVar("Item")
 
 
 def read(source: Any, spec: Any) -> Iterator[Transitions]:
@@ -35,7 +36,8 @@ def read(source: Any, spec: Any) -> Iterator[Transitions]:
 
     `spec` is a path, a dict or a Spec. A bad cell raises InputError when reading reaches it.
     """
-    return (batch.transitions for batch in Log(source, load_spec(spec)).batches())
+    log = Log(source, load_spec(spec))
+    return map(log.checked, log.batches())
 
 
 def read_states(source: Any, shape: Shape, columns: Columns | None = None) -> Array:
@@ -68,70 +70,91 @@ class Log:
     def __init__(self, source: Any, spec: Spec, progress: Progress | None = None) -> None:
         expected = [name for names in named(spec.columns).values() for name in names] + (spec.rewards or [])
         self._table = open_table(source, expected, spec.columns.header)
-        self.columns = Columns(decimal=".") if _is_export(self._table) else spec.columns
-        self.layout = lay_out(self._table.names, self.columns, spec.shape)
-        self._parser = Parser(self._table, self.layout, self.columns, spec.shape)
+        self._columns = Columns(decimal=".") if _is_export(self._table) else spec.columns
+        self.layout = lay_out(self._table.names, self._columns, spec.shape)
+        self.summary = Summary(caution=_caution(self.layout, self._columns))
+        self._parser = Parser(self._table, self.layout, self._columns, spec.shape)
         self._spec, self._progress = spec, progress
-        self.summary = Summary(caution=_caution(self.layout, self.columns))
 
     def batches(self) -> Iterator[Batch]:
-        """The next batch is read on another thread while the caller works on this one."""
-        return _ahead(self._checked(rows) for rows in self._steps() if count(rows))
+        """Not yet checked against the shape, which a model does anyway."""
+        return ahead(self._batches())
+
+    def checked(self, batch: Batch) -> Transitions:
+        with self.naming(batch):
+            return self._spec.shape.check(batch.transitions)
 
     def naming(self, batch: Batch) -> AbstractContextManager[None]:
         """Within this, an InputError about the batch names the file's row and column."""
         return self._parser.naming(batch.row_numbers)
 
-    def _steps(self) -> Iterator[Rows]:
-        columns, parser = self.columns, self._parser
-        needs_linking = "next_state" not in self.layout or columns.time_unit
-        needs_order = needs_linking or columns.time_limit or {"time", "start"} & set(self.layout)
-        rows = self._counted(in_order(parser) if needs_order else parser.scan())
+    def _batches(self) -> Iterator[Batch]:
+        with ExitStack() as cleanup:
+            scan: Scan = self._scan
+            if self._table.textual and self._needs_order and {"time", "trajectory"} & set(self.layout):
+                spool = cleanup.enter_context(Spool(self._scan(None)))  # parse once for several passes
+                scan = partial(_replay, spool)
+            yield from map(self._batch, filter(count, self._steps(scan)))
+        if not self.summary.transitions:
+            cure = "a row needs a next state, a later row in its trajectory, or a terminated flag"
+            cure = "all lie within silence.every of the end of observation" if self._columns.silence else cure
+            raise InputError(f"the {self.summary.rows:,} rows hold no transition: {cure}")
+
+    def _scan(self, roles: Collection[str] | None) -> Iterator[Rows]:
+        """All the roles are read just once, so that is the pass to count."""
+        for rows in self._parser.scan(roles):
+            if roles is None:
+                self.summary.rows += count(rows)
+                if self._progress:
+                    self._progress(count(rows) / max(1, self._table.length))
+            yield rows
+
+    @property
+    def _needs_successors(self) -> bool:
+        return "next_state" not in self.layout or self._columns.time_unit is not None
+
+    @property
+    def _needs_order(self) -> bool:
+        return self._needs_successors or bool(self._columns.time_limit or {"time", "start"} & set(self.layout))
+
+    def _steps(self, scan: Scan) -> Iterator[Rows]:
+        columns = self._columns
+        ticks_in_unit = self._parser.clock.ticks_in(columns.time_unit) if columns.time_unit else None
+        rows = in_order(scan, self.layout) if self._needs_order else scan(None)
         rows = with_endings(rows, self.layout, columns.time_limit)
-        ticks_in_unit = parser.clock.ticks_in(columns.time_unit) if columns.time_unit else None
         if columns.silence and ticks_in_unit:
-            rows = self._with_silence(rows, columns.silence, ticks_in_unit)
+            every, until = columns.silence.every * ticks_in_unit, self._observed_until(columns.silence, scan)
+            rows = with_silence(rows, every, self._silent_states(columns.silence), until)
         rows = map(closed, rows)
-        if needs_linking:
+        if self._needs_successors:
             rows = linked(rows, ticks_in_unit)
         # Forgetting goes by order of arrival, and a log sorted by customer arrives in the wrong one.
         forgets = columns.time_unit and any(model.half_life for model in self._spec.models.values())
-        if forgets and (columns.silence or not is_chronological(parser.scan(["time"]))):
+        if forgets and (columns.silence or not is_chronological(scan(["time"]))):
             rows = sort(rows, ["time"])
-        yield from rows
-        if not self.summary.transitions:
-            raise InputError(
-                f"the {self.summary.rows:,} rows hold no transition: a row needs a next state, a later row in its"
-                " trajectory, or a terminated flag"
-                + (", and must be observed for silence.every" if columns.silence else "")
-            )
+        return rows
 
-    def _counted(self, chunks: Iterable[Rows]) -> Iterator[Rows]:
-        for rows in chunks:
-            self.summary.rows += count(rows)
-            if self._progress:
-                self._progress(count(rows) / max(1, self._table.length))
-            yield rows
-
-    def _with_silence(self, chunks: Iterable[Rows], silence: Silence, ticks_in_unit: float) -> Iterator[Rows]:
+    def _silent_states(self, silence: Silence) -> Array:
         try:
-            states = np.concatenate([self._spec.shape.check_states([state]) for state in silence.states])
+            return np.concatenate([self._spec.shape.check_states([state]) for state in silence.states])
         except InputError as error:
             raise SpecError(f"columns.silence.states: {error.problem}") from None
-        if silence.until is None:
-            until = max(rows["time"].max() for rows in self._parser.scan(["time"]))
-        else:
-            until = self._parser.clock.moment(silence.until)
-        return with_silence(chunks, silence.every * ticks_in_unit, states, until)
 
-    def _checked(self, rows: Rows) -> Batch:
-        roles = [role for role in COLUMNS if role in rows and (role != "trajectory" or role in self.layout)]
-        with self._parser.naming(rows["row"]):
-            transitions = self._spec.shape.check(Transitions(**{role: rows[role] for role in roles}))
-        self.summary.transitions += len(transitions)
+    def _observed_until(self, silence: Silence, scan: Scan) -> float:
+        if silence.until is None:
+            return float(max(rows["time"].max() for rows in scan(["time"])))
+        return self._parser.clock.moment(silence.until)
+
+    def _batch(self, rows: Rows) -> Batch:
+        self.summary.transitions += count(rows)
         self.summary.terminated += int(np.count_nonzero(rows["terminated"]))
         self.summary.truncated += int(np.count_nonzero(rows["truncated"]))
-        return Batch(transitions, rows["row"])
+        roles = [role for role in COLUMNS if role in rows and (role != "trajectory" or role in self.layout)]
+        return Batch(Transitions(**{role: rows[role] for role in roles}), rows["row"])
+
+
+def _replay(spool: Spool, _roles: Collection[str] | None) -> Iterator[Rows]:
+    return iter(spool)
 
 
 def _caution(layout: Layout, columns: Columns) -> str | None:
@@ -155,11 +178,3 @@ def _is_export(table: Table) -> bool:
     if (version := numbers(next(table.scan([EXPORT_MARK])).cells[EXPORT_MARK])[0]) > EXPORT_VERSION:
         raise FormatError(f"this export has format {version:g}, and this release reads {EXPORT_VERSION}: upgrade")
     return True
-
-
-def _ahead(items: Iterator[Item]) -> Iterator[Item]:
-    with ThreadPoolExecutor(1, "tdstream-read") as pool:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
-            yield item

@@ -10,20 +10,20 @@ import numpy as np
 
 from tdstream.core.settings import USUAL_LANES
 from tdstream.core.transitions import Array
-from tdstream.files.parser import Parser
-from tdstream.files.rows import Rows, count, join, successors, take
+from tdstream.files.layout import Layout
+from tdstream.files.rows import Rows, Scan, count, join, successors, take
 from tdstream.files.sorting import sort
 
 
-def in_order(parser: Parser) -> Iterator[Rows]:
-    timed = "time" in parser.layout
-    roles = ["trajectory", *(("time", "terminated", "truncated", "start") if timed else ())]
-    origin = next(parser.scan(["time"]))["time"][0] if timed else 0
-    if not (timed or "trajectory" in parser.layout) or _is_grouped(parser.scan(roles), origin):
-        return _marking_changes(parser.scan())
-    if (last_rows := _last_rows(parser.scan(roles), origin)) is not None:
-        return (rows | {"last": _among(rows["row"], last_rows)} for rows in parser.scan())
-    return _marking_changes(sort(parser.scan(), ["trajectory", "time"] if timed else ["trajectory"]))
+def in_order(scan: Scan, layout: Layout) -> Iterator[Rows]:
+    keys = [role for role in ("trajectory", "time") if role in layout]
+    roles = [*keys, "terminated", "truncated", "start"] if "time" in keys else keys
+    origin = next(scan(["time"]))["time"][0] if "time" in keys else 0
+    if not keys or _is_grouped(scan(roles), origin):
+        return _marking_changes(scan(None))
+    if (last_rows := _last_rows(scan(roles), origin)) is not None:
+        return (rows | {"last": _among(rows["row"], last_rows)} for rows in scan(None))
+    return _marking_changes(sort(scan(None), keys))
 
 
 def _is_grouped(chunks: Iterable[Rows], origin: float) -> bool:

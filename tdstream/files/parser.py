@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +16,7 @@ from tdstream.files.cells.labels import StateLabels, TrajectoryLabels
 from tdstream.files.cells.numbers import decimal_marks, flags, numbers, vectors
 from tdstream.files.cells.text import plain
 from tdstream.files.layout import Layout
+from tdstream.files.prefetch import ahead
 from tdstream.files.rows import Rows
 from tdstream.files.sources.table import Cells, Chunk, Table
 
@@ -32,42 +32,42 @@ class Parser:
         self._table, self._columns, self._shape = table, columns, shape
         self._states = StateLabels(shape.labels) if shape.labels else None
         self._lanes = {name: TrajectoryLabels(columns.similar_labels) for name in self.layout.get("trajectory", ())}
+        first = next(table.scan(self._names(_NUMERIC)))
+        self._marks = self._decimal_marks(first)
+        self.clock = self._find_clock(layout["time"][0], first) if "time" in layout else Clock()
 
     def scan(self, roles: Collection[str] | None = None) -> Iterator[Rows]:
         """One pass over the table, for all roles or only some. Both end flags and `trajectory` are always there."""
         wanted = [role for role in self.layout if roles is None or role in roles]
         wanted.sort(key=lambda role: role not in _FLAGS)  # next_state needs terminated
-        for chunk in self._table.scan(self._names(wanted)):
+        chunks = self._table.scan(self._names(wanted))
+        for chunk in ahead(chunks) if self._table.textual else chunks:
             never = np.zeros(len(chunk.rows), bool)
-            rows = {"row": chunk.rows, "terminated": never, "truncated": never, "trajectory": never.astype(np.int64)}
+            rows = {"row": chunk.rows, "terminated": never, "truncated": never}
             for role in wanted:
                 rows[role] = self._parse(role, chunk, rows["terminated"])
-            yield rows
+            yield rows if "trajectory" in rows else rows | {"trajectory": never.view(np.uint8)}
 
     def _names(self, roles: Collection[str]) -> list[str]:
         return list(dict.fromkeys(name for role in roles for name in self.layout.get(role, ())))
 
-    @cached_property
-    def _marks(self) -> str:
-        if self._columns.decimal or not self._table.textual:
-            return self._columns.decimal or "."
-        columns = next(self._table.scan(self._names(_NUMERIC))).cells.values()
-        return decimal_marks([cells[: _SAMPLE_CELLS // len(columns) + 1] for cells in columns], self._table.semicolons)
+    def _decimal_marks(self, first: Chunk) -> str:
+        names = self._names(_NUMERIC)
+        samples = [first.cells[name][: _SAMPLE_CELLS // len(names) + 1] for name in names]
+        return self._columns.decimal or decimal_marks(samples, self._table.semicolons)
 
-    @cached_property
-    def clock(self) -> Clock:
-        (name,) = self.layout["time"]
-        chunks = self._table.scan([name])
-        first = next(chunks)
-        later = (chunk.cells[name] for chunk in chunks)
+    def _find_clock(self, name: str, first: Chunk) -> Clock:
+        def later() -> Iterator[Cells]:
+            yield from (chunk.cells[name] for chunk in self._table.scan([name]))
+
         with _cell_of(name, first.rows):
-            return find_clock(first.cells[name], later, self._columns, self._marks)
+            return find_clock(first.cells[name], later(), self._columns, self._marks)
 
     def _parse(self, role: str, chunk: Chunk, terminated: Array) -> Array:
         if role == "state":
             states = self._read_states(role, chunk)
-            with self.naming(chunk.rows):
-                return self._shape.check_states(states)
+            with self.naming(chunk.rows):  # later, as another row's next state, it would be named by that row
+                return states if "next_state" in self.layout else self._shape.check_states(states)
         if role == "next_state":
             try:
                 return self._read_states(role, chunk)

@@ -40,7 +40,7 @@ def push(stream: Destination, source: Any, spec: Any = None, *, progress: Progre
             progress(share / 2)
 
     log = Log(source, own, half)
-    with Spool(batch.transitions.columns() for batch in log.batches()) as spool:
+    with Spool(log.checked(batch).columns() for batch in log.batches()) as spool:
         size = chunk_rows(2 * own.shape.width + (own.shape.signals or 1))
 
         def batches() -> Iterator[Transitions]:

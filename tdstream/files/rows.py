@@ -3,7 +3,7 @@
 Rows are arrays by role. `row` is the number that messages show, and `last` marks the final row of a trajectory.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import pyarrow as pa
 from tdstream.core.transitions import Array
 
 Rows = dict[str, Array]
+Scan = Callable[[Collection[str] | None], Iterator[Rows]]  # one pass over a log, for these roles or for all
 
 
 def count(rows: Rows) -> int:
@@ -38,10 +39,13 @@ def lane_order(lanes: Array) -> Array:
 
 def successors(lanes: Array) -> Array:
     """For each row, the place of the next row in its lane, or -1."""
-    order = lane_order(lanes)
-    together = lanes.take(order)
-    following = np.full(len(lanes), -1)
-    following[order[:-1]] = np.where(together[1:] == together[:-1], order[1:], -1)
+    ends = np.append(np.flatnonzero(lanes[1:] != lanes[:-1]), len(lanes) - 1)  # of runs in one lane
+    starts = np.append(0, ends[:-1] + 1)
+    run_lanes = lanes.take(ends)
+    order = lane_order(run_lanes)
+    together = run_lanes.take(order)
+    following = np.arange(1, len(lanes) + 1)
+    following[ends.take(order)] = np.append(np.where(together[1:] == together[:-1], starts.take(order[1:]), -1), -1)
     return following
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tdstream.core.transitions import DEFAULTS
+from tdstream.core.transitions import DEFAULTS, Array
 from tdstream.files.rows import Rows, count
 
 
@@ -18,7 +18,7 @@ class Spool:
         self.length = 0
         self.kinds: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}  # each column's type, and a row's shape
         self._chunks = chunks
-        self._roles: list[tuple[str, ...]] = []
+        self._places: list[dict[str, int]] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
@@ -33,15 +33,20 @@ class Spool:
 
     def _park(self, rows: Rows) -> None:
         self.length += count(rows)
-        self._roles.append(tuple(rows))
+        self._places.append({})
         for role, column in rows.items():
+            self._places[-1][role] = self._file.tell()
             np.save(self._file, column, allow_pickle=False)
             earlier = self.kinds.get(role, (column.dtype,))[0]
             self.kinds[role] = np.promote_types(earlier, column.dtype), column.shape[1:]
 
     def __iter__(self) -> Iterator[Rows]:
-        self._file.seek(0)
-        for roles in self._roles:
-            rows = {role: np.load(self._file) for role in roles}
+        for places in self._places:
+            rows = {role: self._load(place) for role, place in places.items()}
             rows |= {role: np.full(count(rows), DEFAULTS[role]) for role in self.kinds if role not in rows}
             yield {role: rows[role].astype(kind, copy=False) for role, (kind, _) in self.kinds.items()}
+
+    def _load(self, place: int) -> Array:
+        self._file.seek(place)
+        column: Array = np.load(self._file)
+        return column

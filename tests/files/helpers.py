@@ -4,9 +4,15 @@ import math
 from collections import defaultdict
 from itertools import pairwise
 
+import numpy as np
+import pandas as pd
+from click.testing import CliRunner
+
 import tdstream
 from tdstream import Transitions
+from tdstream.cli.main import main
 
+TABULAR = {"kind": "tabular"}
 PLANS = ["trial", "paid", "paused"]
 CUSTOMERS = """\
 customer,date,plan,amount,left
@@ -38,6 +44,21 @@ def customer_spec(**changes):
 
 def read_all(source, spec):
     return Transitions.concatenate(list(tdstream.read(source, spec)))
+
+
+def walks(episodes):
+    random, rows = np.random.default_rng(0), []
+    for episode in range(episodes):
+        state = 2
+        while 0 <= state < 5:
+            following = state + int(random.choice([-1, 1]))
+            rows.append((episode, state, following == 5, following in (-1, 5)))
+            state = following
+    return pd.DataFrame(rows, columns=["episode", "state", "reward", "terminated"])
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 def steps(batch):

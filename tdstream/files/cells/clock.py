@@ -55,8 +55,8 @@ _FAMILIES = {name: [date + time for time in _TIMES_OF_DAY for date in dates] for
 class Clock:
     """Reads times as float64: microseconds since 1970 for dates, which is exact, and plain numbers as they are."""
 
-    spelling: str
-    marks: str
+    spelling: str = _NUMBER
+    marks: str = "."
 
     def ticks_in(self, unit: str) -> float:
         return 1 if self.spelling == _NUMBER else SECONDS[unit] * 1e6
@@ -128,7 +128,7 @@ def _dates(cells: Cells, spelling: str) -> Array:
 
 
 def find_clock(first: Cells, later: Iterable[Cells], columns: Columns, marks: str) -> Clock:
-    """The spelling that most of the first cells have. Later chunks are read only while day and month are in doubt."""
+    """The spelling that most of the first cells have. `later` is read only while day and month are in doubt."""
     if columns.time_format:
         return Clock(columns.time_format, marks)
     first = plain(first)

@@ -54,7 +54,10 @@ class TrajectoryLabels:
 
     def __init__(self, similar: str | None) -> None:
         self._similar = similar
-        self._lanes: dict[str, int] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        self._known, self._lanes = pa.array([], pa.string()), np.empty(0, np.int64)
         self._spellings: dict[str, str] = {}
 
     def __call__(self, cells: Cells) -> Array:
@@ -73,14 +76,20 @@ class TrajectoryLabels:
             whole = cells.cast(pa.int64())
             if not cells.null_count and (not is_text(cells) or whole.cast(pa.string()).equals(cells)):
                 return as_numpy(whole)
-        text = trimmed(cells.cast(pa.string()))
-        refuse(as_numpy(pc.is_null(text)), text, "a trajectory's label")
-        if len(self._lanes) > _REMEMBERED_LABELS:
-            self._lanes, self._spellings = {}, {}
-        known = self._lanes.get
-        return np.array(
-            [known(label) or self._lane(label, row) for row, label in enumerate(text.to_pylist())], np.int64
-        )
+        return self._looked_up(trimmed(cells.cast(pa.string())))
+
+    def _looked_up(self, text: Cells) -> Array:
+        """Python sees each label only once, so long as it is remembered."""
+        refuse(as_numpy(text.is_null()), text, "a trajectory's label")
+        if len(self._known) > _REMEMBERED_LABELS:
+            self._forget()
+        places = as_numpy(pc.index_in(text, self._known).fill_null(-1)).copy()
+        new = np.flatnonzero(places < 0)
+        places[new] = len(self._known) + np.arange(len(new))
+        labels = text.take(new)
+        self._lanes = np.append(self._lanes, np.fromiter(map(self._lane, labels.to_pylist(), new.tolist()), np.int64))
+        self._known = pa.concat_arrays([self._known, labels])
+        return self._lanes.take(places)
 
     def _lane(self, label: str, row: int) -> int:
         spelling, loose = unicodedata.normalize("NFC", label), fold(label).rstrip(".")
@@ -91,5 +100,4 @@ class TrajectoryLabels:
                 row=row,
             )
         name = spelling if self._similar == "different" else loose
-        lane = self._lanes[label] = lane_id(int(name) if _WHOLE_NUMBER.fullmatch(name) else name)
-        return lane
+        return lane_id(int(name) if _WHOLE_NUMBER.fullmatch(name) else name)

@@ -26,7 +26,9 @@ _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(("nan", "na", "n/a", "#n/a"
 def decimal_marks(samples: list[Cells], semicolons: bool) -> str:
     """The mark that most cells of these columns prove. If none does and a comma is plausible, either may be."""
     texts = [trimmed(cells) for cells in map(plain, samples) if is_text(cells)]
-    text = pa.concat_arrays(texts or [pa.array([], pa.string())])
+    if not texts:
+        return "."
+    text = pa.concat_arrays(texts)
     point, comma = (as_numpy(pc.match_substring_regex(text, _SPELLINGS[mark]).fill_null(False)) for mark in ".,")
     points, commas = np.sum(point & ~comma), np.sum(comma & ~point)
     if points or commas:
@@ -91,7 +93,7 @@ def vectors(cells: Cells, width: int, marks: str) -> Array:
         return numbers(cells, marks)[:, None]
     if not pa.types.is_fixed_size_list(lists.type) or lists.type.list_size != width:
         refuse(as_numpy(pc.list_value_length(lists).fill_null(width)) != width, cells, f"a list of {width} numbers")
-    present = as_numpy(lists.is_valid())
+    present = _unpacked(lists.is_valid())
     try:
         values = numbers(lists.flatten(), marks).reshape(-1, width)
     except InputError as error:
@@ -107,13 +109,19 @@ def flags(cells: Cells) -> Array:
     """An empty cell is false."""
     cells = plain(cells)
     if cells.type == pa.bool_():
-        return as_numpy(cells.fill_null(False))
+        return _unpacked(cells.fill_null(False) if cells.null_count else cells)
     if is_text(cells):
         return by_distinct(cells, _worded_flags)
     values = vectors(cells, 1, ".")[:, 0]
     raised: Array = values == 1
     refuse(~raised & (values != 0) & ~np.isnan(values), cells, "true, false, 0 or 1")
     return raised
+
+
+def _unpacked(bits: Cells) -> Array:
+    """Many times as fast as Arrow's own conversion."""
+    stored = np.frombuffer(bits.buffers()[1], np.uint8)[bits.offset // 8 :]
+    return np.unpackbits(stored, count=bits.offset % 8 + len(bits), bitorder="little")[bits.offset % 8 :].view(bool)
 
 
 def _worded_flags(text: Cells) -> Array:

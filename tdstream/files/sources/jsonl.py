@@ -60,3 +60,5 @@ def _name_the_bad_line(path: Path) -> None:
                     raise InputError(f"expected a JSON object, got {line.strip()[:80]!r}", row=row)
             except orjson.JSONDecodeError as error:
                 raise InputError(f"this is not valid JSON ({error.msg}): {line.strip()[:80]!r}", row=row) from None
+        if file.newlines == "\r":
+            raise InputError(f"the lines of {path} end in a carriage return alone: save it with LF or CRLF line ends")

@@ -33,8 +33,8 @@ class Table:
     names: list[str]
     length: int
     chunks: Callable[[list[str]], Iterator[Chunk]]
-    textual: bool = False  # numbers are spelled out, with one decimal mark or the other
-    semicolons: bool = False  # which go with decimal commas
+    textual: bool = False  # so a scan costs far more than a copy of its result
+    semicolons: bool = False  # they go with decimal commas
 
     def scan(self, names: list[str]) -> Iterator[Chunk]:
         """One pass over these columns, in one or more chunks."""

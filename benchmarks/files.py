@@ -1,0 +1,179 @@
+"""`fit` against reading a file's columns, its memory on a long file, and every reader against its own library."""
+
+import multiprocessing
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import duckdb
+import h5py
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.json
+import pyarrow.parquet as pq
+
+import tdstream
+from benchmarks.harness import Row, best_seconds
+
+MILLION = 1_000_000
+STATE = ["x", "speed", "angle", "spin"]
+NEXT_STATE = [f"next_{name}" for name in STATE]
+EPISODE_ROWS = 100
+
+
+def steps(rows: int, first: int = 0) -> dict[str, Any]:
+    """Episodes of 100 steps with four float32 a state. Every other one terminates."""
+    random = np.random.default_rng(first)
+    episode, step = np.divmod(np.arange(first, first + rows), EPISODE_ROWS)
+    ends = step == EPISODE_ROWS - 1
+    columns = {name: random.standard_normal(rows, np.float32) for name in STATE}
+    columns |= {"reward": random.random(rows), "episode": episode, "step": step}
+    return columns | {"terminated": ends & (episode % 2 == 0), "truncated": ends & (episode % 2 == 1)}
+
+
+def with_next_states(rows: int, first: int = 0) -> dict[str, Any]:
+    columns = steps(rows, first)
+    return columns | {following: np.roll(columns[name], -1) for name, following in zip(STATE, NEXT_STATE, strict=True)}
+
+
+def spec(**columns: Any) -> dict[str, Any]:
+    model = {"gamma": 0.99, "lambda": 0.9, "features": {"kind": "polynomial", "degree": 1}}
+    return {"name": "log", "state_size": 4, "models": {"lstd": model}, "columns": {"state": STATE} | columns}
+
+
+def write_parquet(path: Path, millions: int, make: Callable[[int, int], dict[str, Any]]) -> Path:
+    tables = (pa.table(make(MILLION, part * MILLION)).drop_columns("step") for part in range(millions))
+    with pq.ParquetWriter(path, (first := next(tables)).schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+    return path
+
+
+def fit_and_peak_gb(path: Path) -> float:
+    tdstream.fit(spec(), path)
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kilobytes) / 1e6
+
+
+def peak_gb(path: Path) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(fit_and_peak_gb, path).result()
+
+
+def run() -> Iterator[Row]:
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "log.parquet")
+        cases = ("stored", with_next_states, spec(next_state=NEXT_STATE)), ("from the next row", steps, spec())
+        for how, make, described in cases:
+            write_parquet(path, 10, make)
+            ours, theirs = (
+                best_seconds(partial(tdstream.fit, described, path), 3),
+                best_seconds(partial(pq.read_table, path), 3),
+            )
+            yield Row(
+                f"fit, 10M-row Parquet, next state {how}", 1e7 / ours, 1e7 / theirs, "rows/s", "read_table", 1 / 3
+            )
+        short, long = (peak_gb(write_parquet(path, millions, steps)) for millions in (5, 50))
+        yield Row("fit, peak memory at 50M rows", 1 / long, 1 / short, "fits/GB", "5M rows", 1 / 2)
+
+
+def reading(
+    job: str, source: Any, described: dict[str, Any], rows: int, against: str, other: Callable[[], object]
+) -> Row:
+    ours = best_seconds(lambda: deque(tdstream.read(source, described), 0), 2)
+    return Row(f"read {job}, {rows:,} rows", rows / ours, rows / best_seconds(other, 2), "rows/s", against)
+
+
+def wide() -> Iterator[Row]:
+    with TemporaryDirectory() as folder:
+        for rows in 1_000, MILLION:
+            yield from formats(Path(folder), rows)
+        yield from minari(Path(folder, "minari.hdf5"), 100_000)
+        yield from arrangements(Path(folder, "log.parquet"), 2 * MILLION)
+        yield from customers(Path(folder, "customers.csv"), MILLION)
+
+
+def formats(folder: Path, rows: int) -> Iterator[Row]:
+    columns = steps(rows)
+    table, frame = pa.table(columns), pd.DataFrame(columns)
+    paths = {kind: folder / f"log.{kind}" for kind in ("parquet", "csv", "txt", "jsonl", "npz", "hdf5")}
+    pq.write_table(table, paths["parquet"])
+    pyarrow.csv.write_csv(table, paths["csv"])
+    paths["txt"].write_bytes(paths["csv"].read_bytes().replace(b",", b"  "))
+    duckdb.from_arrow(table).query("log", f"COPY log TO '{paths['jsonl']}'")
+    np.savez(paths["npz"], **columns)
+    with h5py.File(paths["hdf5"], "w") as file:
+        file.update(columns)
+    others = {
+        "parquet": ("pyarrow", pq.read_table),
+        "csv": ("pyarrow", pyarrow.csv.read_csv),
+        "txt": ("pandas", partial(pd.read_csv, sep=r"\s+")),
+        "jsonl": ("pyarrow", pyarrow.json.read_json),
+        "npz": ("numpy", lambda path: dict(np.load(path))),
+        "hdf5": ("h5py", load_hdf5),
+    }
+    for kind, (library, load) in others.items():
+        yield reading(kind, paths[kind], spec(), rows, library, partial(load, paths[kind]))
+    yield reading(
+        "a data frame", frame, spec(), rows, "groupby.shift", lambda: frame.groupby("episode")[STATE].shift(-1)
+    )
+
+
+def load_hdf5(path: Path) -> None:
+    with h5py.File(path) as file:
+        file.visititems(lambda _, item: deque([item[()]] if isinstance(item, h5py.Dataset) else [], 0) or None)
+
+
+def minari(path: Path, rows: int) -> Iterator[Row]:
+    last = np.arange(EPISODE_ROWS) == EPISODE_ROWS - 1
+    episode = {"observations": np.ones((EPISODE_ROWS + 1, 4)), "rewards": last * 1.0, "terminations": last}
+    with h5py.File(path, "w") as file:
+        for number in range(rows // EPISODE_ROWS):
+            file.create_group(f"episode_{number}").update(episode)
+    yield reading("Minari", path, spec(state="observations"), rows, "h5py", partial(load_hdf5, path))
+
+
+def arrangements(path: Path, rows: int) -> Iterator[Row]:
+    """The baseline is the window query that finds each row's next state."""
+    table = pa.table(steps(rows))
+    following = ", ".join(f"lead({name}) OVER lane" for name in STATE)
+    query = f"SELECT *, {following} FROM '{path}' WINDOW lane AS (PARTITION BY episode ORDER BY step)"
+    orders = {
+        "grouped": np.arange(rows),
+        "interleaved": np.argsort(table["step"], kind="stable"),
+        "shuffled": np.random.default_rng(0).permutation(rows),
+    }
+    for name, order in orders.items():
+        pq.write_table(table.take(order), path)
+        yield reading(
+            f"{name} episodes", path, spec(time="step"), rows, "DuckDB", lambda: duckdb.sql(query).to_arrow_table()
+        )
+
+
+def customers(path: Path, rows: int) -> Iterator[Row]:
+    """Text labels, dates and durations, against the few lines of pandas that do the same."""
+    random = np.random.default_rng(0)
+    plans = ["trial", "paid", "paused"]
+    days = pd.date_range("2020-01-01", periods=1000).strftime("%d/%m/%Y")
+    log = {
+        "customer": np.char.add("c-", random.integers(rows // 20, size=rows).astype(str)),
+        "date": days[np.sort(random.integers(1000, size=rows))],
+        "plan": random.choice(plans, rows),
+        "amount": random.integers(10_000, size=rows) / 100,
+    }
+    pyarrow.csv.write_csv(pa.table(log), path)
+
+    def by_hand() -> object:
+        frame = pd.read_csv(path, parse_dates=["date"], dayfirst=True)
+        return frame.groupby("customer")[["plan", "date"]].shift(-1)
+
+    columns = {"trajectory": "customer", "time": "date", "time_unit": "days", "state": "plan", "reward": "amount"}
+    yield reading("a customer CSV", path, {"name": "log", "states": plans, "columns": columns}, rows, "pandas", by_hand)
