@@ -1,0 +1,145 @@
+"""Prometheus metrics: the streams' status, read at each scrape, and this process's requests."""
+
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tdstream.errors import NotFoundError, TdstreamError
+from tdstream.service.client import Client
+from tdstream.service.status import StreamStatus
+from tdstream.web.base import guarded_app
+from tdstream.web.server import listen, running
+
+
+class Measure(NamedTuple):
+    """A name that ends in _total is a counter. `read` gives None where there is nothing to report."""
+
+    name: str
+    help: str
+    read: Callable[[Any], float | None]
+
+
+_OF_STREAM = [
+    Measure("transitions_total", "Transitions learned, each once.", lambda s: s.transitions),
+    Measure("duplicates_total", "Resent entries that were dropped.", lambda s: s.duplicates),
+    Measure("lost_entries_total", "Entries removed before they were learned.", lambda s: s.lost_entries),
+    Measure("missing_batches_total", "Numbers that writers' sequences skipped.", lambda s: s.missing_batches),
+    Measure("rollbacks_total", "Times the server lost acknowledged writes.", lambda s: s.rollbacks),
+    Measure("set_aside_total", "Malformed entries.", lambda s: s.set_aside),
+    Measure("cuts_total", "Traces cut because a state did not follow on.", lambda s: s.cuts),
+    Measure("writers", "Numbered writers heard from in the last minute.", lambda s: s.writers),
+    Measure("learners", "Live learners, standbys included.", lambda s: len(s.learners)),
+    Measure("retained_transitions", "Learned transitions still in the log.", lambda s: s.retained),
+    Measure("backlog_limit_bytes", "The backlog at which writers wait.", lambda s: s.backlog_limit_bytes),
+]
+_OF_SHARD = [
+    Measure("owned", "1 while a learner holds the shard.", lambda s: s.owner is not None),
+    Measure("lag_entries", "Entries that no checkpoint covers yet.", lambda s: s.lag_entries),
+    Measure("lag_seconds", "The age of the oldest such entry.", lambda s: s.lag_seconds),
+    Measure("backlog_bytes", "The size of those entries.", lambda s: s.backlog_bytes),
+    Measure("checkpoints_total", "Checkpoints committed.", lambda s: s.checkpoints),
+    Measure("checkpoint_bytes", "The stored checkpoint's size.", lambda s: s.checkpoint_bytes),
+]
+_OF_MODEL = [
+    Measure("model_healthy", "0 if it diverged or its latest solve failed.", lambda m: m.problem is None),
+    Measure("model_transitions", "Transitions that the model has learned.", lambda m: m.transitions),
+    Measure("model_skipped_total", "Rows that this model alone refused.", lambda m: m.skipped),
+    Measure("estimate_version", "The latest estimate's version.", lambda m: m.version),
+    Measure("estimate_age_seconds", "Time since it was published.", lambda m: m.age),
+]
+_LATENCY_BUCKETS = (0.0002, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10)
+
+
+class StatusCollector(Collector):
+    """Of the named streams, or else of all that the server has."""
+
+    def __init__(self, client: Client, names: Sequence[str] | None) -> None:
+        self._client = client
+        self._names = names
+
+    def collect(self) -> Iterator[Metric]:
+        try:
+            streams, is_up = list(self._statuses()), True
+        except TdstreamError:
+            streams, is_up = [], False
+        yield GaugeMetricFamily("tdstream_up", "1 if the streams' status could be read from the server.", is_up)
+        shards = [([stream.name, str(shard.shard)], shard) for stream in streams for shard in stream.shards]
+        models = [([stream.name, model.name], model) for stream in streams for model in stream.models]
+        yield from _families(_OF_STREAM, ["stream"], [([stream.name], stream) for stream in streams])
+        yield from _families(_OF_SHARD, ["stream", "shard"], shards)
+        yield from _families(_OF_MODEL, ["stream", "model"], models)
+
+    def _statuses(self) -> Iterator[StreamStatus]:
+        for name in self._names or self._client.names():
+            with suppress(NotFoundError):
+                yield self._client.open(name).status()
+
+
+def _families(
+    measures: Iterable[Measure], labels: list[str], subjects: list[tuple[list[str], Any]]
+) -> Iterator[Metric]:
+    for measure in measures:
+        kind = CounterMetricFamily if measure.name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"tdstream_{measure.name}", measure.help, labels=labels)
+        for label_values, subject in subjects:
+            if (value := measure.read(subject)) is not None:
+                family.add_metric(label_values, value)
+        yield family
+
+
+class Timed:
+    """Middleware that counts and times requests. Labels name the route, so that callers cannot invent new ones."""
+
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+        self._app = app
+        seconds = Histogram(
+            "tdstream_http_request_seconds",
+            "Time to the start of each reply.",
+            ["route", "code"],
+            buckets=_LATENCY_BUCKETS,
+            registry=registry,
+        )
+        self._series = cache(seconds.labels)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start = time.perf_counter()
+
+        def observe(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                route = scope["route"].name if "route" in scope else "none"
+                self._series(route, message["status"]).observe(time.perf_counter() - start)
+            return send(message)
+
+        await self._app(scope, receive, observe)
+
+
+def metrics_router(registry: CollectorRegistry, client: Client, names: Sequence[str] | None = None) -> APIRouter:
+    registry.register(StatusCollector(client, names))
+    router = APIRouter()
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    def metrics() -> Response:
+        """In Prometheus's text format."""
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+@contextmanager
+def serve_metrics(
+    client: Client, names: Sequence[str], port: int, host: str = "127.0.0.1", token: str | None = None
+) -> Iterator[str]:
+    """Serves only /metrics and /healthz, for a learner that runs alone. Yields the URL."""
+    with listen(host, port, token) as listener:
+        app = guarded_app([metrics_router(CollectorRegistry(), client, names)], token)
+        with running(app, listener) as url:
+            yield url

@@ -1,0 +1,125 @@
+"""Routes that answer from a model's estimate."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import Query as Parameter
+
+from tdstream.core.estimate import Estimate, Policy
+from tdstream.core.shape import check_numbers
+from tdstream.core.transitions import as_array
+from tdstream.features.base import LARGEST
+from tdstream.web import schemas
+from tdstream.web.bodies import BodyRoute, column
+from tdstream.web.limits import MOST_ANSWER_NUMBERS
+from tdstream.web.replies import JsonReply
+from tdstream.web.schemas import ModelName, StreamName, staleness
+from tdstream.web.watch import watcher_of
+
+Fields = dict[str, Any]
+
+_PREFIX = "/streams/{name}/models/{model}"
+_BRIEF_PRODUCTS = 500_000  # about a millisecond; longer work goes to a thread, so that other queries can pass it
+_INTERVAL_COST = 16  # in values
+
+posts = APIRouter(prefix=_PREFIX, route_class=BodyRoute, responses=schemas.REFUSALS)
+gets = APIRouter(prefix=_PREFIX, responses=schemas.REFUSALS)
+
+
+@posts.post("/values", response_model=schemas.Values)
+async def values(request: Request, body: schemas.Query, name: StreamName, model: ModelName) -> Response:
+    """The states' values, and with `level` their intervals."""
+
+    def answer(estimate: Estimate, states: Any) -> Fields:
+        bounds = _bounds(*estimate.interval(states, body.level)) if body.level else {}
+        return {"values": estimate.value(states), **bounds}
+
+    return await _query(request, body, name, model, answer)
+
+
+@posts.post("/q", response_model=schemas.ActionValues)
+async def action_values(request: Request, body: schemas.Query, name: StreamName, model: ModelName) -> Response:
+    """Each action's value and the greedy action, from an lstdq or lspi model."""
+
+    def answer(estimate: Estimate, states: Any) -> Fields:
+        if not isinstance(estimate, Policy):
+            raise HTTPException(409, f"{model} is a {estimate.algorithm} model; only lstdq and lspi have action values")
+        bounds = _bounds(*estimate.q_interval(states, body.level)) if body.level else {}
+        return {"q": estimate.q(states), "greedy": estimate.greedy(states), **bounds}
+
+    return await _query(request, body, name, model, answer)
+
+
+@posts.post("/sum", response_model=schemas.Sum)
+async def weighted_sum(request: Request, body: schemas.SumQuery, name: StreamName, model: ModelName) -> Response:
+    """A weighted sum of values with its interval, such as a mean start value or the difference of two states."""
+
+    def answer(estimate: Estimate, states: Any) -> Fields:
+        weights = check_numbers(as_array(column(body.weights, "weights"), "weights"), "weights", -LARGEST, LARGEST)
+        bounds = _bounds(*estimate.sum_interval(states, weights, body.level))
+        return {"value": weights @ estimate.value(states), **bounds}
+
+    return await _query(request, body, name, model, answer)
+
+
+@gets.get("", response_model=schemas.EstimateFacts)
+async def estimate_facts(request: Request, name: StreamName, model: ModelName, fresh: bool = False) -> Response:
+    """What the model's estimate covers, and its diagnostics."""
+    estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
+    names = ("algorithm", "gamma", "has_intervals", "state_range", "diagnostics")
+    facts = {name: getattr(estimate, name) for name in names}
+    return _reply(facts | {"features": estimate.features.count}, estimate, stale_reason)
+
+
+@gets.get("/coefficients", response_model=schemas.Coefficients)
+async def coefficients(
+    request: Request,
+    name: StreamName,
+    model: ModelName,
+    fresh: bool = False,
+    offset: Annotated[int, Parameter(ge=0, lt=2**63)] = 0,
+    limit: Annotated[int | None, Parameter(ge=0, lt=2**63)] = None,
+) -> Response:
+    """All the coefficients, or `limit` of them from `offset`."""
+    estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
+    part = estimate.coefficients[offset:][:limit]
+    _check_size(part.size, "fetch them in parts, with offset and limit")
+    return _reply({"coefficients": part, "offset": offset, "count": len(estimate.weights)}, estimate, stale_reason)
+
+
+async def _query(
+    request: Request, body: schemas.Query, name: str, model: str, answer: Callable[[Estimate, Any], Fields]
+) -> Response:
+    estimate, stale_reason = await watcher_of(request).estimate(name, model, body.fresh)
+    features = estimate.features
+    size = len(body.states) * estimate.weights.size // features.count
+    _check_size(size, "ask about fewer states at a time")
+
+    def reply() -> Response:
+        return _reply(answer(estimate, column(body.states, "state")), estimate, stale_reason)
+
+    products = size * (features.active or features.count) * (_INTERVAL_COST if body.level else 1)
+    runs_user_code = features.fallible
+    return await asyncio.to_thread(reply) if products > _BRIEF_PRODUCTS or runs_user_code else reply()
+
+
+def _check_size(numbers: int, cure: str) -> None:
+    if numbers > MOST_ANSWER_NUMBERS:
+        raise HTTPException(413, f"that asks for {numbers:,} numbers, over {MOST_ANSWER_NUMBERS:,}; {cure}")
+
+
+def _bounds(low: Any, high: Any) -> Fields:
+    return {"low": low, "high": high}
+
+
+def _reply(fields: Fields, estimate: Estimate, stale_reason: str | None) -> Response:
+    provenance = {
+        "version": estimate.version,
+        "age": estimate.age,
+        "transitions": estimate.transitions,
+        "coverage": estimate.coverage,
+        "signals": estimate.signals,
+    }
+    return JsonReply(fields | provenance | staleness(stale_reason))

@@ -1,0 +1,50 @@
+"""Runs an application on a thread of its own."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from tdstream.errors import ServiceError
+from tdstream.web.guard import check_exposure
+
+_GRACE_SECONDS = 2  # for requests in flight at a stop
+_KEEP_ALIVE_SECONDS = 75  # longer than common proxies keep theirs, so that it is they who close
+
+
+def listen(host: str, port: int, token: str | None = None) -> socket.socket:
+    check_exposure(host, token)
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise ServiceError(f"cannot listen on {host} port {port} ({cause}); choose another port or host") from None
+
+
+@contextmanager
+def running(app: ASGIApp, listener: socket.socket) -> Iterator[str]:
+    """Yields the URL. The listener is already open, so a request made at once waits and is answered."""
+    config = uvicorn.Config(
+        app,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        headers=[("X-Content-Type-Options", "nosniff")],
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    host, port = listener.getsockname()[:2]
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    try:
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    finally:
+        server.should_exit = True
+        thread.join()

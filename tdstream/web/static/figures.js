@@ -1,0 +1,84 @@
+// Turns series of values, `{name, colour, values, low, high, actions}`, into curves and heat maps.
+
+import { colour, faint, literal } from "./charts.js";
+
+const MOST_MARKERS = 40;
+
+/** One chart with every series. `x` holds numbers, or labels between which no line is drawn. */
+export function curves(series, x, { discrete, labelled }) {
+  const few = discrete && x.length <= MOST_MARKERS;
+  const traces = series.flatMap((one) => {
+    const scattered = !few && one.values.includes(null); // a line cannot show a point between two gaps
+    const dots = discrete && (labelled || one.actions || scattered);
+    const curve = {
+      name: literal(one.name),
+      legendgroup: one.name,
+      x: labelled ? x.map(literal) : x,
+      y: one.values,
+      mode: dots ? "markers" : few ? "lines+markers" : "lines",
+      line: { color: one.colour, width: 2 },
+      marker: { size: few ? 8 : 4 },
+    };
+    if (!one.low) return curve;
+    return labelled ? { ...curve, error_y: errorBars(one) } : [band(one, x), curve];
+  });
+  const layout = {
+    showlegend: true,
+    hovermode: "x unified",
+    scattermode: labelled ? "group" : "overlay",
+    scattergap: 0.7,
+    xaxis: labelled
+      ? { type: "category", categoryarray: x.map(literal), range: [-0.5, x.length - 0.5], fixedrange: true }
+      : { type: "linear", ...(discrete && { tickformat: ",d" }), ...(few && { tickvals: x }) },
+    yaxis: { hoverformat: ".5g", fixedrange: true, ...(series[0].actions && { dtick: 1 }) },
+  };
+  return { traces, layout };
+}
+
+function errorBars({ values, low, colour: color }) {
+  return { array: low.map((bound, index) => (bound === null ? NaN : values[index] - bound)), color, width: 5 };
+}
+
+/** One closed shape for each run of bounded intervals, with null between them. */
+function band({ name, colour: hex, low, high }, x) {
+  const runs = [[]];
+  low.forEach((bound, index) => (bound === null ? runs.push([]) : runs.at(-1).push(index)));
+  const outline = (upper, lower) =>
+    runs.flatMap((run) => [...run.map((at) => upper[at]), ...run.toReversed().map((at) => lower[at]), null]);
+  return {
+    x: outline(x, x),
+    y: outline(high, low),
+    legendgroup: name,
+    mode: "lines",
+    line: { width: 0 },
+    fill: "toself",
+    fillcolor: faint(hex),
+    hoverinfo: "skip",
+    showlegend: false,
+  };
+}
+
+/** One chart for each series, on one colour scale so that they can be compared. */
+export function heatMaps(series, x, y) {
+  const known = Float64Array.from(series.flatMap((one) => one.values).filter((value) => value !== null)).sort();
+  return series.map(({ name, values, actions }) => {
+    const trace = {
+      type: "heatmap",
+      x,
+      y,
+      z: y.map((_, row) => values.slice(row * x.length, (row + 1) * x.length)),
+      hoverongaps: false,
+      hovertemplate: "(%{x:.4g}, %{y:.4g}): <b>%{z:.5g}</b><extra></extra>",
+      colorbar: { thickness: 10, outlinewidth: 0, xpad: 4, ypad: 0, ...(actions && { dtick: 1 }) },
+      ...(actions ? actionScale(actions) : { colorscale: "Viridis", zmin: known[0], zmax: known.at(-1) }),
+    };
+    const plain = { showgrid: false, fixedrange: true };
+    return { traces: [trace], layout: { title: name, xaxis: plain, yaxis: plain } };
+  });
+}
+
+function actionScale(actions) {
+  const steps = [...Array(actions).keys()];
+  const colorscale = steps.flatMap((action) => [action, action + 1].map((edge) => [edge / actions, colour(action)]));
+  return { colorscale, zmin: -0.5, zmax: actions - 0.5 };
+}

@@ -1,0 +1,106 @@
+"""Routes about whole streams: what there is, how it is doing, and posting transitions."""
+
+import time
+from contextlib import suppress
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from tdstream.core.transitions import COLUMNS, Transitions
+from tdstream.errors import InputError, NotFoundError, UnavailableError
+from tdstream.service.stream import Stream
+from tdstream.spec import ModelSpec
+from tdstream.web import schemas
+from tdstream.web.bodies import BodyRoute, column, plain_column
+from tdstream.web.limits import POST_WAIT_SECONDS
+from tdstream.web.replies import JsonReply
+from tdstream.web.schemas import StreamName, staleness
+from tdstream.web.watch import watcher_of
+
+posts = APIRouter(prefix="/streams", route_class=BodyRoute, responses=schemas.REFUSALS)
+gets = APIRouter(prefix="/streams", responses=schemas.REFUSALS)
+
+
+@gets.get("", response_model=schemas.StreamList)
+async def streams(request: Request) -> Response:
+    """The streams' names. While the server is away, those that this process can still answer for."""
+    watcher = watcher_of(request)
+    names, outage = sorted(watcher.streams), watcher.outage
+    if not outage:
+        try:
+            names = await run_in_threadpool(watcher.client.names)
+        except UnavailableError as error:
+            outage = str(error)
+    return JsonReply({"streams": names, "served": watcher.served, **staleness(outage)})
+
+
+@gets.get("/{name}", response_model=schemas.StreamFacts)
+async def stream_facts(request: Request, name: StreamName) -> Response:
+    """The shape of the stream's rows, and its models."""
+    watched = await watcher_of(request).stream(name)
+    spec, shape = watched.spec, watched.spec.shape
+    return JsonReply(
+        {
+            "name": name,
+            "id": watched.record.id,
+            "revision": watched.revision,
+            "states": shape.states,
+            "labels": shape.labels,
+            "state_size": shape.state_size,
+            "actions": shape.actions,
+            "rewards": shape.signal_names,
+            "models": [_model_facts(key, model) for key, model in spec.models.items()],
+        }
+    )
+
+
+def _model_facts(name: str, model: ModelSpec) -> dict[str, Any]:
+    has_q = model.algorithm in ("lstdq", "lspi")
+    return {
+        "name": name,
+        "algorithm": model.algorithm,
+        "gamma": model.gamma,
+        "lambda": None if has_q else model.lam,
+        "features": model.features["kind"].lower(),
+        "has_q": has_q,
+    }
+
+
+@gets.get("/{name}/status", response_model=schemas.Status)
+async def status(request: Request, name: StreamName) -> Response:
+    """Rates, backlog, writers, losses and each model's health, as `tdstream status` shows them."""
+    watched = await watcher_of(request).stream(name)
+    currency = {"revision": watched.revision, "age": time.monotonic() - watched.polled}
+    return JsonReply(vars(watched.status) | currency | staleness(watched.stale_reason()))
+
+
+@gets.get("/{name}/history", response_model=schemas.StreamHistory)
+async def history(request: Request, name: StreamName, signal: Annotated[int, Query(ge=0)] = 0) -> Response:
+    """The recent intake rate, and how each model's estimates of one reward signal have settled."""
+    watched = await watcher_of(request).stream(name)
+    if signal >= (signals := watched.spec.shape.signals or 1):
+        raise InputError(f"signal: expected 0 to {signals - 1}")
+    points = {key: model.history.points(signal) for key, model in watched.models.items()}
+    return JsonReply({"intake": list(watched.intake), "models": points})
+
+
+@posts.post("/{name}/transitions", response_model=schemas.Receipt)
+async def transitions(request: Request, body: schemas.Batch, name: StreamName) -> Response:
+    """Adds a batch. After any failure, post the same one again: a writer's `sequence` counts once."""
+    watcher = watcher_of(request)
+    if watched := watcher.streams.get(name):
+        with suppress(NotFoundError):  # the name may belong to a new stream by now
+            return await run_in_threadpool(_send, watched.stream, body)
+    return await run_in_threadpool(_send, (await watcher.look_again(name)).stream, body)
+
+
+def _send(stream: Stream, body: schemas.Batch) -> Response:
+    # Lane labels never pass through floats, which would merge large whole numbers.
+    columns = {
+        name: (plain_column if name == "trajectory" else column)(cells, name)
+        for name in COLUMNS
+        if (cells := getattr(body, name)) is not None
+    }
+    stream.send(Transitions(**columns), body.writer, body.sequence, timeout=POST_WAIT_SECONDS)
+    return JsonReply({"writer": body.writer, "sequence": body.sequence, "rows": len(body.state)})

@@ -1,0 +1,154 @@
+"""Follows streams in the background, and remembers them while the server is away."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+
+from tdstream.core.estimate import Estimate
+from tdstream.errors import NotFoundError, TdstreamError
+from tdstream.service.client import Client
+from tdstream.service.stream import Stream
+from tdstream.web.cache import CachedModel
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.5
+OVERDUE_SECONDS = 5.0  # a server that hangs gives no error for a good while
+INTAKE_SAMPLES = 600
+
+
+class WatchedStream:
+    """A stream with one set of models. If they change, a successor takes over what still applies."""
+
+    def __init__(self, stream: Stream, earlier: WatchedStream | None) -> None:
+        self.stream = stream
+        self.status = stream.status()
+        self.record = stream.plan.record
+        self.spec = stream.spec
+        self.polled = time.monotonic()
+        self.failure: str | None = None  # of the latest poll
+        self.intake: deque[dict[str, float]] = deque(maxlen=INTAKE_SAMPLES)
+        if earlier and earlier.record.id == self.record.id:
+            self.intake.extend(earlier.intake)
+        kept = {model.id: model for model in earlier.models.values()} if earlier else {}
+        self.models: dict[str, CachedModel] = {
+            name: kept.get(model.id) or CachedModel(stream, name) for name, model in self.record.models.items()
+        }
+
+    @property
+    def revision(self) -> str:
+        """Changes when the stream is made anew, or gains or loses a model."""
+        return "-".join([self.record.id, *(model.id for model in self.models.values())])
+
+    @property
+    def outage(self) -> str | None:
+        is_overdue = time.monotonic() - self.polled > OVERDUE_SECONDS
+        return self.failure or ("the server is slow to answer" if is_overdue else None)
+
+    def stale_reason(self, model: CachedModel | None = None) -> str | None:
+        if outage := self.outage:
+            return outage
+        if not self.status.learners:
+            return "no learner is running"
+        return model.problem if model else None
+
+    def update(self) -> None:
+        self.status, self.polled, self.failure = self.stream.status(), time.monotonic(), None
+        self.intake.append({"time": time.time(), "rate": self.status.rate})
+        for status in self.status.models:
+            if status.name in self.models:
+                self.models[status.name].update(status)
+
+
+class Watcher:
+    """Watches the `served` stream from the start, and any other from the first request about it."""
+
+    def __init__(self, client: Client, served: str | None = None) -> None:
+        self.client = client
+        self.served = served
+        self.streams: dict[str, WatchedStream] = {}
+        self._polling = threading.Lock()
+
+    @property
+    def outage(self) -> str | None:
+        """Why the server is out of reach, if no watched stream can be read."""
+        outages = [watched.outage for watched in list(self.streams.values())]
+        return outages[0] if outages and all(outages) else None
+
+    async def stream(self, name: str) -> WatchedStream:
+        return self.streams.get(name) or await self.look_again(name)
+
+    async def look_again(self, name: str) -> WatchedStream:
+        return await run_in_threadpool(self.poll, name)
+
+    async def estimate(self, name: str, model: str, fresh: bool) -> tuple[Estimate, str | None]:
+        """An estimate, and why it is stale if it is."""
+        watched = self.streams.get(name)
+        if watched and (cached := watched.models.get(model)) and cached.estimate:
+            if not fresh:
+                return cached.estimate, watched.stale_reason(cached)
+            with suppress(NotFoundError):  # the name may belong to a new stream by now
+                return await cached.fresh(), None
+        watched = await self.look_again(name)
+        cached = watched.models[watched.stream.plan.model_name(model)]
+        if fresh:
+            return await cached.fresh(), None
+        return cached.estimate or await run_in_threadpool(cached.load), watched.stale_reason(cached)
+
+    def poll(self, name: str) -> WatchedStream:
+        with self._polling:
+            watched = self.streams.get(name)
+            try:
+                stream = self.client.open(name)
+                if watched is None or watched.record != stream.plan.record:
+                    watched = WatchedStream(stream, watched)
+                watched.update()
+            except NotFoundError:
+                self.streams.pop(name, None)
+                raise
+            except TdstreamError as error:
+                if watched and not watched.failure:
+                    log.warning("answering for %s from the last estimates: %s", name, error)
+                    watched.failure = str(error)
+                raise
+            self.streams[name] = watched
+            return watched
+
+    def poll_all(self) -> None:
+        for name in dict.fromkeys(filter(None, [self.served, *self.streams])):
+            try:
+                self.poll(name)
+            except TdstreamError:
+                continue  # `poll` has noted it
+            except Exception:
+                log.exception("could not read %s", name)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def watch() -> None:
+            while not stop.wait(POLL_SECONDS):
+                self.poll_all()
+
+        self.poll_all()
+        thread = threading.Thread(target=watch, name="watcher", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join(POLL_SECONDS)
+
+
+def watcher_of(request: Request) -> Watcher:
+    watcher: Watcher = request.app.state.watcher
+    return watcher
