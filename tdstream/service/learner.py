@@ -59,6 +59,11 @@ class Learner:
         """Rows that this learner has read so far."""
         return self._earlier_transitions + sum(tenure.transitions for tenure in list(self._tenures.values()))
 
+    @property
+    def shards(self) -> list[int]:
+        """Those that this learner holds now."""
+        return sorted(self._tenures)
+
     def run(self, stop: threading.Event | None = None, burst: bool = False) -> None:
         """Until `stop` is set or, with `burst`, until what is in the log now has been learned and published."""
         check_servers(self._plan.shards)
@@ -121,7 +126,7 @@ class Learner:
     def _balance(self, learners: list[str]) -> None:
         each, extra = divmod(len(self._plan.shards), len(learners))
         share = each + (learners.index(self._id) < extra)
-        for index in sorted(self._tenures)[share:]:
+        for index in self.shards[share:]:
             self._tenures[index].end()
         for shard in self._plan.shards:
             if len(self._tenures) < share and shard.index not in self._tenures:

@@ -13,7 +13,7 @@ from tdstream.store import settings
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
 from tdstream.store.leases import attend
-from tdstream.store.log import Log
+from tdstream.store.log import Log, Position
 from tdstream.store.shard import Shard
 
 RATE_LIFETIME_SECONDS = 3.0
@@ -44,7 +44,7 @@ def status(plan: Plan) -> StreamStatus:
         losses=sorted(losses, key=lambda loss: loss.time)[-RECENT:],
         cuts=max((model.counts.get("cuts", 0) for model in models), default=0),
         set_aside=sum(each.set_aside for each in progress),
-        set_aside_entries=sorted(set_aside, key=lambda entry: entry.time)[-RECENT:],
+        set_aside_entries=sorted(set_aside, key=lambda each: Position.parse(each.entry))[-RECENT:],
         persistence=Persistence(*settings.persistence(plan.shards)),
         shards=shards,
         models=models,

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tdstream.errors import InputError
 from tdstream.store.log import Position
 
-MOST_WRITERS = 20_000
+MOST_WRITERS = 10_000  # as many as a server takes connections by default
 ACTIVE_SECONDS = 60
 
 

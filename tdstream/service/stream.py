@@ -82,7 +82,7 @@ class Stream:
         if not fresh:
             return self._subscribed(model, Subscription.latest)
         for writer in list(self._writers):
-            writer.flush()
+            writer.flush(timeout)
         return self._subscribed(model, lambda subscription: subscription.fresh(timeout))
 
     def version(self, model: str | None = None) -> int:

@@ -100,12 +100,12 @@ class Writer:
                     self._enqueue(*frames)
                     raise
 
-    def flush(self) -> None:
+    def flush(self, timeout: float | None = None) -> None:
         """Returns when the server has acknowledged every row so far."""
         with self._lock:
             self._seal()
             target = self._accepted
-            self._await(lambda: self.acknowledged >= target)
+            self._await(lambda: self.acknowledged >= target, timeout)
 
     def close(self) -> None:
         self.flush()
@@ -132,17 +132,17 @@ class Writer:
         self._accepted += sum(frame.rows for frame in frames)
         self._changed.notify_all()
 
-    def _await(self, done: Callable[[], bool]) -> None:
+    def _await(self, done: Callable[[], bool], timeout: float | None = None) -> None:
         """Sees that what is unsent is being sent, and waits for `done`. The lock is held."""
-        began = time.monotonic()
+        began, timeout = time.monotonic(), self.timeout if timeout is None else timeout
         while True:
             if not self._sending and (self._queued_bytes or len(self._buffer)):
                 self._start_sending()
             if done():
                 return
-            if (left := max(began, self._progressed) + self.timeout - time.monotonic()) <= 0:
+            if (left := max(began, self._progressed) + timeout - time.monotonic()) <= 0:
                 raise DeadlineError(
-                    f"nothing could be sent for {self.timeout:g} s: {self._trouble or 'the server does not answer'}. "
+                    f"nothing could be sent for {timeout:g} s: {self._trouble or 'the server does not answer'}. "
                     f"The writer still holds {self._accepted - self.acknowledged:,} rows; flush() sends them"
                 )
             self._changed.wait(min(left, 60))

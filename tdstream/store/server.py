@@ -53,7 +53,7 @@ class Server:
     def __init__(self, url: str, *, cluster: bool = False, share: PrivateServer | None = None) -> None:
         self.url = url
         self.cluster = cluster
-        self.display_url = re.sub(r"(?s)(?:(?<=//)|^(?!\w+://)).*@|\?.*", "", url)
+        self.display_url = _without_secrets(url)
         self._share = share  # keeps the private server up for as long as this is in use
         self._connection: Any = None
         if not url.startswith(("redis://", "rediss://", "unix://")):
@@ -142,6 +142,13 @@ class Server:
 
 class _NoScriptError(ServiceError):
     pass
+
+
+def _without_secrets(url: str) -> str:
+    """A password can come before an @ or after a ?, and can itself hold either."""
+    scheme, _, rest = url.partition("://")
+    start, end = rest.rfind("@") + 1, (rest + "?").index("?")
+    return f"{scheme}://{rest[start:end] or '...'}"
 
 
 def random_id() -> str:

@@ -1,6 +1,7 @@
+import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import redis
@@ -99,6 +100,11 @@ def take_over(stream):
 def catch_up(intake):
     while intake.state.progress.position < Log(intake.plan.shards[0]).look().newest:
         intake.read()
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def raw(client):
