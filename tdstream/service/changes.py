@@ -24,7 +24,10 @@ def create(catalog: Catalog, spec: Spec) -> Plan:
     _check_compatible(plan.spec, spec)
     if plan.spec.models.keys() != spec.models.keys() or plan.spec.retain_mb != spec.retain_mb:
         key = "retain_mb" if plan.spec.models.keys() == spec.models.keys() else "models"
-        raise ConflictError(f"{key}: stream {spec.name} exists and differs here; update it to match, or use a new name")
+        raise ConflictError(
+            f"{key}: stream {spec.name} exists and differs here; use a new name, or make it match with "
+            "`tdstream create --update SPEC` or client.update(spec)"
+        )
     if record.state == "creating":
         catalog.furnish(record)
         catalog.swap(spec.name, record, replace(record, state="ready"))

@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tdstream.errors import NotFoundError
+from tdstream.features.code import UserFunction
 from tdstream.store.catalog import Catalog, Record
 from tdstream.store.shard import Shard
 
 if TYPE_CHECKING:
+    from tdstream.core.model import Model
     from tdstream.spec import Spec
 
 MEGABYTE = 2**20
@@ -56,6 +58,14 @@ class Plan:
         wanted = f"{' or '.join(algorithms)} model".strip() + ("" if name is None else f" {name!r:.80}")
         have = ", ".join(f"{key} ({model.algorithm})" for key, model in models.items()) or "none"
         raise NotFoundError(f"stream {self.record.name} has no {wanted}; its models: {have}")
+
+    def build(self, name: str) -> Model:
+        """An empty model that is sure to be able to learn here: any function of the user's is imported now."""
+        model = self.spec.models[name]
+        for part in (model.features, model.policy):
+            if isinstance(part, dict) and "function" in part:
+                UserFunction(part["function"]).resolve()
+        return self.spec.build(name)
 
     def latest(self) -> Plan:
         record = self.catalog.get(self.record.name)

@@ -50,7 +50,10 @@ class LiveModel:
 
     def _without_refused(self, part: Transitions, error: InputError) -> list[Transitions]:
         """What is left to try, last first. The rest is halved so that many bad rows do not cost quadratic time."""
-        self.saved.skip_reason = str(InputError(error.problem, column=error.column))[:300]
+        reason = str(InputError(error.problem, column=error.column))[:300]
+        if self.saved.skip_reason is None:
+            log.warning("model %s skips rows that it cannot learn, and status counts them: %s", self.name, reason)
+        self.saved.skip_reason = reason
         if error.row is None and len(part) > 1:
             return [part[len(part) // 2 :], part[: len(part) // 2]]
         self.saved.skipped += 1
@@ -77,7 +80,7 @@ class ShardState:
         self.models: dict[str, LiveModel] = {}
         for model_id, name in plan.learned_models.items():
             if saved := self.manifest.models.get(model_id):
-                self.models[model_id] = LiveModel(name, plan.spec.build(name), saved)
+                self.models[model_id] = LiveModel(name, plan.build(name), saved)
                 restore_model(self.models[model_id].model, checkpoints, saved.chain)
         self.changed = False
         self._decoder = Decoder(plan.spec.shape, self.sequences, self.progress)
@@ -106,7 +109,7 @@ class ShardState:
         self.changed = True
 
     def add_model(self, plan: Plan, name: str, retained: Iterable[Sequence[Entry]]) -> None:
-        live = LiveModel(name, plan.spec.build(name), SavedModel(), changed=True)
+        live = LiveModel(name, plan.build(name), SavedModel(), changed=True)
         decoder, rows = Decoder.for_replay(plan.spec.shape, self.sequences), 0
         for entries in retained:
             for batch in decoder.batches(entries):
