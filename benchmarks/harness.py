@@ -24,9 +24,10 @@ class Row:
 def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:
     """The best time of `repeats` runs, after one that warms up."""
     work()
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(seconds(work) for _ in range(repeats))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

@@ -101,10 +101,17 @@ class Features(ABC):
 
     def __call__(self, states: ArrayLike) -> Floats:
         """The (n, K) matrix Φ, for a look at it. Models never build it for sparse families."""
+        return self._checked_rows(states).matrix(self.count)
+
+    def indices(self, states: ArrayLike) -> NDArray[np.int32]:
+        """The (n, active) features that each state touches, for a sparse family."""
+        return self._checked_rows(states).indices
+
+    def _checked_rows(self, states: ArrayLike) -> Rows:
         table = as_table(np.asarray(states).reshape(-1, self.state_size))
         check_range(table, "state", *((0, self.states - 1) if self.states else (-LARGEST, LARGEST)))
         self.check(table, "state")
-        return self.rows(table).matrix(self.count)
+        return self.rows(table)
 
     def describe(self) -> dict[str, Any]:
         """The JSON from which `from_description` builds the same features."""
