@@ -22,6 +22,7 @@ def _spelled(moment: Any) -> Any:
 
 
 Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+States = Annotated[list[int | float | str | list[float]], BeforeValidator(_listed), Field(min_length=1)]
 TimeUnit = Annotated[
     Literal["milliseconds", "seconds", "minutes", "hours", "days", "weeks"],
     BeforeValidator(_plural),
@@ -34,7 +35,7 @@ class Silence(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     every: float = Field(gt=0)
-    states: list[int | str | list[float]] = Field(min_length=1)
+    states: States
     until: Annotated[float | str | None, BeforeValidator(_spelled)] = None
 
 
@@ -56,7 +57,8 @@ class Columns(BaseModel):
     ratio: str | None = None
 
     time_unit: TimeUnit | None = None
-    time_limit: int | None = Field(default=None, gt=0)
+    time_limit: int | None = Field(default=None, gt=0, strict=True)
+    state_by_count: States | None = None
     silence: Silence | None = None
 
     header: Names | None = None
@@ -74,4 +76,8 @@ class Columns(BaseModel):
             raise ValueError("silence is measured in time: give time and time_unit")
         if self.silence and (self.next_state or self.action):
             raise ValueError("silence adds rows of its own, so it cannot be used with next_state or action")
+        if self.state_by_count and (self.state or self.next_state):
+            raise ValueError(
+                "state_by_count is for a log with no states, so it cannot be used with state or next_state"
+            )
         return self

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import click
 import tdstream
 from tdstream.cli.common import (
     allow_option,
+    cell,
     json_option,
     model_option,
     note,
@@ -84,15 +86,18 @@ def _report(result: Fit) -> dict[str, Any]:
 
 
 def _print_fit(result: Fit) -> None:
-    click.echo(f"{_described(result.summary)}.\n")
+    found = "; ".join(f"{role} = {textwrap.shorten(', '.join(names), 50)}" for role, names in result.columns.items())
+    click.echo(f"Columns: {cell(found)}.\n{_described(result.summary)}.\n")
     rows = [row for name in result for row in _scores(result, name)]
     print_table(["model", "algorithm", "remarks", "held-out error", "baseline"], rows, text_columns=3)
+    if any(row[-1] is None for row in rows):
+        click.echo("A held-out error needs an on-policy lstd model, and enough returns that were seen to their end.")
     name, estimate = next(iter(result.items()))
     if estimate.shape.states and estimate.shape.states <= _SHOWN_VALUES and not estimate.shape.signals:
         states = list(estimate.labels or range(estimate.shape.states))
         click.echo()
         columns = (column.tolist() for column in (estimate.value(states), *estimate.interval(states)))
-        print_table(["state", f"value ({name})", "95% low", "95% high"], zip(states, *columns, strict=True))
+        print_table(["state", f"{name}: value", "95% low", "95% high"], zip(states, *columns, strict=True))
     if result.summary.caution:
         note(f"\n{result.summary.caution}")
 
@@ -100,7 +105,7 @@ def _print_fit(result: Fit) -> None:
 def _scores(result: Fit, name: str) -> list[list[Any]]:
     """One row, or one for each reward signal."""
     estimate, held_out = result[name], result.held_out(name)
-    if held_out and isinstance(held_out.error, list):
+    if held_out and isinstance(held_out.error, list) and isinstance(held_out.baseline, list):
         scores = zip(estimate.signals or (), held_out.error, held_out.baseline, strict=True)
         return [[f"{name}: {signal}", estimate.algorithm, _remarks(estimate), *pair] for signal, *pair in scores]
     pair = [held_out.error, held_out.baseline] if held_out else [None, None]

@@ -1,4 +1,4 @@
-"""Settles how each episode ends. Afterwards its last row is `terminated` or `truncated`, and never both."""
+"""Where each episode ends and how, and which of its rows each one is."""
 
 from collections.abc import Iterable, Iterator
 
@@ -17,7 +17,7 @@ def with_endings(chunks: Iterable[Rows], layout: Layout, time_limit: int | None)
 
 
 def closed(rows: Rows) -> Rows:
-    """A trajectory that merely stops was truncated."""
+    """A trajectory that merely stops was truncated. No row is both terminated and truncated."""
     return rows | {"truncated": (rows["truncated"] | rows.get("last", False)) & ~rows["terminated"]}
 
 
@@ -32,8 +32,7 @@ def _by_starts(chunks: Iterable[Rows]) -> Iterator[Rows]:
 
 def _by_time_limit(chunks: Iterable[Rows], layout: Layout, limit: int) -> Iterator[Rows]:
     """An episode of `limit` rows was truncated. With no terminated column, a shorter one terminated."""
-    counting = (rows | dict.fromkeys(("step", "age"), np.ones(count(rows), np.int64)) for rows in chunks)
-    for rows, following, settled in windows(counting):
+    for rows, following, settled in windows(_with_counters(chunks, "step", "age")):
         marked = rows["terminated"] | rows["truncated"] | _before_start(rows, following)
         order = lane_order(rows["trajectory"])
         rows["step"] = _count_on(rows["step"], order, marked | (following < 0))
@@ -44,7 +43,7 @@ def _by_time_limit(chunks: Iterable[Rows], layout: Layout, limit: int) -> Iterat
             )
             raise InputError(problem, row=int(rows["row"][over[0]]))
         flags = _flags(rows, marked, layout, limit)
-        yield take({role: rows[role] for role in rows if role not in ("step", "age")} | flags, np.flatnonzero(settled))
+        yield take(rows | flags, np.flatnonzero(settled))
 
 
 def _flags(rows: Rows, marked: Array, layout: Layout, limit: int) -> Rows:
@@ -57,6 +56,18 @@ def _flags(rows: Rows, marked: Array, layout: Layout, limit: int) -> Rows:
         complete = rows["last"] & (rows["step"] == rows["age"]) & ("trajectory" in layout)
         terminated = (marked | complete) & in_time & ~rows["truncated"]
     return {"terminated": terminated, "truncated": marked & ~terminated}
+
+
+def with_counted_states(chunks: Iterable[Rows], states: Array) -> Iterator[Rows]:
+    """An episode's first row gets the first state, and so on. The last state is for all the rest."""
+    for rows, following, settled in windows(_with_counters(chunks, "step")):
+        stops = rows["terminated"] | rows["truncated"] | (following < 0)
+        rows["step"] = _count_on(rows["step"], lane_order(rows["trajectory"]), stops)
+        yield take(rows | {"state": states.take(rows["step"] - 1, axis=0, mode="clip")}, np.flatnonzero(settled))
+
+
+def _with_counters(chunks: Iterable[Rows], *names: str) -> Iterator[Rows]:
+    return (rows | dict.fromkeys(names, np.ones(count(rows), np.int64)) for rows in chunks)
 
 
 def _count_on(counts: Array, order: Array, stops: Array) -> Array:

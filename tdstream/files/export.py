@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tdstream.core.drafts import replacing
 from tdstream.core.estimate import Estimate, Policy
 from tdstream.core.shape import Shape
 from tdstream.core.spread import USUAL_LEVEL
@@ -17,7 +18,7 @@ from tdstream.errors import InputError
 from tdstream.files.rows import Rows, count
 from tdstream.files.sources.table import chunk_rows
 from tdstream.files.usual import EXPORT_MARK, EXPORT_VERSION
-from tdstream.files.writers import replacing, write
+from tdstream.files.writers import write
 
 Target = str | os.PathLike[str]
 
@@ -86,7 +87,7 @@ def statistics(model: Any, path: Target) -> int:
 
 def transitions(batches: Iterable[Transitions], shape: Shape, path: Target) -> int:
     """A file that `read`, `fit` and `push` take as it is, with any spec of the same shape."""
-    return write(_exported(batches, shape), path)
+    return write(_exported(batches, shape), path, "no transitions are retained: a spec keeps them with retain_mb")
 
 
 def _exported(batches: Iterable[Transitions], shape: Shape) -> Iterator[Rows]:

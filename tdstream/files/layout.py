@@ -31,7 +31,11 @@ def lay_out(names: list[str], columns: Columns, shape: Shape) -> Layout:
             layout[role] = found
     if not shape.actions:
         layout.pop("action", None)
-    _check_complete(layout, header, shape)
+    needed = {"state": not columns.state_by_count, "reward": True, "action": shape.actions}
+    for role in (role for role in needed if needed[role] and role not in layout):
+        raise InputError(f'no column holds the {role}: add {role} = "..." to [columns]. The file has {header}')
+    _check_widths(layout, shape)
+    _check_done_flag(layout, header)
     return layout
 
 
@@ -47,16 +51,18 @@ def _open_roles(columns: Columns) -> list[str]:
     closed = set(EVERYDAY) if named(columns) else set()
     if columns.silence or not set(map(fold, columns.state or ())) <= set(USUAL["state"]):
         closed.add("next_state")  # it would follow some other state than the one asked for
+    if columns.state_by_count:
+        closed |= {"state", "next_state"}
     return [role for role in USUAL if role not in closed]
 
 
-def _check_complete(layout: Layout, header: "_Header", shape: Shape) -> None:
-    for role in ("state", "reward", "action")[: 3 if shape.actions else 2]:
-        if role not in layout:
-            raise InputError(f'no column holds the {role}: add {role} = "..." to [columns]. The file has {header}')
+def _check_widths(layout: Layout, shape: Shape) -> None:
     for role, width in ("state", shape.width), ("next_state", shape.width), ("reward", shape.signals or 1):
         if len(layout.get(role, ())) not in (0, 1, width):
             raise InputError(f"[columns] {role} comes to {len(layout[role])} columns, but the spec calls for {width}")
+
+
+def _check_done_flag(layout: Layout, header: "_Header") -> None:
     used = {name for found in layout.values() for name in found}
     for name in (name for word in AMBIGUOUS for name in header.find(word)):
         if name not in used and not {"terminated", "truncated"} & set(layout):

@@ -13,7 +13,7 @@ from tdstream.core.shape import Shape
 from tdstream.core.transitions import COLUMNS, Array, Transitions
 from tdstream.errors import FormatError, InputError, SpecError
 from tdstream.files.cells.numbers import numbers
-from tdstream.files.episodes import closed, with_endings
+from tdstream.files.episodes import closed, with_counted_states, with_endings
 from tdstream.files.layout import Layout, lay_out, lay_out_states, named
 from tdstream.files.linking import linked
 from tdstream.files.order import in_order, is_chronological
@@ -122,9 +122,11 @@ class Log:
         ticks_in_unit = self._parser.clock.ticks_in(columns.time_unit) if columns.time_unit else None
         rows = in_order(scan, self.layout) if self._needs_order else scan(None)
         rows = with_endings(rows, self.layout, columns.time_limit)
+        if columns.state_by_count:
+            rows = with_counted_states(rows, self._states("state_by_count", columns.state_by_count))
         if columns.silence and ticks_in_unit:
             every, until = columns.silence.every * ticks_in_unit, self._observed_until(columns.silence, scan)
-            rows = with_silence(rows, every, self._silent_states(columns.silence), until)
+            rows = with_silence(rows, every, self._states("silence.states", columns.silence.states), until)
         rows = map(closed, rows)
         if self._needs_successors:
             rows = linked(rows, ticks_in_unit)
@@ -134,11 +136,11 @@ class Log:
             rows = sort(rows, ["time"])
         return rows
 
-    def _silent_states(self, silence: Silence) -> Array:
+    def _states(self, key: str, listed: list[Any]) -> Array:
         try:
-            return np.concatenate([self._spec.shape.check_states([state]) for state in silence.states])
+            return np.concatenate([self._spec.shape.check_states([state]) for state in listed])
         except InputError as error:
-            raise SpecError(f"columns.silence.states: {error.problem}") from None
+            raise SpecError(f"columns.{key}: {error.problem}") from None
 
     def _observed_until(self, silence: Silence, scan: Scan) -> float:
         if silence.until is None:

@@ -60,7 +60,7 @@ class Window(NamedTuple):
 def windows(chunks: Iterable[Rows]) -> Iterator[Window]:
     """Every row is settled in exactly one window. The others come again, with any changes made to `rows`."""
     waiting: list[Rows] = []
-    for chunk in chunks:
+    for chunk in filter(count, chunks):
         rows = join([*waiting, chunk])
         following = successors(rows["trajectory"])
         settled = (following >= 0) | rows["last"]

@@ -20,7 +20,7 @@ def with_silence(chunks: Iterable[Rows], every: float, states: Array, until: flo
     for rows, following, settled in windows(chunks):
         copies = (1 + _silent_steps(rows, following, every, until)) * settled
         ends = np.cumsum(copies)
-        size = chunk_rows(rows["state"][0].size + rows["reward"][0].size) if len(ends) else 1
+        size = chunk_rows(states[0].size + rows["reward"][0].size)
         for start in range(0, int(copies.sum()), size):
             places = np.arange(start, min(start + size, ends[-1]))
             sources = np.searchsorted(ends, places, side="right")

@@ -1,6 +1,6 @@
 """Sorts rows that need not fit in memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,7 +15,7 @@ from tdstream.files.sources.table import Cells, chunk_rows
 from tdstream.files.spool import Spool
 
 
-def sort(chunks: Iterable[Rows], keys: list[str]) -> Iterator[Rows]:
+def sort(chunks: Iterable[Rows], keys: Sequence[str]) -> Iterator[Rows]:
     """In order of the `keys`, which are roles. Ties keep their order."""
     with Spool(chunks) as spool, TemporaryDirectory(prefix="tdstream-") as folder:
         if not spool.length:
@@ -33,7 +33,7 @@ def sort(chunks: Iterable[Rows], keys: list[str]) -> Iterator[Rows]:
                 yield {role: np.ascontiguousarray(records[role]) for role in spool.kinds}
 
 
-def _write(chunks: Iterable[Rows], record: np.dtype[np.void], keys: list[str], path: Path) -> None:
+def _write(chunks: Iterable[Rows], record: np.dtype[np.void], keys: Sequence[str], path: Path) -> None:
     """Each row travels as one opaque value beside its keys, which keeps its types and is the quickest to move."""
     fields = [(key, pa.from_numpy_dtype(record[key])) for key in keys]
     schema = pa.schema([*fields, ("record", pa.binary(record.itemsize))])

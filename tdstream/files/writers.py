@@ -3,7 +3,6 @@
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from numpy.lib import format as npy
 
+from tdstream.core.drafts import replacing
 from tdstream.errors import InputError
 from tdstream.files.rows import Rows
 from tdstream.files.spool import Spool
@@ -23,28 +23,17 @@ from tdstream.files.spool import Spool
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
 
-def write(chunks: Iterable[Rows], path: str | os.PathLike[str]) -> int:
+def write(chunks: Iterable[Rows], path: str | os.PathLike[str], if_empty: str = "there are no rows") -> int:
     """Returns the count of rows. In a table, a column of vectors becomes name_0, name_1 and so on."""
     kind = Path(path).suffix.lower()
     if kind not in _WRITERS:
         raise InputError(f"cannot tell what to write to {path}: end its name with one of {', '.join(_WRITERS)}")
     with Spool(chunks) as spool:
         if not spool.length:
-            raise InputError("there is nothing to export")
+            raise InputError(f"nothing was written, because {if_empty}")
         with replacing(path) as draft:
             _WRITERS[kind](spool, draft)
     return spool.length
-
-
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a draft, which takes the path's place once it is complete."""
-    draft = Path(f"{os.fspath(path)}.{os.getpid()}.part")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _tables(spool: Spool) -> Iterator[Any]:

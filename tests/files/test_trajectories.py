@@ -116,6 +116,14 @@ def test_a_model_that_forgets_gets_the_oldest_rows_first(small_chunks):
     assert read_all(log, spec_of(TIMED, states=1, models=models)).reward.tolist() == np.repeat(range(9), 3).tolist()
 
 
+def test_a_log_with_no_states_counts_its_rows(small_chunks):
+    log = {"trajectory": [0, 1] * 8, "reward": [1] * 16, "terminated": np.arange(16) == 8}
+    lanes = by_lane(
+        read_all(log, spec_of({"state_by_count": ["new", "back", "regular"]}, states=["new", "back", "regular"]))
+    )
+    assert [[step[0] for step in lane] for lane in lanes.values()] == [[0, 1, 2, 2, 2, 0, 1], [0, 1, 2, 2, 2, 2, 2]]
+
+
 def test_silence_runs_to_a_date_or_to_the_end_of_the_log():
     log = {"lane": ["a", "b"], "time": [19970101, 19970125], "state": ["buys"] * 2, "reward": [5, 7]}
     for until, last in (None, [(1, 0, 1, "cut", 10)]), ("1997-01-31", [(1, 0, 1, "", 10), (1, 0, 1, "cut", 10)]):

@@ -15,7 +15,7 @@ from tdstream.errors import InputError
 from tdstream.files.sources.header import SPACES, Dialect, Head, find_header, supply_header
 from tdstream.files.sources.table import Cells, Chunk, Table, reading
 
-_BLOCK_BYTES = 1 << 22
+_BLOCK_BYTES = 1 << 21
 
 
 def open_delimited(path: Path, expected: list[str], header: list[str] | None) -> Table:
