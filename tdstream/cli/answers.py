@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tdstream.cli.common import cell, span, table
+from tdstream.cli.common import cell, counted, span, table
 from tdstream.core.estimate import Policy
 
 if TYPE_CHECKING:
@@ -32,9 +32,9 @@ def facts(estimate: Estimate) -> dict[str, Any]:
 
 def caption(estimate: Estimate) -> str:
     """Where an answer comes from, and anything that it leaves out."""
-    parts = [f"{estimate.algorithm.upper()} on {estimate.transitions:,} transitions"]
+    parts = [f"{estimate.algorithm.upper()} on {counted(estimate.transitions, 'transition')}"]
     if isinstance(estimate, Policy) and estimate.outcome:
-        parts.append(f"{OUTCOMES[estimate.outcome]} {estimate.iterations} iterations")
+        parts.append(f"{OUTCOMES[estimate.outcome]} {counted(estimate.iterations, 'iteration')}")
     if estimate.age is not None:
         parts.append(f"version {estimate.version}, published {span(estimate.age)} ago")
     parts += gaps(estimate.coverage)
@@ -45,6 +45,17 @@ def caption(estimate: Estimate) -> str:
 
 def gaps(coverage: dict[str, Any]) -> list[str]:
     return [f"{coverage[key]:,} {words}" for key, words in GAPS.items() if coverage.get(key)]
+
+
+def coefficient_table(estimate: Estimate) -> str:
+    count = estimate.features.count
+    names = list(estimate.labels if estimate.labels and estimate.features.states else map(str, range(count)))
+    keys: dict[str, list[Any]] = {"feature": names}
+    if isinstance(estimate, Policy):
+        keys = {"action": np.arange(estimate.actions).repeat(count).tolist(), "feature": names * estimate.actions}
+    weights = np.where(estimate.visited, estimate.weights.T, np.nan).tolist()
+    rows = zip(*keys.values(), *weights, strict=True)
+    return table([*keys, *(estimate.signals or ["coefficient"])], rows, text_columns=len(keys))
 
 
 def answer(estimate: Estimate, states: Array, level: float) -> dict[str, Array]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import math
 import signal
@@ -79,6 +80,10 @@ def cell(value: Any) -> str:
     return "-" if value is None else cell(str(value))
 
 
+def counted(count: int, one: str, many: str | None = None) -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
 def span(seconds: float) -> str:
     """A length of time, in its most natural unit."""
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
@@ -89,10 +94,12 @@ def span(seconds: float) -> str:
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: int = 1) -> str:
     """Aligned columns, the first `text_columns` to the left. Unlike rich's, it never cuts a cell to fit the screen."""
-    lines = [[cell(value) for value in row] for row in (headers, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    layout = "  ".join(f"{{:{'<' if index < text_columns else '>'}{width}}}" for index, width in enumerate(widths))
-    heading, *body = (layout.format(*line).rstrip() for line in lines)
+    cells = [cell(value) for row in itertools.chain([headers], rows) for value in row]
+    columns = [cells[index :: len(headers)] for index in range(len(headers))]
+    layout = "  ".join(
+        f"{{:{'<' if index < text_columns else '>'}{max(map(len, column))}}}" for index, column in enumerate(columns)
+    )
+    heading, *body = map(str.rstrip, map(layout.format, *columns))
     return "\n".join([click.style(heading, bold=True), *body])
 
 
@@ -188,4 +195,5 @@ def errors_as_lines() -> Iterator[None]:
     except BrokenPipeError:
         raise  # click ends quietly, as `| head` expects
     except (TdstreamError, OSError) as error:
-        raise click.ClickException(cell(" ".join(str(error).splitlines()))) from error
+        message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+        raise click.ClickException(cell(" ".join(message.splitlines()))) from error

@@ -47,21 +47,21 @@ def compare(out: Path, runs: int, seed: int, as_json: bool) -> None:
 
 def _draw(results: Sequence[Experiment], runs: int, path: Path) -> None:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import LogLocator, NullFormatter
+    from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(10, 7.2), layout="constrained")
     figure.suptitle(f"LSTD and TD on the same episodes, over {runs} runs", fontweight="bold")
     for axes, result in zip(figure.subplots(2, 2).flat, results, strict=True):
         for name, curve in result.curves.items():
             colour = BLUE if name.startswith("LSTD") else GREEN if "default" in name else ORANGE
-            axes.loglog(result.x, curve, "--" if "λ=0.1" in name else "-", color=colour, marker=".", label=name)
+            style = "--" if "λ=0.1" in name else ":" if "dense" in name else "-"
+            axes.loglog(result.x, curve, style, color=colour, marker=".", label=name)
         axes.set(title=result.title, xlabel=result.x_label, ylabel=result.y_label)
         axes.set_xticks(result.x, map(str, result.x))
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(NullFormatter())
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, loc="lower left" if result.x_label == "episodes" else "upper left")
     figure.savefig(path, dpi=110)

@@ -10,7 +10,7 @@ import click
 
 import tdstream
 from tdstream.cli import common
-from tdstream.cli.answers import answer, answer_table, caption, facts
+from tdstream.cli.answers import answer, answer_table, caption, coefficient_table, facts
 from tdstream.cli.states import parse_states, plain_states
 from tdstream.core.spread import USUAL_LEVEL
 
@@ -77,13 +77,5 @@ def coefficients(estimate: Estimate, as_json: bool) -> None:
     if as_json:
         common.print_json({"coefficients": estimate.coefficients, "visited": estimate.visited, **facts(estimate)})
         return
-    count = estimate.features.count
-    names = estimate.labels if estimate.labels and estimate.features.states else list(map(str, range(count)))
-    by_action = isinstance(estimate, tdstream.Policy)
-    headers = [*["action"] * by_action, "feature", *(estimate.signals or ["coefficient"])]
-    rows = (
-        [*[index // count] * by_action, names[index % count], *(weights if seen else [float("nan")] * len(weights))]
-        for index, (weights, seen) in enumerate(zip(estimate.weights.tolist(), estimate.visited, strict=True))
-    )
-    common.print_table(headers, rows, text_columns=1 + by_action)
+    click.echo(coefficient_table(estimate))
     common.note(caption(estimate))

@@ -1,5 +1,6 @@
 """States as they are typed on a command line."""
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -49,7 +50,7 @@ def _pieces(text: str) -> list[str]:
 
 def _numbers(name: str, shape: Shape) -> list[float]:
     try:
-        numbers = [float(piece) for piece in _pieces(name)]
+        numbers = [int(piece) if re.fullmatch(r"-?\d{1,15}", piece) else float(piece) for piece in _pieces(name)]
     except ValueError:
         numbers = []
     if len(numbers) != shape.width:

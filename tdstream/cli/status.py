@@ -11,7 +11,7 @@ import click
 
 from tdstream.cli import common
 from tdstream.cli.answers import gaps
-from tdstream.cli.common import cell, span, table
+from tdstream.cli.common import cell, counted, span, table
 from tdstream.errors import UnavailableError
 
 if TYPE_CHECKING:
@@ -85,20 +85,27 @@ def _summary(report: StreamStatus) -> dict[str, str]:
     owners = {shard.owner for shard in report.shards}
     learners = ", ".join(each if each in owners else f"{each} (standby)" for each in report.learners)
     backlog = f"{report.backlog_bytes / 2**20:,.1f} of {report.backlog_limit_bytes / 2**20:,g} MB"
-    losses = {"entries": report.lost_entries, "batches": report.missing_batches, "rollbacks": report.rollbacks}
+    lag = f"{_entries(report.lag_entries)}, {span(report.lag_seconds)}; {backlog}"
+    losses = [
+        report.lost_entries and _entries(report.lost_entries),
+        report.missing_batches and counted(report.missing_batches, "missing batch", "missing batches"),
+        report.rollbacks and counted(report.rollbacks, "rollback"),
+    ]
     return {
         "stream": report.name,
         "learned": f"{report.transitions:,} transitions, {report.rate:,.0f} a second; {report.retained:,} retained",
-        "lag": f"{report.lag_entries:,} entries, {span(report.lag_seconds)}; {backlog}"
-        if report.lag_entries
-        else "none",
+        "lag": lag if report.lag_entries else "none",
         "learners": learners or f"none: start one with `tdstream learn {report.name}`",
-        "writers": f"{report.writers:,} in the last minute; {report.duplicates:,} resent entries dropped",
-        "losses": ", ".join(f"{count:,} {what}" for what, count in losses.items() if count) or "none",
-        "set aside": f"{report.set_aside:,} entries" if report.set_aside else "none",
+        "writers": f"{report.writers:,} in the last minute; {_entries(report.duplicates)} resent and dropped",
+        "losses": ", ".join(loss for loss in losses if loss) or "none",
+        "set aside": _entries(report.set_aside) if report.set_aside else "none",
         "trace cuts": f"{report.cuts:,}" if report.cuts else "none",
-        "can lose": report.persistence.can_lose,
+        "durability": report.persistence.can_lose,
     }
+
+
+def _entries(count: int) -> str:
+    return counted(count, "entry", "entries")
 
 
 def _model_row(model: ModelStatus) -> list[Any]:

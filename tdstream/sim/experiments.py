@@ -10,7 +10,7 @@ import numpy as np
 from tdstream.core.lstd import LSTD
 from tdstream.core.model import Model
 from tdstream.core.td import TD
-from tdstream.features import Features, Interpolated, Tabular
+from tdstream.features import Features, Function, Interpolated, Tabular
 from tdstream.sim.behaviour import Array
 from tdstream.sim.finite import FiniteProblem
 from tdstream.sim.problems import boyan_chain, random_walk
@@ -19,23 +19,32 @@ Methods = dict[str, Callable[[Features], Model]]
 
 EPISODES = (1, 2, 5, 10, 20, 50, 100, 200, 500)
 SIZES = (5, 11, 21, 51, 101)
-EPISODES_PER_SIZE = 100
+EPISODES_PER_SIZE = 30
 
-_lstd = partial(LSTD, gamma=1.0, intervals=False)
-_td = partial(TD, gamma=1.0)
-_tuned_by_itself: Methods = {"LSTD λ=0.5": partial(_lstd, lam=0.5), "TD λ=0.5, default step": partial(_td, lam=0.5)}
+
+def _lstd(features: Features, lam: float = 0.5) -> Model:
+    return LSTD(features, gamma=1.0, lam=lam, intervals=False)
+
+
+def _dense_lstd(features: Features) -> Model:
+    """One-hot features as whole vectors: the textbook algorithm, which takes K² operations a step."""
+    one_hot = np.eye(features.count)
+    return _lstd(Function(lambda states: one_hot[states[:, 0].astype(int)], features.count))
+
+
+_td = partial(TD, gamma=1.0, lam=0.5)
+_UNTUNED: Methods = {"LSTD λ=0.5": _lstd, "TD λ=0.5, default step": _td}
 ON_THE_WALK: Methods = {
     **{f"LSTD λ={lam}": partial(_lstd, lam=lam) for lam in (0.5, 0.1)},
     **{f"TD λ={lam}, α=0.1": partial(_td, lam=lam, step=0.1, update="episode") for lam in (0.5, 0.1)},
 }
-ON_BOYANS_CHAIN: Methods = _tuned_by_itself | {
-    "TD λ=0.5, α=0.1 decaying": partial(_td, lam=0.5, step=0.1, step_decay=100, update="episode")
-}
+ON_BOYANS_CHAIN = _UNTUNED | {"TD λ=0.5, α=0.1 decaying": partial(_td, step=0.1, step_decay=100, update="episode")}
+BY_SIZE = _UNTUNED | {"LSTD λ=0.5, dense features": _dense_lstd}
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """A figure for each method at each `x`, averaged over the runs."""
+    """A figure for each method at each `x`: the mean error, or the median time, of the runs."""
 
     title: str
     x_label: str
@@ -47,25 +56,29 @@ class Experiment:
 def compare(runs: int, seed: int, after_run: Callable[[], None]) -> list[Experiment]:
     rng = np.random.default_rng(seed)
     walk, boyan, by_size = [], [], []
-    _measure(random_walk(), Tabular(5), _tuned_by_itself, [1], rng)  # so that compiling is not timed
+    _measure(random_walk(), Tabular(5), BY_SIZE, [1], rng)  # so that compiling is not timed
     for _ in range(runs):
         walk.append(_measure(random_walk(), Tabular(5), ON_THE_WALK, EPISODES, rng))
         boyan.append(_measure(boyan_chain(), Interpolated([12, 8, 4, 0]), ON_BOYANS_CHAIN, EPISODES, rng))
-        sized = [_measure(random_walk(n), Tabular(n), _tuned_by_itself, [EPISODES_PER_SIZE], rng) for n in SIZES]
-        by_size.append(np.concatenate(sized, axis=2))
+        by_size.append(
+            np.dstack([_measure(random_walk(n), Tabular(n), BY_SIZE, [EPISODES_PER_SIZE], rng) for n in SIZES])
+        )
         after_run()
-
-    def curves(methods: Methods, figures: Array) -> dict[str, list[float]]:
-        return dict(zip(methods, figures.tolist(), strict=True))
-
-    size_errors, size_times = np.mean(by_size, axis=0)[0], np.median(by_size, axis=0)[1] * 1000
-    longer = f"Longer walks, {EPISODES_PER_SIZE} episodes"
+    longer, milliseconds = f"Longer walks, {EPISODES_PER_SIZE} episodes", np.median(by_size, axis=0)[1] * 1000
     return [
-        Experiment("Five-state walk", "episodes", "RMS error", EPISODES, curves(ON_THE_WALK, np.mean(walk, 0)[0])),
-        Experiment("Boyan's chain", "episodes", "RMS error", EPISODES, curves(ON_BOYANS_CHAIN, np.mean(boyan, 0)[0])),
-        Experiment(longer, "states", "RMS error", SIZES, curves(_tuned_by_itself, size_errors)),
-        Experiment(longer, "states", "milliseconds to learn and solve", SIZES, curves(_tuned_by_itself, size_times)),
+        Experiment("Five-state walk", "episodes", "RMS error", EPISODES, _errors(ON_THE_WALK, walk)),
+        Experiment("Boyan's chain", "episodes", "RMS error", EPISODES, _errors(ON_BOYANS_CHAIN, boyan)),
+        Experiment(longer, "states", "RMS error", SIZES, _errors(_UNTUNED, by_size)),
+        Experiment(longer, "states", "milliseconds to learn and solve", SIZES, _curves(BY_SIZE, milliseconds)),
     ]
+
+
+def _errors(methods: Methods, runs: list[Array]) -> dict[str, list[float]]:
+    return _curves(methods, np.mean(runs, axis=0)[0, : len(methods)])
+
+
+def _curves(methods: Methods, figures: Array) -> dict[str, list[float]]:
+    return dict(zip(methods, figures.tolist(), strict=True))
 
 
 def _measure(

@@ -1,5 +1,7 @@
 """A problem given by a table, so that the same model is sampled and solved exactly."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -10,6 +12,8 @@ from tdstream.sim.table import OutcomeTable
 
 # Visits discounted this little are the stationary distribution, to about seven digits.
 ALMOST_ONE = 1 - 1e-9
+FEW_EPISODES = 100  # from about here, stepping them all at once pays
+STRETCH = 512
 
 
 class FiniteProblem(Simulator):
@@ -59,20 +63,39 @@ class FiniteProblem(Simulator):
         rows = states if actions is None else states * (self.actions or 1) + actions
         return self._look_up(rows * self.outcomes + _draw(self.outcomes, len(states), rng))
 
+    def episodes(
+        self, count: int, seed: Seed = None, *, policy: Behaviour = None, time_limit: int | None = None
+    ) -> Transitions:
+        if policy is not None or time_limit or self.time_limit or self.endless or not 0 < count < FEW_EPISODES:
+            return super().episodes(count, seed, policy=policy, time_limit=time_limit)
+        stretches, parts, endings = self._one_lane(STRETCH, seed), [], 0
+        while endings < count:
+            parts.append(next(stretches))
+            endings += int(self.table.terminated.take(parts[-1]).sum())
+        cells = np.concatenate(parts)
+        return self._rows(cells[: self.table.terminated.take(cells).nonzero()[0][count - 1] + 1])
+
     def path(self, steps: int, seed: Seed = None) -> Transitions:
         """One lane of exactly `steps` rows under the random policy, starting again after each ending."""
+        return self._rows(next(self._one_lane(steps, seed)))
+
+    def _one_lane(self, steps: int, seed: Seed) -> Iterator[Array]:
+        """Endless stretches of the table's cells. Python steps one lane far faster than NumPy does."""
         rng = np.random.default_rng(seed)
-        width = self.table.next_state[0].size
+        width, state = self.table.next_state[0].size, -1
         following = np.where(self.table.terminated, -1, self.table.next_state).ravel().data
-        # Stepping one lane in Python is some fifty times as fast as through NumPy.
-        state, cells = -1, []
-        for start, draw in zip(self.reset(steps, rng).tolist(), _draw(width, steps, rng).tolist(), strict=True):
-            cell = (start if state < 0 else state) * width + draw
-            cells.append(cell)
-            state = following[cell]
-        taken = np.array(cells, np.int64)
-        action = taken % width // self.outcomes if self.actions else None
-        return self.observed(Transitions(taken // width, *self._look_up(taken), action=action))
+        while True:
+            cells = []
+            for start, draw in zip(self.reset(steps, rng).tolist(), _draw(width, steps, rng).tolist(), strict=True):
+                cell = (start if state < 0 else state) * width + draw
+                cells.append(cell)
+                state = following[cell]
+            yield np.array(cells, np.int64)
+
+    def _rows(self, cells: Array) -> Transitions:
+        states, actions = np.divmod(cells // self.outcomes, self.actions or 1)
+        batch = Transitions(states, *self._look_up(cells), truncated=False, action=actions if self.actions else None)
+        return self.observed(batch)
 
     def _look_up(self, cells: Array) -> tuple[Array, Array, Array]:
         return self.table.reward.take(cells), self.table.next_state.take(cells), self.table.terminated.take(cells)

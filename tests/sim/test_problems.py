@@ -82,14 +82,15 @@ def test_samples_satisfy_the_bellman_equation_of_the_exact_values(problem, way):
 
 
 @pytest.mark.parametrize("problem", [sim.random_walk(), sim.boyan_chain(), sim.long_walk(), sim.Pendulum()])
-def test_episodes_are_whole_in_order_and_seeded(problem):
-    batch = problem.episodes(40, seed=1)
-    assert batch.terminated.sum() == 40
+@pytest.mark.parametrize("count", [40, 400])
+def test_episodes_are_whole_in_order_and_seeded(problem, count):
+    batch = problem.episodes(count, seed=1)
+    assert batch.terminated.sum() == count
     assert batch.terminated[-1]
     within = ~batch.terminated[:-1]
     np.testing.assert_array_equal(batch.state[1:][within], batch.next_state[:-1][within])
-    np.testing.assert_array_equal(batch.state, problem.episodes(40, seed=1).state)
-    assert not np.array_equal(batch.state, problem.episodes(40, seed=2).state)
+    np.testing.assert_array_equal(batch.state, problem.episodes(count, seed=1).state)
+    assert not np.array_equal(batch.state, problem.episodes(count, seed=2).state)
 
 
 def test_lanes_continue_across_batches_and_restart_after_endings():

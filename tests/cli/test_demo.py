@@ -1,0 +1,46 @@
+"""`demo` and `compare`."""
+
+import numpy as np
+from matplotlib.image import imread
+
+from tdstream import sim
+from tests.cli.helpers import TDSTREAM, finished
+
+
+def test_the_demo_converges_and_leaves_nothing_behind(start, tmp_path):
+    demo = start(*TDSTREAM, "demo", "--workers", 2, env={"TDSTREAM_URL": "", "TMPDIR": str(tmp_path)}, cwd=tmp_path)
+    lines = [line.split() for line in finished(demo).splitlines()]
+    for model, tolerance in (("LSTD", 0.01), ("TD", 0.04), ("true", 1e-4)):
+        last = [line[line.index(model) + 1 :] for line in lines if model in line][-1]
+        np.testing.assert_allclose(np.array(last[:5], float), sim.random_walk().values(), atol=tolerance)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_pendulum_demo_reaches_the_papers_figure_on_the_users_server(start, client):
+    before = client.names()
+    lines = [line.split() for line in finished(start(*TDSTREAM, "demo", "pendulum", "--workers", 2)).splitlines()]
+    [steps] = [line[-1] for line in lines if line[:1] == ["1,000"]]
+    assert int(steps.replace(",", "")) >= 2850
+    assert client.names() == before
+
+
+def test_a_stopped_demo_cleans_up(start, client):
+    before = client.names()
+    demo = start(*TDSTREAM, "demo")
+    assert demo.stdout.readline().startswith("Started")
+    demo.terminate()
+    assert demo.wait(60) == 1
+    assert client.names() == before
+
+
+def test_compare_finds_lstd_ahead_and_draws(cli, tmp_path):
+    walk, boyan, errors, times = cli("compare", "--runs", 5, "--out", tmp_path / "c.png", "--json")
+    at_ten = {name: curve[walk["x"].index(10)] for name, curve in walk["curves"].items()}
+    assert at_ten["LSTD λ=0.5"] < at_ten["TD λ=0.5, α=0.1"] < at_ten["TD λ=0.1, α=0.1"]
+    assert all(curve[-1] < curve[0] / 4 for result in (walk, boyan) for curve in result["curves"].values())
+    assert errors["x"] == times["x"]
+    assert imread(tmp_path / "c.png").std() > 0.05
+
+
+def test_compare_checks_its_output_before_it_works(cli, tmp_path):
+    assert "--out" in cli("compare", "--out", tmp_path / "missing" / "c.png", status=2).stderr

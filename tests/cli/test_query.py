@@ -1,0 +1,140 @@
+"""`value` and `coefficients`, mostly on saved estimates with known answers."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tdstream
+from tdstream import Transitions, sim
+from tests.cli.helpers import ROOT
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(batch, features, algorithm="lstd", gamma=1.0, **stream):
+        model = {"algorithm": algorithm, "gamma": gamma, "features": features}
+        spec = tdstream.load_spec({"name": "s", "models": {"m": model}, **stream})
+        if algorithm == "lspi":
+            estimate = spec.improve("m", batch)
+        else:
+            learner = spec.build("m")
+            learner.learn_many(batch)
+            estimate = learner.estimate()
+        estimate.save(tmp_path / "saved.npz")
+        return tmp_path / "saved.npz"
+
+    return save
+
+
+@pytest.fixture
+def customers(saved):
+    batch = Transitions(["trial", "paid"], [[1, 0], [10, 2]], ["paid", "paid"], [False, True])
+    return saved(batch, {"kind": "tabular"}, states=["trial", "paid", "new\x1b[2J"], rewards=["sales", "cost"])
+
+
+@pytest.fixture
+def plane(saved):
+    """V(x, y) = 2x + 3y"""
+    return saved(Transitions(np.eye(2), [2, 3], np.eye(2), True), {"kind": "identity"}, state_size=2)
+
+
+def rows(result):
+    return [line.split() for line in result.stdout.splitlines()]
+
+
+def test_labels_signals_and_missing_data_in_a_table(cli, customers):
+    assert rows(cli("value", customers))[1:] == [
+        ["trial", "sales", "11", "too", "little", "data"],
+        ["trial", "cost", "2", "too", "little", "data"],
+        ["paid", "sales", "10", "too", "little", "data"],
+        ["paid", "cost", "2", "too", "little", "data"],
+        [r"new\x1b[2J", "sales", "no", "data", "-"],
+        [r"new\x1b[2J", "cost", "no", "data", "-"],
+    ]
+    assert rows(cli("coefficients", customers))[:3] == [
+        ["feature", "sales", "cost"],
+        ["trial", "11", "2"],
+        ["paid", "10", "2"],
+    ]
+
+
+def test_missing_data_is_null_in_json(cli, customers):
+    answer = cli("value", customers, "paid", "new\x1b[2J", "--json")
+    assert answer["states"] == ["paid", "new\x1b[2J"]
+    assert answer["values"] == [pytest.approx([10, 2]), [None, None]]
+    assert answer["low"][0] == [None, None]
+    assert cli("coefficients", customers, "--json")["visited"] == [True, True, False]
+
+
+@pytest.mark.parametrize("words", [["-1,0.5"], ["[-1, 0.5]"], ["-1", ".5"], ["-1,", "5e-1"], ["--", "-1 0.5"]])
+def test_a_vector_can_be_typed_in_the_usual_ways(cli, plane, words):
+    assert cli("value", "--json", plane, *words)["values"] == pytest.approx([-0.5])
+
+
+def test_states_from_standard_input(cli, plane):
+    assert cli("value", plane, "-", "--json", input="1,0\n\n0 1\n")["values"] == pytest.approx([2, 3])
+    assert cli("value", plane, "-", "--json", input="")["values"] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["1,2,3"], 1, "expected 2 numbers"),
+        (["1,x"], 1, "expected 2 numbers"),
+        (["1,1", "1,nan"], 1, "state 1,nan"),
+        ([], 2, "such as 0,0"),
+        (["--frsh", "1,1"], 2, "No such option"),
+        (["--fresh", "1,1"], 2, "for streams"),
+        (["--level", "95", "1,1"], 2, "--level"),
+    ],
+)
+def test_a_bad_query_names_its_cause(cli, plane, words, status, message):
+    assert message in cli("value", plane, *words, status=status).stderr
+
+
+def test_an_unknown_label_lists_the_known_ones(cli, customers):
+    assert "trial, paid" in cli("value", customers, "gone", status=1).stderr
+
+
+def test_a_missing_or_damaged_file_is_one_line(cli, tmp_path):
+    path = tmp_path / "x.npz"
+    assert cli("value", path, 0, status=1).stderr == f"Error: {path}: No such file or directory\n"
+    path.write_text("not an estimate")
+    assert cli("value", path, 0, status=1).stderr.count("\n") == 1
+
+
+def test_intervals_are_the_estimates_own(cli, saved):
+    path = saved(sim.random_walk().episodes(500, seed=0), {"kind": "tabular"}, states=5)
+    answer = cli("value", path, 1, 3, "--level", 0.8, "--json")
+    np.testing.assert_allclose([answer["low"], answer["high"]], tdstream.load(path).interval([1, 3], 0.8))
+    assert "80% interval" in cli("value", path, "--level", 0.8).stdout
+
+
+def test_a_policy_shows_q_and_greedy_actions(cli, saved):
+    chain = sim.chain_walk()
+    path = saved(chain.path(20_000, seed=0), {"kind": "tabular"}, "lspi", 0.9, states=4, actions=2)
+    answer = cli("value", path, "--json")
+    assert answer["greedy"] == [1, 1, 0, 0]
+    np.testing.assert_allclose(answer["q"], chain.optimal_q(), atol=0.15)
+    result = cli("value", path)
+    assert [row[-3] for row in rows(result)] == ["greedy", "1", "1", "0", "0"]
+    assert "converged" in result.stderr
+    assert [row[:2] for row in rows(cli("coefficients", path))[4:6]] == [["0", "3"], ["1", "0"]]
+
+
+def doubled(states):
+    return 2 * states
+
+
+def test_code_in_a_saved_estimate_runs_only_when_allowed(saved):
+    function = f"{__name__}:doubled"
+    path = saved(
+        Transitions([1.0], [4], [0.0], True), {"kind": "function", "function": function, "size": 1}, state_size=1
+    )
+    command = [sys.executable, "-m", "tdstream", "value", path, "3"]
+    refused = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert refused.returncode == 1
+    assert f"--allow {function}" in refused.stderr
+    assert subprocess.check_output([*command, "--allow", function], text=True, cwd=ROOT).split()[5] == "12"
