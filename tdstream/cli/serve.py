@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
+import gc
 import logging
-import os
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import click
 
 import tdstream
 from tdstream.cli import common
+from tdstream.cli.child import child
 
 if TYPE_CHECKING:
     from tdstream.service.client import Client
+    from tdstream.service.stream import Stream
 
 log = logging.getLogger(__name__)
 
-STOP_SECONDS = 30  # for the learner's last checkpoint
+START_SECONDS = 10
 SHORTEST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1, 30  # before a learner that has ended is started again
 
 
@@ -52,20 +52,40 @@ def serve(
         listen(host, port, token) as listener,
         tdstream.connect(url, cluster=cluster) as client,
     ):
-        client.create(spec)
-        with serving(client, spec.name, listener, token) as address:
+        stream = client.create(spec)
+        with (
+            nullcontext() if no_learner else _learning(client, stream, stop),
+            serving(client, spec.name, listener, token) as address,
+        ):
+            gc.freeze()  # or each large request's lists would set the collector walking all that was imported
             click.echo(f"Serving {spec.name} at {address} from {client.display_url}. Ctrl-C stops.")
-            if no_learner:
-                stop.wait()
-            else:
-                _keep_learning(client, spec.name, stop)
+            stop.wait()
+
+
+@contextmanager
+def _learning(client: Client, stream: Stream, stop: threading.Event) -> Iterator[None]:
+    """Keeps a learner running. It waits for the first to report, so that even the first query can be fresh."""
+    done = threading.Event()
+    keeper = threading.Thread(target=_keep_learning, args=(client, stream.name, done), name="learner", daemon=True)
+    keeper.start()
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while not (stream.has_learner() or time.monotonic() > deadline or stop.wait(0.02)):
+            pass
+        yield
+    finally:
+        done.set()
+        keeper.join()
 
 
 def _keep_learning(client: Client, name: str, stop: threading.Event) -> None:
+    from tdstream.features.code import allowed_names
+
+    arguments = ["learn", name, "--until-stdin-closes", *(f"--allow={function}" for function in allowed_names())]
     pause = SHORTEST_PAUSE_SECONDS
     while not stop.is_set():
         started = time.monotonic()
-        with _learner(client, name) as learner:
+        with child(client, arguments) as learner:
             while learner.poll() is None:
                 if stop.wait(0.2):
                     return
@@ -74,24 +94,3 @@ def _keep_learning(client: Client, name: str, stop: threading.Event) -> None:
         log.warning("the learner ended with status %d; starting another in %d s", learner.returncode, pause)
         stop.wait(pause)
         pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
-
-
-@contextmanager
-def _learner(client: Client, name: str) -> Iterator[subprocess.Popen[bytes]]:
-    from tdstream.features.code import allowed_names
-
-    allowed = [f"--allow={function}" for function in allowed_names()]
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "tdstream", "learn", name, "--until-stdin-closes", *allowed],
-        env=os.environ | {"TDSTREAM_URL": client.url, "TDSTREAM_CLUSTER": str(client.cluster)},
-        stdin=subprocess.PIPE,
-        start_new_session=True,
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-            try:
-                process.wait(STOP_SECONDS)
-            except (subprocess.TimeoutExpired, KeyboardInterrupt):
-                process.kill()

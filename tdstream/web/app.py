@@ -33,8 +33,8 @@ async def readyz(request: Request) -> dict[str, str]:
 
 def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
     registry = CollectorRegistry()
-    api = [queries.posts, queries.gets, streams.posts, streams.gets]
-    app = guarded_app([*api, _router, metrics_router(registry, watcher.client), page.router], token)
+    routers = [queries.router, streams.router, _router, metrics_router(registry, watcher.client), page.router]
+    app = guarded_app(routers, token)
     app.add_middleware(Timed, registry=registry)
     app.state.watcher = watcher
     return app
@@ -43,6 +43,8 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
 @contextmanager
 def serving(client: Client, served: str | None, listener: socket.socket, token: str | None = None) -> Iterator[str]:
     """Answers for every stream on the client's server until the block ends. Yields the URL."""
+    import numba  # noqa: F401 (so that features compile as an estimate is first loaded, and not during a query)
+
     watcher = Watcher(client, served)
     with watcher.running(), running(create_app(watcher, token), listener) as url:
         yield url

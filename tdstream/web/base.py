@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from importlib.metadata import version
 
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter, FastAPI, Request, Response
 
+from tdstream.web.bodies import Posts
 from tdstream.web.guard import Guard
-from tdstream.web.replies import explain_errors
+from tdstream.web.replies import EXPECTED_ERRORS, explanation
 
 _router = APIRouter()
 
@@ -17,11 +18,16 @@ async def healthz() -> dict[str, str]:
     return {"status": "ok"}
 
 
+async def _explain(_request: Request, error: Exception) -> Response:
+    return explanation(error)
+
+
 def guarded_app(routers: Iterable[APIRouter], token: str | None) -> FastAPI:
     # No documentation pages: FastAPI's load their scripts from another host.
     app = FastAPI(title="tdstream", version=version("tdstream"), docs_url=None, redoc_url=None, redirect_slashes=False)
-    # Flat, and ahead of the built-in route: routes are tried in turn, and each included router adds to every request.
-    app.router.routes[:0] = [route for router in (*routers, _router) for route in router.routes]
-    app.add_middleware(Guard, token=token)
-    explain_errors(app)
+    app.routes.extend(route for router in (*routers, _router) for route in router.routes)
+    app.add_middleware(Posts, routes=app.routes)
+    app.add_middleware(Guard, token=token)  # the last added is the first to see a request
+    for kind in EXPECTED_ERRORS:
+        app.add_exception_handler(kind, _explain)
     return app

@@ -1,80 +1,53 @@
-"""Reading request bodies: bounded, and at the speed of the JSON parser."""
+"""Serves the routes that take a body, reading it within its limit."""
 
-import struct
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
-from itertools import starmap
-from typing import Any, get_type_hints
+from collections.abc import Iterable
+from typing import get_type_hints
 
-import numpy as np
 import orjson
 from fastapi import HTTPException, Request, Response
-from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ValidationError
+from starlette.routing import BaseRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tdstream.core.transitions import Array
-from tdstream.errors import InputError
-from tdstream.web.limits import MOST_BODY_BYTES, MOST_LABEL_CHARACTERS
+from tdstream.web.limits import MOST_BODY_BYTES
+from tdstream.web.replies import EXPECTED_ERRORS, explanation
 
 
-class BodyRoute(APIRoute):
-    """A route to `endpoint(request, body, **path)`.
+class Posts:
+    """Middleware that calls each POST route's `endpoint(request, body, **path)` itself.
 
-    FastAPI documents the signature but does not fill it in, which would cost more than answering a query.
+    FastAPI still documents those routes from their signatures, but its dispatch would cost more than most answers.
     """
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        endpoint: Callable[..., Awaitable[Response]] = self.endpoint
-        schema: type[BaseModel] = get_type_hints(endpoint)["body"]
+    def __init__(self, app: ASGIApp, routes: Iterable[BaseRoute]) -> None:
+        self._app = app
+        posts = [route for route in routes if isinstance(route, APIRoute) and route.methods == {"POST"}]
+        self._routes = [(route, get_type_hints(route.endpoint).get("body")) for route in posts]
 
-        async def handle(request: Request) -> Response:
-            return await endpoint(request, _parse(await _read(request), schema), **request.path_params)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (await self._answer(scope, receive) or self._app)(scope, receive, send)
 
-        return handle
+    async def _answer(self, scope: Scope, receive: Receive) -> Response | None:
+        for route, schema in self._routes if scope["method"] == "POST" else ():
+            if schema and (match := route.path_regex.match(scope["path"])):
+                scope["route"] = route
+                try:
+                    body = schema.model_validate(orjson.loads(await _read(receive)))
+                    response: Response = await route.endpoint(Request(scope), body, **match.groupdict())
+                except EXPECTED_ERRORS as error:
+                    return explanation(error)
+                return response
+        return None
 
 
-async def _read(request: Request) -> bytes:
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > MOST_BODY_BYTES:
+async def _read(receive: Receive) -> bytearray:
+    body = bytearray()
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise HTTPException(400, "the connection closed before the body was complete")
+        body += message.get("body", b"")
+        if len(body) > MOST_BODY_BYTES:
             raise HTTPException(413, f"a body is at most {MOST_BODY_BYTES >> 20} MB; send smaller batches")
-    return b"".join(chunks)
-
-
-def _parse(text: bytes, schema: type[BaseModel]) -> BaseModel:
-    try:
-        return schema.model_validate(orjson.loads(text))
-    except orjson.JSONDecodeError as error:
-        raise HTTPException(400, f"the body is not JSON: {error}") from None
-    except ValidationError as error:
-        raise RequestValidationError(error.errors(include_input=False)) from None
-
-
-def column(cells: list[Any], name: str) -> Array | list[Any]:
-    """An array if the cells are all numbers, or all rows of as many numbers. The core judges any others."""
-    if cells and isinstance(cells[0], list):
-        with suppress(struct.error, TypeError):
-            row = struct.Struct(f"{len(cells[0])}d")
-            return np.frombuffer(b"".join(starmap(row.pack, cells))).reshape(len(cells), len(cells[0]))
-    for number_type in "qd":
-        with suppress(struct.error):
-            return np.frombuffer(struct.pack(f"{len(cells)}{number_type}", *cells), number_type)
-    return plain_column(cells, name)
-
-
-def plain_column(cells: list[Any], name: str) -> Array | list[Any]:
-    """Refuses what NumPy must not see: it would nest as deep as the input, and pad every cell to the longest text."""
-    for row, cell in enumerate(cells):
-        if not _is_plain(cell):
-            problem = f"expected a number, a list of numbers, or a label of up to {MOST_LABEL_CHARACTERS} characters"
-            raise InputError(problem, row=row, column=name)
-    return cells if list in set(map(type, cells)) else np.array(cells, object)
-
-
-def _is_plain(cell: Any) -> bool:
-    if isinstance(cell, list):
-        return all(item is None or isinstance(item, int | float) for item in cell)
-    return len(cell) <= MOST_LABEL_CHARACTERS if isinstance(cell, str) else not isinstance(cell, dict)
+        if not message.get("more_body"):
+            return body

@@ -64,8 +64,10 @@ class CachedModel:
     def load(self) -> Estimate:
         return self._keep(lambda: self._stream.estimate(self._name))
 
-    def _solve(self) -> Estimate:
-        return self._keep(lambda: self._stream.estimate(self._name, fresh=True, timeout=FRESH_WAIT_SECONDS))
+    def _solve(self) -> tuple[Estimate, str | None]:
+        """Even a fresh answer is stale if its model has diverged, because it is the last good one."""
+        estimate = self._keep(lambda: self._stream.estimate(self._name, fresh=True, timeout=FRESH_WAIT_SECONDS))
+        return estimate, estimate.diagnostics.get("stopped")
 
     def _keep(self, fetch: Callable[[], Estimate]) -> Estimate:
         """A slow fetch must not undo a quicker, later one. Otherwise the server is right, even if it rolled back."""

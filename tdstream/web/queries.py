@@ -12,7 +12,7 @@ from tdstream.core.shape import check_numbers
 from tdstream.core.transitions import as_array
 from tdstream.features.base import LARGEST
 from tdstream.web import schemas
-from tdstream.web.bodies import BodyRoute, column
+from tdstream.web.cells import column
 from tdstream.web.limits import MOST_ANSWER_NUMBERS
 from tdstream.web.replies import JsonReply
 from tdstream.web.schemas import ModelName, StreamName, staleness
@@ -20,15 +20,13 @@ from tdstream.web.watch import watcher_of
 
 Fields = dict[str, Any]
 
-_PREFIX = "/streams/{name}/models/{model}"
 _BRIEF_PRODUCTS = 500_000  # about a millisecond; longer work goes to a thread, so that other queries can pass it
 _INTERVAL_COST = 16  # in values
 
-posts = APIRouter(prefix=_PREFIX, route_class=BodyRoute, responses=schemas.REFUSALS)
-gets = APIRouter(prefix=_PREFIX, responses=schemas.REFUSALS)
+router = APIRouter(prefix="/streams/{name}/models/{model}", responses=schemas.REFUSALS)
 
 
-@posts.post("/values", response_model=schemas.Values)
+@router.post("/values", response_model=schemas.Values)
 async def values(request: Request, body: schemas.Query, name: StreamName, model: ModelName) -> Response:
     """The states' values, and with `level` their intervals."""
 
@@ -39,7 +37,7 @@ async def values(request: Request, body: schemas.Query, name: StreamName, model:
     return await _query(request, body, name, model, answer)
 
 
-@posts.post("/q", response_model=schemas.ActionValues)
+@router.post("/q", response_model=schemas.ActionValues)
 async def action_values(request: Request, body: schemas.Query, name: StreamName, model: ModelName) -> Response:
     """Each action's value and the greedy action, from an lstdq or lspi model."""
 
@@ -52,7 +50,7 @@ async def action_values(request: Request, body: schemas.Query, name: StreamName,
     return await _query(request, body, name, model, answer)
 
 
-@posts.post("/sum", response_model=schemas.Sum)
+@router.post("/sum", response_model=schemas.Sum)
 async def weighted_sum(request: Request, body: schemas.SumQuery, name: StreamName, model: ModelName) -> Response:
     """A weighted sum of values with its interval, such as a mean start value or the difference of two states."""
 
@@ -64,7 +62,7 @@ async def weighted_sum(request: Request, body: schemas.SumQuery, name: StreamNam
     return await _query(request, body, name, model, answer)
 
 
-@gets.get("", response_model=schemas.EstimateFacts)
+@router.get("", response_model=schemas.EstimateFacts)
 async def estimate_facts(request: Request, name: StreamName, model: ModelName, fresh: bool = False) -> Response:
     """What the model's estimate covers, and its diagnostics."""
     estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
@@ -73,7 +71,7 @@ async def estimate_facts(request: Request, name: StreamName, model: ModelName, f
     return _reply(facts | {"features": estimate.features.count}, estimate, stale_reason)
 
 
-@gets.get("/coefficients", response_model=schemas.Coefficients)
+@router.get("/coefficients", response_model=schemas.Coefficients)
 async def coefficients(
     request: Request,
     name: StreamName,
@@ -101,8 +99,8 @@ async def _query(
         return _reply(answer(estimate, column(body.states, "state")), estimate, stale_reason)
 
     products = size * (features.active or features.count) * (_INTERVAL_COST if body.level else 1)
-    runs_user_code = features.fallible
-    return await asyncio.to_thread(reply) if products > _BRIEF_PRODUCTS or runs_user_code else reply()
+    may_run_user_code = features.fallible or estimate.algorithm == "lstdq"
+    return await asyncio.to_thread(reply) if products > _BRIEF_PRODUCTS or may_run_user_code else reply()
 
 
 def _check_size(numbers: int, cure: str) -> None:

@@ -4,25 +4,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import orjson
-from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from starlette.requests import ClientDisconnect
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from tdstream import errors
 
-# The first that matches. What the request cannot cure, and a retry might, is 503.
-_STATUSES: dict[type[Exception], int] = {
-    errors.InputError: 422,
-    errors.NotFoundError: 404,
-    errors.ConflictError: 409,
-    errors.NoEstimateError: 409,
-    errors.NoValueError: 409,
-    errors.DivergedError: 409,
-    errors.UntrustedCodeError: 409,
-    errors.SpecError: 409,
-    errors.TdstreamError: 503,
-}
+EXPECTED_ERRORS = (errors.TdstreamError, HTTPException, orjson.JSONDecodeError, ValidationError, RequestValidationError)
+_ABOUT_THE_MODEL = (
+    errors.NoEstimateError,
+    errors.NoValueError,
+    errors.DivergedError,
+    errors.UntrustedCodeError,
+    errors.SpecError,
+)
+_REWORDED = {"extra_forbidden": "unknown key", "model_type": "expected a JSON object"}
 
 
 class JsonReply(Response):
@@ -43,20 +40,22 @@ def refusal(status: int, detail: str, headers: Mapping[str, str] | None = None, 
     return JsonReply({"detail": detail, **place}, status, headers)
 
 
-def explain_errors(app: FastAPI) -> None:
-    @app.exception_handler(errors.TdstreamError)
-    async def ours(_request: Request, error: errors.TdstreamError) -> Response:
-        status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-        place = {"row": error.row, "column": error.column} if isinstance(error, errors.InputError) else {}
-        return refusal(status, str(error), {"Retry-After": "1"} if status == 503 else None, **place)
-
-    @app.exception_handler(RequestValidationError)
-    async def invalid(_request: Request, error: RequestValidationError) -> Response:
-        # A misspelt key also makes the right one missing; the misspelling is the cause.
-        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-        key = ".".join(map(str, first["loc"])) or "body"
-        return refusal(422, f"{key:.80}: {'unknown key' if first['type'] == 'extra_forbidden' else first['msg']}")
-
-    @app.exception_handler(ClientDisconnect)
-    async def abandoned(_request: Request, _error: ClientDisconnect) -> Response:
-        return refusal(400, "the connection closed before the body was complete")
+def explanation(error: Exception) -> Response:
+    """The reply to one of `EXPECTED_ERRORS`."""
+    match error:
+        case HTTPException():
+            return refusal(error.status_code, error.detail, error.headers)
+        case orjson.JSONDecodeError():
+            return refusal(400, f"the body is not JSON: {error}")
+        case ValidationError() | RequestValidationError():
+            # A misspelt key also makes the right one missing; the misspelling is the cause.
+            first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+            key = ".".join(map(str, first["loc"])) or "body"
+            return refusal(422, f"{key:.80}: {_REWORDED.get(first['type'], first['msg'])}")
+        case errors.InputError():
+            return refusal(422, str(error), row=error.row, column=error.column)
+        case errors.NotFoundError():
+            return refusal(404, str(error))
+    if isinstance(error, _ABOUT_THE_MODEL):
+        return refusal(409, str(error))
+    return refusal(503, str(error), {"Retry-After": "1"})

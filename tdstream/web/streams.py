@@ -12,17 +12,16 @@ from tdstream.errors import InputError, NotFoundError, UnavailableError
 from tdstream.service.stream import Stream
 from tdstream.spec import ModelSpec
 from tdstream.web import schemas
-from tdstream.web.bodies import BodyRoute, column, plain_column
+from tdstream.web.cells import column, plain_column
 from tdstream.web.limits import POST_WAIT_SECONDS
 from tdstream.web.replies import JsonReply
 from tdstream.web.schemas import StreamName, staleness
 from tdstream.web.watch import watcher_of
 
-posts = APIRouter(prefix="/streams", route_class=BodyRoute, responses=schemas.REFUSALS)
-gets = APIRouter(prefix="/streams", responses=schemas.REFUSALS)
+router = APIRouter(prefix="/streams", responses=schemas.REFUSALS)
 
 
-@gets.get("", response_model=schemas.StreamList)
+@router.get("", response_model=schemas.StreamList)
 async def streams(request: Request) -> Response:
     """The streams' names. While the server is away, those that this process can still answer for."""
     watcher = watcher_of(request)
@@ -35,7 +34,7 @@ async def streams(request: Request) -> Response:
     return JsonReply({"streams": names, "served": watcher.served, **staleness(outage)})
 
 
-@gets.get("/{name}", response_model=schemas.StreamFacts)
+@router.get("/{name}", response_model=schemas.StreamFacts)
 async def stream_facts(request: Request, name: StreamName) -> Response:
     """The shape of the stream's rows, and its models."""
     watched = await watcher_of(request).stream(name)
@@ -67,7 +66,7 @@ def _model_facts(name: str, model: ModelSpec) -> dict[str, Any]:
     }
 
 
-@gets.get("/{name}/status", response_model=schemas.Status)
+@router.get("/{name}/status", response_model=schemas.Status)
 async def status(request: Request, name: StreamName) -> Response:
     """Rates, backlog, writers, losses and each model's health, as `tdstream status` shows them."""
     watched = await watcher_of(request).stream(name)
@@ -75,7 +74,7 @@ async def status(request: Request, name: StreamName) -> Response:
     return JsonReply(vars(watched.status) | currency | staleness(watched.stale_reason()))
 
 
-@gets.get("/{name}/history", response_model=schemas.StreamHistory)
+@router.get("/{name}/history", response_model=schemas.StreamHistory)
 async def history(request: Request, name: StreamName, signal: Annotated[int, Query(ge=0)] = 0) -> Response:
     """The recent intake rate, and how each model's estimates of one reward signal have settled."""
     watched = await watcher_of(request).stream(name)
@@ -85,7 +84,7 @@ async def history(request: Request, name: StreamName, signal: Annotated[int, Que
     return JsonReply({"intake": list(watched.intake), "models": points})
 
 
-@posts.post("/{name}/transitions", response_model=schemas.Receipt)
+@router.post("/{name}/transitions", response_model=schemas.Receipt)
 async def transitions(request: Request, body: schemas.Batch, name: StreamName) -> Response:
     """Adds a batch. After any failure, post the same one again: a writer's `sequence` counts once."""
     watcher = watcher_of(request)

@@ -61,8 +61,12 @@ class WatchedStream:
         return model.problem if model else None
 
     def update(self) -> None:
-        self.status, self.polled, self.failure = self.stream.status(), time.monotonic(), None
-        self.intake.append({"time": time.time(), "rate": self.status.rate})
+        self.status, self.polled = self.stream.status(), time.monotonic()
+        if self.failure:
+            self.failure = None
+            log.info("%s can be read again", self.stream.name)
+        if not self.intake or time.time() - self.intake[-1]["time"] >= POLL_SECONDS:
+            self.intake.append({"time": time.time(), "rate": self.status.rate})
         for status in self.status.models:
             if status.name in self.models:
                 self.models[status.name].update(status)
@@ -96,11 +100,11 @@ class Watcher:
             if not fresh:
                 return cached.estimate, watched.stale_reason(cached)
             with suppress(NotFoundError):  # the name may belong to a new stream by now
-                return await cached.fresh(), None
+                return await cached.fresh()
         watched = await self.look_again(name)
         cached = watched.models[watched.stream.plan.model_name(model)]
         if fresh:
-            return await cached.fresh(), None
+            return await cached.fresh()
         return cached.estimate or await run_in_threadpool(cached.load), watched.stale_reason(cached)
 
     def poll(self, name: str) -> WatchedStream:

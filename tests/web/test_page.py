@@ -1,0 +1,150 @@
+"""The page, in real Chromium."""
+
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tdstream import Transitions
+from tests.service.helpers import drain, eventually, key, learning, raw, write
+from tests.web.helpers import TABULAR, scrape, served
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+QUIET += ["--disable-component-update", "--disable-sync"]
+PLOT = "document.querySelector('#values .js-plotly-plot')"
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH")
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test if a script fails, or the page asks any other host for anything."""
+    page, faults = browser.new_page(), []
+    page.set_default_timeout(60_000)
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+    page.on("request", lambda sent: re.match(r"http://127\.0\.0\.1:|data:|blob:", sent.url) or faults.append(sent.url))
+    yield page
+    page.close()
+    assert not faults
+
+
+def until_plotted(page, condition):
+    """Waits for a condition on `last`, the main plot's last trace, and returns that trace."""
+    return eventually(lambda: page.evaluate(f"(last => last && ({condition}) && last)({PLOT}?.data.at(-1))"))
+
+
+def query(page, text):
+    page.get_by_label("State", exact=True).fill(text)
+    page.get_by_role("button", name="Query").click()
+
+
+def test_the_page_follows_workers_and_answers_a_query(page, client, name):
+    model = TABULAR | {"gamma": 1.0}
+    client.create({"name": name, "states": 5, "publish_seconds": 0.2, "models": {"lstd": model}})
+    command = [sys.executable, "-m", "tdstream", "simulate", name, "walk", "--rate", "20000", "--url", client.url]
+    with learning(client, name), served(client, name) as http:
+        page.goto(str(http.base_url))
+        expect(page.locator("#values")).to_contain_text("No transitions yet")
+        workers = [subprocess.Popen([*command, "--seed", str(seed)]) for seed in range(2)]
+        try:
+            expect(page.locator("#tiles")).to_contain_text(re.compile(r"Writers\s*2"))
+            learned = page.locator("#tiles strong").first
+            expect(learned).not_to_have_text(learned.inner_text())
+            until_plotted(page, "last.y.every((value, state) => Math.abs(value - (state + 1) / 6) < 0.02)")
+            query(page, "2")
+            expect(page.locator("#answer td").nth(1)).to_have_text(re.compile(r"^0\.(49|5$|50)"))
+            expect(page.locator("#convergence")).to_contain_text("Median change")
+            expect(page.locator("#pulse")).to_have_text("live")
+        finally:
+            for worker in workers:
+                worker.terminate()
+                worker.wait()
+    expect(page.locator("#pulse")).to_have_text("offline")
+
+
+def test_slices_signals_and_actions(page, site):
+    page.goto(f"{site.http.base_url}/#stream=cube")
+    until_plotted(page, "last.type === 'heatmap'")
+    page.locator("#slice input").fill("100")
+    page.locator("#axis-x").select_option("state[1]")  # which swaps the axes
+    estimate = site.client.open("cube").estimate()
+    low, high = estimate.state_range
+    corner = estimate.value([[low[0], high[1], high[2]]])[0]
+    until_plotted(page, f"Math.abs(last.z[0].at(-1) - {corner}) < 1e-9")
+    page.locator("#values .nsewdrag").click(force=True)
+    expect(page.locator("#answer td").first).to_have_text("lstd")
+    query(page, "1, 2")
+    expect(page.locator("#answer")).to_contain_text("expected 3 values")
+
+    page.get_by_label("Stream").select_option("plans")
+    page.get_by_label("Reward signal").select_option("<i>sales</i>")
+    until_plotted(page, f"last.y?.[0] === {site.client.open('plans').estimate().value(['trial'])[0, 1]}")
+    expect(page.locator("#values .xtick").nth(1)).to_have_text("<b>paid</b>")
+    query(page, "unseen")
+    expect(page.locator("#answer")).to_contain_text("no data")
+
+    page.get_by_label("Stream").select_option("control")
+    page.get_by_label("What to plot").select_option("Greedy action")
+    greedy = site.client.open("control").estimate("lstdq").greedy(range(4)).tolist()
+    assert until_plotted(page, "last.mode === 'markers' && last.name === 'lstdq'")["y"] == [*greedy, None]
+    expect(page.locator("#notice")).to_contain_text("no learner is running")
+
+
+def test_a_million_states_are_sampled_and_entries_stay_text(page, client, name):
+    stream = client.create({"name": name, "states": 10**6, "models": {"td": TABULAR | {"algorithm": "td"}}})
+    write(stream, Transitions([0, 10**6 - 1], [1, 1], [0, 0], terminated=True))
+    markup = "<img src=x onerror=alert(1)>"
+    raw(client).xadd(key(name), {"state": markup, "reward": 0, "next_state": 0})
+    drain(client, name)
+    with served(client, name) as http:
+        page.goto(str(http.base_url))
+        assert len(until_plotted(page, "last.x.at(-1) === 999999")["x"]) < 2000
+        page.evaluate(f"zoom => Plotly.relayout({PLOT}, zoom)", {"xaxis.range[0]": 0, "xaxis.range[1]": 9})
+        assert until_plotted(page, "last.x.length === 10")["x"] == list(range(10))
+        expect(page.locator("#incidents")).to_contain_text(markup)
+        expect(page.locator("#incidents img")).to_have_count(0)
+
+
+def test_the_page_takes_its_token_from_a_form_or_the_address(page, site):
+    with served(site.client, "table", token="a+b/c=") as http:
+        page.goto(str(http.base_url))
+        for token, locator, text in [("wrong", "#notice", "refused"), ("a+b/c=", "#models", "LSTD")]:
+            page.get_by_label("Token").fill(token)
+            page.get_by_role("button", name="Open").click()
+            expect(page.locator(locator)).to_contain_text(text)
+        page.evaluate("sessionStorage.clear()")
+        page.goto(f"{http.base_url}/#stream=cube&token=a+b/c=")
+        expect(page.locator("#models")).to_contain_text("fourier")
+        assert "token" not in page.url
+
+
+def test_a_page_from_another_origin_can_neither_read_nor_write(page, site, tmp_path):
+    attempts = """async (url) => {
+        const body = JSON.stringify({writer: "other", sequence: 1, state: [0], reward: [1], next_state: [1]});
+        await fetch(`${url}/streams/empty/transitions`, {method: "POST", mode: "no-cors", body}).catch(() => {});
+        return fetch(`${url}/streams`).then((reply) => reply.text(), () => "blocked");
+    }"""
+    refused = ("tdstream_http_request_seconds_count", "403", "none")
+    before = scrape(site.http).get(refused, 0)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as other:
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        page.goto(f"http://127.0.0.1:{other.server_port}")
+        assert page.evaluate(attempts, str(site.http.base_url)) == "blocked"
+        other.shutdown()
+    assert scrape(site.http)[refused] == before + 2
+    assert site.client.open("empty").status().lag_entries == 0
