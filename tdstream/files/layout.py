@@ -57,8 +57,9 @@ def _open_roles(columns: Columns) -> list[str]:
 
 
 def _check_widths(layout: Layout, shape: Shape) -> None:
-    for role, width in ("state", shape.width), ("next_state", shape.width), ("reward", shape.signals or 1):
-        if len(layout.get(role, ())) not in (0, 1, width):
+    widths = {"state": shape.width, "next_state": shape.width, "reward": shape.signals or 1}
+    for role in layout:
+        if role != "trajectory" and len(layout[role]) not in (1, width := widths.get(role, 1)):
             raise InputError(f"[columns] {role} comes to {len(layout[role])} columns, but the spec calls for {width}")
 
 

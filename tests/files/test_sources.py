@@ -138,6 +138,11 @@ def test_an_everyday_word_takes_no_role_beside_named_columns():
         ({"obs": OBSERVATIONS, "reward": REWARDS, "done": TERMINALS}, "column done: it may mark terminations or time"),
         ({"obs": OBSERVATIONS[:1], "reward": REWARDS[:1]}, "no transition"),
         ({"obs": OBSERVATIONS}, "no column holds the reward"),
+        (pd.Series(REWARDS), "expected a path, a data frame or a dict"),
+        (
+            D4RL | {"observations": ["1,5,2"] * 30},
+            "row 0, column observations: expected a list of 3 numbers in brackets",
+        ),
         (OBSERVATIONS, "expected a path, a data frame or a dict"),
         ("no such file.csv", "does not exist"),
     ],

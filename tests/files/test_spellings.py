@@ -39,6 +39,9 @@ SAME = {
     "decimal comma": SEMICOLONS.replace(".", ",").replace("1200", "1.200"),
     "thousands": CUSTOMERS.replace("1200.25", '"1,200.25"'),
     "flags 0 and 1": CUSTOMERS.replace("false", "0").replace("true", "1"),
+    "flags as floats": CUSTOMERS.replace("false", "0.00").replace("true", "1.000e+00"),
+    "header as a comment": "# " + CUSTOMERS,
+    "compact dates as floats": dated(lambda day: f"{day:%Y%m%d}.0"),
     "flag only where true": CUSTOMERS.replace("false", "").replace("true", "Yes"),
     "last reward unknown": CUSTOMERS.replace(",3,", ",n/a,"),
     "newest first": HEADER + "\n" + "".join(reversed(BODY.splitlines(keepends=True))),
@@ -115,6 +118,11 @@ REFUSED = {
 def test_refused_with_the_cause(saved, text, message):
     with pytest.raises(InputError, match=message):
         read_all(saved(text), customer_spec())
+
+
+def test_totals_that_would_pass_for_data_are_refused(saved):
+    with pytest.raises(InputError, match="row 4: this is a row of totals"):
+        read_all(saved("day,state,reward\nMon,1,5\nTue,2,6\nTotal,3,11\n"), spec_of())
 
 
 def test_a_wrong_time_format_names_its_key(saved):

@@ -107,11 +107,11 @@ def _dates(cells: Cells, spelling: str) -> Array:
     import duckdb
 
     if pa.types.is_floating(cells.type):
-        cells = cells.cast(pa.int64(), safe=False)
+        cells = pc.if_else(pc.equal(cells, pc.floor(cells)), cells, None).cast(pa.int64(), safe=False)
     refuse([pa.types.is_nested(cells.type)], cells, "a date")
     # DuckDB would take 1/5/24 for the year 1, and 1997011 for a day in January.
     shape = {_ISO: r"^\d{4}[-/]", _COMPACT: r"^\d{8}$"}.get(spelling, "")
-    text = trimmed(cells.cast(pa.string()))
+    text = pc.replace_substring_regex(trimmed(cells.cast(pa.string())), r"^(\d+)\.0+$", r"\1")
     with _database().cursor() as cursor:
         cursor.register("cells", pa.table({"cell": pc.if_else(pc.match_substring_regex(text, shape), text, None)}))
         if spelling == _ISO:

@@ -17,9 +17,7 @@ _SPELLINGS = {
     mark: rf"^[+-]?((\d+|[1-9]\d{{0,2}}({gap}\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
     for mark, gap in _THOUSANDS.items()
 }
-_FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), 1) | dict.fromkeys(
-    ("false", "f", "no", "n", "0", "0.0", "0,0", ""), 0
-)
+_FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1"), 1) | dict.fromkeys(("false", "f", "no", "n", "0", ""), 0)
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(("nan", "na", "n/a", "#n/a", "null", "none"), np.nan)
 
 
@@ -83,13 +81,17 @@ def _reading(text: Cells, mark: str) -> Array:
 def vectors(cells: Cells, width: int, marks: str) -> Array:
     """(n, width) from one column: lists, or text such as [0.5, 2]."""
     cells = plain(cells)
-    if is_text(cells) and (width > 1 or pc.any(pc.starts_with(cells[:100], "[")).as_py()):
+    if is_text(cells) and pc.any(pc.match_substring_regex(cells.drop_null()[:100], r"^\s*(\[|\(.*,)")).as_py():
         inside = trimmed(pc.utf8_trim(pc.replace_substring_regex(cells, "[,;]", " "), " []()"))
         lists, marks = pc.ascii_split_whitespace(inside), "."
     elif pa.types.is_nested(cells.type) and not pa.types.is_struct(cells.type):
         lists = cells
     else:
-        refuse([width > 1], cells, f"{width} numbers", f"name {width} columns, or one that holds lists")
+        if width > 1:
+            refuse(
+                _unpacked(cells.is_valid()), cells, f"a list of {width} numbers in brackets", f"or name {width} columns"
+            )
+            return np.full((len(cells), width), np.nan)
         return numbers(cells, marks)[:, None]
     if not pa.types.is_fixed_size_list(lists.type) or lists.type.list_size != width:
         refuse(as_numpy(pc.list_value_length(lists).fill_null(width)) != width, cells, f"a list of {width} numbers")
@@ -125,6 +127,7 @@ def _unpacked(bits: Cells) -> Array:
 
 
 def _worded_flags(text: Cells) -> Array:
-    values = np.array([_FLAGS.get(fold(word or ""), -1) for word in trimmed(text).to_pylist()])
+    words = pc.replace_substring_regex(trimmed(text), r"^([01])[.,]0*([eE][+-]?0+)?$", r"\1")
+    values = np.array([_FLAGS.get(fold(word or ""), -1) for word in words.to_pylist()])
     refuse(values < 0, text, "true, false, 0 or 1")
     return values.astype(bool)

@@ -83,6 +83,8 @@ def sliced(arrays: Mapping[str, Any]) -> Iterator[dict[str, Cells]]:
 
 def array_cells(array: Array) -> Cells:
     """Rows of several numbers become lists, without a copy. Shape (n, 1) is the same as (n,)."""
+    if not array.size:
+        return pa.nulls(len(array))
     flat = array.astype(array.dtype.newbyteorder("="), copy=False).reshape(-1)
     cells = pa.array(flat) if flat.dtype.kind in "biuf" else as_cells(flat)
     width = math.prod(array.shape[1:])

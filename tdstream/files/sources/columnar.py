@@ -47,7 +47,8 @@ def _numbers_a_row(metadata: Any) -> int:
 
 def from_frame(frame: Any) -> Table:
     """A pandas, Polars or Arrow table, or anything else that offers Arrow's stream interface."""
-    if not hasattr(frame, "__arrow_c_stream__") and not hasattr(frame, "reset_index"):
+    is_series = len(getattr(frame, "shape", ())) == 1
+    if is_series or not (hasattr(frame, "__arrow_c_stream__") or hasattr(frame, "reset_index")):
         raise InputError(f"expected a path, a data frame or a dict of arrays, got {type(frame).__name__}")
     if not hasattr(frame, "reset_index"):
         table = pa.table(frame)

@@ -16,6 +16,7 @@ from tdstream.files.sources.header import SPACES, Dialect, Head, find_header, su
 from tdstream.files.sources.table import Cells, Chunk, Table, reading
 
 _BLOCK_BYTES = 1 << 21
+_COLUMNS_A_BLOCK, _MOST_BLOCKS = 128, 8  # each column of a block has a fixed cost, so wide files take several at once
 
 
 def open_delimited(path: Path, expected: list[str], header: list[str] | None) -> Table:
@@ -34,6 +35,8 @@ def _scan(path: Path, dialect: Dialect, names: list[str]) -> Iterator[Chunk]:
                 continue
             if dialect.separator == SPACES:
                 columns = _split_at_spaces(columns[0], len(dialect.names), rows)
+            if 0 not in places:
+                _check_for_totals(columns[0], rows[-1])
             yield Chunk({n: _utf8(columns[place], n, rows) for n, place in zip(names, places, strict=True)}, rows)
 
 
@@ -41,6 +44,7 @@ def _blocks(path: Path, dialect: Dialect) -> Iterator[tuple[list[Cells], Array]]
     """Every cell as text. Lined-up columns come as whole lines."""
     lined_up = dialect.separator == SPACES
     labels = [str(place) for place in range(1 if lined_up else len(dialect.names))]
+    size = _BLOCK_BYTES * min(1 + len(dialect.names) // _COLUMNS_A_BLOCK, _MOST_BLOCKS)
     misfits: list[Any] = []
 
     def set_aside(row: Any) -> str:
@@ -49,9 +53,7 @@ def _blocks(path: Path, dialect: Dialect) -> Iterator[tuple[list[Cells], Array]]
 
     reader = pyarrow.csv.open_csv(
         pa.input_stream(path),
-        pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=_BLOCK_BYTES, skip_rows=dialect.skipped, column_names=labels
-        ),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=size, skip_rows=dialect.skipped, column_names=labels),
         pyarrow.csv.ParseOptions(
             delimiter="\x1f" if lined_up else dialect.separator,
             quote_char=not lined_up and '"',
@@ -93,9 +95,18 @@ def _wrong_width(found: int, expected: int, text: str, row: int) -> InputError:
 
 def _check_quotes(last_column: Cells, dialect: Dialect, row: int) -> None:
     """A quote that never closes would swallow the rest of the file as one cell."""
-    text = last_column[-1:].cast(pa.binary())[0].as_py() or b""
-    if text.partition(b"\n")[2].count(dialect.separator.encode()) >= max(1, len(dialect.names) - 1):
+    if _last_cell(last_column).partition(b"\n")[2].count(dialect.separator.encode()) >= max(1, len(dialect.names) - 1):
         raise InputError("a quote opens here and never closes", row=int(row), column=dialect.names[-1])
+
+
+def _check_for_totals(first_column: Cells, row: int) -> None:
+    """Where its label is in a column that we do not read, a row of totals would pass for data."""
+    if _last_cell(first_column).lower().strip(b" :") in (b"total", b"totals", b"grand total"):
+        raise InputError("this is a row of totals: remove it", row=int(row))
+
+
+def _last_cell(column: Cells) -> bytes:
+    return column[-1:].cast(pa.binary())[0].as_py() or b""
 
 
 def _without_blank_rows(columns: list[Cells], rows: Array) -> tuple[list[Cells], Array]:

@@ -61,7 +61,8 @@ def find_header(lines: list[str], expected: list[str]) -> Dialect:
         names = {fold(name).strip('"') for name in dialect.names}
         return len(names & named), len(names & USUAL_NAMES)
 
-    dialects = [Dialect(mark, _split(line, mark), row + 1) for row, line in enumerate(lines) for mark in _SEPARATORS]
+    bare = [line.removeprefix("#") for line in lines]  # NumPy writes a header as a comment
+    dialects = [Dialect(mark, _split(line, mark), row + 1) for row, line in enumerate(bare) for mark in _SEPARATORS]
     best = max(dialects, key=merit)
     if not any(merit(best)):
         first = next((line for line in lines if line.strip()), "")
