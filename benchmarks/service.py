@@ -134,7 +134,7 @@ def _end_to_end(client: Client, bare: redis.Redis, json_rate: float) -> Iterator
             bare.xadd("bare", {name: column.tobytes() for name, column in batch.columns().items()})
         bare.unlink("bare")
 
-    batches = _batches(_rollout(600 * BATCH_ROWS))
+    batches = _batches(_rollout(400 * BATCH_ROWS))
     with _learned(client) as stream:
         ours = _written_rate(stream, batches)
     baseline = len(batches) * BATCH_ROWS / best_seconds(send_bare, 3)

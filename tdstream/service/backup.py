@@ -1,8 +1,6 @@
 """A stream's whole state as one zip file, taken while the stream runs. docs/formats.md lists its members."""
 
 import json
-import os
-import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tdstream.core.arrays import pack, unpack
+from tdstream.core.drafts import replacing
 from tdstream.errors import ConflictError, FormatError, ServiceError
 from tdstream.service.manifest import Manifest
 from tdstream.service.plan import Plan
@@ -32,21 +31,12 @@ HOLD_SECONDS = 10
 
 
 def write(plan: Plan, path: Path) -> None:
-    """An older file of that name stays whole until the new one is on disk."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-        draft = Path(folder, "draft")
-        with draft.open("wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                # Estimates go first, so that none covers more than the shards that follow.
-                estimates = {
-                    model.id: _write_estimate(archive, plan, model.id) for model in plan.record.models.values()
-                }
-                shards = [_write_shard(archive, shard) for shard in plan.shards]
-                index = {"format": FORMAT, "record": plan.record.to_text(), "estimates": estimates, "shards": shards}
-                archive.writestr(INDEX, json.dumps(index))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        # Estimates go first, so that none covers more than the shards that follow.
+        estimates = {model.id: _write_estimate(archive, plan, model.id) for model in plan.record.models.values()}
+        shards = [_write_shard(archive, shard) for shard in plan.shards]
+        index = {"format": FORMAT, "record": plan.record.to_text(), "estimates": estimates, "shards": shards}
+        archive.writestr(INDEX, json.dumps(index))
 
 
 def _write_estimate(archive: zipfile.ZipFile, plan: Plan, model_id: str) -> dict[str, Any]:
@@ -147,20 +137,16 @@ def _restore_estimate(archive: zipfile.ZipFile, estimates: Estimates, member: st
 
 
 def _pack_entries(entries: Sequence[Entry]) -> bytes:
-    words = [word for at, fields in entries for word in (at, *(text for pair in fields.items() for text in pair))]
-    return pack(
-        {
-            "fields": np.array([len(fields) for _, fields in entries], np.uint32),
-            "lengths": np.array(list(map(len, words)), np.uint32),
-            "words": np.frombuffer(b"".join(words), np.uint8),
-        }
-    )
+    words = [word for at, rest in entries for word in (at, *rest)]
+    counts = np.array([1 + len(rest) for _, rest in entries], np.uint32)
+    lengths = np.array(list(map(len, words)), np.uint32)
+    return pack({"counts": counts, "lengths": lengths, "words": np.frombuffer(b"".join(words), np.uint8)})
 
 
 def _unpack_entries(data: bytes) -> Iterator[Entry]:
     arrays = unpack(data)
     joined, ends = arrays["words"].tobytes(), arrays["lengths"].cumsum().tolist()
     words = (joined[start:end] for start, end in pairwise([0, *ends]))
-    for count in arrays["fields"].tolist():
-        at, *rest = islice(words, 1 + 2 * count)
-        yield at, dict(zip(rest[::2], rest[1::2], strict=True))
+    for count in arrays["counts"].tolist():
+        at, *rest = islice(words, count)
+        yield at, rest

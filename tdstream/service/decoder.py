@@ -2,22 +2,48 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from tdstream.core.shape import Shape
-from tdstream.core.transitions import Array, Transitions, lane_id
+from tdstream.core.transitions import Transitions, lane_id
 from tdstream.errors import InputError
 from tdstream.service import plain, wire
 from tdstream.service.progress import Progress
 from tdstream.service.sequences import Sequences
-from tdstream.store.log import Entry, Fields, Position
+from tdstream.store.log import Entry, Fields, Position, fields_of
 
+JOINED_BYTES = 2**19
 LONGEST_WRITER_NAME = 128
 LARGEST_SEQUENCE = 2**63 - 1
 
-_Salted = tuple[Entry, int]  # the salt is added to the entry's lanes
+_ENVELOPE = frozenset((b"writer", b"sequence", b"batch"))
+
+
+class _Run(NamedTuple):
+    """Entries to be learned together: all plain, or all with a payload of frames."""
+
+    entries: list[Entry]
+    salts: list[int]  # added to each entry's lanes, to keep them apart from other writers'
+    payloads: list[bytes]
+
+    def halves(self) -> list["_Run"]:
+        middle = len(self.entries) // 2
+        return [_Run(self.entries[half], self.salts[half], self.payloads[half]) for half in np.s_[:middle, middle:]]
+
+    def joined(self, shape: Shape) -> Transitions:
+        salts = np.array(self.salts, np.int64)
+        if self.payloads:
+            decoded = list(map(wire.decode, self.payloads))
+            batch = Transitions.concatenate(list(chain.from_iterable(decoded)))
+            salts = salts.repeat([sum(map(len, parts)) for parts in decoded])
+        else:
+            batch = plain.parse(list(map(itemgetter(1), self.entries)), shape)
+        batch.trajectory = salts if batch.trajectory is None else batch.trajectory + salts
+        return batch
 
 
 class Decoder:
@@ -34,24 +60,44 @@ class Decoder:
         return cls(shape, Sequences(), Progress(), live)
 
     def batches(self, entries: Sequence[Entry]) -> Iterator[Transitions]:
-        runs = groupby(self._admitted(entries), lambda salted: b"batch" in salted[0][1])
-        for _, run in runs:
-            yield from self._converted(list(run))
+        names = list(chain.from_iterable(map(itemgetter(1), entries)))[::2]
+        if _ENVELOPE.isdisjoint(names):  # bare plain entries need no work one by one
+            yield from self._converted(_Run(list(entries), [0] * len(entries), []))
+        else:
+            for run in self._runs(entries):
+                yield from self._converted(run)
 
-    def _admitted(self, entries: Sequence[Entry]) -> Iterator[_Salted]:
+    def _runs(self, entries: Sequence[Entry]) -> Iterator[_Run]:
+        """Entries are joined, because each call to a model has a fixed cost, but only up to what stays in cache."""
+        run, size = _Run([], [], []), 0
         for entry in entries:
-            if b"writer" not in entry[1] and b"sequence" not in entry[1]:
-                yield entry, 0
+            fields = fields_of(entry[1])
+            if (salt := self._admit(entry, fields)) is None:
                 continue
-            try:
-                if (salt := self._salt_if_new(*entry)) is None:
-                    self._progress.duplicates += 1
-                else:
-                    yield entry, salt
-            except InputError as error:
-                self._progress.note_set_aside(entry, str(error))
+            payload = fields.get(b"batch")
+            if run.entries and (size >= JOINED_BYTES or bool(run.payloads) == (payload is None)):
+                yield run
+                run, size = _Run([], [], []), 0
+            run.entries.append(entry)
+            run.salts.append(salt)
+            if payload is not None:
+                run.payloads.append(payload)
+                size += len(payload)
+        if run.entries:
+            yield run
+
+    def _admit(self, entry: Entry, fields: Fields) -> int | None:
+        try:
+            salt = self._salt_if_new(entry[0], fields)
+        except InputError as error:
+            self._progress.note_set_aside(entry, str(error))
+            return None
+        self._progress.duplicates += salt is None
+        return salt
 
     def _salt_if_new(self, at: bytes, fields: Fields) -> int | None:
+        if b"writer" not in fields and b"sequence" not in fields:
+            return 0
         writer = fields.get(b"writer", b"")
         if not 0 < len(writer) <= LONGEST_WRITER_NAME:
             raise InputError(f"expected a name of 1 to {LONGEST_WRITER_NAME} bytes", column="writer")
@@ -65,26 +111,18 @@ class Decoder:
         live = self._live and self._live.get(writer, stamp is not None)
         return _salt(writer, live.run if live and sequence >= live.run else admitted.run, stamp is not None)
 
-    def _converted(self, entries: list[_Salted]) -> Iterator[Transitions]:
+    def _converted(self, run: _Run) -> Iterator[Transitions]:
         """All at once, which is quick; halving on failure finds the entries at fault."""
         try:
-            batch = self._shape.check(self._joined(entries))
+            batch = self._shape.check(run.joined(self._shape))
         except ValueError as error:  # an InputError, or NumPy refusing to join unlike batches
-            if len(entries) == 1:
-                self._progress.note_set_aside(entries[0][0], str(error))
+            if len(run.entries) == 1:
+                self._progress.note_set_aside(run.entries[0], str(error))
             else:
-                yield from self._converted(entries[: len(entries) // 2])
-                yield from self._converted(entries[len(entries) // 2 :])
+                for half in run.halves():
+                    yield from self._converted(half)
         else:
             yield batch
-
-    def _joined(self, entries: list[_Salted]) -> Transitions:
-        if b"batch" not in entries[0][0][1]:
-            batch = plain.parse([fields for (_, fields), _ in entries], self._shape)
-            return _salted(batch, np.array([salt for _, salt in entries], np.int64))
-        parts = [(part, salt) for (_, fields), salt in entries for part in wire.decode(fields[b"batch"])]
-        salts = np.array([salt for _, salt in parts], np.int64).repeat([len(part) for part, _ in parts])
-        return _salted(Transitions.concatenate([part for part, _ in parts]), salts)
 
 
 def _numbering(fields: Fields) -> tuple[int, Position | None]:
@@ -100,8 +138,3 @@ def _numbering(fields: Fields) -> tuple[int, Position | None]:
 def _salt(writer: bytes, run: int, stamped: bool) -> int:
     # Plain labels cannot start with a byte that is not UTF-8 by accident, so they never hash to a writer's salt.
     return lane_id(b"\xff%d %d %b" % (stamped, run, writer))
-
-
-def _salted(batch: Transitions, salts: Array) -> Transitions:
-    batch.trajectory = salts if batch.trajectory is None else batch.trajectory + salts
-    return batch

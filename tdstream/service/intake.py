@@ -24,7 +24,7 @@ SMALLEST_PAGE_BYTES = 2**16
 class Footprint(NamedTuple):
     """What a learner knows the server to have had, by which it can tell a rollback when it comes back."""
 
-    seen: int
+    added: int
     checkpoints: int
 
 
@@ -48,7 +48,7 @@ class Intake:
         self._landed = self.state.manifest.number
 
     def footprint(self) -> Footprint:
-        return Footprint(self.state.progress.seen, self._landed)
+        return Footprint(max(self._view.added, self.state.progress.seen), self._landed)
 
     def _load(self) -> ShardState:
         try:
@@ -63,7 +63,7 @@ class Intake:
     def begin(self, earlier: Footprint | None) -> None:
         """Squares the checkpoint with the log, and with what this learner knew of the shard before."""
         progress, view = self.state.progress, self._view
-        unread = max(progress.seen, earlier.seen if earlier else 0) - view.added
+        unread = max(progress.seen, earlier.added if earlier else 0) - view.added
         if unread > 0 or (earlier and earlier.checkpoints > self._landed):
             progress.note_rollback(max(0, unread))
             self.state.changed = True
@@ -100,8 +100,9 @@ class Intake:
         before, progress = self._view, self.state.progress
         seconds = QUIET_SECONDS if self.state.changed else IDLE_SECONDS
         entries, requests = patiently(lambda: self._log.wait(progress.position, seconds), self._give_up)
-        view = self._view = patiently(self._log.look, self._give_up)
+        view = patiently(self._log.look, self._give_up)
         self._check(view)
+        self._view = view
         if (lost := view.added - view.length - progress.seen) > 0:
             self.state.lose(lost)  # what was just read may be among them, so read again
             return 0, requests
@@ -116,8 +117,8 @@ class Intake:
 
     def _check(self, view: View) -> None:
         self._check_lease(view)
-        progress = self.state.progress
-        if view.commit != self.state.commit_id or view.added < progress.seen or view.newest < progress.position:
+        has_shrunk = view.added < self.footprint().added or view.newest < self.state.progress.position
+        if has_shrunk or view.commit != self.state.commit_id:
             raise RolledBackError("the server has lost writes")
 
     def _check_lease(self, view: View) -> None:

@@ -20,6 +20,7 @@ from tdstream.service.tenure import Tenure
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
 from tdstream.store.leases import LEASE_SECONDS, Lease, attend
+from tdstream.store.log import NO_MODEL
 from tdstream.store.server import random_id
 from tdstream.store.settings import check_servers
 
@@ -94,7 +95,7 @@ class Learner:
     def _burst(self) -> Callable[[], bool]:
         shards = self._plan.shards
         targets = {model.id: ask(shards, model.id) for model in self._plan.record.models.values()}
-        ends = ask(shards, "")
+        ends = ask(shards, NO_MODEL)
 
         def is_drained() -> bool:
             current = [model.id for model in self._plan.record.models.values() if model.id in targets]

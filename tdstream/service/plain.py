@@ -1,7 +1,9 @@
 """Entries of one transition each, in text fields, as any Redis client can XADD them. Parsed a column at a time."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,13 @@ import orjson
 from tdstream.core.shape import Shape
 from tdstream.core.transitions import COLUMNS, Array, Transitions, lane_id
 from tdstream.errors import InputError
-from tdstream.store.log import Fields
+from tdstream.service.wire import MOST_ENTRY_BYTES
+from tdstream.store.log import Words, fields_of
 
-_KNOWN = frozenset(name.encode() for name in (*COLUMNS, "writer", "sequence"))
+Texts = list[Any]  # bytes, or None where an entry lacks a field that it needs
+
+_FIELDS = {name.encode(): name for name in (*COLUMNS, "writer", "sequence")}
+_DEFAULTS = {"terminated": b"0", "truncated": b"0", "duration": b"1", "ratio": b"1", "trajectory": b""}
 _FLAGS = {
     spell(word): truth
     for truth, words in ((False, (b"0", b"0.0", b"false")), (True, (b"1", b"1.0", b"true")))
@@ -21,36 +27,36 @@ _FLAGS = {
 }
 
 
-def parse(entries: Sequence[Fields], shape: Shape) -> Transitions:
+def parse(entries: Sequence[Words], shape: Shape) -> Transitions:
     """Still to be checked against the shape. The error describes one entry exactly only when given one."""
-    present: set[bytes] = set().union(*entries)
-    if unknown := present - _KNOWN:
-        raise InputError(f"unknown field {_shown(min(unknown))}; the fields are {', '.join(COLUMNS)}, writer, sequence")
-    columns: dict[str, Array] = {}
-    for name in ("terminated", "truncated"):
-        if name.encode() in present:
-            columns[name] = _flags(_texts(entries, name, b"0"), name)
-    for name in ("duration", "ratio"):
-        if name.encode() in present:
-            columns[name] = _numbers(_texts(entries, name, b"1"), name)
-    if b"trajectory" in present:
-        columns["trajectory"] = _lanes(_texts(entries, "trajectory", b""))
+    texts, absent = _by_field(entries), [None] * len(entries)
+    columns = {name: read(texts[name], name) for name, read in _OPTIONAL.items() if name in texts}
     if shape.actions:
-        columns["action"] = _numbers(_texts(entries, "action"), "action")
-    states, next_states = _texts(entries, "state"), _texts(entries, "next_state")
+        columns["action"] = _numbers(texts.get("action", absent), "action")
+    states, next_states = texts.get("state", absent), list(texts.get("next_state", absent))
     for row in np.flatnonzero(columns.get("terminated", False)).tolist():
         next_states[row] = states[row]
     state, next_state = _states(states, "state", shape), _states(next_states, "next_state", shape)
-    reward = (_vectors if shape.signals else _numbers)(_texts(entries, "reward"), "reward")
+    reward = (_vectors if shape.signals else _numbers)(texts.get("reward", absent), "reward")
     return Transitions(state, reward, next_state, **columns)
 
 
-def _texts(entries: Sequence[Fields], name: str, default: bytes | None = None) -> list[Any]:
-    key = name.encode()
-    return [fields.get(key, default) for fields in entries]
+def _by_field(entries: Sequence[Words]) -> dict[str, Texts]:
+    words, names = list(chain.from_iterable(entries)), entries[0][::2]
+    if words[::2] == names * len(entries) and set(map(len, entries)) == {2 * len(names)}:
+        return {_known(name): words[2 * place + 1 :: 2 * len(names)] for place, name in enumerate(names)}
+    tables = list(map(fields_of, entries))
+    defaults = {name: _DEFAULTS.get(_known(name)) for name in set(words[::2])}
+    return {_known(name): [fields.get(name, default) for fields in tables] for name, default in defaults.items()}
 
 
-def _states(texts: list[bytes], column: str, shape: Shape) -> Array:
+def _known(name: bytes) -> str:
+    if name not in _FIELDS:
+        raise InputError(f"unknown field {_shown(name)}; the fields are {', '.join(_FIELDS.values())}")
+    return _FIELDS[name]
+
+
+def _states(texts: Texts, column: str, shape: Shape) -> Array:
     if shape.labels is None:
         return _numbers(texts, column) if shape.states else _vectors(texts, column)
     try:
@@ -59,32 +65,37 @@ def _states(texts: list[bytes], column: str, shape: Shape) -> Array:
         raise _refusal("one of the states", texts, column) from None
 
 
-def _numbers(texts: list[bytes], column: str) -> Array:
-    try:
+def _numbers(texts: Texts, column: str) -> Array:
+    with suppress(InputError):
+        if (table := _vectors(texts, column)).shape[1] == 1:
+            return table[:, 0]
+    try:  # slower, but it also reads .5 and +1
         return np.fromiter(map(float, texts), np.float64, len(texts))
     except (ValueError, TypeError):
         raise _refusal("a number", texts, column) from None
 
 
-def _vectors(texts: list[bytes], column: str) -> Array:
+def _vectors(texts: Texts, column: str) -> Array:
+    """One flat parse, with a null after each row. After a row of the wrong length it lands, as NaN, in a value."""
     try:
-        # One parse for all. A null between the texts keeps an unclosed one from passing by merging with the next.
-        values = orjson.loads(b"[%b]" % b",null,".join(texts))
-        if len(values) != 2 * len(texts) - 1:
+        joined = b",null,".join(texts).strip().replace(b"],null,[", b",null,")
+        if len(joined) > MOST_ENTRY_BYTES:
             raise ValueError
-        return np.array(values[::2], np.float64)
+        values = orjson.loads(joined if joined.startswith(b"[") else b"[%b]" % joined)
+        values.append(None)
+        return np.fromiter(values, np.float64, len(values)).reshape(len(texts), -1)[:, :-1]
     except (ValueError, TypeError):
         raise _refusal("a JSON array of numbers", texts, column) from None
 
 
-def _flags(texts: list[bytes], column: str) -> Array:
+def _flags(texts: Texts, column: str) -> Array:
     try:
         return np.fromiter(map(_FLAGS.__getitem__, texts), bool, len(texts))
     except KeyError:
         raise _refusal("0, 1, true or false", texts, column) from None
 
 
-def _lanes(texts: list[bytes]) -> Array:
+def _lanes(texts: Texts, column: str) -> Array:
     lanes = {text: _lane(text) if len(text) < 128 else lane_id(text) for text in set(texts)}
     return np.fromiter(map(lanes.__getitem__, texts), np.int64, len(texts))
 
@@ -94,7 +105,10 @@ def _lane(text: bytes) -> int:
     return lane_id(text) if text else 0
 
 
-def _refusal(expected: str, texts: Sequence[bytes | None], column: str) -> InputError:
+_OPTIONAL = {"terminated": _flags, "truncated": _flags, "duration": _numbers, "ratio": _numbers, "trajectory": _lanes}
+
+
+def _refusal(expected: str, texts: Texts, column: str) -> InputError:
     problem = "it is missing" if texts[0] is None else f"expected {expected}, got {_shown(texts[0])}"
     return InputError(problem, column=column)
 

@@ -70,5 +70,5 @@ class Plan:
     def latest(self) -> Plan:
         record = self.catalog.get(self.record.name)
         if record is None or record.id != self.record.id or record.state == "deleting":
-            raise NotFoundError(f"stream {self.record.name} has been deleted")
+            raise NotFoundError(f"stream {self.record.name} has been deleted, or the server has lost its data")
         return self if record == self.record else Plan(self.catalog, record)

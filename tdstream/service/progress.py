@@ -73,8 +73,8 @@ class Progress:
 
     def note_set_aside(self, entry: Entry, reason: str) -> None:
         self.set_aside += 1
-        at, fields = entry
-        excerpt = " ".join(f"{_printable(name)} {_printable(text)}" for name, text in list(fields.items())[:12])
+        at, words = entry
+        excerpt = " ".join(map(_printable, words[:24]))
         note = {"entry": at.decode(), "time": time.time(), "reason": reason[:300], "excerpt": excerpt[:300]}
         self.recent_set_aside = [*self.recent_set_aside, note][-RECENT:]
 

@@ -12,7 +12,7 @@ from tdstream.service.intake import Intake
 from tdstream.service.published import answered_through, covers, note_failure, publish
 from tdstream.service.solvers import PolicySolver, Solver, StatisticsSolver
 from tdstream.store.estimates import Estimates
-from tdstream.store.log import Position, Request
+from tdstream.store.log import MOST_REQUESTS, Position, Request
 from tdstream.store.server import FencedError
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 REST_PER_SOLVE = 2  # unasked solves take at most a third of a core
 OTHER_SHARDS_POLL_SECONDS = 0.01
 QUICK_SOLVE_SECONDS = 2.0
-MOST_REQUESTS = 256
+LAST_TURN_SECONDS = 5.0
 
 Targets = deque[tuple[Position, ...]]
 
@@ -36,29 +36,35 @@ class Publisher:
         self._arriving = wanted
         self._waiting: Targets = deque(maxlen=MOST_REQUESTS)
         self._solve_seconds = 0.0
-        self._stopping = False
+        self._stopping = self._last_turn = False
         self.thread = threading.Thread(target=self._run, name=f"tdstream-publish-{name}", daemon=True)
 
     @property
     def is_wanted(self) -> bool:
         return bool(self._arriving or self._waiting)
 
-    def stop(self) -> None:
-        self._stopping = True
+    def stop(self, last_turn: bool = False) -> None:
+        """A last turn publishes what has been learned since the one before, if solves are quick."""
+        self._last_turn, self._stopping = last_turn, True
         self.wake.set()
 
     def _run(self) -> None:
         due = time.monotonic() + min(self.interval, 0.1)
         with suppress(FencedError, NotFoundError):  # the lease, the model or the stream is gone
-            while not self._stopping:
-                polling = self._waiting and len(self._waiting[0]) > 1
-                self.wake.wait(OTHER_SHARDS_POLL_SECONDS if polling else min(60, due - time.monotonic()))
-                self.wake.clear()
+            while self._sleep(until=due):
                 is_due = time.monotonic() >= due
                 self._guarded_turn(is_due)
                 if is_due:
                     due = time.monotonic() + max(self.interval, REST_PER_SOLVE * self._solve_seconds)
-            self._guarded_turn(self._solve_seconds < QUICK_SOLVE_SECONDS)
+            if self._last_turn:
+                self._guarded_turn(self._solve_seconds < QUICK_SOLVE_SECONDS)
+
+    def _sleep(self, until: float) -> bool:
+        """Returns whether to go on."""
+        awaits_other_shards = self._waiting and len(self._waiting[0]) > 1
+        self.wake.wait(OTHER_SHARDS_POLL_SECONDS if awaits_other_shards else min(60, until - time.monotonic()))
+        self.wake.clear()
+        return not self._stopping
 
     def _guarded_turn(self, is_due: bool) -> None:
         try:
@@ -142,10 +148,9 @@ class Publishers:
             if publisher.is_wanted:
                 publisher.wake.set()
 
-    def stop(self, seconds: float) -> None:
-        """Gives each a last turn, and waits that long for them."""
-        deadline = time.monotonic() + seconds
+    def stop(self, last_turn: bool) -> None:
+        deadline = time.monotonic() + (LAST_TURN_SECONDS if last_turn else 0)
         for publisher in self._running.values():
-            publisher.stop()
+            publisher.stop(last_turn)
         for publisher in self._running.values():
             publisher.thread.join(max(0, deadline - time.monotonic()))

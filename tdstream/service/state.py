@@ -89,10 +89,10 @@ class ShardState:
 
     def learn(self, entries: Sequence[Entry], retain_bytes: int) -> int:
         """Returns how many rows the entries held."""
-        batches = list(self._decoder.batches(entries))
-        rows = sum(map(len, batches))
+        rows = 0
         with self._lock:
-            for batch in batches:
+            for batch in self._decoder.batches(entries):
+                rows += len(batch)
                 for live in self.models.values():
                     live.learn(batch)
             self.progress.seen += len(entries)

@@ -10,12 +10,10 @@ from tdstream.service.intake import Footprint, Intake
 from tdstream.service.plan import Plan
 from tdstream.service.publisher import Publishers
 from tdstream.store.leases import Lease
-from tdstream.store.log import Log, Position, Request
+from tdstream.store.log import MOST_REQUESTS, NO_MODEL, Log, Position, Request
 from tdstream.store.server import FencedError, RolledBackError
 
 log = logging.getLogger(__name__)
-
-LAST_PUBLICATION_SECONDS = 5.0
 
 
 class Tenure(threading.Thread):
@@ -35,7 +33,7 @@ class Tenure(threading.Thread):
         if not self.ending:
             self.ending = True
             with suppress(ServiceError):
-                Log(self.lease.shard).ask("")  # wakes the thread from its read
+                Log(self.lease.shard).ask(NO_MODEL)  # wakes the thread from its read
 
     def run(self) -> None:
         shard = self.lease.shard
@@ -60,7 +58,7 @@ class Tenure(threading.Thread):
         finally:
             self.footprint = intake.footprint()
             if publishers:
-                publishers.stop(LAST_PUBLICATION_SECONDS if self.ending else 0)
+                publishers.stop(last_turn=self.ending)
 
     def _step(self, intake: Intake, publishers: Publishers | None) -> None:
         if (plan := self._plan()) is not intake.plan:
@@ -71,12 +69,11 @@ class Tenure(threading.Thread):
         self.transitions += rows
         if publishers:
             publishers.hear(requests)
-        else:
-            self._commit_for(requests, intake)
+        self._commit_for([each for each in requests if each.model_id == NO_MODEL or not publishers], intake)
 
     def _commit_for(self, requests: list[Request], intake: Intake) -> None:
-        """The publisher sees this shard only through its checkpoints."""
-        self._commit_at = [*self._commit_at, *(request.through[0] for request in requests)][-256:]
+        """The publisher sees the other shards only through their checkpoints, and a burst waits for all of them."""
+        self._commit_at = [*self._commit_at, *(request.through[0] for request in requests)][-MOST_REQUESTS:]
         unreached = [target for target in self._commit_at if target > intake.state.progress.position]
         if len(unreached) < len(self._commit_at):
             intake.commit()

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
-from tdstream.errors import FormatError
+from tdstream.errors import FormatError, UnavailableError
 from tdstream.store.estimates import model_kind
 from tdstream.store.log import Log
-from tdstream.store.server import Server
+from tdstream.store.server import Server, random_id
 from tdstream.store.shard import KINDS, Shard, key_of
 
 FORMAT = 1
@@ -86,8 +86,11 @@ class Catalog:
             self.server.call("UNLINK", key_of(name, 0, model_kind(model.id)))
 
     def next_turn(self, name: str) -> int:
-        """Counts up, so that new writers go round the shards."""
-        return int(self.server.call("INCR", key_of(name, 0, "turn")))
+        """Counts up, so that new writers go round the shards. Any number will do while the server is away or full."""
+        try:
+            return int(self.server.call("INCR", key_of(name, 0, "turn")))
+        except UnavailableError:
+            return int(random_id(), 16)
 
     def delete(self, name: str) -> bool:
         """False if there is no such stream. The record goes last, so an interrupted delete can be run again."""

@@ -41,11 +41,12 @@ class Keeper:
         self.command = command
         self.server: subprocess.Popen[bytes] | None = None
         self.failed_starts = 0
+        self.terminated = False
 
     def keep(self, linger: float) -> BinaryIO | None:
         """Returns once nobody has come for `linger` seconds, with the lock that makes newcomers wait for the exit."""
         last_used = time.monotonic()
-        while self.failed_starts < MOST_FAILED_STARTS:
+        while self.failed_starts < MOST_FAILED_STARTS and not self.terminated:
             self._revive()
             time.sleep(TICK_SECONDS)
             if not (unused := try_lock(self.folder / "users.lock")):
@@ -84,6 +85,7 @@ def main(folder: Path, linger: float, command: list[str]) -> None:
     if not (keeping := try_lock(folder / "keeper.lock")):
         return
     keeper = Keeper(folder, command)
+    signal.signal(signal.SIGTERM, lambda *_: setattr(keeper, "terminated", True))
     try:
         newcomers_wait = keeper.keep(linger)
     except FileNotFoundError:  # the folder was deleted, and the data with it

@@ -43,8 +43,6 @@ class _Folder:
         self._log = self.folder / "server.log"
 
     def _command(self, options: Sequence[str] = ()) -> list[str]:
-        from tdstream.store.binary import server_program
-
         settings = {
             "dir": str(self.folder),
             "port": "0",
@@ -57,11 +55,22 @@ class _Folder:
             "maxmemory-policy": "noeviction",
             "loglevel": "warning",
         }
-        return [server_program(), *(word for key, value in settings.items() for word in (f"--{key}", value)), *options]
+        return [self._program(), *(word for key, value in settings.items() for word in (f"--{key}", value)), *options]
+
+    def _program(self) -> str:
+        """The one that wrote the folder's data, while it exists: Redis and Valkey cannot read each other's files."""
+        from tdstream.store.binary import server_program
+
+        link = self.folder / "server.program"
+        if not link.exists():
+            program = server_program()
+            link.unlink(missing_ok=True)
+            link.symlink_to(os.path.abspath(program))
+        return str(link.readlink())
 
     def _spawn(self, command: Sequence[str]) -> subprocess.Popen[bytes]:
         # Its own session: Ctrl-C must not reach the server before a learner's last commit.
-        with self._log.open("ab") as log:
+        with self._log.open("wb") as log:
             return subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=self.folder, start_new_session=True
             )
@@ -103,22 +112,19 @@ class PrivateServer(_Folder):
         self._share = (self.folder / "users.lock").open("ab")
         fcntl.flock(self._share, fcntl.LOCK_SH)
         os.utime(self._share.fileno())
-        if not (self._is_kept() and self._answers()):
-            self._start(linger)
+        with (self.folder / "start.lock").open("ab") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)  # one at a time, since looking at the keeper's lock takes it for a moment
+            self._await_start(self._is_kept if self._is_kept() else self._start_keeper(linger))
 
     def _is_kept(self) -> bool:
         return keeper.is_held(self.folder / "keeper.lock")
 
-    def _start(self, linger: float) -> None:
-        with (self.folder / "start.lock").open("ab") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
-            if self._is_kept():
-                self._await_start(self._is_kept)
-                return
-            script = [sys.executable, "-I", "-S", keeper.__file__, str(self.folder), str(linger)]
-            process = self._spawn([*script, *self._command()])
-            threading.Thread(target=process.wait, daemon=True).start()  # leaves no zombie in a long-lived client
-            self._await_start(lambda: process.returncode is None)
+    def _start_keeper(self, linger: float) -> Callable[[], bool]:
+        """Returns a test of whether it still runs."""
+        script = [sys.executable, "-I", "-S", keeper.__file__, str(self.folder), str(linger)]
+        process = self._spawn([*script, *self._command()])
+        threading.Thread(target=process.wait, daemon=True).start()  # leaves no zombie in a long-lived client
+        return lambda: process.returncode is None
 
     def close(self) -> None:
         self._share.close()

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple, Self
+from operator import itemgetter
+from typing import Any, NamedTuple, Self
 
 from tdstream.store.server import Argument
 from tdstream.store.shard import Shard
 
 PAGE_BYTES = 4 * 2**20
-MOST_PAGE_ENTRIES = 4096
-ENTRY_OVERHEAD_BYTES = 16
+MOST_PAGE_ENTRIES = 1024
+MOST_REQUESTS = 256
+NO_MODEL = ""  # a request that names no model asks for a checkpoint
 
 Fields = dict[bytes, bytes]
-Entry = tuple[bytes, Fields]
+Words = list[bytes]  # field names and values, in turn
+Entry = Sequence[Any]  # its id, then its Words
 
 
 class Position(NamedTuple):
@@ -97,8 +100,8 @@ class Log:
 
     def refill(self, entries: Sequence[Entry]) -> None:
         """Adds entries under their own ids."""
-        words = chain.from_iterable((at, 2 * len(fields), *_flat(fields)) for at, fields in entries)
-        self.shard.run("refill", ("transitions",), *words)
+        arguments = chain.from_iterable((at, len(words), *words) for at, words in entries)
+        self.shard.run("refill", ("transitions",), *arguments)
 
     def extend_to(self, extent: Extent) -> None:
         """Gives a refilled log the counters of its original."""
@@ -110,7 +113,7 @@ class Log:
     def ask(self, model_id: str, later_shards: Sequence[Position] = ()) -> Position:
         """Leaves a request that reaches the newest position, which it returns."""
         others = "".join(f" {position}" for position in later_shards)
-        return Position.parse(self.shard.run("ask", ("transitions", "requests"), model_id, others))
+        return Position.parse(self.shard.run("ask", ("transitions", "requests"), model_id, others, MOST_REQUESTS))
 
     def wait(self, after: Position, seconds: float) -> tuple[list[Entry], list[Request]]:
         """The next page of entries and of requests, as soon as there is either."""
@@ -120,7 +123,7 @@ class Log:
         found = {key.decode(): entries for key, entries in reply or ()}
         if requests := found.get(requests_key, []):
             self._last_request = requests[-1][0]
-        return self._sized(found.get(self._key, [])), [_request(fields) for _, fields in requests]
+        return self._sized(found.get(self._key, [])), [_request(fields_of(words)) for _, words in requests]
 
     def pages(self, after: Position, through: Position) -> Iterator[list[Entry]]:
         while after < through:
@@ -142,15 +145,20 @@ class Log:
     def _sized(self, page: list[Entry]) -> list[Entry]:
         """Redis counts a page in entries, so steer that count by the sizes just seen."""
         if page:
-            fitting = self.page_bytes * len(page) // size_of(page)
+            sample = page[:: 1 + len(page) // 64]
+            fitting = self.page_bytes * len(sample) // size_of(sample)
             self._page_entries = max(1, min(fitting, 4 * len(page), MOST_PAGE_ENTRIES))
         return page
 
 
 def size_of(entries: Sequence[Entry]) -> int:
-    """About what the entries take on the server."""
-    values = chain.from_iterable(fields.values() for _, fields in entries)
-    return sum(map(len, values)) + ENTRY_OVERHEAD_BYTES * len(entries)
+    """The bytes of the entries' field names and values, which is about what they take on the server."""
+    return max(1, sum(map(len, chain.from_iterable(map(itemgetter(1), entries)))))
+
+
+def fields_of(words: Words) -> Fields:
+    pairs = iter(words)
+    return dict(zip(pairs, pairs))  # noqa: B905 (strict would double the cost)
 
 
 def _flat(fields: Fields) -> Iterator[Argument]:

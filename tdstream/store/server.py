@@ -56,6 +56,7 @@ class Server:
         self.display_url = _without_secrets(url)
         self._share = share  # keeps the private server up for as long as this is in use
         self._connection: Any = None
+        self._process = os.getpid()
         if not url.startswith(("redis://", "rediss://", "unix://")):
             raise ServiceError("a server's URL starts with redis://, rediss:// or unix://")
 
@@ -93,8 +94,10 @@ class Server:
             self._share.close()
 
     def _connected(self) -> Any:
+        if self._process != os.getpid():  # a thread of the parent may have held the pool's lock at the fork
+            self._connection, self._process = None, os.getpid()
         if self._connection is None:
-            kind: Any = redis.RedisCluster if self.cluster else redis.Redis
+            kind: Any = _Cluster if self.cluster else _Node
             try:
                 self._connection = kind.from_url(
                     self.url,
@@ -138,6 +141,24 @@ class Server:
             password = "".join(found)
             text = text.replace(password, "***").replace(unquote(password), "***")
         return text
+
+
+def _leave_entries_flat(node: redis.Redis) -> redis.Redis:
+    """Making a dict of each entry would take a third of the time that a learner has for it."""
+    for command in ("XREAD", "XRANGE"):
+        node.response_callbacks.pop(command, None)
+    return node
+
+
+class _Node(redis.Redis):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        _leave_entries_flat(self)
+
+
+class _Cluster(redis.RedisCluster):
+    def get_redis_connection(self, node: Any) -> redis.Redis:
+        return _leave_entries_flat(super().get_redis_connection(node))
 
 
 class _NoScriptError(ServiceError):

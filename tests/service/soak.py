@@ -48,7 +48,7 @@ def main():
                     come_and_go(client, stream, writers // 10)
                     memory = [resident_megabytes(pid) for pid in (learner.pid, server.pid)]
                     checkpoint = stream.status().shards[0].checkpoint_bytes / 2**20
-                    disk = sum(file.stat().st_size for file in Path(folder).rglob("*.*")) / 2**20
+                    disk = sum(file.stat().st_size for file in Path(folder).rglob("*.aof*")) / 2**20
                     print(
                         f"{tenth * writers // 10:7} {memory[0]:11.1f} {memory[1]:10.1f} {checkpoint:14.2f} {disk:8.1f}"
                     )

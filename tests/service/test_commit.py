@@ -10,6 +10,7 @@ from tdstream.errors import FormatError, UnavailableError
 from tdstream.service.manifest import latest_manifest
 from tdstream.store import chunks
 from tdstream.store.checkpoints import Checkpoints
+from tdstream.store.log import Log
 from tdstream.store.server import FencedError
 from tests.service.helpers import (
     LSTD,
@@ -25,6 +26,12 @@ from tests.service.helpers import (
     walk,
     write,
 )
+
+
+def learn_without_committing(intake):
+    log = Log(intake.plan.shards[0])
+    for page in log.pages(intake.state.progress.position, log.look().newest):
+        intake.state.learn(page, retain_bytes=0)
 
 
 def stored_chunks(client, name):
@@ -53,7 +60,7 @@ def test_a_fault_at_each_step_of_a_commit_neither_loses_nor_doubles(client, name
         raw(client).hset(key(stream.name, "checkpoint"), mapping={f"chunk:left:{n}": "x" for n in range(40)})
         writer.extend(batch[40:80])
         writer.flush()
-        intake.state.learn(raw(client).xrange(key(stream.name)), 0)
+        learn_without_committing(intake)
 
         def hook(what, steps=steps, step=step):
             steps.append(what)
@@ -84,7 +91,7 @@ def test_a_learner_paused_past_its_lease_can_change_nothing(client, name):
     stream, first, second = client.create(spec(name)), walk(0), walk(1)
     write(stream, first)
     paused = take_over(stream)
-    paused.state.learn(raw(client).xrange(key(name)), 0)
+    learn_without_committing(paused)
     successor = take_over(stream)
     write(stream, second)
     catch_up(successor)

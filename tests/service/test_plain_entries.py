@@ -29,6 +29,14 @@ def test_plain_entries_give_the_references_sums(client, name):
     assert_learned(stream, batch)
 
 
+def test_entries_may_differ_in_their_fields_and_order(client, name):
+    stream, batch = client.create(spec(name)), walk(0, 200, durations=True)
+    entries = [{key: text for key, text in row.items() if text != "false"} for row in as_entries(batch)]
+    add(client, name, *(dict(reversed(row.items())) if number % 3 else row for number, row in enumerate(entries)))
+    drain(client, name)
+    assert_learned(stream, batch)
+
+
 def test_vectors_signals_and_actions_are_read(client, name):
     stream = client.create({"name": name, "state_size": 3, "rewards": ["a", "b"], "actions": 2})
     batch = experience(lambda rng: rng.normal(size=3), 0, signals=2, actions=2)
@@ -45,7 +53,7 @@ def test_labels_are_read_and_an_ending_needs_no_next_state(client, name):
         client,
         name,
         {"state": "trial", "reward": 0, "next_state": "paid"},
-        {"state": "paid", "reward": 10, "terminated": "True"},
+        {"state": "paid", "reward": "+10.", "terminated": "True"},
     )
     drain(client, name)
     np.testing.assert_allclose(stream.estimate().value(["trial", "paid"]), [9, 10])
