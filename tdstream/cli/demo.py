@@ -38,7 +38,8 @@ def demo(problem: str, workers: int, seed: int, url: str | None, cluster: bool) 
 
     walk shows LSTD and TD converging on the true values. pendulum learns to balance from random episodes.
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it, too, cleans up
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that they clean up, as Ctrl-C does
+        signal.signal(number, signal.default_int_handler)
     common.log_to_stderr()
     with running(SPECS[problem] | {"name": f"demo-{problem}"}, url, cluster) as rig:
         click.echo(

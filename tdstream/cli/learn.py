@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("name")
 @click.option("--burst", is_flag=True, help="Drain the stream, publish, and exit.")
+@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="For BLAS.  [default: one core in four]")
 @click.option("--metrics-port", type=click.IntRange(1, 65535), metavar="PORT", help="Serve Prometheus metrics.")
 @click.option("--metrics-host", default="127.0.0.1", metavar="HOST", help="Any but loopback needs a token.")
 @click.option("--token", envvar="TDSTREAM_TOKEN", show_envvar=True, help="What readers of the metrics must present.")
@@ -30,6 +31,7 @@ def learn(
     client: Client,
     name: str,
     burst: bool,
+    threads: int | None,
     metrics_port: int | None,
     metrics_host: str,
     token: str | None,
@@ -41,7 +43,7 @@ def learn(
     """
     common.log_to_stderr()
     with common.stop_on_signal() as stop, ExitStack() as stack:
-        learner = tdstream.Learner(client, name)
+        learner = tdstream.Learner(client, name, threads=threads)
         if metrics_port:
             from tdstream.web.metrics import serve_metrics
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tdstream.service.stream import Stream
 
 SENDS_A_SECOND = 20
+EPSILON = 0.1
 count = click.IntRange(1, 2**62)
 
 
@@ -33,7 +34,9 @@ count = click.IntRange(1, 2**62)
 @click.option("--lanes", type=click.IntRange(1, 65_536), metavar="N", help="Copies of the problem to run at once.")
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="Give each worker its own.  [default: random]")
 @click.option("--follow", is_flag=True, help="Act on the latest published policy, and at random until there is one.")
-@click.option("--epsilon", default=0.1, type=click.FloatRange(0, 1), metavar="P", help="Share of random actions.")
+@click.option(
+    "--epsilon", type=click.FloatRange(0, 1), metavar="P", help=f"Share of random actions.  [default: {EPSILON}]"
+)
 @click.option("--model", metavar="MODEL", help="Whose policy to follow.")
 @common.allow_option
 @common.pass_client
@@ -47,7 +50,7 @@ def simulate(
     lanes: int | None,
     seed: int | None,
     follow: bool,
-    epsilon: float,
+    epsilon: float | None,
     model: str | None,
 ) -> None:
     """Feed a stream from a reference problem or Gymnasium.
@@ -58,8 +61,12 @@ def simulate(
     stream = client.open(name)
     if problem is None and name not in PROBLEMS:
         raise click.UsageError(f"name a problem: {', '.join(PROBLEMS)}, or a Gymnasium id such as CartPole-v1")
+    if not follow and (model or epsilon is not None):
+        raise click.UsageError("--epsilon and --model say how to --follow: pass that too")
     with common.stop_on_signal() as stop, ExitStack() as stack:
-        policy = stack.enter_context(stream.follow(model, epsilon, seed)) if follow else None
+        policy = (
+            stack.enter_context(stream.follow(model, EPSILON if epsilon is None else epsilon, seed)) if follow else None
+        )
         opened = open_source(problem or name, stream.spec.shape, seed, policy, lanes, _most_lanes(transitions, rate))
         source = stack.enter_context(opened)
         batches = source.batches

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import tdstream
 from tdstream.cli.common import json_option, note, pass_client, print_json, print_table, progress, server_options
+from tdstream.errors import FormatError, NotFoundError
 
 if TYPE_CHECKING:
     from tdstream.service.client import Client
+    from tdstream.spec import Spec
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask at a terminal before removing anything.")
 
@@ -36,20 +38,22 @@ def create(spec_file: str, update: bool, yes: bool, url: str | None, cluster: bo
     spec = tdstream.load_spec(spec_file)
     with tdstream.connect(url, cluster=cluster) as client:
         existed = spec.name in client.names()
-        if not (existed and update):
-            client.create(spec)
-            models = ", ".join(spec.models) or "none"
-            click.echo(
-                f"{spec.name} already matches the spec." if existed else f"Created {spec.name}; models: {models}."
-            )
+        if existed and update:
+            _update(client, spec, yes)
             return
-        before = client.open(spec.name).model_names
-        added = ", ".join(name for name in spec.models if name not in before)
-        removed = ", ".join(name for name in before if name not in spec.models)
-        if removed:
-            _confirm(f"Remove {removed} from {spec.name}, with all that was learned?", yes)
-        client.update(spec)
-        click.echo(f"Updated {spec.name}; added: {added or 'none'}; removed: {removed or 'none'}.")
+        client.create(spec)
+    models = ", ".join(spec.models) or "none"
+    click.echo(f"{spec.name} already matches the spec." if existed else f"Created {spec.name}; models: {models}.")
+
+
+def _update(client: Client, spec: Spec, yes: bool) -> None:
+    before = client.open(spec.name).model_names
+    added = ", ".join(name for name in spec.models if name not in before)
+    removed = ", ".join(name for name in before if name not in spec.models)
+    if removed:
+        _confirm(f"Remove {removed} from {spec.name}, with all that was learned?", yes)
+    client.update(spec)
+    click.echo(f"Updated {spec.name}; added: {added or 'none'}; removed: {removed or 'none'}.")
 
 
 @click.command("list")
@@ -57,22 +61,32 @@ def create(spec_file: str, update: bool, yes: bool, url: str | None, cluster: bo
 @pass_client
 def list_streams(client: Client, as_json: bool) -> None:
     """List the streams."""
-    streams = [
-        {
-            "name": status.name,
-            "models": [model.name for model in status.models],
-            "transitions": status.transitions,
-            "learners": len(status.learners),
-        }
-        for status in (client.open(name).status() for name in client.names())
-    ]
+    streams = [_overview(client, name) for name in client.names()]
     if as_json:
         print_json(streams)
     elif streams:
-        rows = ([", ".join(fact) if isinstance(fact, list) else fact for fact in each.values()] for each in streams)
+        rows = (
+            [
+                each["name"],
+                each.get("problem") or ", ".join(each["models"]),
+                each.get("transitions"),
+                each.get("learners"),
+            ]
+            for each in streams
+        )
         print_table(["stream", "models", "transitions", "learners"], rows, text_columns=2)
     else:
         note("No streams yet. `tdstream create SPEC` makes one.")
+
+
+def _overview(client: Client, name: str) -> dict[str, Any]:
+    """A stream that is damaged, or was deleted just now, must not hide the others."""
+    try:
+        status = client.open(name).status()
+    except (NotFoundError, FormatError) as error:
+        return {"name": name, "problem": str(error)}
+    models = [model.name for model in status.models]
+    return {"name": name, "models": models, "transitions": status.transitions, "learners": len(status.learners)}
 
 
 @click.command()

@@ -62,6 +62,7 @@ def test_the_rate_is_a_ceiling(cli, client, name):
     [
         ([], 2, "name a problem"),
         (["endless", "--episodes", 1], 2, "never ends"),
+        (["walk", "--epsilon", 0.2], 2, "--follow"),
         (["pendulum"], 1, "does not fit"),
         (["Nowhere-v0"], 1, "not one of walk"),
         (["walk", "--follow"], 1, "no lspi"),

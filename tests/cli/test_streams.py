@@ -83,6 +83,17 @@ def test_status_shows_set_aside_entries_and_losses_as_text(cli, walk, server_url
     assert "2 entries" in cli("value", walk).stderr
 
 
+def test_a_damaged_stream_does_not_hide_the_others(cli, client, walk, server_url):
+    client.create({"name": f"{walk}-whole", "states": 5})
+    with redis.from_url(server_url) as server:
+        assert server.hset(f"tdstream:{{{walk}:0}}:head", "manifest", "damage") == 0
+    listed = {each["name"]: each for each in cli("list", "--json")}
+    assert listed[f"{walk}-whole"]["transitions"] == 0
+    assert "damaged" in listed[walk]["problem"]
+    assert "damaged" in cli("list").stdout
+    cli("delete", walk)
+
+
 def test_status_lists_shards(cli, client, name):
     client.create({"name": name, "states": 5, "shards": 3})
     assert [line.split()[0] for line in cli("status", name).stdout.splitlines()[-4:]] == ["shard", "0", "1", "2"]
