@@ -64,25 +64,28 @@ def fit(spec: Any, source: Any, *, progress: Progress | None = None) -> Fit:
     spec.check_memory()
     log = Log(source, spec, progress)
     limits = {name: spec.sample_limit(name) for name, model in spec.models.items() if model.algorithm == "lspi"}
-    result = Fit(log.summary, log.layout, {name: spec.build(name) for name in spec.models if name not in limits})
-    samples = _Newest(max(limits.values(), default=0))
-    for batch in log.batches():
-        if limits:
-            samples.add(log.checked(batch))
-        with log.naming(batch):
-            for model in result.models.values():
-                with suppress(DivergedError):  # it stays stopped, and says so below
-                    model.learn_many(batch.transitions)
+    models = {name: spec.build(name) for name in spec.models if name not in limits}
+    samples = _learn(log, list(models.values()), keep=max(limits.values(), default=0))
+    result = Fit(log.summary, log.layout, models)
     for name in spec.models:
         try:
-            result.estimates[name] = (
-                _solved(result.models[name]) if name in result.models else _improved(spec, name, samples)
-            )
+            result.estimates[name] = _solved(models[name]) if name in models else _improved(spec, name, samples)
         except (NoValueError, DivergedError) as error:
             result.failures[name] = error
     if not result.estimates:
         raise next(iter(result.failures.values()))
     return result
+
+
+def _learn(log: Log, models: list[Model], keep: int) -> _Newest:
+    samples = _Newest(keep)
+    for batch in log.batches():
+        if keep:
+            samples.add(log.checked(batch))
+        for model in models:
+            with log.naming(batch), suppress(DivergedError):  # it stays stopped, and says so when it is solved
+                model.learn_many(batch.transitions)
+    return samples
 
 
 def _solved(model: Model) -> Estimate:

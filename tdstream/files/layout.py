@@ -1,6 +1,7 @@
 """Which of a file's columns play which role."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import count, takewhile
 
 from tdstream.columns import Columns
@@ -22,18 +23,16 @@ def lay_out(names: list[str], columns: Columns, shape: Shape) -> Layout:
     """The file's own spelling of each role's columns. Roles that it lacks are left out."""
     header = _Header(names)
     layout = {role: header.require(wanted, role) for role, wanted in named(columns).items()}
-    if "reward" not in layout and shape.signal_names and all(map(header.find, shape.signal_names)):
-        layout["reward"] = header.require(list(shape.signal_names), "reward")
     taken = {name for found in layout.values() for name in found}
     for role in _open_roles(columns):
-        found = next(filter(None, map(header.find, USUAL[role])), [])
-        if found and role not in layout and taken.isdisjoint(found):
+        found = _guess(role, header, layout, shape)
+        if found and (taken.isdisjoint(found) or role == "reward"):  # a sensor is often both state and signal
             layout[role] = found
     if not shape.actions:
         layout.pop("action", None)
     needed = {"state": not columns.state_by_count, "reward": True, "action": shape.actions}
-    for role in (role for role in needed if needed[role] and role not in layout):
-        raise InputError(f'no column holds the {role}: add {role} = "..." to [columns]. The file has {header}')
+    if missing := next((role for role in needed if needed[role] and role not in layout), None):
+        raise InputError(f'no column holds the {missing}: add {missing} = "..." to [columns]. The file has {header}')
     _check_widths(layout, shape)
     _check_done_flag(layout, header)
     return layout
@@ -42,18 +41,32 @@ def lay_out(names: list[str], columns: Columns, shape: Shape) -> Layout:
 def lay_out_states(names: list[str], columns: Columns) -> Layout:
     """For a file that only lists states."""
     header = _Header(names)
-    usual = next(filter(None, map(header.find, USUAL["state"])), None)
-    return {"state": usual or header.require(columns.state or ["state"], "state")}
+    if found := header.usual("state") or header.find_all(columns.state or []):
+        return {"state": found}
+    raise InputError(f"expected a column named state, or state_0, state_1 and so on; the file has {header}")
 
 
 def _open_roles(columns: Columns) -> list[str]:
     """The roles that a column may take by its name alone."""
-    closed = set(EVERYDAY) if named(columns) else set()
-    if columns.silence or not set(map(fold, columns.state or ())) <= set(USUAL["state"]):
-        closed.add("next_state")  # it would follow some other state than the one asked for
+    given = named(columns)
+    closed = {*given, *(EVERYDAY if given else ())}
+    if columns.silence or columns.state_by_count:
+        closed.add("next_state")
     if columns.state_by_count:
-        closed |= {"state", "next_state"}
+        closed.add("state")
     return [role for role in USUAL if role not in closed]
+
+
+def _guess(role: str, header: "_Header", layout: Layout, shape: Shape) -> list[str]:
+    if role == "reward":
+        return header.find_all(shape.signal_names or []) or header.usual(role)
+    if role == "next_state":
+        state = layout.get("state", [])
+        follows_another = header.usual("state") not in ([], state)
+        return header.find_all([f"next_{name.strip()}" for name in state]) or (
+            [] if follows_another else header.usual(role)
+        )
+    return header.usual(role)
 
 
 def _check_widths(layout: Layout, shape: Shape) -> None:
@@ -91,11 +104,19 @@ class _Header:
             return [found]
         return list(takewhile(bool, (self._one(f"{wanted}_{part}") for part in count())))
 
+    def find_all(self, wanted: Sequence[str]) -> list[str]:
+        """Nothing, unless every one is there."""
+        found = [self.find(name) for name in wanted]
+        return [name for parts in found for name in parts] if all(found) else []
+
+    def usual(self, role: str) -> list[str]:
+        return next(filter(None, map(self.find, USUAL[role])), [])
+
     def require(self, wanted: list[str], role: str) -> list[str]:
         for name in wanted:
             if not self.find(name):
                 raise InputError(f"[columns] {role} names {name!r}, but the file has only {self}")
-        return [found for name in wanted for found in self.find(name)]
+        return self.find_all(wanted)
 
     def _one(self, wanted: str) -> str:
         spellings = self._spellings.get(fold(wanted), [""])

@@ -6,12 +6,14 @@ import numpy as np
 
 from tdstream.files.rows import Rows, take, windows
 
+_SPENT = ("last", "start", "step", "age", "truncated")
+
 
 def linked(chunks: Iterable[Rows], ticks_in_unit: float | None) -> Iterator[Rows]:
     """A truncated row has no successor, so it only supplies the state that the row before it reached."""
     for rows, following, settled in windows(chunks):
         kept = np.flatnonzero(settled & ~rows["truncated"])
-        steps = take(rows, kept)
+        steps = take({role: rows[role] for role in rows if role not in _SPENT}, kept)
         after = np.where(steps["terminated"], kept, following.take(kept))
         steps["truncated"] = rows["truncated"].take(after)
         if "next_state" not in steps:

@@ -36,19 +36,16 @@ def write(chunks: Iterable[Rows], path: str | os.PathLike[str], if_empty: str = 
     return spool.length
 
 
-def _tables(spool: Spool) -> Iterator[Any]:
+def _tables(spool: Spool, as_text: bool = True) -> Iterator[Any]:
     """NaN, which stands for no data, becomes null."""
     for rows in spool:
         columns: dict[str, Any] = {}
         for name, column in rows.items():
+            if as_text and column.dtype.kind == "f":  # a float32's digits would read back as another float64
+                column = column.astype(np.float64)
             parts = {f"{name}_{n}": part for n, part in enumerate(column.T)} if column.ndim == 2 else {name: column}
-            columns |= {part: pa.array(_exact(values), from_pandas=True) for part, values in parts.items()}
+            columns |= {part: pa.array(values, from_pandas=True) for part, values in parts.items()}
         yield pa.table(columns)
-
-
-def _exact(values: Any) -> Any:
-    """Spelled out and read again, a float32 would be a slightly different float64."""
-    return values.astype(np.float64) if values.dtype.kind == "f" else values
 
 
 def _inert(text: Any) -> Any:
@@ -71,9 +68,10 @@ def _write_jsonl(spool: Spool, path: Path) -> None:
 
 
 def _write_parquet(spool: Spool, path: Path) -> None:
-    tables = _tables(spool)
+    tables = _tables(spool, as_text=False)
     first = next(tables)
-    with pq.ParquetWriter(path, first.schema) as writer:
+    labels = [field.name for field in first.schema if field.type == pa.string()]
+    with pq.ParquetWriter(path, first.schema, use_dictionary=labels) as writer:
         for table in chain([first], tables):
             writer.write_table(table)
 

@@ -122,6 +122,13 @@ def test_signals_are_found_by_their_names(saved):
     assert batch.reward.tolist() == [[2, 1]]
 
 
+def test_next_states_are_found_by_the_states_names():
+    log = {"x": [0, 1], "reward": [1, 1], "next_state": [5, 6]}
+    assert read_all(log, spec_of({"state": "x"})).next_state.tolist() == [5, 6]
+    assert read_all(log | {"next_x": [7, 8]}, spec_of({"state": "x"})).next_state.tolist() == [7, 8]
+    assert read_all(log | {"state": [4, 5]}, spec_of({"state": "x"})).next_state.tolist() == [1]
+
+
 def test_an_everyday_word_takes_no_role_beside_named_columns():
     calls = {"plan": [0, 1], "reward": [1, 2], "duration": [300, 20]}
     assert read_all(calls, spec_of({"state": "plan"})).duration is None
