@@ -3,12 +3,10 @@
 import json
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +15,25 @@ import redis
 
 import tdstream
 from benchmarks.harness import Row, best_seconds, seconds
+from benchmarks.streams import (
+    BATCH_ROWS,
+    in_batches,
+    learned_stream,
+    local_server,
+    new_stream,
+    python_process,
+    rollout,
+    write,
+)
 from tdstream import Transitions
 from tdstream.service.client import Client
 from tdstream.service.stream import Stream
-from tdstream.store.local import LocalServer
 
-BATCH_ROWS = 8192
-MODEL = {"gamma": 0.99, "lambda": 0.9, "features": {"kind": "identity"}}
-LEARNER = "import sys, tdstream; tdstream.Learner(tdstream.connect(sys.argv[1]), sys.argv[2]).run()"
 RATE = "transitions/s"
 
 
 def run() -> Iterator[Row]:
-    with _server() as (client, bare):
+    with local_server() as (client, bare):
         json_rate = _json_rate(bare)
         yield from _end_to_end(client, bare, json_rate)
         yield _append(client, json_rate)
@@ -38,60 +42,11 @@ def run() -> Iterator[Row]:
 
 
 def wide() -> Iterator[Row]:
-    with _server() as (client, bare):
+    with local_server() as (client, bare):
         yield from _shapes(client)
         yield from _writers(client)
         yield from _large_model(client, bare)
         yield _shared_cores(client)
-
-
-@contextmanager
-def _server() -> Iterator[tuple[Client, redis.Redis]]:
-    with tempfile.TemporaryDirectory() as folder, LocalServer(folder) as server, tdstream.connect(server.url) as client:
-        yield client, redis.Redis.from_url(server.url, protocol=2)
-
-
-@contextmanager
-def _stream(client: Client, state_size: int = 4, **spec: Any) -> Iterator[Stream]:
-    shape = {} if "states" in spec else {"state_size": state_size}
-    yield client.create({"name": "bench", "models": {"lstd": MODEL}} | shape | spec)
-    client.delete("bench")
-
-
-@contextmanager
-def _python(program: str, *arguments: str, **settings: str) -> Iterator[None]:
-    """BLAS is left at its defaults, whatever the benchmark's own process has set."""
-    environment = {key: value for key, value in os.environ.items() if not key.endswith("_NUM_THREADS")} | settings
-    with subprocess.Popen([sys.executable, "-c", program, *arguments], env=environment) as process:
-        try:
-            yield
-        finally:
-            process.kill()
-
-
-@contextmanager
-def _learned(client: Client, blas_threads: str | None = None, **spec: Any) -> Iterator[Stream]:
-    settings = {"OPENBLAS_NUM_THREADS": blas_threads} if blas_threads else {}
-    with _stream(client, **spec) as stream, _python(LEARNER, client.url, stream.name, **settings):
-        while not stream.has_learner():
-            pass
-        stream.estimate(fresh=True, timeout=300)
-        yield stream
-
-
-def _rollout(rows: int, size: int = 4, environments: int = 1) -> Transitions:
-    """Episodes of about 200 steps."""
-    rng = np.random.default_rng(0)
-    path = rng.standard_normal((rows + environments, size), np.float32)
-    rewards, ended = rng.standard_normal(rows, np.float32), rng.random(rows) < 0.005
-    next_states = path[environments:].copy()
-    next_states[ended] = 0
-    lanes = np.arange(rows) % environments if environments > 1 else None
-    return Transitions(path[:rows], rewards, next_states, ended, trajectory=lanes)
-
-
-def _batches(rows: Transitions, size: int = BATCH_ROWS) -> list[Transitions]:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 def _rate_to_fresh(stream: Stream, rows: int, send: Callable[[], object], repeats: int = 3) -> float:
@@ -103,18 +58,12 @@ def _rate_to_fresh(stream: Stream, rows: int, send: Callable[[], object], repeat
     return rows / best_seconds(work, repeats)
 
 
-def _write(stream: Stream, batches: list[Transitions]) -> None:
-    with stream.writer(timeout=300) as writer:
-        for batch in batches:
-            writer.extend(batch)
-
-
 def _written_rate(stream: Stream, batches: list[Transitions], repeats: int = 3) -> float:
-    return _rate_to_fresh(stream, sum(map(len, batches)), lambda: _write(stream, batches), repeats)
+    return _rate_to_fresh(stream, sum(map(len, batches)), lambda: write(stream, batches), repeats)
 
 
 def _steps(count: int) -> list[tuple[Any, float, Any, bool]]:
-    rows = _rollout(count)
+    rows = rollout(count)
     return list(zip(rows.state, rows.reward.tolist(), rows.next_state, rows.terminated.tolist(), strict=True))
 
 
@@ -134,8 +83,8 @@ def _end_to_end(client: Client, bare: redis.Redis, json_rate: float) -> Iterator
             bare.xadd("bare", {name: column.tobytes() for name, column in batch.columns().items()})
         bare.unlink("bare")
 
-    batches = _batches(_rollout(400 * BATCH_ROWS))
-    with _learned(client) as stream:
+    batches = in_batches(rollout(400 * BATCH_ROWS))
+    with learned_stream(client) as stream:
         ours = _written_rate(stream, batches)
     baseline = len(batches) * BATCH_ROWS / best_seconds(send_bare, 3)
     yield Row("Writer to fresh estimate", ours, baseline, RATE, "bare XADD of the raw rows, unread", 1)
@@ -149,7 +98,7 @@ def _append(client: Client, json_rate: float) -> Row:
                 writer.append(state, reward, next_state, ended)
 
     steps = _steps(200_000)
-    with _stream(client) as stream:
+    with new_stream(client) as stream:
         return Row("writer.append", len(steps) / best_seconds(send, 3), json_rate, RATE, "one JSON XADD a step", 100)
 
 
@@ -171,7 +120,7 @@ def _plain(client: Client, bare: redis.Redis) -> Row:
         {"state": str(state.tolist()), "reward": reward, "next_state": str(after.tolist()), "terminated": int(ended)}
         for state, reward, after, ended in _steps(200_000)
     ]
-    with _stream(client) as stream:
+    with new_stream(client) as stream:
         for _ in range(3):
             fill()
             reading.append(seconds(only_read))
@@ -184,8 +133,8 @@ def _plain(client: Client, bare: redis.Redis) -> Row:
 def _fresh(client: Client, bare: redis.Redis) -> Row:
     """A new row comes before each request, so each needs a solve. Medians of interleaved tries."""
     answers, writes = [], []
-    with _learned(client) as stream, stream.writer() as writer:
-        writer.extend(_rollout(10_000))
+    with learned_stream(client) as stream, stream.writer() as writer:
+        writer.extend(rollout(10_000))
         for step in _steps(300):
             writes.append(seconds(lambda: bare.xadd("small", {"field": "value"})))
             writer.append(*step)
@@ -197,13 +146,13 @@ def _fresh(client: Client, bare: redis.Redis) -> Row:
 
 def _shapes(client: Client) -> Iterator[Row]:
     rows, against = 200 * BATCH_ROWS, "one environment, batches of 8,192"
-    batches = _batches(_rollout(rows))
-    with _learned(client) as stream:
+    batches = in_batches(rollout(rows))
+    with learned_stream(client) as stream:
         usual, loads = _written_rate(stream, batches), iter(range(100))
         for job, others in [
             ("ten times the rows", batches * 10),
-            ("64 environments", _batches(_rollout(rows, environments=64))),
-            ("batches of 64", _batches(_rollout(rows // 8), 64)),
+            ("64 environments", in_batches(rollout(rows, environments=64))),
+            ("batches of 64", in_batches(rollout(rows // 8), 64)),
         ]:
             yield Row(f"Writer to fresh estimate, {job}", _written_rate(stream, others, 1), usual, RATE, against)
         pushed = _rate_to_fresh(stream, rows, lambda: stream.push(str(next(loads)), batches))
@@ -214,11 +163,11 @@ def _writers(client: Client) -> Iterator[Row]:
     def rate(count: int) -> float:
         with ThreadPoolExecutor(count) as pool:
             shares = [batches[index::count] for index in range(count)]
-            return _rate_to_fresh(stream, rows, lambda: list(pool.map(lambda share: _write(stream, share), shares)), 2)
+            return _rate_to_fresh(stream, rows, lambda: list(pool.map(lambda share: write(stream, share), shares)), 2)
 
     rows = 400 * BATCH_ROWS
-    batches = _batches(_rollout(rows))
-    with _learned(client) as stream:
+    batches = in_batches(rollout(rows))
+    with learned_stream(client) as stream:
         one = rate(1)
         for count in (10, 200):
             yield Row(f"{count} writers to fresh estimate", rate(count), one, RATE, "one writer")
@@ -229,7 +178,7 @@ def _large_model(client: Client, bare: redis.Redis) -> Iterator[Row]:
 
     def burst_after(rows: int) -> int:
         states = rng.integers(10**6, size=(2, rows))
-        _write(stream, [Transitions(states[0], rng.normal(size=rows), states[1])])
+        write(stream, [Transitions(states[0], rng.normal(size=rows), states[1])])
         tdstream.Learner(client, stream.name).run(burst=True)
         return stream.status().shards[0].last_checkpoint_bytes
 
@@ -238,7 +187,7 @@ def _large_model(client: Client, bare: redis.Redis) -> Iterator[Row]:
             bare.hset("bare", str(number), bytes(2**20))
 
     rng, model = np.random.default_rng(0), {"gamma": 0.5, "features": {"kind": "tabular"}}
-    with _stream(client, states=10**6, models={"lstd": model}) as stream, tempfile.TemporaryDirectory() as folder:
+    with new_stream(client, states=10**6, models={"lstd": model}) as stream, tempfile.TemporaryDirectory() as folder:
         burst_after(2 * 10**6)
         delta = min(burst_after(200), burst_after(200))  # one of them may be a compaction
         size, path = stream.status().shards[0].checkpoint_bytes, Path(folder, "backup.zip")
@@ -258,11 +207,11 @@ def _large_model(client: Client, bare: redis.Redis) -> Iterator[Row]:
 def _shared_cores(client: Client) -> Row:
     """Dense K=128 while a busy process runs on every core."""
 
-    batches, rates = _batches(_rollout(20 * BATCH_ROWS, 128)), []
+    batches, rates = in_batches(rollout(8 * BATCH_ROWS, 128)), []
     with ExitStack() as workers:
         for _ in range(os.cpu_count() or 1):
-            workers.enter_context(_python("while True: pass"))
+            workers.enter_context(python_process("while True: pass"))
         for threads in (None, "1"):
-            with _learned(client, threads, state_size=128) as stream:
+            with learned_stream(client, threads, state_size=128) as stream:
                 rates.append(_written_rate(stream, batches))
     return Row("Learner on busy cores", *rates, RATE, "the same with one BLAS thread", 0.9)

@@ -65,11 +65,10 @@ class Manifest:
         fields = dict(stored)
         if (version := fields.pop("format")) > FORMAT:
             raise FormatError(f"the checkpoint has format {version}, from a later release; upgrade tdstream")
-        models = {
-            key: SavedModel(**saved | {"chain": _chain(saved["chain"])}) for key, saved in fields["models"].items()
-        }
+        saved = {key: SavedModel(**each | {"chain": _chain(each["chain"])}) for key, each in fields["models"].items()}
         fields.update(progress=Progress.from_json(fields["progress"]), sequences=_chain(fields["sequences"]))
-        return Manifest(**fields | {"models": models})
+        fields.update(models=saved)
+        return Manifest(**fields)
 
 
 def latest_manifest(checkpoints: Checkpoints) -> Manifest:

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 from tdstream.core.arrays import pack
 from tdstream.core.transitions import Transitions
-from tdstream.errors import DivergedError, InputError
+from tdstream.errors import DivergedError
 from tdstream.service.decoder import Decoder
 from tdstream.service.manifest import Chain, Manifest, SavedModel, outgrown, restore_model
 from tdstream.service.plan import Plan
+from tdstream.service.refusals import feed
 from tdstream.service.sequences import ACTIVE_SECONDS, Sequences
 from tdstream.service.shares import Share
 from tdstream.store.checkpoints import Checkpoints, Commit
@@ -36,30 +37,16 @@ class LiveModel:
     changed: bool = False
 
     def learn(self, batch: Transitions) -> None:
-        """Rows that the model refuses are skipped and counted, since the stream's other models may want them."""
-        parts = [batch]
-        while parts and not self.model.stopped:
-            self.changed = True
-            part = parts.pop()
-            try:
-                self.model.learn_many(part)
-            except DivergedError as error:
-                log.warning("model %s has stopped: %s", self.name, error)
-            except InputError as error:
-                parts += self._without_refused(part, error)
-
-    def _without_refused(self, part: Transitions, error: InputError) -> list[Transitions]:
-        """What is left to try, last first. The rest is halved so that many bad rows do not cost quadratic time."""
-        reason = str(InputError(error.problem, column=error.column))[:300]
-        if self.saved.skip_reason is None:
-            log.warning("model %s skips rows that it cannot learn, and status counts them: %s", self.name, reason)
-        self.saved.skip_reason = reason
-        if error.row is None and len(part) > 1:
-            return [part[len(part) // 2 :], part[: len(part) // 2]]
-        self.saved.skipped += 1
-        row = error.row or 0
-        middle = (row + 1 + len(part)) // 2
-        return [rest for rest in (part[middle:], part[row + 1 : middle], part[:row]) if len(rest)]
+        if self.model.stopped:
+            return
+        self.changed = True
+        try:
+            for reason in feed(batch, self.model.learn_many):
+                if not self.saved.skipped:
+                    log.warning("model %s skips rows that it cannot learn; status counts them: %s", self.name, reason)
+                self.saved.skipped, self.saved.skip_reason = self.saved.skipped + 1, reason
+        except DivergedError as error:
+            log.warning("model %s has stopped: %s", self.name, error)
 
     def end_traces(self) -> None:
         self.model.end_traces()

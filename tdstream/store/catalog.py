@@ -52,7 +52,13 @@ class Catalog:
 
     def names(self) -> list[str]:
         listed = sorted(name.decode() for name in self.server.call("SMEMBERS", NAMES_KEY))
-        return [name for name in listed if (record := self.get(name)) and record.state == "ready"]
+        return [name for name in listed if self._is_ready(name)]
+
+    def _is_ready(self, name: str) -> bool:
+        try:
+            return (record := self.get(name)) is not None and record.state == "ready"
+        except FormatError:  # one unreadable stream must not hide the others; opening it says what is wrong
+            return True
 
     def get(self, name: str) -> Record | None:
         text = self.server.call("GET", key_of(name, 0, "record")) if name.isascii() else None

@@ -17,7 +17,7 @@ import numpy as np
 import tdstream
 from tdstream import Transitions
 from tdstream.errors import UnavailableError
-from tdstream.service import sequences
+from tdstream.service import intake, sequences
 from tdstream.store.local import LocalServer
 from tests.core.samples import dense
 from tests.service.helpers import STATES, drain, meddled, spec, sums, walk, write
@@ -125,6 +125,7 @@ def main():
     parser.add_argument("--keep-duplicates", action="store_true", help="switch de-duplication off, to see a failure")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
+    intake.COMMIT_SECONDS, intake.WORK_PER_COMMIT = 0, 1  # so that many kills land inside a commit
     if options.keep_duplicates:
         sequences.Sequences.admit = lambda *_: sequences.Admitted(run=1, missing=0)
     acknowledged = FORK.Array("q", WRITERS + options.kills // 3 + 1, lock=False)

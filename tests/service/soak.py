@@ -14,7 +14,7 @@ import tdstream
 from tdstream.service.delivery import Delivery, Gate
 from tdstream.service.wire import frames
 from tdstream.store.local import LocalServer
-from tests.service.helpers import eventually, key, raw, spec, walk
+from tests.service.helpers import LSTD, eventually, key, raw, spec, walk
 
 LEARNER = "import sys, tdstream; tdstream.Learner(tdstream.connect(sys.argv[1]), 'soak').run()"
 
@@ -36,10 +36,12 @@ def come_and_go(client, stream, writers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--writers", type=int, default=100_000)
-    writers = parser.parse_args().writers
+    parser.add_argument("--lanes", type=int, help="the model's limit on open lanes, if not the default")
+    options = parser.parse_args()
+    writers = options.writers
     with tempfile.TemporaryDirectory() as folder, LocalServer(folder) as server:
         client = tdstream.connect(server.url)
-        stream = client.create(spec("soak"))
+        stream = client.create(spec("soak", models={"lstd": LSTD | {"lanes": options.lanes}}))
         with subprocess.Popen([sys.executable, "-c", LEARNER, server.url], stderr=subprocess.DEVNULL) as learner:
             try:
                 stream.estimate(fresh=True, timeout=300)

@@ -76,8 +76,7 @@ def test_a_full_server_still_drains(own_client):
     assert drain(own_client, "walk").lag_entries == 0
     assert stream.estimate().transitions == 2000
     connection.config_set("maxmemory", 0)
-    writer.timeout = 60
-    writer.close()
+    writer.close(timeout=60)
     drain(own_client, "walk")
     assert_learned(stream, batch, batch)
 

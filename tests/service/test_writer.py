@@ -6,7 +6,7 @@ import pytest
 
 from tdstream import Transitions
 from tdstream.errors import DeadlineError, InputError, NotFoundError, ServiceError, UnavailableError
-from tdstream.service import wire
+from tdstream.service import outbox, wire
 from tdstream.service import writer as writer_module
 from tests.service.helpers import (
     assert_learned,
@@ -81,16 +81,16 @@ def test_threads_may_share_a_writer(client, name):
 
 def test_at_its_deadline_a_writer_raises_and_still_holds_its_rows(client, name, monkeypatch):
     monkeypatch.setattr(wire, "FRAME_BYTES", 4000)
-    monkeypatch.setattr(writer_module, "QUEUE_BYTES", 4000)
+    monkeypatch.setattr(outbox, "QUEUE_BYTES", 4000)
+    monkeypatch.setattr(writer_module, "LOOSE_NUMBERS", 1000)
     stream, batch = client.create(spec(name, backlog_mb=0.005)), walk(0, 3000)
     writer = stream.writer(timeout=0.2)
     with pytest.raises(DeadlineError, match=r"backlog .* is full.*still holds"):
         writer.extend(batch)
     assert 0 < writer.unsent == len(batch) - writer.acknowledged
     assert stream.status().backlog_bytes < 3 * stream.status().backlog_limit_bytes
-    writer.timeout = 60
     with learning(client, name):
-        writer.close()
+        writer.close(timeout=60)
     drain(client, name)
     assert_learned(stream, batch)
 
