@@ -6,12 +6,12 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
-import tdstream
 from tdstream.columns import Columns
 from tdstream.core import layout
 from tdstream.core.estimate import Estimate, Policy, load
@@ -42,7 +42,7 @@ _OPTIONS = {
 _EXPLANATIONS = {
     "missing": "missing",
     "extra_forbidden": "unknown key; docs/spec.md lists the keys",
-    "string_pattern_mismatch": "a name is up to 64 letters, digits, '_', '.' and '-', and starts with a letter or digit",
+    "string_pattern_mismatch": "a name is a letter or digit, then up to 63 of those or '_', '.' and '-'",
 }
 
 
@@ -122,6 +122,9 @@ class Spec(_Section):
         states = len(self.states) if isinstance(self.states, list) else self.states
         return Shape(states, self.state_size, self.actions, len(names) if names else None, labels, names)
 
+    def features(self, name: str) -> Features:
+        return self._features(self.models[name])
+
     def _features(self, model: ModelSpec) -> Features:
         shape = self.shape
         implied: dict[str, dict[str, Any]] = {
@@ -157,15 +160,19 @@ class Spec(_Section):
         options = model.options | {"gamma": model.gamma, "shape": self.shape}
         if model.algorithm == "lstdq":
             options |= {"actions": self.actions, "policy": self._target(model)}
-        built: Model = getattr(tdstream, model.algorithm.upper())(features, **options)
+        # Imported here, so that reading a spec never loads Numba.
+        module = import_module(f"tdstream.core.{model.algorithm}")
+        built: Model = getattr(module, model.algorithm.upper())(features, **options)
         return built
 
     def improve(self, name: str, batch: Transitions, start: Policy | None = None) -> Policy:
         """Run an lspi model on samples."""
+        from tdstream.core.lspi import lspi
+
         model = self.models[name]
         options = {key: value for key, value in model.options.items() if key in _OPTIONS["lspi"] - {"samples"}}
         features, actions = self._features(model), self.actions or 0
-        return tdstream.lspi(batch, features, actions, model.gamma, start=start, shape=self.shape, **options)
+        return lspi(batch, features, actions, model.gamma, start=start, shape=self.shape, **options)
 
     def sample_limit(self, name: str) -> int:
         model = self.models[name]

@@ -12,23 +12,26 @@ from numpy.typing import NDArray
 from tdstream.errors import FormatError
 
 Arrays = dict[str, NDArray[Any]]
+_COUNT = "array_count"  # a zip's own directory has no checksum, so damage there could hide arrays
 
 
 def pack(arrays: Arrays) -> bytes:
     buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **arrays)
+    np.savez(buffer, allow_pickle=False, **{_COUNT: np.array(len(arrays))}, **arrays)
     return buffer.getvalue()
 
 
 def unpack(data: bytes) -> Arrays:
     try:
-        with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as archive:
-            # NumPy checks a member's CRC only if it reads to the end, which a damaged header can prevent.
-            if archive.zip is not None and (member := archive.zip.testzip()):
-                raise FormatError(f"the data is damaged: bad checksum in {member}")
-            return dict(archive)
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            # Each member is read whole first: np.load skips the checksum if a damaged header stops it early.
+            members = ((name.removesuffix(".npy"), io.BytesIO(archive.read(name))) for name in archive.namelist())
+            arrays = {name: np.lib.format.read_array(member, allow_pickle=False) for name, member in members}
     except (zipfile.BadZipFile, ValueError, EOFError, OSError, RuntimeError, NotImplementedError) as error:
         raise FormatError(f"the data is damaged, or is not an npz archive: {error}") from None
+    if not np.array_equal(arrays.pop(_COUNT, -1), len(arrays)):
+        raise FormatError("the npz archive has lost some of its arrays, or tdstream did not write it")
+    return arrays
 
 
 def section(arrays: Arrays, name: str) -> Arrays:

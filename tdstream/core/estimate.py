@@ -106,14 +106,17 @@ class Estimate:
         return self.shape.check_states(states, self.features.check)
 
     def _parts(self, count: int) -> list[slice]:
-        step = max(1, _QUERY_NUMBERS // (self.features.active or self.features.count))
-        return [slice(start, start + step) for start in range(0, max(1, count), step)]
+        return [slice(start, start + self._part_rows) for start in range(0, count, self._part_rows)]
+
+    @cached_property
+    def _part_rows(self) -> int:
+        return max(1, _QUERY_NUMBERS // (self.features.active or self.features.count))
 
     def _answer(self, states: Any, query: Callable[[Array, Rows], Array]) -> Array:
         checked = self._checked(states)
-        parts = [checked[part] for part in self._parts(len(checked))]
-        answers = [query(part, self.features.rows(as_table(part))) for part in parts]
-        return answers[0] if len(answers) == 1 else np.concatenate(answers)
+        if len(checked) <= self._part_rows:
+            return query(checked, self.features.rows(as_table(checked)))
+        return np.concatenate([self._answer(checked[part], query) for part in self._parts(len(checked))])
 
     def _values(self, states: Array, rows: Rows) -> Floats:
         values = rows.times(self.weights)
@@ -162,7 +165,8 @@ class Estimate:
         facts = json.loads(arrays["facts"].tobytes())
         if (version := facts.pop("format")) > FORMAT_VERSION:
             raise FormatError(f"the estimate has format {version}, and this release reads {FORMAT_VERSION}: upgrade")
-        shape = Shape(**{key: tuple(v) if isinstance(v, list) else v for key, v in facts.pop("shape").items()})
+        sizes: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in facts.pop("shape").items()}
+        shape = Shape(**sizes)
         spread = section(arrays, "spread")
         fields = facts | {
             "features": from_description(facts["features"]),

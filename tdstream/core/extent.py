@@ -6,11 +6,13 @@ import copy
 
 import numpy as np
 
-from tdstream.core.kernels.jit import kernel
+from tdstream.core.kernels.extent import count_outside, widen
 from tdstream.features import Features
 from tdstream.features.base import Floats
 
-_WIDEST_TRACKED = 64  # wider states are feature vectors, whose range nobody plots
+_WIDEST_TRACKED = 512  # wider states are feature vectors, whose range nobody plots
+_EXACT_ROWS = 65_536  # after these, the range is only sampled: it is for axes, and a full look is slow
+_STRIDE = 61
 
 
 class Extent:
@@ -24,11 +26,14 @@ class Extent:
         low, high = self.limits.copy()
         return (low, high) if len(low) and (low <= high).all() else None
 
-    def observe(self, states: Floats) -> int:
-        """Returns how many of the states are clipped."""
+    def observe(self, states: Floats, clock: int) -> int:
+        """Returns how many of the states are clipped. `clock` counts the rows before them."""
         if self.limits.size:
-            _widen(states, self.limits)
-        return _count_outside(states, *self._box) if self._box else 0
+            if clock < _EXACT_ROWS:
+                widen(states[: _EXACT_ROWS - clock], 0, 1, self.limits)
+            stride = _STRIDE * (1 + states.shape[1] // 8)
+            widen(states, -clock % stride, stride, self.limits)
+        return count_outside(states, *self._box) if self._box else 0
 
     def copy(self) -> Extent:
         twin = copy.copy(self)
@@ -38,30 +43,3 @@ class Extent:
     def merge(self, other: Extent) -> None:
         np.minimum(self.limits[0], other.limits[0], out=self.limits[0])
         np.maximum(self.limits[1], other.limits[1], out=self.limits[1])
-
-
-@kernel
-def _widen(states: Floats, limits: Floats) -> None:
-    # Many rows at a time, as one long vector, so that narrow states vectorise too.
-    width, numbers = states.shape[1], states.reshape(-1)
-    span = width * (256 // width)
-    low, high = np.full(span, np.inf), np.full(span, -np.inf)
-    for start in range(0, len(numbers), span):
-        part = numbers[start : start + span]
-        for place in range(len(part)):
-            low[place] = part[place] if part[place] < low[place] else low[place]
-            high[place] = part[place] if part[place] > high[place] else high[place]
-    for place in range(span):
-        limits[0, place % width] = min(limits[0, place % width], low[place])
-        limits[1, place % width] = max(limits[1, place % width], high[place])
-
-
-@kernel
-def _count_outside(states: Floats, low: Floats, high: Floats) -> int:
-    count = 0
-    for row in range(len(states)):
-        outside = False
-        for place in range(len(low)):
-            outside |= (states[row, place] < low[place]) | (states[row, place] > high[place])
-        count += outside
-    return count

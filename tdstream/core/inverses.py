@@ -52,7 +52,7 @@ class DenseInverse(Inverse):
         Each null direction leaves a tiny pivot, which bounds how many probes it takes to span them all.
         """
         size = len(self._matrix)
-        suspects = np.count_nonzero(np.abs(self._factors.diagonal()) < 1e5 * self._shift)
+        suspects = int(np.count_nonzero(np.abs(self._factors.diagonal()) < 1e5 * self._shift))
         if not suspects:
             return 0
         probes = np.random.default_rng(0).uniform(-1, 1, (min(size, suspects + 2), size)).T

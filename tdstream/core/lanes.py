@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
-from numba import int64
-from numba.typed import Dict
 
 from tdstream.core.arrays import Arrays
-from tdstream.core.kernels.jit import Buffers, kernel, new_buffers
-from tdstream.core.kernels.steps import LANE, Rules, Steps, advance, claim_slots, close_slot, release_slots
+from tdstream.core.kernels.jit import Buffers, new_buffers
+from tdstream.core.kernels.slots import close_slots, count_open, extend_traces, gather_traces, new_index, reopen
+from tdstream.core.kernels.steps import LANE, Rules, Steps, advance, claim_slots, release_slots
 from tdstream.core.piece import Piece
 from tdstream.core.transitions import Array
 
@@ -26,11 +24,11 @@ class Lanes:
         self.traces: Buffers = new_buffers()
         self._limit = limit
         self._lanes = np.zeros(0, LANE)
-        self._slot_of = _new_index()
+        self._slot_of = new_index()
         self._cursor = 0
 
     def __len__(self) -> int:
-        return int(_count(self._slot_of))
+        return int(count_open(self._slot_of))
 
     @property
     def slots(self) -> int:
@@ -52,21 +50,35 @@ class Lanes:
     def close_idlest(self, count: int) -> int:
         slots = np.flatnonzero(self._lanes["open"])
         idlest = slots[np.argsort(self._lanes["used"][slots])[:count]].astype(np.uint32)
-        _close(self._lanes, self._slot_of, self.traces, idlest)
+        close_slots(self._lanes, self._slot_of, self.traces, idlest)
         return len(idlest)
 
     def _reserve(self, needed: int) -> None:
         # Spare slots keep the search for a free one short.
         if needed + needed // 8 >= self.slots:
-            grown = np.zeros(needed + needed // 4 + 8, LANE)
-            grown[: self.slots] = self._lanes
-            self._lanes = grown
-            _extend(self.traces, self.slots)
+            self._grow(needed + needed // 4 + 8)
+
+    def _grow(self, slots: int) -> None:
+        grown = np.zeros(slots, LANE)
+        grown[: self.slots] = self._lanes
+        self._lanes = grown
+        extend_traces(self.traces, slots)
+
+    def copy(self) -> Lanes:
+        twin = Lanes(self._limit)
+        twin._grow(self.slots)
+        twin.restore(self._arrays(self._lanes["open"]))
+        twin._lanes[:] = self._lanes
+        return twin
 
     def checkpoint(self, full: bool) -> Arrays:
-        slots = np.flatnonzero(self._lanes["open" if full else "changed"]).astype(np.uint32)
+        arrays = self._arrays(self._lanes["open" if full else "changed"])
         self._lanes["changed"] = False
-        lengths, traces = _gather(self.traces, slots)
+        return arrays
+
+    def _arrays(self, wanted: Array) -> Arrays:
+        slots = np.flatnonzero(wanted).astype(np.uint32)
+        lengths, traces = gather_traces(self.traces, slots)
         fields = {name: self._lanes[name][slots] for name in _STORED_FIELDS}
         return {"slots": slots, "lengths": lengths, "traces": traces, **fields}
 
@@ -74,58 +86,8 @@ class Lanes:
         slots = arrays["slots"].astype(np.uint32)
         if len(slots) and slots.max() >= self.slots:
             self._reserve(int(slots.max()) + 1)
-        _close(self._lanes, self._slot_of, self.traces, slots)
+        close_slots(self._lanes, self._slot_of, self.traces, slots)
         for name in _STORED_FIELDS:
             self._lanes[name][slots] = arrays[name]
         self._lanes["changed"] = False
-        _reopen(self._lanes, self._slot_of, self.traces, slots, np.array(arrays["lengths"]), np.array(arrays["traces"]))
-
-
-# Numba's containers are only touched from kernels: from Python, each method would be compiled anew in every process.
-
-
-@kernel
-def _new_index() -> Any:
-    return Dict.empty(int64, int64)
-
-
-@kernel
-def _count(slot_of: Any) -> int:
-    return len(slot_of)
-
-
-@kernel
-def _extend(traces: Buffers, length: int) -> None:
-    nothing = np.empty(0)
-    while len(traces) < length:
-        traces.append(nothing)
-
-
-@kernel
-def _close(lanes: Array, slot_of: Any, traces: Buffers, slots: Array) -> None:
-    for slot in slots:
-        close_slot(lanes, slot_of, traces, slot)
-
-
-@kernel
-def _gather(traces: Buffers, slots: Array) -> tuple[Array, Array]:
-    lengths, total = np.empty(len(slots), np.int64), 0
-    for index, slot in enumerate(slots):
-        lengths[index] = len(traces[slot])
-        total += lengths[index]
-    joined, at = np.empty(total), 0
-    for slot in slots:
-        for number in traces[slot]:
-            joined[at] = number
-            at += 1
-    return lengths, joined
-
-
-@kernel
-def _reopen(lanes: Array, slot_of: Any, traces: Buffers, slots: Array, lengths: Array, joined: Array) -> None:
-    at = 0
-    for index, slot in enumerate(slots):
-        traces[slot] = joined[at : at + lengths[index]].copy()
-        at += lengths[index]
-        if lanes[slot].open:
-            slot_of[lanes[slot].label] = slot
+        reopen(self._lanes, self._slot_of, self.traces, slots, np.array(arrays["lengths"]), np.array(arrays["traces"]))

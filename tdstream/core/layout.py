@@ -47,9 +47,14 @@ def check_td_memory(features: Features, shape: Shape) -> None:
     _require(8 * features.count * (4 * (shape.signals or 1) + 2) * _COPIES, f"TD on {features.count:,} features")
 
 
+def keeps_whole_traces(features: Features, settings: Settings) -> bool:
+    """Otherwise a trace is a list of the features that it holds."""
+    return features.active is None or (settings.lam > 0 and features.count <= DENSE_UP_TO)
+
+
 def lane_limit(features: Features, settings: Settings) -> int:
     """How many lanes may be open at once. By default their dense traces must fit a budget."""
-    dense_trace = settings.lam > 0 and (features.active is None or features.count <= DENSE_UP_TO)
+    dense_trace = keeps_whole_traces(features, settings)
     affordable = int(_TRACE_BYTES // (8 * features.count)) if dense_trace else USUAL_LANES
     return settings.lanes or max(1024, min(USUAL_LANES, affordable))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tdstream.core.actions import ActionValues
 from tdstream.core.estimate import Policy
-from tdstream.core.kernels.jit import kernel
+from tdstream.core.kernels.scan_pairs import UNDECIDED, better_actions
 from tdstream.core.kernels.steps import Steps
 from tdstream.core.layout import check_sample_memory
 from tdstream.core.lstdq import ActionModel, Samples
@@ -19,9 +19,6 @@ from tdstream.core.transitions import Array, Transitions
 from tdstream.errors import InputError, SpecError
 from tdstream.features import Features
 from tdstream.features.base import Floats
-
-_UNDECIDED = -1
-_TIE = 1e-9  # a smaller gain, beside the values, is rounding, and would flip ties for ever
 
 
 def lspi(
@@ -65,7 +62,7 @@ class _Iteration(ActionModel):
 
     def _learn_piece(self, piece: Piece, steps: Steps) -> None:
         self._samples.append(self._add_taken(piece, steps))
-        self._choices.append(np.full(len(piece), _UNDECIDED))
+        self._choices.append(np.full(len(piece), UNDECIDED))
 
     def estimate(self, start: Policy | None = None) -> Policy:
         visited = self._visited(self._statistics.mass.sum(axis=0))
@@ -89,10 +86,15 @@ class _Iteration(ActionModel):
     def _random_policy_weights(self) -> Floats:
         """The random policy reaches an ending if any policy does, so its values exist even with no discount."""
         undecided = self._statistics.copy()
+        dense, size = undecided.layout.dense, self.features.count
         for samples in self._samples:
             live = np.flatnonzero(samples.pull)
-            for action in range(self.actions):
+            for action in range(1 if dense else self.actions):
                 self._add_following(samples, live, np.full(len(live), action), 1 / self.actions)
+        if dense:  # every action's block of columns gains the same
+            table = self._statistics.table
+            gained = table[:, :size] - undecided.table[:, :size]
+            table[:, size : self.actions * size] += np.tile(gained, (1, self.actions - 1, 1))
         weights, self._statistics = self._weights(), undecided
         return weights
 
@@ -100,9 +102,9 @@ class _Iteration(ActionModel):
         """Make every next action greedy. Returns whether any changed."""
         moved = False
         for samples, choices in zip(self._samples, self._choices, strict=True):
-            rows, better = _better_actions(values.of(samples.next_rows, -np.inf)[:, :, 0], choices, samples.pull)
+            rows, better = better_actions(values.of(samples.next_rows, -np.inf)[:, :, 0], choices, samples.pull)
             if len(rows):
-                undone = rows[choices[rows] != _UNDECIDED]
+                undone = rows[choices[rows] != UNDECIDED]
                 signs = np.repeat([-1.0, 1.0], [len(undone), len(rows)])
                 self._add_following(samples, np.r_[undone, rows], np.r_[choices[undone], better], signs)
                 choices[rows], moved = better, True
@@ -113,17 +115,3 @@ class _Iteration(ActionModel):
         for choices in self._choices:
             digest.update(choices.astype(np.min_scalar_type(-self.actions)).data)
         return digest.digest()
-
-
-@kernel
-def _better_actions(q: Floats, choices: Array, pull: Floats) -> tuple[Array, Array]:
-    """The rows that bootstrap and whose best action beats their present one, and those actions."""
-    rows, actions, found = np.empty(len(q), np.int64), np.empty(len(q), np.int64), 0
-    for row in range(len(q)):
-        best, top = 0, q[row, 0]
-        for action in range(1, q.shape[1]):
-            best, top = (action if q[row, action] > top else best), max(top, q[row, action])
-        gains = choices[row] == _UNDECIDED or top - q[row, choices[row]] > _TIE * abs(top)
-        rows[found], actions[found] = row, best
-        found += gains & (pull[row] != 0)
-    return rows[:found], actions[:found]

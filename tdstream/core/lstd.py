@@ -53,7 +53,9 @@ class LSTD(SumModel):
         # Off-policy returns belong to the behaviour policy, so they say nothing of the target's values.
         if self._returns is None or self._progress["off_policy"][0]:
             return None
-        return self._returns.score(estimate or self.estimate())
+        tally = self._progress[0]
+        traces = max(1, tally["episodes"] + tally["cuts"] + tally["evicted"])
+        return self._returns.score(estimate or self.estimate(), tally["terminations"] / traces)
 
     def copy(self) -> Self:
         twin = super().copy()
@@ -95,7 +97,7 @@ class LSTD(SumModel):
             phi, tails = piece.rows.values, piece.tails.values
             scan_dense(table, self._blocks, traces, phi, tails, rewards, links, steps, self.settings.lam > 0)
         else:
-            entries = self._statistics.entries.table
+            entries = self._statistics.entries_with_room(piece.rows.indices)
             scan_sparse(table, entries, self._places, traces, piece.rows, piece.tails, rewards, links, steps)
         if self._returns:
             clock = int(self._progress["transitions"][0]) - len(piece)

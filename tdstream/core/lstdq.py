@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tdstream.core.estimate import Policy
+from tdstream.core.kernels.blas import new_call
 from tdstream.core.kernels.scan_pairs import add_dense_pairs, add_rewards, add_sparse_pairs
 from tdstream.core.kernels.steps import Steps
 from tdstream.core.piece import Piece
@@ -41,10 +42,13 @@ class ActionModel(SumModel):
     def _allocate(self) -> None:
         self._allocate_sums(self.actions)
 
-    def _check(self, batch: Transitions, shape: Shape | None = None) -> Transitions:
-        checked = super()._check(batch, shape)
+    def _check(self, batch: Transitions, shape: Shape | None = None, trusting: bool = False) -> Transitions:
+        checked = super()._check(batch, shape, trusting)
         checked.ratio = None  # the action is given, so how it was chosen does not matter
         return checked
+
+    def _worth_trusting(self, batch: Transitions) -> bool:
+        return False  # the user's policy must never see a bad state
 
     def _add_taken(self, piece: Piece, steps: Steps) -> Samples:
         action = np.array(piece.batch.action, np.int64)
@@ -65,9 +69,14 @@ class ActionModel(SumModel):
             block = (samples.group[rows].astype(np.int64) * self.actions + samples.action[rows]) * self.actions + others
             together = np.argsort(block.astype(np.min_scalar_type(block.max(initial=0))), kind="stable")
             pairs = rows[together], samples.group, samples.action, others[together], weights[together]
-            add_dense_pairs(statistics.table, left.values, right.values, *pairs)
+            add_dense_pairs(statistics.table, left.values, right.values, *pairs, new_call())
         else:
-            store = statistics.table, statistics.entries.table, statistics.layout.dense, self.features.count
+            store = (
+                statistics.table,
+                statistics.entries_with_room(left.indices),
+                statistics.layout.dense,
+                self.features.count,
+            )
             rows, others = np.ascontiguousarray(rows), np.ascontiguousarray(others)
             add_sparse_pairs(*store, left, right, rows, samples.group, samples.action, others, weights)
 

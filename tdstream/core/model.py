@@ -24,11 +24,13 @@ from tdstream.core.returns import HeldOut
 from tdstream.core.settings import MOST_SIGNALS, Settings
 from tdstream.core.shape import Shape
 from tdstream.core.transitions import Array, Transitions
-from tdstream.errors import FormatError, InputError, SpecError
-from tdstream.features import Features
+from tdstream.errors import FormatError, InputError, SpecError, TdstreamError
+from tdstream.features import Features, Identity
+from tdstream.features.base import LARGEST, check_range
 
 CHECKPOINT_VERSION = 1
 _BUFFERED_ROWS = 1024
+_TRUSTED_BYTES = 1 << 20
 _COUNTS = ("transitions", "episodes", "cuts", "evicted", "clipped")
 
 
@@ -73,6 +75,8 @@ class Model(ABC):
     def learn_many(self, batch: Transitions) -> None:
         """Learn all the rows; or, if any is bad, none."""
         self._learn_buffered()
+        if self._worth_trusting(batch) and self._learn_trusting(batch):
+            return
         shape = self.shape if self._signals_known else self._shape_for(batch)
         checked = self._check(batch, shape)
         if not len(checked):
@@ -164,13 +168,41 @@ class Model(ABC):
         return {"algorithm": self.algorithm, "features": self.features.count, "signals": self.shape.signals, **settings}
 
     def _shape_for(self, batch: Transitions) -> Shape:
-        rewards = getattr(batch, "reward", np.empty(0))
+        rewards: Array = getattr(batch, "reward", np.empty(0))
         if rewards.ndim == 2 and not 0 < rewards.shape[1] <= MOST_SIGNALS:
             raise InputError(f"expected 1 to {MOST_SIGNALS} signals, got {rewards.shape[1]}", column="reward")
         return dataclasses.replace(self.shape, signals=rewards.shape[1] if rewards.ndim == 2 else None)
 
-    def _check(self, batch: Transitions, shape: Shape | None = None) -> Transitions:
-        return (shape or self.shape).check(batch, self.features.check)
+    def _check(self, batch: Transitions, shape: Shape | None = None, trusting: bool = False) -> Transitions:
+        return (shape or self.shape).check(batch, self.features.check, trusting=trusting)
+
+    def _worth_trusting(self, batch: Transitions) -> bool:
+        """Wide ready-made features take as long to check as to learn, and far longer than this model takes to copy."""
+        if not (isinstance(self.features, Identity) and isinstance(batch, Transitions) and batch.ratio is None):
+            return False
+        if self.features.count < 8 or batch.state.nbytes < _TRUSTED_BYTES:
+            return False
+        own_bytes = sum(array.nbytes for array in self._arrays().values()) + 8 * len(self._lanes) * self.features.count
+        return batch.state.nbytes > 4 * own_bytes
+
+    def _learn_trusting(self, batch: Transitions) -> bool:
+        """Learn first, and let the sums of squares show whether the states were sound. If in doubt, go back."""
+        before = self.copy()
+        before._lanes, before._changes, before._buffer = self._lanes.copy(), self._changes, self._buffer
+        try:
+            if not self._signals_known:
+                self._set_shape(self._shape_for(batch))
+            self._signals_known = True
+            for piece in self._pieces(self._check(batch, trusting=True)):
+                check_range(piece.tail_states, "next_state", -LARGEST, LARGEST)
+                with np.errstate(all="ignore"):
+                    self._learn_pieces([piece])
+            if self._largest_square() <= LARGEST**2:
+                return True
+        except TdstreamError:
+            pass  # the careful way will meet it again, and name it
+        self.__dict__ = before.__dict__
+        return False
 
     def _can_wait(self, ratio: float | None) -> bool:
         """Whether a row that passes the buffer's check is sure to be learned."""
@@ -200,7 +232,7 @@ class Model(ABC):
     def _learn_pieces(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
             self._before_piece()
-            self._progress["clipped"] += self._extent.observe(piece.states)
+            self._progress["clipped"] += self._extent.observe(piece.states, int(self._progress["transitions"][0]))
             with self._lanes.stepping(piece, self._progress, self._rules) as steps:
                 self._learn_piece(piece, steps)
 
@@ -238,6 +270,10 @@ class Model(ABC):
     @property
     @abstractmethod
     def _piece_rows(self) -> int: ...
+
+    @abstractmethod
+    def _largest_square(self) -> float:
+        """At least the square of any feature that was learned; NaN if one was."""
 
     @abstractmethod
     def _allocate(self) -> None:

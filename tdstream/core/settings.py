@@ -11,7 +11,7 @@ from tdstream.features.arguments import number, positive, whole
 UPDATES = ("step", "episode", "true_online")
 MOST_ACTIONS = 4096
 MOST_SIGNALS = 4096
-USUAL_LANES = 65_536
+USUAL_LANES = 32_768
 
 
 @dataclass(frozen=True)

@@ -37,13 +37,17 @@ class Shape:
     def label_numbers(self) -> dict[str, int]:
         return {label: number for number, label in enumerate(self.labels or ())}
 
-    def check(self, batch: Transitions, also: StateCheck | None = None) -> Transitions:
-        """The batch in normal form, or an InputError that names a bad row and its column. `also` is for states."""
+    def check(self, batch: Transitions, also: StateCheck | None = None, *, trusting: bool = False) -> Transitions:
+        """The batch in normal form, or an InputError that names a bad row and its column.
+
+        `also` checks states further. With `trusting`, vectors of floats are not looked into.
+        """
         if not isinstance(batch, Transitions):
             raise InputError(f"expected Transitions(state=..., reward=..., ...), got {type(batch).__name__}")
         checked = batch[:]
-        checked.state = self._states(batch.state, "state", also)
-        checked.next_state = self._next_states(batch, also)
+        if not (trusting and self._holds_floats(batch.state) and self._holds_floats(batch.next_state)):
+            checked.state = self._states(batch.state, "state", also)
+            checked.next_state = self._next_states(batch, also)
         checked.reward = self._rewards(batch.reward)
         if self.actions is not None:
             if batch.action is None:
@@ -63,6 +67,9 @@ class Shape:
         if self.width > 1 and array.shape == (self.width,):
             array = array[None]
         return self._states(array, "state", also)
+
+    def _holds_floats(self, states: Array) -> bool:
+        return states.dtype.kind == "f" and states.shape[1:] == (self.state_size,)
 
     def _states(self, states: Array, column: str, also: StateCheck | None) -> Array:
         checked = self._normal_states(states, column)
@@ -117,7 +124,9 @@ def check_numbers(values: Array, column: str, low: float, high: float) -> Array:
         values = values.astype(np.uint8)
     elif values.dtype.kind not in "iuf":
         for place, value in np.ndenumerate(values):
-            if not isinstance(value, int | float | np.integer | np.floating) or abs(value) > 1e300:
+            if not isinstance(value, float | np.integer | np.floating) and not (
+                isinstance(value, int) and abs(value) < 1e300
+            ):
                 raise InputError(f"expected a number, got {values.item(place)!r:.60}", row=place[0], column=column)
         values = values.astype(np.float64)
     check_range(values, column, low, high)

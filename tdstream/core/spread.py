@@ -32,7 +32,7 @@ class Spread:
         mass = mass_by_group.sum(axis=0)
         concentration = np.square(mass_by_group / np.where(mass > 0, mass, 1)).sum(axis=0)
         support = np.divide(1, concentration, out=np.ones(len(mass)), where=mass > 0)
-        in_use = mass_by_group.any(axis=1).astype(np.float64)
+        in_use = np.asarray(mass_by_group.any(axis=1), np.float64)
         return Spread(shifts, in_use, mass, support, _quantiles(USUAL_LEVEL, len(in_use)))
 
     @staticmethod

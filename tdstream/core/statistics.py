@@ -10,7 +10,9 @@ import numpy as np
 from scipy import sparse
 
 from tdstream.core.kernels.entries import Entries
+from tdstream.core.kernels.jit import Buffers, aligned_zeros
 from tdstream.core.layout import Layout
+from tdstream.core.transitions import Array
 from tdstream.features.base import Floats
 
 
@@ -23,7 +25,7 @@ class Statistics:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._b_starts = layout.unknowns if layout.dense else 0
-        self.table = np.zeros((layout.groups, self._b_starts + layout.signals + 1, layout.unknowns))
+        self.table = aligned_zeros(layout.groups, self._b_starts + layout.signals + 1, layout.unknowns)
         self.entries = Entries()
 
     @property
@@ -52,6 +54,12 @@ class Statistics:
             return np.asarray(product.reshape(len(vectors), size, -1).transpose(0, 2, 1))
 
         return sparse.csr_array((values, (rows, columns)), (size, size)), multiply
+
+    def entries_with_room(self, indices: Array) -> Buffers:
+        """The hash table, grown for what such rows add at the least."""
+        if not self.layout.dense:
+            self.entries.reserve(2 * indices.size)
+        return self.entries.table
 
     def copy(self) -> Statistics:
         twin = copy.copy(self)

@@ -21,6 +21,7 @@ from tdstream.features.base import Floats
 
 _HALF_LIVES_BEFORE_RESCALING = 256
 _HALF_LIVES_A_PIECE = 128  # with the above, weights stay below 2^384
+_PIECE_NUMBERS, _LONGEST_PIECE = 1 << 22, 32_768
 _FORGOTTEN = 2.0**-40
 _FEWEST_GROUPS = 8
 _SUMMED = ("transitions", "episodes", "terminations", "cuts", "evicted", "clipped", "off_policy")
@@ -85,6 +86,9 @@ class SumModel(Model):
     def _arrays(self) -> dict[str, Array]:
         return super()._arrays() | {"sums": self._statistics.table}
 
+    def _largest_square(self) -> float:
+        return float(self._statistics.mass.max())
+
     def _allocate_sums(self, blocks: int) -> None:
         self._statistics = Statistics(Layout.of(self.features, self.shape, self.settings, blocks))
 
@@ -96,7 +100,7 @@ class SumModel(Model):
     @property
     def _piece_rows(self) -> int:
         width = max(self.features.active or self.features.count, self.features.state_size)
-        rows = 16_384 if width <= 16 else 8192 if width <= 2048 else 1024
+        rows = min(max(_PIECE_NUMBERS // width, 1024), _LONGEST_PIECE)
         return int(min(rows, _HALF_LIVES_A_PIECE * (self.settings.half_life or np.inf)))
 
     @property

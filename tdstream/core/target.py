@@ -20,7 +20,7 @@ _SUM_TOLERANCE = 1e-6
 
 
 class TargetPolicy:
-    """A table or a function that gives each state an action or a row of probabilities, or a `Policy` to be greedy on."""
+    """A table or function that gives each state an action or a row of probabilities, or a `Policy` to follow."""
 
     def __init__(self, policy: Any, shape: Shape) -> None:
         self._actions = shape.actions or 0

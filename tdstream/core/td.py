@@ -11,24 +11,26 @@ from numpy.typing import ArrayLike
 
 from tdstream.core.arrays import Arrays
 from tdstream.core.estimate import Estimate
+from tdstream.core.kernels.jit import aligned_zeros
 from tdstream.core.kernels.scan_td import Variant, Weights, scan_td
 from tdstream.core.kernels.steps import Rules, Steps
 from tdstream.core.kernels.td_steps import TALLY, StepRule
 from tdstream.core.kernels.td_trace import Workspace
-from tdstream.core.layout import check_td_memory
+from tdstream.core.layout import check_td_memory, keeps_whole_traces
 from tdstream.core.model import Model
 from tdstream.core.piece import Piece
 from tdstream.core.settings import Settings
 from tdstream.core.shape import Shape
 from tdstream.core.transitions import Array, Transitions
 from tdstream.errors import DivergedError, InputError, SpecError
-from tdstream.features import Features
+from tdstream.features import Features, Identity
 from tdstream.features.arguments import numbers
 from tdstream.features.base import Floats
 
 # As multiples of the largest value that the rewards could add up to.
 _RUNAWAY, _SOUND = 1000.0, 2.0
 _PIECE_NUMBERS = 1 << 18
+_LONGEST_PIECE = 32_768
 
 
 class TD(Model):
@@ -78,6 +80,7 @@ class TD(Model):
         twin = super().copy()
         for name in self._own_arrays():
             setattr(twin, f"_{name}", getattr(self, f"_{name}").copy())
+        twin._peaks = self._peaks.copy()
         vars(twin).pop("_work", None)
         return twin
 
@@ -86,20 +89,22 @@ class TD(Model):
         cure = (
             f"use a step below {self.settings.step:g}, leave it out" if self.settings.step else "rescale the features"
         )
-        return f"TD diverged at transition {self._stopped_at[0]:,}: its values outgrew any sum of the rewards; {cure}, or use LSTD"
+        cause = "its values outgrew any sum of the rewards"
+        return f"TD diverged at transition {self._stopped_at[0]:,}: {cause}; {cure}, or use LSTD"
 
     def _allocate(self) -> None:
         check_td_memory(self.features, self.shape)
         size, signals = self.features.count, self.shape.signals or 1
         if self._initial.shape not in ((1,), (size,)):
             raise SpecError(f"initial: expected one weight, or {size}; got shape {self._initial.shape}")
-        self._weights, self._helper = np.zeros((signals, size)) + self._initial, np.zeros((signals, size))
+        self._weights, self._helper = aligned_zeros(signals, size), aligned_zeros(signals, size)
+        self._weights += self._initial
         self._seen = np.zeros(size, np.bool_)
         self._tally = np.zeros(1, TALLY)
         self._reward_peaks = np.zeros(signals)
         self._timed, self._stopped_at = np.zeros(1, np.bool_), np.zeros(1, np.int64)
         self._slack = float(np.square(self._weights[0]).sum())
-        self._sound = True
+        self._sound, self._peaks = True, np.zeros(signals + 1)
         self._good: tuple[Floats, Array, int] | None = None
         vars(self).pop("_work", None)
 
@@ -116,7 +121,9 @@ class TD(Model):
     @cached_property
     def _work(self) -> Workspace:
         episodic = self.settings.update == "episode"
-        return Workspace.of(self._seen, len(self._weights), self.features.active is not None, episodic)
+        return Workspace.of(
+            self._seen, len(self._weights), not keeps_whole_traces(self.features, self.settings), episodic
+        )
 
     @property
     def _rules(self) -> Rules:
@@ -125,12 +132,14 @@ class TD(Model):
     @property
     def _piece_rows(self) -> int:
         width = max(self.features.active or self.features.count, self.features.state_size)
-        return int(np.clip(_PIECE_NUMBERS // width, 64, 16_384))
+        # Computed features should still be in cache when they are learned; ready-made ones are read once.
+        numbers = _PIECE_NUMBERS * (16 if isinstance(self.features, Identity) else 1)
+        return min(max(numbers // width, 64), _LONGEST_PIECE)
 
-    def _check(self, batch: Transitions, shape: Shape | None = None) -> Transitions:
+    def _check(self, batch: Transitions, shape: Shape | None = None, trusting: bool = False) -> Transitions:
         if self._stopped_at[0]:
             raise DivergedError(self._reason)
-        checked = super()._check(batch, shape)
+        checked = super()._check(batch, shape, trusting)
         if self.settings.update != "step" and checked.ratio is not None:
             for row in np.flatnonzero(checked.ratio != 1):
                 raise InputError('TD learns from ratios only with update="step"', row=int(row), column="ratio")
@@ -143,6 +152,9 @@ class TD(Model):
     def _settle(self) -> None:
         with suppress(DivergedError):
             super()._settle()
+
+    def _largest_square(self) -> float:
+        return float(self._peaks[-1])  # NaN features count as a runaway, so they never get this far
 
     def _keep_as_good(self) -> None:
         self._good = self._weights.copy(), self._seen.copy(), int(self._progress["transitions"][0])
@@ -157,33 +169,40 @@ class TD(Model):
         settings, features = self.settings, self.features
         if piece.rows.dense:
             self._tally["seen"] = features.count
-            if len(unseen := np.flatnonzero(~self._seen)):
+            if not self._seen.all():
+                unseen = np.flatnonzero(~self._seen)
                 self._seen[unseen] = piece.rows.values[:, unseen].any(axis=0)
         episodic, bounds = settings.update == "episode", self._value_bounds(piece)
         variant = Variant(episodic, settings.update == "true_online", settings.lam, self._first_corrected(piece))
         steps_set = settings.step or 0.0, settings.step_decay or 0.0
-        rule = StepRule(*steps_set, settings.gamma, features.active or 1, episodic, piece.rows.dense)
-        weights = Weights(self._weights, self._helper, np.square(_RUNAWAY * bounds), _RUNAWAY**2 * self._slack)
-        self._work.peaks[:] = 0
+        rule = StepRule(*steps_set, settings.gamma, settings.lam, features.active or 0, *variant[:2])
+        weights = Weights(
+            self._weights, self._helper, np.square(_RUNAWAY * bounds), _RUNAWAY**2 * self._slack, self._peaks
+        )
+        self._peaks[:-1] = 0
         data = piece.rows, piece.tails, piece.rewards, piece.links, steps
         runaway = scan_td(weights, self._work, self._lanes.traces, self._tally, variant, rule, *data)
         if runaway >= 0:
             self._stop(len(piece) - runaway - 1)
-        self._sound = bool((self._work.peaks <= _SOUND * (bounds + np.sqrt(self._slack))).all())
+        self._sound = bool((self._peaks[:-1] <= _SOUND * (bounds + np.sqrt(self._slack))).all())
 
     def _value_bounds(self, piece: Piece) -> Floats:
         """The largest value that each signal's rewards could add up to."""
-        np.maximum(self._reward_peaks, np.abs(piece.rewards).max(axis=0), out=self._reward_peaks)
+        np.maximum(
+            self._reward_peaks,
+            np.maximum(piece.rewards.max(axis=0), -piece.rewards.min(axis=0)),
+            out=self._reward_peaks,
+        )
         self._timed |= bool(len(piece.durations) and piece.durations.min() < 1)
         endless = self.settings.gamma == 1 or self._timed[0]
         horizon = 1 / (1 - self.settings.gamma) if self.settings.gamma < 1 else 1
         return np.asarray(self._reward_peaks * max(horizon, self._progress["transitions"][0] * endless))
 
     def _first_corrected(self, piece: Piece) -> int:
-        off_policy = np.flatnonzero(piece.ratios != 1)
-        if self._progress["off_policy"][0] > len(off_policy):
-            return 0
-        return int(off_policy[0]) if len(off_policy) else len(piece)
+        if not (so_far := self._progress["off_policy"][0]):
+            return len(piece)
+        here = np.flatnonzero(piece.ratios != 1)
+        return 0 if so_far > len(here) else int(here[0])
 
     def _stop(self, rows_left: int) -> None:
         assert self._good is not None

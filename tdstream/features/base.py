@@ -14,7 +14,9 @@ Floats = NDArray[np.float64]
 
 LARGEST = 1e50  # sums of products of such numbers cannot overflow, however long a model runs
 MOST_FEATURES = 2**28  # a group, a row and a column of A then fit one 64-bit key
-_CHECK_BLOCK = 1 << 15  # numbers at a time, so that the second look finds them in cache
+_CHECK_BLOCK = 1 << 16  # numbers at a time, so that the second look finds them in cache
+
+_FEW = 16  # so few numbers are quicker to check one by one
 
 NO_INDICES = np.empty((0, 0), np.int32)
 NO_VALUES = np.empty((0, 0))
@@ -23,12 +25,12 @@ NO_VALUES = np.empty((0, 0))
 class Rows(NamedTuple):
     """φ for n states. Dense rows have no `indices`; rows whose active features all equal 1 have no `values`."""
 
-    indices: NDArray[np.int32]
-    values: Floats
+    indices: NDArray[Any]
+    values: NDArray[Any]
 
     @property
     def dense(self) -> bool:
-        return self.indices.shape[1] == 0
+        return not self.indices.shape[1]
 
     def take(self, rows: NDArray[Any]) -> Rows:
         indices, values = (part.take(rows, axis=0) if part.shape[1] else part for part in self)
@@ -38,15 +40,15 @@ class Rows(NamedTuple):
         """Φ @ weights, for weights of shape (K, C)."""
         if self.dense:
             return np.asarray(self.values @ weights)
-        product = np.zeros((len(self.indices), weights.shape[1]))
         # Blocks bound the gathered copy, which is `active` times the size of the product.
         block = max(1, _CHECK_BLOCK * 8 // (self.indices.shape[1] * weights.shape[1]))
-        for start in range(0, len(product), block):
-            rows = slice(start, start + block)
-            picked = weights.take(self.indices[rows], axis=0)
-            weighted = self.values.shape[1] > 0
-            product[rows] = np.einsum("nm,nmc->nc", self.values[rows], picked) if weighted else picked.sum(axis=1)
-        return product
+        if len(self.indices) > block:
+            parts = (Rows(*(part[at : at + block] for part in self)) for at in range(0, len(self.indices), block))
+            return np.concatenate([part.times(weights) for part in parts])
+        picked = weights.take(self.indices, axis=0)
+        if self.values.shape[1]:
+            return np.asarray(np.einsum("nm,nmc->nc", self.values, picked))
+        return picked[:, 0] if picked.shape[1] == 1 else np.asarray(np.einsum("nmc->nc", picked))
 
     def with_values_like(self, other: Rows) -> Rows:
         """These rows, with their ones written out if `other` has values."""
@@ -57,6 +59,8 @@ class Rows(NamedTuple):
 
     def touch(self, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """(n, C): whether a row has a non-zero feature among those marked, for each column of the (K, C) marks."""
+        if not self.values.shape[1]:
+            return np.asarray(marked.take(self.indices, axis=0).any(axis=1))
         return self.squared().times(marked.astype(np.float64) if self.dense else marked) > 0
 
     def total(self, weights: Floats, count: int) -> Floats:
@@ -129,6 +133,8 @@ def as_table(values: NDArray[Any]) -> Floats:
 
 def check_range(values: NDArray[Any], column: str, low: float, high: float) -> None:
     """Refuse NaN and whatever lies outside [low, high], naming the first such cell."""
+    if values.size <= _FEW and all(low <= value <= high for value in values.ravel().tolist()):
+        return
     block = max(1, _CHECK_BLOCK * len(values) // max(1, values.size))
     for start in range(0, len(values), block):
         part = values[start : start + block]

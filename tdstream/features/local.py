@@ -95,6 +95,7 @@ class Tiles(Features):
         feature_count(self.count, "use fewer tiles, or give `size` to hash them")
         # A tile is `tilings` fine steps wide, so a grid's cell follows from a state's step in whole numbers.
         self._steps = np.array([(count - 1) * self.tilings + 1 for count in self.tiles], np.float64)
+        self._scale = self._steps / (self.high - self.low)
         self._shifts = np.outer(_displacements(self.state_size, self.tilings), range(self.tilings)) % self.tilings
         self._strides = np.array([self._stride(dimension) for dimension in range(self.state_size)], np.int64)
 
@@ -106,9 +107,8 @@ class Tiles(Features):
 
     def rows(self, states: Floats) -> Rows:
         indices = np.empty((len(states), self.tilings), np.int32)
-        scale = self._steps / (self.high - self.low)
-        share = self.count // self.tilings
-        _tile_indices(states, self.low, scale, self._steps, self._shifts, self._strides, share, self._hashed, indices)
+        grids = self.low, self._scale, self._steps, self._shifts, self._strides
+        _tile_indices(states, *grids, self.count // self.tilings, self._hashed, indices)
         return Rows(indices, NO_VALUES)
 
 

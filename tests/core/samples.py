@@ -33,15 +33,15 @@ FAMILIES = {
 SMALL = [name for name in FAMILIES if "large" not in name]
 
 
-def experience(draw, seed, rows=120, lanes=3, signals=None, durations=False, ratios=False, actions=None):
+def experience(draw, seed, rows=120, lanes=3, signals=None, durations=False, ratios=False, actions=None, cuts=True):
     rng = np.random.default_rng(seed)
     at = [draw(rng) for _ in range(lanes)]
-    lane, terminated, truncated = rng.integers(lanes, size=rows), rng.random(rows) < 0.1, rng.random(rows) < 0.05
+    lane, terminated, truncated = rng.integers(lanes, size=rows), rng.random(rows) < 0.1, rng.random(rows) < 0.05 * cuts
     states, next_states = [], []
     for row in range(rows):
         states.append(at[lane[row]])
         next_states.append(draw(rng))
-        jumps = terminated[row] or rng.random() < 0.06
+        jumps = terminated[row] or rng.random() < 0.06 * cuts
         at[lane[row]] = draw(rng) if jumps else next_states[-1]
     return Transitions(
         np.array(states),

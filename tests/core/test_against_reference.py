@@ -117,7 +117,7 @@ def test_lstdq(family):
 @pytest.mark.parametrize("build", [LSTD, TD])
 def test_rows_one_at_a_time_give_what_a_batch_gives(family, build):
     features, draw = FAMILIES[family]
-    batch = experience(draw, 11, rows=1300 if family != "function" else 200, durations=True)
+    batch = experience(draw, 11, rows=1300 if family != "function" else 400, durations=True, cuts=False)
     model = build(features, 0.9, 0.5)
     for row in range(len(batch)):
         model.learn_one(**{name: column[row] for name, column in batch.columns().items()})
@@ -133,7 +133,7 @@ def test_rows_one_at_a_time_give_what_a_batch_gives(family, build):
 @pytest.mark.parametrize("family", ["tabular", "rbf", "tabular large"])
 def test_shards_add_up_to_one_model(family):
     features, draw = FAMILIES[family]
-    batch = experience(draw, 4, rows=600, lanes=4)
+    batch = experience(draw, 4, rows=600, lanes=4, cuts=False)
     parts = [learned(LSTD(features, 0.9, 0.7), batch[batch.trajectory % 3 == shard]) for shard in range(3)]
     total = LSTD(features, 0.9, 0.7) + parts[0] + parts[1] + parts[2]
     whole = learned(LSTD(features, 0.9, 0.7), batch)

@@ -102,7 +102,6 @@ def test_held_out_error_picks_a_model_near_the_best(seed):
     ]
     scores = [model.held_out() for model in models]
     chosen = np.argmin([score.error for score in scores])
-    print(np.round(errors, 4), chosen, np.round([score.error for score in scores], 4))
     assert errors[chosen] <= 1.1 * min(errors)
     assert len({(score.baseline, score.samples) for score in scores}) == 1
     assert scores[chosen].error < scores[chosen].baseline
@@ -127,3 +126,4 @@ def test_no_held_out_error_where_it_would_mislead():
     batch = WALK.episodes(100, 0)
     assert learned(TD(Tabular(5), 1.0), batch).held_out() is None
     assert learned(LSTD(Tabular(5), 1.0), batch.replace(ratio=0.5)).held_out() is None
+    assert learned(LSTD(Tabular(5), 1.0), WALK.episodes(500, 0, time_limit=4)).held_out() is None

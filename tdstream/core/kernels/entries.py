@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdstream.core.kernels.jit import Buffers, home, kernel, leaf, new_buffers
+from tdstream.core.kernels.jit import NO, Buffers, home, kernel, leaf, new_buffers, part
 from tdstream.core.transitions import Array
 from tdstream.features.base import Floats
 
@@ -17,6 +17,7 @@ _CHANGED = 1 << 61
 _BLOCK = 64  # places that share one mark, so that finding changes need not read the whole table
 # The table's buffers. A key and its value lie side by side, in one cache line.
 _PAIRS, _MARKS, _COUNT = 0, 1, 2
+_LOOK_AHEAD = 256
 
 
 class Pending(NamedTuple):
@@ -34,10 +35,17 @@ class Entries:
         return _read(self.table, changed_only, mark_saved)
 
     def restore(self, keys: Array, values: Floats) -> None:
+        self.reserve(len(keys))
         _merge(self.table, np.array(keys), np.array(values), True)
+
+    def reserve(self, more: int) -> None:
+        """Kernels can grow the table too, but NumPy's memory has huge pages, which halve the cost of a miss."""
+        if size := _size_for(self.table, more):
+            _rehash(self.table, np.zeros(2 * size))
 
     def add(self, other: Entries, factor: float) -> None:
         keys, values = other.read()
+        self.reserve(len(keys))
         _merge(self.table, keys, values * factor, False)
 
     def scale(self, factor: float) -> None:
@@ -62,9 +70,9 @@ def column_key(group: int, column: int) -> int:
     return int(_PRESENT | np.int64(group) << 2 * INDEX_BITS | np.int64(column) << INDEX_BITS)
 
 
-@kernel
+@part
 def flush(table: Buffers, pending: Pending, count: int) -> None:
-    _merge(table, pending.keys[:count], pending.values[:count], False)
+    _merge(table, pending.keys[:count], pending.values[:count], NO)
 
 
 @kernel
@@ -72,16 +80,20 @@ def _new_table() -> Buffers:
     table = new_buffers()
     table.append(np.zeros(2 * 8 * _BLOCK))
     table.append(np.zeros(1))
-    table.append(np.zeros(1))
+    table.append(np.zeros(2))
     return table
 
 
 @kernel
 def _merge(table: Buffers, keys: Array, values: Floats, restoring: bool) -> None:
-    _reserve(table, int(table[_COUNT][0]) + len(keys))
+    size = _size_for(table, len(keys))
+    if size:
+        _rehash(table, np.zeros(2 * size))
     pairs, marks = table[_PAIRS], table[_MARKS].view(np.uint8)
     stored, added = pairs.view(np.int64), 0
     for index, key in enumerate(keys):
+        if index % _LOOK_AHEAD == 0:
+            table[_COUNT][1] = _touch(stored, keys[index : index + _LOOK_AHEAD])
         place = _find(stored, key)
         added += stored[2 * place] == 0
         if restoring:
@@ -93,7 +105,16 @@ def _merge(table: Buffers, keys: Array, values: Floats, restoring: bool) -> None
 
 
 @leaf
-def _find(stored: Array, key: int) -> int:
+def _touch(stored: Array, keys: Array) -> int:
+    """Fetch the keys' places into cache. With no branch in the way, the misses overlap."""
+    total = 0
+    for key in keys:
+        total ^= stored[2 * home(key, len(stored) // 2)]
+    return total
+
+
+@leaf
+def _find(stored: Array, key: int) -> Any:
     size = len(stored) // 2
     place = home(key, size)
     while stored[2 * place] != 0 and stored[2 * place] & ~_CHANGED != key:
@@ -102,14 +123,18 @@ def _find(stored: Array, key: int) -> int:
 
 
 @kernel
-def _reserve(table: Buffers, needed: int) -> None:
-    old = table[_PAIRS].view(np.int64)
-    size = len(old) // 2
-    if needed <= size * 0.7:
-        return
-    while needed > size * 0.7:
+def _size_for(table: Buffers, more: int) -> int:
+    """The size to grow to before adding entries, or 0 if there is room."""
+    size = present = len(table[_PAIRS]) // 2
+    while table[_COUNT][0] + more > size * 0.7:
         size *= 2
-    table[_PAIRS], table[_MARKS] = np.zeros(2 * size), np.zeros(size // _BLOCK // 8)
+    return size if size > present else 0
+
+
+@kernel
+def _rehash(table: Buffers, zeros: Floats) -> None:
+    old = table[_PAIRS].view(np.int64)
+    table[_PAIRS], table[_MARKS] = zeros, np.zeros(len(zeros) // 2 // _BLOCK // 8)
     stored, marks = table[_PAIRS].view(np.int64), table[_MARKS].view(np.uint8)
     for source in range(0, len(old), 2):
         if old[source]:

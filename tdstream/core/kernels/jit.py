@@ -2,40 +2,79 @@
 
 from __future__ import annotations
 
+import math
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import llvmlite.binding
 import numba
 import numpy as np
-from numba.extending import get_cython_function_address
+from numba.core.compiler import Compiler
 from numba.typed import List
 
-from tdstream.core.transitions import Array
-from tdstream.features.base import Rows
+from tdstream.features.base import Floats, Rows
 from tdstream.features.compiled import read_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Buffers = Any  # a Numba list of float64 vectors, whose items a kernel can replace
 
-# Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 FAINTEST = 1e-150  # dense traces are zeroed here, long before they become subnormal numbers, which are slow
 FADED = 2.0**-45  # a sparse trace drops a feature that has decayed to this
+# Given a literal, or another kind of integer, Numba would compile the callee a second time.
+ZERO, NO = cast(int, np.int64(0)), cast(bool, np.False_)
+signed = cast(Callable[[Any], int], np.int64)
+unsigned = cast(Callable[[Any], int], np.uint32)  # such an index needs no test for counting from the end
+
+# Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}, "no_cfunc_wrapper": True}
+# Numba's disk cache watches only a function's own file, though its code includes whatever it calls.
+_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
 def kernel(function: Function) -> Function:
+    """A compiled function that Python calls."""
+    function.__qualname__ += f"_{_SOURCES:08x}"
     return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
 
 
-def leaf(function: Function) -> Function:
-    """A part of a kernel that allocates nothing, and so can skip reference counting, which would cost more than it."""
-    return cast(Function, numba.njit(forceinline=True, _nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function))
+def part(function: Function) -> Function:
+    """A compiled function that only other compiled functions call."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def leaf(function: Function, **options: Any) -> Function:
+    """A part that allocates nothing, and so can skip reference counting, which would cost more than its work."""
+    compile_it = numba.njit(forceinline=True, _nrt=False, no_cpython_wrapper=True, **_OPTIONS, **options)
+    return cast(Function, compile_it(function))
+
+
+def view(function: Function) -> Function:
+    """A part that returns views of its arguments. A leaf cannot, so this one's body is copied into its caller."""
+    return cast(Function, numba.njit(inline="always")(function))
+
+
+def disjoint(function: Function) -> Function:
+    """A leaf that writes to no array that overlaps another, so its short loops need not test for that."""
+    return leaf(function, pipeline_class=_DisjointCompiler)
+
+
+class _DisjointCompiler(Compiler):  # type: ignore[misc]
+    def define_pipelines(self) -> Any:
+        self.state.flags.noalias = True
+        return super().define_pipelines()
+
+
+def aligned_zeros(*shape: int) -> Floats:
+    """Zeros that start on a cache line. NumPy's start 16 bytes in, which splits every other vector access."""
+    count = math.prod(shape)
+    room = np.zeros(count + 8)
+    start = -room.ctypes.data % 64 // 8
+    return room[start : start + count].reshape(shape)
 
 
 def for_kernel(rows: Rows) -> Rows:
-    """Unsigned indices spare each access the test for counting from the end."""
     return Rows(read_only(rows.indices.view(np.uint32)), read_only(rows.values))
 
 
@@ -47,7 +86,10 @@ def value_at(rows: Rows, row: int, place: int) -> float:
 
 @kernel
 def new_buffers() -> Buffers:
-    return List([np.empty(0)][:0])
+    return List.empty_list(_VECTOR)
+
+
+_VECTOR = numba.float64[::1]
 
 
 @leaf
@@ -55,24 +97,3 @@ def home(key: Any, size: int) -> Any:
     """Where a key's search starts in a hash table whose size is a power of two."""
     mixed = np.uint64(key) * GOLDEN
     return np.int64(((mixed ^ (mixed >> np.uint64(32))) * GOLDEN >> np.uint64(24)) & np.uint64(size - 1))
-
-
-# Numba's own matrix product cannot add to its output. A named symbol, unlike a pointer, can be cached on disk.
-llvmlite.binding.add_symbol("tdstream_dgemm", get_cython_function_address("scipy.linalg.cython_blas", "dgemm"))
-_dgemm = numba.types.ExternalFunction("tdstream_dgemm", numba.void(*[numba.intp] * 13))
-
-
-@kernel
-def add_product(target: Array, row: int, column: int, left: Array, right: Array, count: int, call: Array) -> None:
-    """target[row:, column:] += left[:count].T @ right[:count], for C-ordered arrays.
-
-    BLAS takes its numbers by address, so they go into `call`, eight int32 that the caller keeps alive.
-    """
-    call[0], call[1], call[2], call[3] = ord("N"), ord("T"), right.shape[1], left.shape[1]
-    call[4], call[5] = count, target.shape[1]
-    call[6:].view(np.float64)[0] = 1.0
-    at = np.intp(call.ctypes.data)
-    wide, high, deep, stride, one = at + 8, at + 12, at + 16, at + 20, at + 24
-    corner = np.intp(target.ctypes.data) + 8 * (row * target.shape[1] + column)
-    first, second = np.intp(right.ctypes.data), np.intp(left.ctypes.data)
-    _dgemm(at, at + 4, wide, high, deep, one, first, wide, second, high, one, corner, stride)

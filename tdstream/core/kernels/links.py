@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tdstream.core.kernels.jit import home, kernel, leaf
+from tdstream.core.kernels.jit import home, kernel, leaf, part, unsigned
 from tdstream.core.transitions import Array
 from tdstream.features.base import Floats
 
@@ -27,34 +27,44 @@ class Links(NamedTuple):
 
 
 @kernel
-def link(states: Floats, next_states: Floats, terminated: Array, ends: Array, labels: Array) -> Links:
-    """`labels` is empty if there is one lane."""
+def link(states: Floats, next_states: Floats, terminated: Array, ends: Array, labels: Array, shifted: bool) -> Links:
+    """`labels` is empty if there is one lane. If `shifted`, next_states[n] is the very memory of states[n + 1]."""
     count = len(states)
     lane, first = _number_lanes(labels, count)
-    last = np.full(len(first), -1, np.int32)
-    after, following = np.full(count, -1, np.int32), np.full(count, -1, np.int32)
-    starts, cuts = np.zeros(count, np.bool_), 0
+    last, after, following = first.copy(), np.empty(count, np.int32), np.empty(count, np.int32)
+    starts, tails = np.zeros(count, np.bool_), np.empty(count, np.int32)
+    _chain(lane, last, after)
+    tailed = cuts = 0
     for row in range(count):
-        before = last[lane[row]]
-        last[lane[row]] = row
-        if before < 0:
+        later = unsigned(after[row])
+        joined = after[row] >= 0 and not ends[row]
+        if joined and ((shifted and later == row + 1) or _same(next_states, row, states, later)):
+            following[row] = later
             continue
-        after[before] = row
-        if not ends[before] and _same(next_states, before, states, row):
-            following[before] = row
-        else:
-            starts[row] = True
-            cuts += not ends[before]
-    tails, found = np.empty(count, np.int32), 0
-    for row in range(count):
-        if following[row] < 0:
-            following[row] = row if terminated[row] else count + found
-            tails[found] = row
-            found += not terminated[row]
+        if after[row] >= 0:
+            starts[later] = True
+        following[row], tails[tailed] = row if terminated[row] else count + tailed, row
+        tailed += not terminated[row]
+        cuts += joined
     lane_labels = np.zeros(len(first), np.int64)
     for index in range(len(first) if len(labels) else 0):
         lane_labels[index] = labels[first[index]]
-    return Links(lane, after, following, starts, ends, tails[:found], first, last, lane_labels, cuts)
+    return Links(lane, after, following, starts, ends, tails[:tailed], first, last, lane_labels, cuts)
+
+
+@leaf
+def _chain(lane: Array, last: Array, after: Array) -> None:
+    """Point each row at its lane's next. `last` comes in as each lane's first row."""
+    for row in range(len(after)):
+        after[row] = row + 1
+    for row in range(1, len(after) if len(last) > 1 else 0):
+        if lane[row] != lane[row - 1]:
+            last[lane[row - 1]] = row - 1
+            if last[lane[row]] != row:
+                after[last[lane[row]]] = row
+    last[lane[-1]] = len(after) - 1
+    for row in last:
+        after[row] = -1
 
 
 @leaf
@@ -65,7 +75,7 @@ def _same(these: Floats, this: int, those: Floats, that: int) -> bool:
     return differing == 0
 
 
-@kernel
+@part
 def _number_lanes(labels: Array, count: int) -> tuple[Array, Array]:
     lane = np.zeros(count, np.uint32)
     if len(labels) == 0:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tdstream.core.kernels.entries import Pending, column_key, flush
-from tdstream.core.kernels.jit import FADED, FAINTEST, Buffers, kernel, leaf, value_at
+from tdstream.core.kernels.jit import FADED, FAINTEST, NO, ZERO, Buffers, kernel, leaf, part, signed, unsigned, value_at
 from tdstream.core.kernels.links import Links, continues
 from tdstream.core.kernels.steps import Steps
 from tdstream.core.transitions import Array
@@ -50,17 +50,17 @@ def scan_sparse(
     room = size if whole else min(size, longest + rows.indices.size) if traced else active
     trace = Trace(whole, np.empty(room), np.empty(room, np.uint32), np.empty(room), places)
     waiting = 0 if _holds_a(table, rewards) else _PENDING + active * (2 * room + active)
-    pending, count = Pending(np.empty(waiting, np.int64), np.empty(waiting)), 0
+    pending, count = Pending(np.empty(waiting, np.int64), np.empty(waiting)), ZERO
     for lane, slot in enumerate(steps.slots):
         length = _load(trace, traces[slot])
-        row, carry, joined = np.int64(links.first[lane]), 1.0, False
+        row, carry, joined = signed(links.first[lane]), 1.0, NO
         while row >= 0:
             row, carry, joined, length, count = _scan(
                 table, pending, trace, rows, tails, rewards, links, steps, row, carry, joined, length, count
             )
             if count >= _PENDING:
                 flush(entries, pending, count)
-                count = 0
+                count = ZERO
         if traced and not links.ends[links.last[lane]]:
             traces[slot] = _stored(trace, length, carry)
     flush(entries, pending, count)
@@ -86,12 +86,12 @@ def _scan(
         for signal in range(rewards.shape[1]):
             column = table.shape[1] - 1 - rewards.shape[1] + signal
             _add_trace(table[group, column], rewards[row, signal], trace, length)
-        following = links.following[row]
+        following = signed(links.following[row])
         joined = continues(links, row) and steps.group[following] == group
         if not joined:
             source, place = (rows, following) if following < total else (tails, following - total)
             count = _add_columns(table, pending, count, group, source, place, -discount, trace, length)
-        row, carry = links.after[row], discount
+        row, carry = signed(links.after[row]), discount
     return row, carry, joined, length, count
 
 
@@ -150,7 +150,7 @@ def _add_visit(
         if gain * value == 0:
             continue
         table[group, -1, feature] += gain * value * value
-        count = add_row(table, pending, count, group, feature, gain * value, rows, row, 0)
+        count = add_row(table, pending, count, group, feature, gain * value, rows, row, ZERO)
         if trace.whole:
             trace.values[feature] += gain * value
             continue
@@ -217,13 +217,13 @@ def _load(trace: Trace, stored: Floats) -> int:
             trace.values[feature] = stored[feature] if len(stored) else 0.0
         return 0
     for place in range(len(stored) // 3):
-        feature = np.uint32(stored[3 * place])
+        feature = unsigned(stored[3 * place])
         trace.features[place], trace.places[feature] = feature, place
         trace.values[place], trace.fades[place] = stored[3 * place + 1], stored[3 * place + 2]
     return len(stored) // 3
 
 
-@kernel
+@part
 def _stored(trace: Trace, length: int, carry: float) -> Floats:
     """K values, or (feature, value, fade) for each listed feature."""
     length = _decay(trace, length, carry)

@@ -8,14 +8,28 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tdstream.core.kernels.jit import Buffers, kernel, leaf
+import numpy as np
+
+from tdstream.core.kernels.jit import ZERO, Buffers, kernel, leaf, unsigned
 from tdstream.core.kernels.links import Links
 from tdstream.core.kernels.steps import Steps
 from tdstream.core.kernels.td_steps import StepRule, step_size
-from tdstream.core.kernels.td_trace import Workspace, add_features, clear, enlist, load, products, settle, stored
+from tdstream.core.kernels.td_trace import (
+    Trace,
+    Workspace,
+    clear,
+    enlist,
+    listed_size,
+    load,
+    settle,
+    target_of,
+    trace_in,
+    unload,
+)
+from tdstream.core.kernels.vectors import add_and_look_ahead, add_features, products
 from tdstream.features.base import Floats, Rows
 
-_SCALES = 1e-4, 1e4  # beyond these, rounding would show in the weights
+_LEAST_SCALE, _GREATEST_SCALE = 1e-4, 1e4  # beyond these, rounding would show in the weights
 
 
 class Variant(NamedTuple):
@@ -30,95 +44,115 @@ class Weights(NamedTuple):
     helper: Floats  # (R, K): the second weights of the gradient correction
     limits: Floats  # (R,) a squared value past this (plus `slack` × ‖φ‖²) has run away
     slack: float
+    peaks: Floats  # (R + 1,) the largest value met so far for each signal, then the largest ‖φ‖²
 
 
 @kernel
 def scan_td(
-    weights: Weights, work: Workspace, traces: Buffers, tally: Any, variant: Variant, rule: StepRule,
+    weights: Weights, work: Workspace, records: Buffers, tally: Any, variant: Variant, rule: StepRule,
     rows: Rows, tails: Rows, rewards: Floats, links: Links, steps: Steps,
 ) -> int:  # fmt: skip
     """Returns the row at which the weights ran away, or -1."""
-    row = 0
+    row, listing = ZERO, len(work.features) > 0
     while row < len(rewards):
         slot = steps.slots[links.lane[row]]
-        length = load(work, traces[slot])
-        row, length = _run(weights, work, length, tally[0], variant, rule, rows, tails, rewards, links, steps, row)
+        if not listing and len(records[slot]) == 0:
+            records[slot] = np.zeros(len(work.record))
+        record = records[slot]
+        length = load(work, record) if listing else ZERO
+        row, length = _run(
+            weights, work, record, length, tally[0], variant, rule, rows, tails, rewards, links, steps, row
+        )
         if length < 0:
-            return row
-        traces[slot] = stored(work, length, traces[slot], links.ends[row - 1])
+            return int(row)
+        if listing:
+            size = listed_size(work, length)
+            records[slot] = record if len(record) == size else np.empty(size)
+            unload(work, length, records[slot])
     return -1
 
 
 @leaf
 def _run(
-    weights: Weights, work: Workspace, length: int, tally: Any, variant: Variant, rule: StepRule,
+    weights: Weights, work: Workspace, record: Floats, length: int, tally: Any, variant: Variant, rule: StepRule,
     rows: Rows, tails: Rows, rewards: Floats, links: Links, steps: Steps, row: int,
-) -> tuple[int, int]:  # fmt: skip
+) -> tuple[Any, Any]:  # fmt: skip
     """Learn rows until the lane changes. Returns the next row and the trace's length, which is -1 after a runaway."""
-    total, lane, scale = len(rewards), links.lane[row], 1.0
-    w, z, owed = weights.main, work.trace, work.owed
-    target = work.pending if variant.episodic else w
-    while row < total and links.lane[row] == lane:
-        if links.starts[row]:
-            length, scale = clear(work, settle(work, length, target, scale), w), 1.0
-        ratio, discount, following = steps.gain[row], steps.discount[row], links.following[row]
-        source, place = (rows, following) if following < total else (tails, following - total)
+    trace = trace_in(work.record if len(work.features) else record, work)
+    total, lane, w, z = len(rewards), links.lane[row], weights.main, trace.values
+    scale, overlap, square, known = 1.0, 0.0, 0.0, False
+    while True:
+        at = unsigned(row)
+        leaving = row >= total or links.lane[at] != lane
+        closing = row > 0 and links.ends[unsigned(row - 1)] and links.lane[unsigned(row - 1)] == lane
+        closing = closing or (not leaving and links.starts[at])
+        ratio = 1.0 if leaving else steps.gain[at]
         scale *= ratio
-        if not _SCALES[0] < scale < _SCALES[1]:
-            length, scale = settle(work, length, target, scale), 1.0
-        length = enlist(work, length, rows, row, tally)
-        along, value, square = products(rows, row, z, w[0])
-        ahead, next_value, _ = products(source, place, z, w[0])
-        overlap = scale * along
-        alpha = step_size(rule, tally, max(overlap + ratio * square, square))
+        if leaving or closing or not _LEAST_SCALE < scale < _GREATEST_SCALE:
+            length, scale = settle(trace, length, w, scale), 1.0
+            if closing:
+                length, known = clear(trace, length, w), False
+            if leaving:
+                return row, length
+        length = enlist(trace, length, rows, at, tally)
+        if not known:  # otherwise the last row, looking ahead, has found these already
+            for signal in range(len(w)):
+                along, value, square = products(rows, at, z, w[signal])
+                trace.now[signal] = value if variant.episodic else value + trace.owed[signal] * along
+            overlap = scale * along
+        else:
+            overlap *= ratio
+        discount, following = steps.discount[at], unsigned(links.following[at])
+        source, place = (rows, following) if following < total else (tails, unsigned(following - total))
+        corrected = row >= variant.corrected_from
+        alpha = step_size(rule, tally, overlap, ratio, square, corrected)
         added = alpha * (1 - overlap) if variant.true_online else ratio
-        growth = added / scale
+        growth, reach = added / scale, overlap + added * square
+        weights.peaks[-1] = max(weights.peaks[-1], square)
         for signal in range(len(w)):
-            if signal:
-                value, next_value = products(rows, row, z, w[signal])[1], products(source, place, z, w[signal])[1]
-            if not variant.episodic:
-                value, next_value = value + owed[signal] * along, next_value + owed[signal] * ahead
-            error = rewards[row, signal] + discount * next_value - value
-            by_trace, by_features = alpha * error, 0.0
+            owed, value, into_z = trace.owed[signal], trace.now[signal], 0.0 if signal else growth
+            if variant.episodic or rows.indices.shape[1]:
+                add_features(rows, at, into_z, z)
+                add_features(rows, at, -owed * growth, target_of(trace, w, signal))
+                ahead, next_value, next_square = products(source, place, z, w[signal])
+            else:
+                here, there = rows.values[at], source.values[place]
+                ahead, next_value, next_square = add_and_look_ahead(here, into_z, z, -owed * growth, w[signal], there)
+            next_value += 0.0 if variant.episodic else owed * ahead
+            error = rewards[at, signal] + discount * next_value - value
+            by_trace, moved = alpha * error, value
             if variant.true_online:
-                drift = value - work.old_values[signal]
-                by_trace, by_features, work.old_values[signal] = error + drift, -alpha * drift, next_value
-            moved = value + by_trace * (overlap + added * square) + by_features * square
+                drift, trace.old[signal] = value - trace.old[signal], next_value
+                add_features(rows, at, -alpha * drift, w[signal])
+                by_trace, moved = error + drift, value - alpha * drift * square
+            moved += by_trace * reach
             if not moved * moved <= weights.limits[signal] + weights.slack * square:
                 return row, -1
-            work.peaks[signal] = max(work.peaks[signal], abs(moved))
-            add_features(rows, row, by_features - owed[signal] * growth, target[signal])
-            owed[signal] += by_trace * scale
-            work.errors[signal] = error
-        add_features(rows, row, growth, z)
-        if row >= variant.corrected_from:
-            length, scale = settle(work, length, target, scale), 1.0
-            cut_off = discount * (1.0 if links.ends[row] else 1 - variant.lam)
-            _correct(weights, work, length, rows, row, source, place, alpha, cut_off)
+            weights.peaks[signal] = max(weights.peaks[signal], abs(moved))
+            trace.owed[signal] = owed + by_trace * scale
+            trace.now[signal] = next_value if variant.episodic else next_value + by_trace * scale * ahead
+            if corrected:
+                cut_off = discount * (1.0 if links.ends[at] else 1 - variant.lam)
+                _correct(weights, signal, trace, length, scale, rows, at, source, place, alpha, error, cut_off)
+        tally.episodes += links.ends[at]
         scale *= discount * variant.lam
-        if links.ends[row]:
-            length, scale = clear(work, settle(work, length, target, scale), w), 1.0
-            tally.episodes += 1
         row += 1
-    return row, settle(work, length, target, scale)
+        overlap, square, known = scale * ahead, next_square, following == row and not (variant.true_online or corrected)
 
 
 @leaf
 def _correct(
-    weights: Weights, work: Workspace, length: int, rows: Rows, row: int, source: Rows, place: int, alpha: float, cut_off: float
+    weights: Weights, signal: int, trace: Trace, length: int, scale: float,
+    rows: Rows, row: int, source: Rows, place: int, alpha: float, error: float, cut_off: float,
 ) -> None:  # fmt: skip
     """GTD(λ):  w −= α γ (1 − λ) (z·h) φ',  h += α (δ z − (h·φ) φ)."""
-    z = work.trace
-    for signal in range(len(weights.main)):
-        helper, pull = weights.helper[signal], alpha * work.errors[signal]
-        expected, shared = products(rows, row, z, helper)[1], 0.0
-        if rows.indices.shape[1]:
-            for feature in work.features[:length]:
-                shared += z[feature] * helper[feature]
-                helper[feature] += pull * z[feature]
-        else:
-            for feature in range(len(z)):
-                shared += z[feature] * helper[feature]
-                helper[feature] += pull * z[feature]
-        add_features(source, place, -alpha * cut_off * shared, weights.main[signal])
-        add_features(rows, row, -alpha * expected, helper)
+    z, helper, pull, shared = trace.values, weights.helper[signal], alpha * error * scale, 0.0
+    expected = products(rows, row, z, helper)[1]
+    for feature in trace.features[:length]:
+        shared += z[feature] * helper[feature]
+        helper[feature] += pull * z[feature]
+    for feature in range(0 if len(trace.features) else len(z)):
+        shared += z[feature] * helper[feature]
+        helper[feature] += pull * z[feature]
+    add_features(source, place, -alpha * cut_off * scale * shared, weights.main[signal])
+    add_features(rows, row, -alpha * expected, helper)

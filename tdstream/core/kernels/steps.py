@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdstream.core.kernels.jit import GOLDEN, kernel, leaf
+from tdstream.core.kernels.jit import GOLDEN, kernel, leaf, part, unsigned
 from tdstream.core.kernels.links import Links
 from tdstream.core.transitions import Array
 from tdstream.features.base import Floats
@@ -148,16 +148,24 @@ def _assign_groups(lanes: Array, tally: Any, rules: Rules, links: Links, steps: 
 
     Turns and blocks lengthen as data grows, which keeps neighbours together and the groups about equal.
     """
-    for row in range(len(steps.group)):
-        lane = lanes[steps.slots[links.lane[row]]]
+    row, count = 0, len(steps.group)
+    while row < count:
+        number = links.lane[row]
+        lane = lanes[steps.slots[number]]
         if links.starts[row] or lane.block <= 0:
             clock = tally.transitions + row
             memory = int(min(clock, 8 * rules.half_life, 2.0**26))
             if clock >= tally.turn_ends:
                 tally.turn, tally.turn_ends = (tally.turn + 1) % rules.groups, clock + min(memory // 256, 65_536)
             lane.group, lane.block = tally.turn, max(memory // 64, int(min(256, rules.half_life / 4)))
-        lane.block -= 1
-        steps.group[row] = lane.group
+        end, limit = row + 1, min(count, row + max(1, lane.block))
+        while end < limit and links.lane[unsigned(end)] == number and not links.starts[unsigned(end)]:
+            end += 1
+        groups, group = steps.group[row:end], lane.group
+        for place in range(len(groups)):
+            groups[place] = group
+        lane.block -= end - row
+        row = end
 
 
 @kernel
@@ -174,7 +182,7 @@ def release_slots(
             lane.expected = _fingerprint(ends, row)
 
 
-@kernel
+@part
 def close_slot(lanes: Array, slot_of: Any, traces: Any, slot: int) -> None:
     lane = lanes[slot]
     if lane.open:

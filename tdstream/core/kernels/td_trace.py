@@ -1,4 +1,8 @@
-"""The trace of the lane that TD is working on, and the vector operations on it."""
+"""The trace of the lane that TD is working on.
+
+A lane's record holds its trace, R pending updates (for TD by episode), and R old values (for true online TD).
+Each of those vectors is either whole, and worked on in place, or lists its values and has their features after them.
+"""
 
 from __future__ import annotations
 
@@ -6,176 +10,145 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdstream.core.kernels.jit import FADED, FAINTEST, kernel, leaf, value_at
+from tdstream.core.kernels.jit import FADED, FAINTEST, ZERO, leaf, unsigned, value_at, view
 from tdstream.core.transitions import Array
 from tdstream.features.base import Floats, Rows
 
 
 class Workspace(NamedTuple):
-    """For sparse features, `features` lists where the trace and the pending update may be non-zero."""
-
-    trace: Floats  # (K,)
-    pending: Floats  # (R, K): the update that waits for the episode's end; (0, K) for other variants
-    features: Array  # (K,); empty for dense features
-    listed: Array  # (K,)
+    record: Floats  # a whole record, into which listed ones are unpacked
+    features: Array  # (K,) where that record may be non-zero; empty if lanes keep whole records
+    listed: Array  # (K,) whether a feature is in `features`
     seen: Array  # (K,)
-    owed: Floats  # (R,), as are the rest
-    old_values: Floats
-    errors: Floats
-    peaks: Floats
+    owed: Floats  # (R,)
+    now: Floats  # (R,) the present state's values
 
     @staticmethod
-    def of(seen: Array, signals: int, sparse: bool, episodic: bool) -> Workspace:
-        size = len(seen)
-        lists = np.zeros(size * sparse, np.uint32), np.zeros(size * sparse, np.bool_)
-        return Workspace(np.zeros(size), np.zeros((signals * episodic, size)), *lists, seen, *np.zeros((4, signals)))
+    def of(seen: Array, signals: int, listing: bool, episodic: bool) -> Workspace:
+        record, room = np.zeros(signals + len(seen) * (1 + signals * episodic)), len(seen) * listing
+        return Workspace(record, np.zeros(room, np.uint32), np.zeros(room, np.bool_), seen, *np.zeros((2, signals)))
+
+
+class Trace(NamedTuple):
+    """A whole record in its parts, with the rest of the workspace."""
+
+    old: Floats
+    values: Floats
+    pending: Floats
+    features: Array
+    listed: Array
+    seen: Array
+    owed: Floats
+    now: Floats
+
+
+@view
+def trace_in(record: Floats, work: Workspace) -> Trace:
+    start, end = len(work.seen), len(record) - len(work.owed)
+    values, pending, old = record[:start], record[start:end], record[end:]
+    return Trace(old, values, pending, work.features, work.listed, work.seen, work.owed, work.now)
+
+
+@view
+def target_of(trace: Trace, weights: Floats, signal: int) -> Floats:
+    """Where a signal's updates go."""
+    size = len(trace.values)
+    return trace.pending[signal * size : (signal + 1) * size] if len(trace.pending) else weights[signal]
 
 
 @leaf
-def products(rows: Rows, row: int, trace: Floats, weights: Floats) -> tuple[float, float, float]:
-    """φ·trace, φ·weights and φ·φ"""
-    along = value = square = 0.0
-    if rows.indices.shape[1]:
-        for active in range(rows.indices.shape[1]):
-            feature, number = rows.indices[row, active], value_at(rows, row, active)
-            along += number * trace[feature]
-            value += number * weights[feature]
-            square += number * number
-    else:
-        phi = rows.values[row]
-        for feature in range(len(phi)):
-            along += phi[feature] * trace[feature]
-            value += phi[feature] * weights[feature]
-            square += phi[feature] * phi[feature]
-    return along, value, square
-
-
-@leaf
-def add_features(rows: Rows, row: int, factor: float, vector: Floats) -> None:
-    if rows.indices.shape[1]:
-        for active in range(rows.indices.shape[1]):
-            vector[rows.indices[row, active]] += factor * value_at(rows, row, active)
-    else:
-        phi = rows.values[row]
-        for feature in range(len(phi)):
-            vector[feature] += factor * phi[feature]
-
-
-@leaf
-def enlist(work: Workspace, length: int, rows: Rows, row: int, tally: Any) -> int:
+def enlist(trace: Trace, length: int, rows: Rows, row: int, tally: Any) -> int:
     for active in range(rows.indices.shape[1]):
         feature = rows.indices[row, active]
-        if not work.listed[feature] and value_at(rows, row, active) != 0:
-            work.features[length], work.listed[feature] = feature, True
+        if value_at(rows, row, active) == 0:
+            continue
+        if not trace.seen[feature]:
+            trace.seen[feature] = True
+            tally.seen += 1
+        if len(trace.features) and not trace.listed[feature]:
+            trace.features[length], trace.listed[feature] = feature, True
             length += 1
-            tally.seen += not work.seen[feature]
-            work.seen[feature] = True
     return length
 
 
 @leaf
-def settle(work: Workspace, length: int, target: Floats, scale: float) -> int:
-    """Pay what is owed into `target`, multiply the trace by `scale`, and drop what has faded from it."""
-    trace, features = work.trace, work.features[:length]
-    for signal in range(len(target)):
-        owed, vector = work.owed[signal], target[signal]
-        work.owed[signal] = 0.0
-        if len(work.features) == 0:
-            for feature in range(len(trace)):
-                vector[feature] += owed * trace[feature]
+def settle(trace: Trace, length: int, weights: Floats, scale: float) -> Any:
+    """Pay what is owed, multiply the trace by `scale`, and drop what has faded from it."""
+    z, features, whole = trace.values, trace.features[:length], 0 if len(trace.features) else len(trace.values)
+    for signal in range(len(weights)):
+        owed, target = trace.owed[signal], target_of(trace, weights, signal)
+        trace.owed[signal] = 0.0
+        for feature in range(whole):
+            target[feature] += owed * z[feature]
         for feature in features:
-            vector[feature] += owed * trace[feature]
-    if len(work.features) == 0:
-        for feature in range(len(trace)):
-            value = scale * trace[feature]
-            trace[feature] = value if abs(value) > FAINTEST else 0.0
-        return 0
-    largest, kept = 0.0, 0
+            target[feature] += owed * z[feature]
+    for feature in range(whole):
+        value = scale * z[feature]
+        z[feature] = value if abs(value) > FAINTEST else 0.0
+    largest, kept = 0.0, ZERO
     for feature in features:
-        trace[feature] *= scale
-        largest = max(largest, abs(trace[feature]))
+        z[feature] *= scale
+        largest = max(largest, abs(z[feature]))
     for feature in features:
-        stays = (abs(trace[feature]) > FADED * largest) | (len(work.pending) > 0)
-        features[kept], work.listed[feature] = feature, stays
-        trace[feature] *= stays
+        stays = (abs(z[feature]) > FADED * largest) | (len(trace.pending) > 0)
+        features[kept], trace.listed[feature] = feature, stays
+        z[feature] *= stays
         kept += stays
     return kept
 
 
 @leaf
-def clear(work: Workspace, length: int, weights: Floats) -> int:
+def clear(trace: Trace, length: int, weights: Floats) -> Any:
     """End a settled episode: apply its pending update, and empty the trace."""
-    for place in range(length if len(work.features) else len(work.trace)):
-        feature = work.features[place] if len(work.features) else place
-        for signal in range(len(work.pending)):
-            weights[signal, feature] += work.pending[signal, feature]
-        _forget(work, feature)
-    for signal in range(len(work.old_values)):
-        work.old_values[signal] = 0.0
-    return 0
+    features, whole = trace.features[:length], 0 if len(trace.features) else len(trace.values)
+    for signal in range(len(weights)):
+        trace.old[signal] = 0.0
+        pending, target = target_of(trace, weights, signal), weights[signal]
+        for place in range(whole + length if len(trace.pending) else 0):
+            feature = place if whole else features[place]
+            target[feature], pending[feature] = target[feature] + pending[feature], 0.0
+    for feature in range(whole):
+        trace.values[feature] = 0.0
+    for feature in features:
+        trace.values[feature], trace.listed[feature] = 0.0, False
+    return ZERO
 
 
 @leaf
-def _forget(work: Workspace, feature: int) -> None:
-    work.trace[feature] = 0.0
-    for signal in range(len(work.pending)):
-        work.pending[signal, feature] = 0.0
-    if len(work.listed):
-        work.listed[feature] = False
-
-
-# Between runs a lane keeps: its old values, its trace, its pending update, and if sparse, the features they are at.
+def _vectors(work: Workspace) -> int:
+    return (len(work.record) - len(work.owed)) // len(work.seen)
 
 
 @leaf
-def load(work: Workspace, kept: Floats) -> int:
-    """Fill the workspace, which `stored` left empty."""
-    signals, sparse = len(work.old_values), len(work.features) > 0
-    if len(kept) == 0:
-        return 0
-    length = (len(kept) - signals) // (1 + len(work.pending) + sparse)
+def listed_size(work: Workspace, length: int) -> int:
+    return len(work.owed) + length * (_vectors(work) + 1)
+
+
+@leaf
+def load(work: Workspace, record: Floats) -> int:
+    """Unpack a listed record into the workspace, which `unload` left empty."""
+    signals = min(len(work.owed), len(record))
+    length = (len(record) - signals) // (_vectors(work) + 1)
     for signal in range(signals):
-        work.old_values[signal] = kept[signal]
-    listing = kept[len(kept) - length * sparse :]
-    for place in range(len(listing)):
-        work.features[place] = listing[place]
-        work.listed[work.features[place]] = True
-    for part in range(1 + len(work.pending)):
-        vector, values = work.pending[part - 1] if part else work.trace, kept[signals + part * length :]
-        if sparse:
-            for place in range(length):
-                vector[work.features[place]] = values[place]
-        else:
-            for feature in range(length):
-                vector[feature] = values[feature]
-    return length * sparse
-
-
-@kernel
-def stored(work: Workspace, length: int, spare: Floats, ended: bool) -> Floats:
-    """Empty the workspace into a lane's record, reusing `spare` if it fits."""
-    sparse = len(work.features) > 0
-    length = length if sparse else len(work.trace)
-    size = 0 if ended else len(work.old_values) + length * (1 + len(work.pending) + sparse)
-    kept = spare if len(spare) == size else np.empty(size)
-    if not ended:
-        _unload(work, length, kept)
-    return kept
+        work.record[-1 - signal] = record[-1 - signal]
+    for place, feature in enumerate(record[_vectors(work) * length : len(record) - signals]):
+        work.features[place], work.listed[unsigned(feature)] = feature, True
+    for vector in range(_vectors(work)):
+        whole, values = work.record[vector * len(work.seen) :], record[vector * length :]
+        for place in range(length):
+            whole[work.features[place]] = values[place]
+    return length
 
 
 @leaf
-def _unload(work: Workspace, length: int, kept: Floats) -> None:
-    signals, sparse = len(work.old_values), len(work.features) > 0
+def unload(work: Workspace, length: int, record: Floats) -> None:
+    signals = len(work.owed)
     for signal in range(signals):
-        kept[signal], work.old_values[signal] = work.old_values[signal], 0.0
-    for part in range(1 + len(work.pending)):
-        vector, values = work.pending[part - 1] if part else work.trace, kept[signals + part * length :]
-        if sparse:
-            for place in range(length):
-                values[place], vector[work.features[place]] = vector[work.features[place]], 0.0
-        else:
-            for feature in range(length):
-                values[feature], vector[feature] = vector[feature], 0.0
-    listing = kept[len(kept) - length * sparse :]
-    for place in range(len(listing)):
+        record[-1 - signal], work.record[-1 - signal] = work.record[-1 - signal], 0.0
+    for vector in range(_vectors(work)):
+        whole, values = work.record[vector * len(work.seen) :], record[vector * length :]
+        for place in range(length):
+            values[place], whole[work.features[place]] = whole[work.features[place]], 0.0
+    listing = record[_vectors(work) * length :]
+    for place in range(length):
         listing[place], work.listed[work.features[place]] = work.features[place], False
