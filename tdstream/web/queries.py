@@ -8,9 +8,6 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi import Query as Parameter
 
 from tdstream.core.estimate import Estimate, Policy
-from tdstream.core.shape import check_numbers
-from tdstream.core.transitions import as_array
-from tdstream.features.base import LARGEST
 from tdstream.web import schemas
 from tdstream.web.cells import column
 from tdstream.web.limits import MOST_ANSWER_NUMBERS
@@ -55,9 +52,8 @@ async def weighted_sum(request: Request, body: schemas.SumQuery, name: StreamNam
     """A weighted sum of values with its interval, such as a mean start value or the difference of two states."""
 
     def answer(estimate: Estimate, states: Any) -> Fields:
-        weights = check_numbers(as_array(column(body.weights, "weights"), "weights"), "weights", -LARGEST, LARGEST)
-        bounds = _bounds(*estimate.sum_interval(states, weights, body.level))
-        return {"value": weights @ estimate.value(states), **bounds}
+        bounds = _bounds(*estimate.sum_interval(states, body.weights, body.level))
+        return {"value": body.weights @ estimate.value(states), **bounds}
 
     return await _query(request, body, name, model, answer)
 

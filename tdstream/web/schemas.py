@@ -40,7 +40,7 @@ class Query(_Body):
 
 
 class SumQuery(Query):
-    weights: Numbers = Field(description="One for each state.")
+    weights: list[float] = Field(max_length=MOST_ROWS, fail_fast=True, description="One for each state.")
     level: Level = USUAL_LEVEL
 
 

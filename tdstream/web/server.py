@@ -1,15 +1,17 @@
 """Runs an application on a thread of its own."""
 
+import asyncio
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tdstream.errors import ServiceError
 from tdstream.web.guard import check_exposure
+from tdstream.web.replies import refusal
 
 _GRACE_SECONDS = 2  # for requests in flight at a stop
 _KEEP_ALIVE_SECONDS = 75  # longer than common proxies keep theirs, so that it is they who close
@@ -28,7 +30,7 @@ def listen(host: str, port: int, token: str | None = None) -> socket.socket:
 def running(app: ASGIApp, listener: socket.socket) -> Iterator[str]:
     """Yields the URL. The listener is already open, so a request made at once waits and is answered."""
     config = uvicorn.Config(
-        app,
+        _refusing_when_cut_off(app),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -48,3 +50,15 @@ def running(app: ASGIApp, listener: socket.socket) -> Iterator[str]:
     finally:
         server.should_exit = True
         thread.join()
+
+
+def _refusing_when_cut_off(app: ASGIApp) -> ASGIApp:
+    """Uvicorn cancels the requests that outlast the grace, and would answer them with 500."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except asyncio.CancelledError:
+            await refusal(503, "this process is stopping; it is safe to try again")(scope, receive, send)
+
+    return wrapped

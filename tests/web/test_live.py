@@ -4,6 +4,7 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import pytest
 
@@ -11,7 +12,7 @@ from tdstream import Transitions
 from tdstream.web.cache import SharedCall
 from tdstream.web.history import MOST_POINTS, History, Point
 from tests.service.helpers import drain, eventually, learning, write
-from tests.web.helpers import TABULAR, answer, ask, ending, post
+from tests.web.helpers import TABULAR, answer, ask, ending, post, served
 
 
 def test_a_batch_posted_twice_counts_once(client, name, http):
@@ -172,3 +173,16 @@ def test_code_that_only_the_server_names_is_not_run(client, name, http, monkeypa
     refused = ask(http, other.name, [1])
     assert refused.status_code == 409
     assert "--allow numpy:negative" in refused.json()["detail"]
+
+
+def test_a_fresh_query_that_is_still_waiting_at_a_stop_gets_503(client, stream, monkeypatch):
+    waiting, answered = threading.Event(), threading.Event()
+    monkeypatch.setattr("tdstream.web.server._GRACE_SECONDS", 0)
+    monkeypatch.setattr("tdstream.web.cache.CachedModel._solve", lambda _: (waiting.set(), answered.wait(60)))
+    with ThreadPoolExecutor(1) as pool, httpx.Client(trust_env=False, timeout=60) as caller:
+        with served(client) as http:
+            caller.base_url = http.base_url
+            reply = pool.submit(ask, caller, stream.name, [0], fresh=True)
+            reply.add_done_callback(lambda _: answered.set())
+            assert waiting.wait(60)
+        assert reply.result().status_code == 503
