@@ -129,7 +129,9 @@ def formats(folder: Path, rows: int) -> Iterator[Row]:
 
 def load_hdf5(path: Path) -> None:
     with h5py.File(path) as file:
-        file.visititems(lambda _, item: deque([item[()]] if isinstance(item, h5py.Dataset) else [], 0) or None)
+        for item in file.values():
+            for array in item.values() if isinstance(item, h5py.Group) else [item]:
+                array[()]
 
 
 def minari(path: Path, rows: int) -> Iterator[Row]:

@@ -73,6 +73,7 @@ class TrajectoryLabels:
         if pa.types.is_fixed_size_binary(cells.type):  # UUIDs
             cells = pa.array([value and value.hex() for value in cells.to_pylist()], pa.string())
         with suppress(pa.ArrowException):
+            cells[:1].cast(pa.int64())  # failing on every cell would cost more than all the rest
             whole = cells.cast(pa.int64())
             if not cells.null_count and (not is_text(cells) or whole.cast(pa.string()).equals(cells)):
                 return as_numpy(whole)

@@ -14,12 +14,14 @@ from tdstream.files.sources.arrays import array_cells, sliced
 from tdstream.files.sources.table import Cells, Table, chunk_rows, natural_order, numbered, reading
 
 _EPISODE = "episode_"
+_MOST_EPISODES = 64  # in a chunk: opening a group is slow, and the first chunk is read twice
 
 
 def open_hdf5(path: Path) -> Table:
     with _opened(path) as file:
         episodes = sorted(
-            (name for name in file if name.startswith(_EPISODE) and name[8:].isdigit()), key=natural_order
+            (name for name in file if name.startswith(_EPISODE) and name.removeprefix(_EPISODE).isdigit()),
+            key=natural_order,
         )
         shapes = _shapes(file[episodes[0]] if episodes else file)
     length = max((shape[0] for shape in shapes.values() if shape), default=0)
@@ -65,7 +67,7 @@ def _joined(path: Path, episodes: list[str], names: list[str]) -> Iterator[dict[
             parts.append(_steps(file[episode], int(episode.removeprefix(_EPISODE)), names))
             rows += len(parts[-1][names[0]])
             width = sum(math.prod(array.shape[1:]) for array in parts[-1].values())
-            if rows >= chunk_rows(width) or episode == episodes[-1]:
+            if rows >= chunk_rows(width) or len(parts) == _MOST_EPISODES or episode == episodes[-1]:
                 yield {name: array_cells(np.concatenate([part[name] for part in parts])) for name in names}
                 parts, rows = [], 0
 
