@@ -97,18 +97,19 @@ def test_callers_share_the_next_call_and_never_the_one_under_way():
     assert asyncio.run(crowd()) == (1, {2})
 
 
-def test_the_cache_follows_what_is_published(client, stream, http):
-    with learning(client, stream.name):
-        for count, (reward, mean) in enumerate([(1, 1), (3, 2)], 1):
-            post(http, stream.name, count, **ending(0, reward))
-            eventually(lambda: ask(http, stream.name, [0]).json().get("transitions") == count)  # noqa: B023
-            assert answer(http, stream.name, [0])["values"] == [pytest.approx(mean)]
+def test_the_cache_and_the_history_follow_what_is_published(client, name, http):
+    def point_after(count, reward):
+        def find():
+            points = http.get(f"/streams/{name}/history").json()["models"]["lstd"]
+            return next((point for point in points if point["transitions"] == count), None)
 
-    def points():
-        return http.get(f"/streams/{stream.name}/history").json()["models"]["lstd"]
+        post(http, name, count, **ending(0, reward))
+        return eventually(find)
 
-    last = eventually(lambda: [point for point in points() if point["transitions"] == 2])[0]
-    assert (last["mean"], last["change"]) == pytest.approx((2, 1))
+    with learning(client, name):
+        first, second = point_after(1, reward=1), point_after(2, reward=4)
+    assert (first["mean"], second["mean"], second["change"]) == pytest.approx((1, 2.5, 1.5))
+    assert answer(http, name, [0])["values"] == [pytest.approx(2.5)]
 
 
 def test_a_stream_made_anew_is_not_answered_from_the_old_one(client, stream, name, http):
