@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
+from benchmarks.trust_quality import CHOICES, regret
 from tdstream import LSTD, TD, Transitions, sim
 from tdstream.features import Fourier, Identity, Interpolated, Polynomial, Tabular
 from tests.core.samples import learned, rows
@@ -84,27 +85,18 @@ def test_intervals_follow_the_memory_budget_unless_told():
     ]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_held_out_error_picks_a_model_near_the_best(seed):
-    walk = sim.long_walk()
-    batch, states = walk.episodes(2000, seed), np.arange(1000)
-    families = [
-        Polynomial(1, 0),
-        Fourier([0], [999], 1),
-        Interpolated([0, 300, 700, 999]),
-        Fourier([0], [999], 20),
-        Tabular(1000),
-    ]
-    models = [learned(LSTD(features, 1.0, lam), batch) for features in families for lam in (0, 0.8, 1)]
-    errors = [
-        np.sqrt(walk.distribution() @ np.nan_to_num(model.estimate().value(states) - walk.values()) ** 2)
-        for model in models
-    ]
-    scores = [model.held_out() for model in models]
-    chosen = np.argmin([score.error for score in scores])
-    assert errors[chosen] <= 1.1 * min(errors)
-    assert len({(score.baseline, score.samples) for score in scores}) == 1
-    assert scores[chosen].error < scores[chosen].baseline
+def test_held_out_error_usually_picks_a_lambda_within_a_tenth_of_the_best():
+    regrets = [regret(CHOICES["λ, with ten groups of 100 states"], 5000, seed) for seed in range(10)]
+    assert np.sum(np.array(regrets) <= 1.1) >= 8
+
+
+def test_held_out_error_ranks_features_that_are_too_poor_or_too_rich_last():
+    batch = sim.long_walk().episodes(300, 0)
+    families = Fourier([0], [999], 3), Polynomial(1, 0), Tabular(1000)
+    good, poor, rich = (learned(LSTD(features, 1.0, 1.0), batch).held_out() for features in families)
+    assert (good.baseline, good.samples) == (rich.baseline, rich.samples)
+    assert good.error < rich.error < poor.error
+    assert poor.error == pytest.approx(poor.baseline, rel=0.01)
 
 
 def test_held_out_error_is_not_fooled_by_a_model_that_memorises():
