@@ -15,7 +15,7 @@ from tdstream.service.client import Client
 TILES = {"kind": "tiles", "low": [-3, -3], "high": [3, 3], "tilings": 8, "tiles": 10}
 WORKLOADS = {  # numbers in a state, batches to time, the model
     "4 dense features, λ=0.9": (4, 400, MODEL),
-    "8 tilings of 10 × 10, λ=0": (2, 100, MODEL | {"features": TILES, "lambda": 0.0}),
+    "8 tilings of 10 × 10, λ=0": (2, 1000, MODEL | {"features": TILES, "lambda": 0.0}),
     "128 dense features, λ=0.9": (128, 20, MODEL),
 }
 TARGETS_A_MINUTE = (10**7, 10**8, 10**9)

@@ -46,7 +46,7 @@ class Learner:
         self, client: Client, name: str, *, threads: int | None = None, lease_seconds: float = LEASE_SECONDS
     ) -> None:
         self._plan = client.open(name).plan
-        self._threads = threads or max(1, (os.cpu_count() or 1) // CORES_PER_BLAS_THREAD)
+        self._threads = threads or max(1, _usable_cores() // CORES_PER_BLAS_THREAD)
         self._lease_seconds = lease_seconds
         self._owner = f"{socket.gethostname()}:{os.getpid()}"
         self._id = f"{time.time_ns()}-{random_id()} {self._owner}"  # sorts by age, so a newcomer is the standby
@@ -137,6 +137,7 @@ class Learner:
         with suppress(UnavailableError):
             if lease.take():
                 index = lease.shard.index
+                self._plan = self._plan.latest()  # an older plan would drop a model that the last owner had added
                 log.info("learning %s, shard %d", lease.shard.stream, index)
                 self._tenures[index] = Tenure(lease, lambda: self._plan, self._footprints.get(index))
                 self._tenures[index].start()
@@ -161,3 +162,7 @@ class Learner:
                 with suppress(ServiceError):
                     self._renew()
         self._reap()
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -88,7 +88,7 @@ def _model(plan: Plan, name: str, manifests: Sequence[Manifest]) -> ModelStatus:
         health="stopped" if stopped else "failing" if posted.failure else "ok" if record else "waiting",
         problem=stopped or (posted.failure["problem"] if posted.failure else None),
         transitions=sum(each.transitions for each in saved) if saved else coverage.get("transitions", 0),
-        skipped=sum(each.skipped for each in saved),
+        skipped=sum(each.skipped for each in saved) if saved else coverage.get("skipped", 0),
         skip_reason=next((each.skip_reason for each in saved if each.skip_reason), None),
         counts=dict(counts),
         version=posted.version,

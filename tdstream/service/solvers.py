@@ -10,6 +10,7 @@ from tdstream.core.estimate import Estimate, Policy
 from tdstream.core.transitions import Transitions
 from tdstream.errors import FormatError, NoEstimateError
 from tdstream.service.plan import Plan
+from tdstream.service.refusals import feed
 from tdstream.service.samples import Window
 from tdstream.service.shares import Mirror, summed
 from tdstream.service.state import ShardState
@@ -84,12 +85,27 @@ class PolicySolver:
             raise NoEstimateError(
                 f"stream {self._spec.name} has no retained samples; send some, and keep retain_mb above 0"
             )
-        samples = Transitions.concatenate(batches)
+        offered = Transitions.concatenate(batches)
+        samples = self._acceptable(offered)
         policy = self._spec.improve(self._name, samples, self._published())
         aged_out = sum(window.aged_out for window in self._windows)
-        unused = sum(window.total for window in self._windows) - aged_out - len(samples)
-        counts = {"samples": len(samples), "aged_out": aged_out, "unused": max(0, unused)}
+        unused = sum(window.total for window in self._windows) - aged_out - len(offered)
+        counts = {
+            "samples": len(samples),
+            "aged_out": aged_out,
+            "unused": max(0, unused),
+            "skipped": len(offered) - len(samples),
+        }
         return policy, _coverage([window.position for window in self._windows], len(samples), counts)
+
+    def _acceptable(self, samples: Transitions) -> Transitions:
+        """Without the rows whose states this model's features refuse."""
+        shape, features = self._spec.shape, self._spec.features(self._name)
+        kept: list[Transitions] = []
+        reasons = list(feed(samples, lambda part: kept.append(shape.check(part, features.check))))
+        if not kept:
+            raise NoEstimateError(f"model {self._name} refuses every retained sample: {reasons[-1]}")
+        return Transitions.concatenate(kept)
 
     def _published(self) -> Policy | None:
         if (posted := self._estimates.posted()).record:

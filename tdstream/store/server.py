@@ -122,7 +122,7 @@ class Server:
         if isinstance(cause, exceptions.AuthenticationError | exceptions.NoPermissionError):
             return ServiceError(f"{where} refused this user ({text}); check the URL's user and password, and the ACL")
         if isinstance(cause, exceptions.OutOfMemoryError):
-            return FullError(f"{where} is at its memory limit; run a learner to drain it, or raise maxmemory")
+            return FullError(f"{where} is at its memory limit; run a learner, lower retain_mb or raise maxmemory")
         if isinstance(cause, exceptions.AskError) and not self.cluster:
             return ServiceError(f"{where} is a cluster node; connect with cluster=True or --cluster")
         if "Cluster mode is not enabled" in text:

@@ -8,7 +8,20 @@ import pytest
 from tdstream import Learner, Transitions
 from tdstream.errors import CapacityError, ConflictError, NotFoundError, SpecError, UntrustedCodeError
 from tdstream.spec import Spec
-from tests.service.helpers import LSTD, assert_learned, drain, eventually, learning, raw, spec, walk, write
+from tests.service.helpers import (
+    LSTD,
+    assert_learned,
+    catch_up,
+    drain,
+    eventually,
+    learning,
+    meddled,
+    raw,
+    spec,
+    take_over,
+    walk,
+    write,
+)
 
 
 def test_creating_a_stream_again_changes_nothing(client, name):
@@ -80,6 +93,25 @@ def test_an_added_model_says_what_it_missed(client, name):
     coverage = stream.estimate("late").coverage
     assert 0 < coverage["transitions"] == status.retained == sum(map(len, stream.retained())) < 24_000
     assert coverage["missed"] == 24_000 - status.retained
+
+
+def test_a_learner_that_paused_before_its_lease_keeps_a_model_added_meanwhile(client, name):
+    stream, (server, paused) = client.create(spec(name)), meddled(client)
+
+    def add_and_learn(what):
+        if what == "lease" and "late" not in stream.model_names:
+            stream.add_model("late", LSTD)
+            write(stream, walk(0))
+            intake = take_over(stream)
+            catch_up(intake)
+            intake.commit()
+
+    server.before = add_and_learn
+    with learning(paused, name):
+        eventually(lambda: "late" in stream.model_names and stream.status().transitions)
+        write(stream, walk(1))
+        stream.estimate("late", fresh=True)
+    assert_learned(stream, walk(0), walk(1), model="late")
 
 
 def test_a_removed_model_leaves_nothing_for_its_namesake(client, name):

@@ -66,6 +66,15 @@ def test_the_learner_improves_on_the_newest_samples_and_counts_the_aged_out(clie
     assert coverage["aged_out"] > 0
 
 
+def test_samples_that_the_features_refuse_are_left_out(client, name):
+    model = LSPI | {"features": {"kind": "sparse", "size": 4}}
+    stream = client.create({"name": name, "state_size": 1, "actions": 2, "models": {"q": model}})
+    write(stream, rewarding(1))
+    policy = stream.improve()
+    assert (policy.coverage["samples"], policy.coverage["skipped"]) == (40, 20)
+    assert policy.greedy([0, 1, 2, 3]).tolist() == [1] * 4
+
+
 def test_a_follower_explores_then_acts_on_each_new_policy(client, name):
     stream, states = client.create(control_spec(name, publish_seconds=0.05)), np.arange(6000) % STATES
     with learning(client, name), stream.follow(epsilon=0.2, seed=0) as act:

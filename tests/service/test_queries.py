@@ -39,7 +39,7 @@ def test_estimates_are_published_unasked(client, name):
     with pytest.raises(NoEstimateError, match="tdstream learn"):
         stream.estimate()
     with learning(client, name):
-        write(stream, walk(0, 600))
+        write(stream, walk(0, 600).replace(terminated=True))
         eventually(stream.version)
         assert stream.estimate().transitions == 600
         assert eventually(lambda: stream.status().models[0].held_out)["samples"] > 0

@@ -1,0 +1,96 @@
+"""What earlier releases stored must still open, and mean the same."""
+
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tdstream
+from tdstream import Transitions
+from tdstream.errors import FormatError
+from tdstream.features import Interpolated
+from tdstream.service import wire
+from tdstream.store.local import LocalServer
+from tests import reference
+from tests.core.samples import dense
+from tests.fixtures.make import GAMMA, LAMBDA, QUERIED, SMALL
+from tests.service.helpers import drain, key, raw, spec
+
+FOLDERS = sorted(path.parent for path in Path(__file__).parents[1].glob("fixtures/*/rows.npz"))
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
+def folder(request):
+    return request.param
+
+
+@pytest.fixture
+def rows(folder):
+    return Transitions(**np.load(folder / "rows.npz"))
+
+
+def assert_answers(folder, estimate_of):
+    for name, answers in json.loads((folder / "answers.json").read_text()).items():
+        estimate = estimate_of(name)
+        np.testing.assert_allclose([estimate.value(QUERIED), *estimate.interval(QUERIED)], answers, rtol=1e-9)
+
+
+def assert_resumes(client, stream, rows):
+    """Traces, the writer's number and the unlearned entry all carry over."""
+    stream.send(rows[190:200], "writer", 2)
+    stream.send(rows[300:], "writer", 4)
+    status, small = drain(client, stream.name), Interpolated(SMALL["knots"])
+    assert (status.transitions, status.duplicates, status.losses) == (400, 1, [])
+    visited = np.unique(rows.state)
+    for name, kept, (a, b) in [
+        ("dense", np.arange(3), reference.lstd(small, rows, GAMMA, LAMBDA)),
+        ("sparse", visited, reference.lstd(Interpolated(visited), rows, GAMMA, LAMBDA)),
+        ("lstdq", np.arange(6), reference.lstdq(small, rows, 2, GAMMA, lambda state: [0.25, 0.75])),
+    ]:
+        model = stream.statistics(name)
+        np.testing.assert_allclose(dense(model.A)[np.ix_(kept, kept)], a, atol=1e-9)
+        np.testing.assert_allclose(model.b[kept], b, atol=1e-9)
+    weights = reference.td(small, rows, GAMMA, LAMBDA, step=0.05)
+    np.testing.assert_allclose(stream.estimate("td").coefficients, weights, atol=1e-9)
+    assert stream.estimate("lspi").coverage["samples"] == 400
+
+
+def test_there_are_samples():
+    assert FOLDERS
+
+
+def test_entries(folder, rows):
+    decoded = wire.decode((folder / "entry.bin").read_bytes())
+    for found, expected in zip(decoded, [rows, rows[rows.trajectory == rows.trajectory[0]]], strict=True):
+        for name, column in expected.columns().items():
+            np.testing.assert_array_equal(getattr(found, name), column)
+
+
+def test_estimate_files(folder):
+    assert_answers(folder, lambda name: tdstream.load(folder / f"estimate-{name}.npz"))
+
+
+def test_checkpoints_and_other_keys(folder, rows, tmp_path):
+    with LocalServer(tmp_path) as server, tdstream.connect(server.url) as client:
+        for verb, *words in json.loads(gzip.decompress((folder / "keys.json.gz").read_bytes())):
+            raw(client).execute_command(verb, *(word.encode("latin-1") for word in words))
+        assert_answers(folder, client.open("sample").estimate)
+        assert_resumes(client, client.open("sample"), rows)
+
+
+def test_backups(folder, rows, client, name):
+    stream = client.restore(folder / "backup.zip", name)
+    assert_answers(folder, stream.estimate)
+    assert_resumes(client, stream, rows)
+
+
+def test_a_later_releases_stream_is_refused_not_misread(client, name):
+    client.create(spec(name))
+    record = json.loads(raw(client).get(key(name, "record")))
+    raw(client).set(key(name, "record"), json.dumps(record | {"format": 99}))
+    with pytest.raises(FormatError, match="upgrade"):
+        client.open(name)
+    assert name in client.names()
+    raw(client).set(key(name, "record"), json.dumps(record))
