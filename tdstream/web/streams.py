@@ -42,7 +42,7 @@ async def stream_facts(request: Request, name: StreamName) -> Response:
     return JsonReply(
         {
             "name": name,
-            "id": watched.record.id,
+            "id": watched.plan.record.id,
             "revision": watched.revision,
             "states": shape.states,
             "labels": shape.labels,

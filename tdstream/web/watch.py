@@ -31,22 +31,22 @@ class WatchedStream:
     def __init__(self, stream: Stream, earlier: WatchedStream | None) -> None:
         self.stream = stream
         self.status = stream.status()
-        self.record = stream.plan.record
+        self.plan = stream.plan  # the stream moves on to later plans by itself
         self.spec = stream.spec
         self.polled = time.monotonic()
         self.failure: str | None = None  # of the latest poll
         self.intake: deque[dict[str, float]] = deque(maxlen=INTAKE_SAMPLES)
-        if earlier and earlier.record.id == self.record.id:
+        if earlier and earlier.plan.record.id == self.plan.record.id:
             self.intake.extend(earlier.intake)
         kept = {model.id: model for model in earlier.models.values()} if earlier else {}
         self.models: dict[str, CachedModel] = {
-            name: kept.get(model.id) or CachedModel(stream, name) for name, model in self.record.models.items()
+            name: kept.get(model.id) or CachedModel(stream, name) for name, model in self.plan.record.models.items()
         }
 
     @property
     def revision(self) -> str:
         """Changes when the stream is made anew, or gains or loses a model."""
-        return "-".join([self.record.id, *(model.id for model in self.models.values())])
+        return "-".join([self.plan.record.id, *(model.id for model in self.models.values())])
 
     @property
     def outage(self) -> str | None:
@@ -102,7 +102,7 @@ class Watcher:
             with suppress(NotFoundError):  # the name may belong to a new stream by now
                 return await cached.fresh()
         watched = await self.look_again(name)
-        cached = watched.models[watched.stream.plan.model_name(model)]
+        cached = watched.models[watched.plan.model_name(model)]
         if fresh:
             return await cached.fresh()
         return cached.estimate or await run_in_threadpool(cached.load), watched.stale_reason(cached)
@@ -112,7 +112,7 @@ class Watcher:
             watched = self.streams.get(name)
             try:
                 stream = self.client.open(name)
-                if watched is None or watched.record != stream.plan.record:
+                if watched is None or watched.plan.record != stream.plan.record:
                     watched = WatchedStream(stream, watched)
                 watched.update()
             except NotFoundError:
