@@ -25,10 +25,11 @@ _REWORDED = {"extra_forbidden": "unknown key", "model_type": "expected a JSON ob
 class JsonReply(Response):
     """Takes arrays and dataclasses too. NaN and infinity become null."""
 
-    media_type = "application/json"
-
-    def render(self, content: Any) -> bytes:
-        return orjson.dumps(content, _contiguous, orjson.OPT_SERIALIZE_NUMPY)
+    def __init__(self, content: Any, status_code: int = 200) -> None:
+        # Not the base class's constructor, which takes longer than writing a small answer.
+        self.status_code, self.background = status_code, None
+        self.body = orjson.dumps(content, _contiguous, orjson.OPT_SERIALIZE_NUMPY)
+        self.raw_headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(self.body))]
 
 
 def _contiguous(array: Any) -> Any:
@@ -37,7 +38,9 @@ def _contiguous(array: Any) -> Any:
 
 
 def refusal(status: int, detail: str, headers: Mapping[str, str] | None = None, **place: Any) -> Response:
-    return JsonReply({"detail": detail, **place}, status, headers)
+    reply = JsonReply({"detail": detail, **place}, status)
+    reply.headers.update(headers or {})
+    return reply
 
 
 def explanation(error: Exception) -> Response:

@@ -32,7 +32,21 @@ export function curves(series, x, { discrete, labelled }) {
       : { type: "linear", ...(discrete && { tickformat: ",d" }), ...(few && { tickvals: x }) },
     yaxis: { hoverformat: ".5g", fixedrange: true, ...(series[0].actions && { dtick: 1 }) },
   };
+  if (labelled) layout.yaxis.range = roomyRange(series); // Plotly would include 0, as for bars
   return { traces, layout };
+}
+
+/** The least and the greatest of the series' values and bounds. */
+function extent(series) {
+  const numbers = series.flatMap(({ values, low = [], high = [] }) => [...values, ...low, ...high]);
+  const known = Float64Array.from(numbers.filter((value) => value !== null)).sort();
+  return [known[0], known.at(-1)];
+}
+
+function roomyRange(series) {
+  const [least, greatest] = extent(series);
+  const room = (greatest - least) / 10 || 1;
+  return [least - room, greatest + room];
 }
 
 function errorBars({ values, low, colour: color }) {
@@ -60,7 +74,7 @@ function band({ name, colour: hex, low, high }, x) {
 
 /** One chart for each series, on one colour scale so that they can be compared. */
 export function heatMaps(series, x, y) {
-  const known = Float64Array.from(series.flatMap((one) => one.values).filter((value) => value !== null)).sort();
+  const [zmin, zmax] = extent(series);
   return series.map(({ name, values, actions }) => {
     const trace = {
       type: "heatmap",
@@ -70,7 +84,7 @@ export function heatMaps(series, x, y) {
       hoverongaps: false,
       hovertemplate: "(%{x:.4g}, %{y:.4g}): <b>%{z:.5g}</b><extra></extra>",
       colorbar: { thickness: 10, outlinewidth: 0, xpad: 4, ypad: 0, ...(actions && { dtick: 1 }) },
-      ...(actions ? actionScale(actions) : { colorscale: "Viridis", zmin: known[0], zmax: known.at(-1) }),
+      ...(actions ? actionScale(actions) : { colorscale: "Viridis", zmin, zmax }),
     };
     const plain = { showgrid: false, fixedrange: true };
     return { traces: [trace], layout: { title: name, xaxis: plain, yaxis: plain } };
