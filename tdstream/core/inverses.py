@@ -11,7 +11,8 @@ from scipy.linalg import lapack
 
 from tdstream.features.base import Floats
 
-_KRYLOV_STEPS = 400
+_KRYLOV_STEPS, _KRYLOV_ROUNDS = 300, 8
+_GAIN_A_ROUND = 20  # a round that gains less has stalled
 
 
 class NotConvergingError(Exception):
@@ -62,7 +63,9 @@ class DenseInverse(Inverse):
 
 class SparseInverse(Inverse):
     def __init__(self, matrix: Any, shift: float) -> None:
-        self._factors = sparse.linalg.splu(_shifted(matrix, shift).tocsc())
+        # A's pattern is nearly symmetric and its diagonal strong, so this ordering leaves far less fill.
+        ordering = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 1e-3, "options": {"SymmetricMode": True}}
+        self._factors = sparse.linalg.splu(_shifted(matrix, shift).tocsc(), **ordering)
 
     def __call__(self, vectors: Floats, rough: bool) -> Floats:
         return np.asarray(self._factors.solve(vectors))
@@ -82,14 +85,17 @@ class KrylovInverse(Inverse):
         if size == 0:
             return vector
         # A start that is not zero avoids the breakdown that a lone reward causes.
-        start = np.random.default_rng(0).uniform(-1, 1, len(vector)) / np.sqrt(len(vector))
-        with np.errstate(all="ignore"):
-            solution, failed = sparse.linalg.bicgstab(
-                self._matrix, vector / size, start, rtol=1e-4 if rough else 1e-10, maxiter=_KRYLOV_STEPS
-            )
-        if failed and not (rough and np.isfinite(solution).all()):
-            raise NotConvergingError
-        return np.asarray(solution * size)
+        solution = np.random.default_rng(0).uniform(-1, 1, len(vector)) / np.sqrt(len(vector))
+        limits, left = {"rtol": 1e-4 if rough else 1e-10, "maxiter": _KRYLOV_STEPS}, 1.0
+        for _ in range(_KRYLOV_ROUNDS):
+            with np.errstate(all="ignore"):
+                solution, failed = sparse.linalg.bicgstab(self._matrix, vector / size, solution, **limits)
+            before, left = left, float(np.linalg.norm(vector / size - self._matrix @ solution))
+            if not failed or (rough and left < 1e-2):
+                return np.asarray(solution * size)
+            if not left < before / _GAIN_A_ROUND:
+                break
+        raise NotConvergingError
 
 
 def _shifted(matrix: Any, shift: float) -> Any:

@@ -7,6 +7,7 @@ discount: a state that loops for ever with no reward is worth 0, which the least
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,11 @@ _CONSISTENT = 1e-5  # a residual above this, beside b, means that no solution ex
 _LONGEST_HORIZON = 1e9  # values this many times the rewards come from rounding, not from data
 _REFINEMENTS = 12
 _BAND_ENTRIES = 5e7
-_DENSE_FALLBACK_UP_TO = 16_384
+_DENSE_FALLBACK_UP_TO, _DENSE_FALLBACK_FILL = 16_384, 0.05
 
 NO_VALUE = (
     "no value function fits this data: some states collect reward without end. "
-    "Mark the rows that end an episode as terminated, or use a gamma below 1"
+    "Mark the rows that end an episode as terminated, wait for more episodes to end, or use a gamma below 1"
 )
 
 
@@ -39,6 +40,7 @@ class System:
         self._size, self._kept = len(visited), np.flatnonzero(visited)
         self._scale = 1 / np.sqrt(mass[self._kept] + ridge)
         self._matrix = self._scaled(matrix, ridge)
+        self._large_and_sparse = sparse.issparse(self._matrix)
         self._b = (b[:, self._kept] * self._scale).T
         self._inverse, solution = self._solve()
         self.residual = self._misfit(solution)
@@ -48,10 +50,16 @@ class System:
 
     def solve(self, vectors: Floats) -> Floats:
         """A⁻¹ v for each row v, to a few digits."""
-        return self._unscaled(self._inverse((vectors[:, self._kept] * self._scale).T, rough=True))
+        scaled = (vectors[:, self._kept] * self._scale).T
+        try:
+            return self._unscaled(self._inverse(scaled, rough=True))
+        except NotConvergingError:
+            self._inverse = self._factored(_SHIFT)
+            return self._unscaled(self._inverse(scaled, rough=True))
 
     def diagnostics(self) -> dict[str, Any]:
-        rank, condition = self._inverse.rank_and_condition()
+        # Of a large sparse model, the rank would cost several times the solve.
+        rank, condition = (None, None) if self._large_and_sparse else self._inverse.rank_and_condition()
         return {"visited": len(self._kept), "rank": rank, "condition": condition, "residual": self.residual}
 
     def _scaled(self, matrix: Any, ridge: float) -> Any:
@@ -75,24 +83,27 @@ class System:
 
     def _solve(self) -> tuple[Inverse, Floats]:
         if sparse.issparse(self._matrix) and not _banded(self._matrix):
-            try:
+            with suppress(NotConvergingError):
                 inverse: Inverse = KrylovInverse(self._matrix, _SHIFT)
                 return inverse, self._refined(inverse)
-            except NotConvergingError:
-                size = len(self._kept)
-                if size <= _DENSE_FALLBACK_UP_TO and self._matrix.nnz > 20 * size:
-                    self._matrix = self._matrix.toarray(order="F")
-        factored = SparseInverse if sparse.issparse(self._matrix) else DenseInverse
-        inverse = factored(self._matrix, _SHIFT)
+        inverse = self._factored(_SHIFT)
         solution = self._refined(inverse)
         left = self._b - self._matrix @ solution
         if (_norms(left) > _EXACT * _norms(solution)).any():
             # What is left is either rounding, which must stay out, or nearly dependent features, which move values.
-            finer = factored(self._matrix, _FINER_SHIFT)
+            finer = self._factored(_FINER_SHIFT)
             better = self._refined(finer)
             if (_dots(better - solution, left) > 1e-10 * _dots(solution, self._b)).any() and self._plausible(better):
                 return finer, better
         return inverse, solution
+
+    def _factored(self, shift: float) -> Inverse:
+        matrix, size = self._matrix, len(self._kept)
+        if not sparse.issparse(matrix):
+            return DenseInverse(matrix, shift)
+        if size <= _DENSE_FALLBACK_UP_TO and matrix.nnz > _DENSE_FALLBACK_FILL * size**2:
+            return DenseInverse(matrix.toarray(order="F"), shift)
+        return SparseInverse(matrix, shift)
 
     def _refined(self, inverse: Inverse) -> Floats:
         solution, left = np.zeros_like(self._b), self._b

@@ -1,6 +1,7 @@
 """Loads a log into a stream: nothing unless all of it is good, and nothing twice."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -20,6 +21,8 @@ class Destination(Protocol):
     def spec(self) -> Spec: ...
 
     def push(self, key: str, batches: Iterable[Transitions]) -> Any: ...
+
+    def claim_file(self, path: str | os.PathLike[str]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ def push(stream: Destination, source: Any, spec: Any = None, *, progress: Progre
 
     log = Log(source, own, half)
     with Spool(log.checked(batch).columns() for batch in log.batches()) as spool:
+        if spool.length and isinstance(source, str | os.PathLike) and os.path.isfile(source):
+            stream.claim_file(source)
         size = chunk_rows(2 * own.shape.width + (own.shape.signals or 1))
 
         def batches() -> Iterator[Transitions]:

@@ -4,11 +4,12 @@ import hashlib
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from tdstream.core.shape import Shape
 from tdstream.core.transitions import Transitions
-from tdstream.errors import DeadlineError, InputError, ServiceError, UnavailableError
+from tdstream.errors import ConflictError, DeadlineError, InputError, ServiceError, UnavailableError
 from tdstream.service import wire
 from tdstream.service.decoder import LARGEST_SEQUENCE, LONGEST_WRITER_NAME
 from tdstream.service.plan import Plan
@@ -107,6 +108,21 @@ def push(plan: Plan, key: str, batches: Iterable[Transitions], timeout: float) -
             done = _within(timeout, partial(gate.log.push, load, done, end, fields))
             sent += frame.rows if done == end else 0
     return Pushed(sent, total - sent)
+
+
+def claim_file(plan: Plan, path: Path) -> None:
+    log, digest, size = Log(plan.shards[0]), hashlib.sha256(), path.stat().st_size
+    earlier = log.pushed_files()
+    with path.open("rb") as file:
+        for end in sorted({size, *(length for length in earlier.values() if length < size)}):
+            while block := file.read(min(end - file.tell(), 2**20)):
+                digest.update(block)
+            if end < size and digest.hexdigest()[:32] in earlier:
+                raise ConflictError(
+                    f"the first {end:,} bytes of {path.name} were pushed to {plan.record.name} before, and would "
+                    "count twice; put the rows that are new in a file of their own, and push that"
+                )
+    log.note_pushed_file(digest.hexdigest()[:32], size)
 
 
 def _checked(shape: Shape, batches: Iterable[Transitions]) -> Iterator[tuple[int, Transitions]]:

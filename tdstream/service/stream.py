@@ -74,6 +74,12 @@ class Stream:
 
         return push(self.plan, key, batches, timeout)
 
+    def claim_file(self, path: str | os.PathLike[str]) -> None:
+        """Note that a file is being pushed. ConflictError if it is one that was pushed before and has grown since."""
+        from tdstream.service.delivery import claim_file
+
+        claim_file(self.plan, Path(path))
+
     def estimate(self, model: str | None = None, *, fresh: bool = False, timeout: float = TIMEOUT_SECONDS) -> Estimate:
         """The latest published estimate of `model`, by default the first.
 

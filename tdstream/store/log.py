@@ -11,6 +11,7 @@ from tdstream.store.shard import Shard
 PAGE_BYTES = 4 * 2**20
 MOST_PAGE_ENTRIES = 1024
 MOST_REQUESTS = 256
+_FILE = "file-"
 NO_MODEL = ""  # a request that names no model asks for a checkpoint
 
 Fields = dict[bytes, bytes]
@@ -91,6 +92,15 @@ class Log:
 
     def pushed(self, key: str) -> int:
         return int(self._call("HGET", self.shard.key("pushes"), key) or 0)
+
+    def pushed_files(self) -> dict[str, int]:
+        """The size of each file that was pushed, by its digest."""
+        fields = self._call("HGETALL", self.shard.key("pushes"))
+        noted = ((name.decode(), size) for name, size in fields_of(fields).items())
+        return {name.removeprefix(_FILE): int(size) for name, size in noted if name.startswith(_FILE)}
+
+    def note_pushed_file(self, digest: str, size: int) -> None:
+        self._call("HSET", self.shard.key("pushes"), _FILE + digest, size)
 
     def hold(self, seconds: int) -> tuple[bool, Extent]:
         """Keeps entries and old checkpoints in place for a while. Also says whether they were already held."""

@@ -249,3 +249,12 @@ def test_a_large_well_mixed_table_solves_iteratively():
     truth, path = rng.normal(size=20_000), rng.integers(20_000, size=300_001)
     batch = Transitions(path[:-1], truth[path[:-1]] - 0.95 * truth[path[1:]], path[1:])
     assert_allclose(values(LSTD(Tabular(20_000), 0.95), batch, path[:1000]), truth[path[:1000]], atol=1e-9)
+
+
+def test_a_large_slowly_mixing_table_falls_back_to_a_factorisation():
+    rng = np.random.default_rng(0)
+    names, truth = rng.permutation(9000), rng.normal(size=9000)
+    path = names[np.r_[0:9000, 9000 - 1 : -1 : -1].repeat(2)]
+    batch = Transitions(path[:-1], truth[path[:-1]] - 0.999999 * truth[path[1:]], path[1:])
+    estimate = learned(LSTD(Tabular(9000), 0.999999), batch).estimate()
+    assert_allclose(estimate.value(range(9000)), truth, atol=1e-6)
