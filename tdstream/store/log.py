@@ -96,7 +96,7 @@ class Log:
     def pushed_files(self) -> dict[str, int]:
         """The size of each file that was pushed, by its digest."""
         fields = self._call("HGETALL", self.shard.key("pushes"))
-        noted = ((name.decode(), size) for name, size in fields_of(fields).items())
+        noted = ((name.decode(), size) for name, size in fields.items())
         return {name.removeprefix(_FILE): int(size) for name, size in noted if name.startswith(_FILE)}
 
     def note_pushed_file(self, digest: str, size: int) -> None:
