@@ -105,7 +105,7 @@ class Model(ABC):
             if len(self._buffer) >= _BUFFERED_ROWS:
                 self._learn_buffered()
         else:
-            given = (state, reward, next_state, terminated, truncated, trajectory or 0, action, duration, ratio)
+            given = (state, reward, next_state, terminated, truncated, trajectory, action, duration, ratio)
             self.learn_many(Transitions.of_row(*given))
 
     def end_traces(self) -> None:
@@ -221,7 +221,7 @@ class Model(ABC):
             self._learn_pieces(self._pieces(self._buffer.take()))
 
     def _pieces(self, batch: Transitions) -> Iterable[Piece]:
-        size = self._piece_rows
+        size = self._piece_rows(batch)
         pieces = (self._piece(batch[start : start + size], start) for start in range(0, len(batch), size))
         # The user's code can fail on any row, so it runs on all of them before the first is learned.
         return list(pieces) if self._fallible else pieces
@@ -267,9 +267,8 @@ class Model(ABC):
     @abstractmethod
     def _rules(self) -> Rules: ...
 
-    @property
     @abstractmethod
-    def _piece_rows(self) -> int: ...
+    def _piece_rows(self, batch: Transitions) -> int: ...
 
     @abstractmethod
     def _largest_square(self) -> float:

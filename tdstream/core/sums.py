@@ -15,7 +15,7 @@ from tdstream.core.model import Model
 from tdstream.core.solve import NO_VALUE, System
 from tdstream.core.spread import Spread
 from tdstream.core.statistics import Statistics
-from tdstream.core.transitions import Array
+from tdstream.core.transitions import Array, Transitions
 from tdstream.errors import NoValueError, SpecError
 from tdstream.features.base import Floats
 
@@ -97,8 +97,7 @@ class SumModel(Model):
         settings = self.settings
         return Rules(settings.gamma, settings.lam, settings.half_life or np.inf, self._statistics.layout.groups)
 
-    @property
-    def _piece_rows(self) -> int:
+    def _piece_rows(self, batch: Transitions) -> int:
         width = max(self.features.active or self.features.count, self.features.state_size)
         rows = min(max(_PIECE_NUMBERS // width, 1024), _LONGEST_PIECE)
         return int(min(rows, _HALF_LIVES_A_PIECE * (self.settings.half_life or np.inf)))

@@ -29,8 +29,8 @@ from tdstream.features.base import Floats
 
 # As multiples of the largest value that the rewards could add up to.
 _RUNAWAY, _SOUND = 1000.0, 2.0
-_PIECE_NUMBERS = 1 << 18
-_LONGEST_PIECE = 32_768
+_PIECE_NUMBERS = 1 << 19
+_LONGEST_PIECE = 65_536
 
 
 class TD(Model):
@@ -129,12 +129,13 @@ class TD(Model):
     def _rules(self) -> Rules:
         return Rules(self.settings.gamma, self.settings.lam, np.inf, 1)
 
-    @property
-    def _piece_rows(self) -> int:
+    def _piece_rows(self, batch: Transitions) -> int:
+        """Features that must be made or converted should still be in cache when they are learned."""
+        in_place = all(part.dtype == np.float64 and part.flags.c_contiguous for part in (batch.state, batch.next_state))
+        if in_place and isinstance(self.features, Identity):
+            return _LONGEST_PIECE
         width = max(self.features.active or self.features.count, self.features.state_size)
-        # Computed features should still be in cache when they are learned; ready-made ones are read once.
-        numbers = _PIECE_NUMBERS * (16 if isinstance(self.features, Identity) else 1)
-        return min(max(numbers // width, 64), _LONGEST_PIECE)
+        return min(max(_PIECE_NUMBERS // width, 64), _LONGEST_PIECE)
 
     def _check(self, batch: Transitions, shape: Shape | None = None, trusting: bool = False) -> Transitions:
         if self._stopped_at[0]:
@@ -173,7 +174,9 @@ class TD(Model):
                 unseen = np.flatnonzero(~self._seen)
                 self._seen[unseen] = piece.rows.values[:, unseen].any(axis=0)
         episodic, bounds = settings.update == "episode", self._value_bounds(piece)
-        variant = Variant(episodic, settings.update == "true_online", settings.lam, self._first_corrected(piece))
+        corrected = self._first_corrected(piece)
+        plain = piece.rows.dense and settings.update == "step" and len(bounds) == 1 and corrected == len(piece)
+        variant = Variant(episodic, settings.update == "true_online", settings.lam, corrected, () if plain else (1,))
         steps_set = settings.step or 0.0, settings.step_decay or 0.0
         rule = StepRule(*steps_set, settings.gamma, settings.lam, features.active or 0, *variant[:2])
         weights = Weights(

@@ -131,14 +131,14 @@ def _tile_indices(
     indices: NDArray[np.int32],
 ) -> None:
     tilings = indices.shape[1]
-    cells = np.empty(tilings, np.int64)
+    cells, per_step = np.empty(tilings, np.int64), 1 / tilings
     for row in range(len(states)):
         common = 0
         for tiling in range(tilings):
             cells[tiling] = 0
         for dimension in range(states.shape[1]):
             step = int(min(max((states[row, dimension] - low[dimension]) * scale[dimension], 0), steps[dimension] - 1))
-            tile, stride = int((step + 0.5) / tilings), strides[dimension]
+            tile, stride = int((step + 0.5) * per_step), strides[dimension]
             common += tile * stride
             room = (tile + 1) * tilings - step
             for tiling in range(tilings):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tdstream.core.kernels.jit import NO, Buffers, home, kernel, leaf, new_buffers, part
+from tdstream.core.kernels.prefetch import prefetch
 from tdstream.core.transitions import Array
 from tdstream.features.base import Floats
 
@@ -17,7 +18,7 @@ _CHANGED = 1 << 61
 _BLOCK = 64  # places that share one mark, so that finding changes need not read the whole table
 # The table's buffers. A key and its value lie side by side, in one cache line.
 _PAIRS, _MARKS, _COUNT = 0, 1, 2
-_LOOK_AHEAD = 256
+_LOOK_AHEAD = 24
 
 
 class Pending(NamedTuple):
@@ -80,7 +81,7 @@ def _new_table() -> Buffers:
     table = new_buffers()
     table.append(np.zeros(2 * 8 * _BLOCK))
     table.append(np.zeros(1))
-    table.append(np.zeros(2))
+    table.append(np.zeros(1))
     return table
 
 
@@ -90,10 +91,10 @@ def _merge(table: Buffers, keys: Array, values: Floats, restoring: bool) -> None
     if size:
         _rehash(table, np.zeros(2 * size))
     pairs, marks = table[_PAIRS], table[_MARKS].view(np.uint8)
-    stored, added = pairs.view(np.int64), 0
+    stored, start, added = pairs.view(np.int64), np.intp(pairs.ctypes.data), 0
     for index, key in enumerate(keys):
-        if index % _LOOK_AHEAD == 0:
-            table[_COUNT][1] = _touch(stored, keys[index : index + _LOOK_AHEAD])
+        coming = keys[min(index + _LOOK_AHEAD, len(keys) - 1)]
+        prefetch(start + 16 * home(coming, len(stored) // 2))
         place = _find(stored, key)
         added += stored[2 * place] == 0
         if restoring:
@@ -102,15 +103,6 @@ def _merge(table: Buffers, keys: Array, values: Floats, restoring: bool) -> None
             stored[2 * place], marks[place // _BLOCK] = key | _CHANGED, 1
             pairs[2 * place + 1] += values[index]
     table[_COUNT][0] += added
-
-
-@leaf
-def _touch(stored: Array, keys: Array) -> int:
-    """Fetch the keys' places into cache. With no branch in the way, the misses overlap."""
-    total = 0
-    for key in keys:
-        total ^= stored[2 * home(key, len(stored) // 2)]
-    return total
 
 
 @leaf

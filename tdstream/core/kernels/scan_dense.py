@@ -9,6 +9,7 @@ import numpy as np
 from tdstream.core.kernels.blas import add_product, new_call
 from tdstream.core.kernels.jit import FAINTEST, ZERO, Buffers, aligned_zeros, disjoint, kernel, leaf, signed, unsigned
 from tdstream.core.kernels.links import Links
+from tdstream.core.kernels.prefetch import prefetch_beyond
 from tdstream.core.kernels.steps import Steps
 from tdstream.core.layout import Layout
 from tdstream.core.transitions import Array
@@ -58,6 +59,7 @@ def _scan(
         group, following = steps.group[at], unsigned(links.following[at])
         place = unsigned(blocks.filled[group])
         there = phi[following] if following < count else tails[following - count]
+        prefetch_beyond(there)
         target = blocks.targets[group, place]
         factors = steps.keep[at], steps.gain[at], steps.discount[at]
         _step(phi[at], there, *factors, carried, blocks.traces[group, place], target, table[group, -1])

@@ -47,7 +47,7 @@ def scan_sparse(
     longest = 0
     for slot in steps.slots:
         longest = max(longest, len(traces[slot]) // 3)
-    room = size if whole else min(size, longest + rows.indices.size) if traced else active
+    room = size if whole else min(size, longest + rows.indices.size) if traced else 2 * active + 1
     trace = Trace(whole, np.empty(room), np.empty(room, np.uint32), np.empty(room), places)
     waiting = 0 if _holds_a(table, rewards) else _PENDING + active * (2 * room + active)
     pending, count = Pending(np.empty(waiting, np.int64), np.empty(waiting)), ZERO
@@ -80,9 +80,17 @@ def _scan(
     total = len(rewards)
     while row >= 0 and count < _PENDING:
         group, keep, discount = steps.group[row], steps.keep[row], steps.discount[row]
-        count = _add_columns(table, pending, count, group, rows, row, carry * (keep - joined), trace, length)
-        length = _decay(trace, length, carry * keep)
-        length, count = _add_visit(table, pending, count, group, rows, row, steps.gain[row], trace, length)
+        gain, change = steps.gain[row], carry * (keep - joined)
+        if len(trace.places):
+            count = _add_columns(table, pending, count, group, rows, row, change, trace, length)
+            length = _decay(trace, length, carry * keep)
+            length, count = _add_visit(table, pending, count, group, rows, row, gain, trace, length)
+        else:
+            length = _blend(trace, length if change else 0, change, rows, row, gain)
+            count = _add_columns(table, pending, count, group, rows, row, 1.0, trace, length)
+            length = _blend(trace, ZERO, 0.0, rows, row, gain)
+        for active in range(rows.indices.shape[1]):
+            table[group, -1, rows.indices[row, active]] += gain * value_at(rows, row, active) ** 2
         for signal in range(rewards.shape[1]):
             column = table.shape[1] - 1 - rewards.shape[1] + signal
             _add_trace(table[group, column], rewards[row, signal], trace, length)
@@ -93,6 +101,22 @@ def _scan(
             count = _add_columns(table, pending, count, group, source, place, -discount, trace, length)
         row, carry = signed(links.after[row]), discount
     return row, carry, joined, length, count
+
+
+@leaf
+def _blend(trace: Trace, length: int, factor: float, rows: Rows, row: int, gain: float) -> int:
+    """At λ = 0 the trace is the last φ: make it factor · that + gain · φ. A tile that stayed then adds to A once."""
+    total = max(length, rows.indices.shape[1])
+    for active in range(rows.indices.shape[1]):
+        feature, value = rows.indices[row, active], gain * value_at(rows, row, active)
+        if length:
+            old = factor * trace.values[active]
+            stayed = trace.features[active] == feature
+            trace.features[total], trace.values[total] = trace.features[active], old
+            total += not stayed
+            value += old * stayed
+        trace.features[active], trace.values[active] = feature, value
+    return total
 
 
 @leaf
@@ -128,7 +152,7 @@ def _add_columns(
             for place in range(length):
                 pending.keys[count] = column_key(group, column) + trace.features[place]
                 pending.values[count] = scale * trace.values[place]
-                count += 1
+                count += trace.values[place] != 0
     return count
 
 
@@ -149,17 +173,15 @@ def _add_visit(
         feature, value = rows.indices[row, active], value_at(rows, row, active)
         if gain * value == 0:
             continue
-        table[group, -1, feature] += gain * value * value
         count = add_row(table, pending, count, group, feature, gain * value, rows, row, ZERO)
         if trace.whole:
             trace.values[feature] += gain * value
             continue
-        place = trace.places[feature] if len(trace.places) else length
+        place = trace.places[feature]
         if place >= length or trace.features[place] != feature:
             place, length = length, length + 1
             trace.features[place], trace.values[place] = feature, 0.0
-            if len(trace.places):
-                trace.places[feature] = place
+            trace.places[feature] = place
         trace.values[place] += gain * value
         trace.fades[place] = 1.0
     return length, count

@@ -37,6 +37,9 @@ class Variant(NamedTuple):
     true_online: bool
     lam: float
     corrected_from: int  # the first row of this batch that gets the gradient correction
+    # Empty for plain TD on dense features and one signal. A tuple's length is part of its type, so that case is
+    # compiled apart, with the other branches gone.
+    general: tuple[int, ...]
 
 
 class Weights(NamedTuple):
@@ -78,6 +81,9 @@ def _run(
     rows: Rows, tails: Rows, rewards: Floats, links: Links, steps: Steps, row: int,
 ) -> tuple[Any, Any]:  # fmt: skip
     """Learn rows until the lane changes. Returns the next row and the trace's length, which is -1 after a runaway."""
+    general = len(variant.general) > 0
+    episodic, true_online = general and variant.episodic, general and variant.true_online
+    signals, sparse = len(weights.main) if general else 1, general and rows.indices.shape[1] > 0
     trace = trace_in(work.record if len(work.features) else record, work)
     total, lane, w, z = len(rewards), links.lane[row], weights.main, trace.values
     scale, overlap, square, known = 1.0, 0.0, 0.0, False
@@ -94,34 +100,35 @@ def _run(
                 length, known = clear(trace, length, w), False
             if leaving:
                 return row, length
-        length = enlist(trace, length, rows, at, tally)
+        if sparse:
+            length = enlist(trace, length, rows, at, tally)
         if not known:  # otherwise the last row, looking ahead, has found these already
-            for signal in range(len(w)):
+            for signal in range(signals):
                 along, value, square = products(rows, at, z, w[signal])
-                trace.now[signal] = value if variant.episodic else value + trace.owed[signal] * along
+                trace.now[signal] = value if episodic else value + trace.owed[signal] * along
             overlap = scale * along
         else:
             overlap *= ratio
         discount, following = steps.discount[at], unsigned(links.following[at])
         source, place = (rows, following) if following < total else (tails, unsigned(following - total))
-        corrected = row >= variant.corrected_from
+        corrected = general and row >= variant.corrected_from
         alpha = step_size(rule, tally, overlap, ratio, square, corrected)
-        added = alpha * (1 - overlap) if variant.true_online else ratio
+        added = alpha * (1 - overlap) if true_online else ratio
         growth, reach = added / scale, overlap + added * square
         weights.peaks[-1] = max(weights.peaks[-1], square)
-        for signal in range(len(w)):
+        for signal in range(signals):
             owed, value, into_z = trace.owed[signal], trace.now[signal], 0.0 if signal else growth
-            if variant.episodic or rows.indices.shape[1]:
+            if episodic or sparse:
                 add_features(rows, at, into_z, z)
                 add_features(rows, at, -owed * growth, target_of(trace, w, signal))
                 ahead, next_value, next_square = products(source, place, z, w[signal])
             else:
                 here, there = rows.values[at], source.values[place]
                 ahead, next_value, next_square = add_and_look_ahead(here, into_z, z, -owed * growth, w[signal], there)
-            next_value += 0.0 if variant.episodic else owed * ahead
+            next_value += 0.0 if episodic else owed * ahead
             error = rewards[at, signal] + discount * next_value - value
             by_trace, moved = alpha * error, value
-            if variant.true_online:
+            if true_online:
                 drift, trace.old[signal] = value - trace.old[signal], next_value
                 add_features(rows, at, -alpha * drift, w[signal])
                 by_trace, moved = error + drift, value - alpha * drift * square
@@ -130,14 +137,14 @@ def _run(
                 return row, -1
             weights.peaks[signal] = max(weights.peaks[signal], abs(moved))
             trace.owed[signal] = owed + by_trace * scale
-            trace.now[signal] = next_value if variant.episodic else next_value + by_trace * scale * ahead
+            trace.now[signal] = next_value if episodic else next_value + by_trace * scale * ahead
             if corrected:
                 cut_off = discount * (1.0 if links.ends[at] else 1 - variant.lam)
                 _correct(weights, signal, trace, length, scale, rows, at, source, place, alpha, error, cut_off)
         tally.episodes += links.ends[at]
         scale *= discount * variant.lam
         row += 1
-        overlap, square, known = scale * ahead, next_square, following == row and not (variant.true_online or corrected)
+        overlap, square, known = scale * ahead, next_square, following == row and not (true_online or corrected)
 
 
 @leaf

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from tdstream.core.kernels.jit import disjoint, leaf, value_at
+from tdstream.core.kernels.prefetch import prefetch_beyond
 from tdstream.features.base import Floats, Rows
+
+_STRETCH = 128
 
 
 @leaf
@@ -36,11 +39,25 @@ def add_features(rows: Rows, row: int, factor: float, vector: Floats) -> None:
             vector[feature] += factor * phi[feature]
 
 
-@disjoint
+@leaf
 def add_and_look_ahead(
     phi: Floats, into_trace: float, trace: Floats, into_weights: float, weights: Floats, following: Floats
 ) -> tuple[float, float, float]:
-    """Two `add_features` of a dense φ, then the `products` of φ', in one pass."""
+    """Two `add_features` of a dense φ, then the `products` of φ', in one pass that overlaps with fetching more."""
+    along = value = square = 0.0
+    for start in range(0, len(phi), _STRETCH):
+        end = min(start + _STRETCH, len(phi))
+        ahead = following[start:end]
+        prefetch_beyond(ahead)
+        sums = _fused(phi[start:end], into_trace, trace[start:end], into_weights, weights[start:end], ahead)
+        along, value, square = along + sums[0], value + sums[1], square + sums[2]
+    return along, value, square
+
+
+@disjoint
+def _fused(
+    phi: Floats, into_trace: float, trace: Floats, into_weights: float, weights: Floats, following: Floats
+) -> tuple[float, float, float]:
     along = value = square = 0.0
     for feature in range(len(phi)):
         z, w = trace[feature] + into_trace * phi[feature], weights[feature] + into_weights * phi[feature]
