@@ -17,7 +17,7 @@ _ABSENT: dict[type, Array] = {kind: read_only(np.empty(0, kind)) for kind in (np
 
 # glibc hands a piece's scratch arrays back to the system each time, and faulting them in again can double the cost of
 # a row. Once it has seen a larger block freed, it keeps them.
-np.empty(1 << 20)
+np.empty(3 << 17)
 
 
 class Piece:
