@@ -211,7 +211,7 @@ def _shared_cores(client: Client) -> Row:
     with ExitStack() as workers:
         for _ in range(os.cpu_count() or 1):
             workers.enter_context(python_process("while True: pass"))
-        for threads in (None, "1"):
+        for threads in (0, os.cpu_count() or 1):
             with learned_stream(client, threads, state_size=128) as stream:
                 rates.append(_written_rate(stream, batches))
-    return Row("Learner on busy cores", *rates, RATE, "the same with one BLAS thread", 0.9)
+    return Row("Learner on busy cores", *rates, RATE, "the same with BLAS on every core", 1)

@@ -19,7 +19,7 @@ from tdstream.store.local import LocalServer
 
 BATCH_ROWS = 8192
 MODEL = {"gamma": 0.99, "lambda": 0.9, "features": {"kind": "identity"}}
-LEARNER = "import sys, tdstream; tdstream.Learner(tdstream.connect(sys.argv[1]), sys.argv[2]).run()"
+LEARNER = "import sys, tdstream as t; t.Learner(t.connect(sys.argv[1]), sys.argv[2], threads=int(sys.argv[3])).run()"
 
 
 @contextmanager
@@ -36,9 +36,9 @@ def new_stream(client: Client, state_size: int = 4, **spec: Any) -> Iterator[Str
 
 
 @contextmanager
-def python_process(program: str, *arguments: str, **settings: str) -> Iterator[None]:
+def python_process(program: str, *arguments: str) -> Iterator[None]:
     """BLAS is left at its defaults, whatever the benchmark's own process has set."""
-    environment = {key: value for key, value in os.environ.items() if not key.endswith("_NUM_THREADS")} | settings
+    environment = {key: value for key, value in os.environ.items() if not key.endswith("_NUM_THREADS")}
     with subprocess.Popen([sys.executable, "-c", program, *arguments], env=environment) as process:
         try:
             yield
@@ -47,9 +47,9 @@ def python_process(program: str, *arguments: str, **settings: str) -> Iterator[N
 
 
 @contextmanager
-def learned_stream(client: Client, blas_threads: str | None = None, **spec: Any) -> Iterator[Stream]:
-    settings = {"OPENBLAS_NUM_THREADS": blas_threads} if blas_threads else {}
-    with new_stream(client, **spec) as stream, python_process(LEARNER, client.url, stream.name, **settings):
+def learned_stream(client: Client, threads: int = 0, **spec: Any) -> Iterator[Stream]:
+    """With 0 `threads`, the learner chooses how many BLAS gets."""
+    with new_stream(client, **spec) as stream, python_process(LEARNER, client.url, stream.name, str(threads)):
         while not stream.has_learner():
             pass
         stream.estimate(fresh=True, timeout=300)

@@ -236,7 +236,7 @@ def _adopt(model: dict[str, Any], folder: Path) -> dict[str, Any]:
     for key in ("features", "policy"):
         if isinstance(part := model.get(key), dict) and isinstance(part.get("function"), str):
             with _under(key):
-                allow(part["function"])
+                allow(part["function"], folder)
     match model.get("policy"):
         case {"greedy": str(file)}:
             try:

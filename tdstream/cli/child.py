@@ -18,10 +18,11 @@ STOP_SECONDS = 30  # for a learner's last checkpoint
 @contextmanager
 def child(client: Client, arguments: Sequence[str], output: IO[Any] | None = None) -> Iterator[subprocess.Popen[bytes]]:
     """It is stopped on the way out. Its input stays open for as long as this process lives."""
+    same_modules = {"PYTHONPATH": os.pathsep.join(sys.path)}  # the user's functions may lie beside the spec
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "tdstream", *arguments],
         # A URL may hold a password, and other users can read a command line.
-        env=os.environ | {"TDSTREAM_URL": client.url, "TDSTREAM_CLUSTER": str(client.cluster)},
+        env=os.environ | {"TDSTREAM_URL": client.url, "TDSTREAM_CLUSTER": str(client.cluster)} | same_modules,
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,

@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import click
@@ -45,7 +46,7 @@ def pass_client(command: Command) -> Command:
 
 def _allow(_context: click.Context, _option: click.Parameter, names: tuple[str, ...]) -> None:
     for name in names:
-        tdstream.allow(name)
+        tdstream.allow(name, Path())
 
 
 allow_option = click.option(

@@ -52,7 +52,7 @@ def learn(
             threading.Thread(target=_stop_at_end_of_input, args=[stop], daemon=True).start()
         stack.enter_context(common.watch_count(f"Learning {name}", lambda: learner.transitions))
         learner.run(stop, burst=burst)
-    click.echo(f"Learned {learner.transitions:,} transitions.")
+    click.echo(f"Learned {common.counted(learner.transitions, 'transition')}.")
 
 
 def _stop_at_end_of_input(stop: threading.Event) -> None:

@@ -16,7 +16,7 @@ from tdstream.core.transitions import COLUMNS, DEFAULTS, Transitions, lane_id
 from tdstream.errors import InputError
 from tdstream.features.base import LARGEST
 
-_PLAIN_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
+_PLAIN_NUMBERS = frozenset({float, int, bool, np.bool_, np.float64, np.float32, np.int64, np.int32})
 _FLAGS = {False: False, True: True}
 _SHORT_VECTOR = 48  # up to here a list is quicker to check than an array
 

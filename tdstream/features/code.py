@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -12,8 +14,13 @@ from tdstream.errors import InputError, SpecError, UntrustedCodeError
 _allowed: dict[str, Callable[..., Any] | None] = {}
 
 
-def allow(function: str | Callable[..., Any]) -> None:
-    """Let streams and estimate files use this function, given itself or as "module:function"."""
+def allow(function: str | Callable[..., Any], folder: Path | None = None) -> None:
+    """Let streams and estimate files use this function, given itself or as "module:function".
+
+    Its module is sought in `folder` too, after everything that is installed.
+    """
+    if folder and str(folder.resolve()) not in sys.path:
+        sys.path.append(str(folder.resolve()))
     if callable(function):
         _allowed[UserFunction(function).name] = function
     else:
@@ -43,7 +50,9 @@ class UserFunction:
             try:
                 self._function = _allowed[self.name] or resolve_name(self.name)
             except (ImportError, AttributeError, ValueError) as error:
-                raise SpecError(f"function: cannot import {self.name} ({error}); is it on PYTHONPATH?") from error
+                raise SpecError(
+                    f"function: cannot import {self.name} ({error}); put it beside the spec, or on PYTHONPATH"
+                ) from error
         return self._function
 
     def __call__(self, states: Any) -> Any:

@@ -82,6 +82,14 @@ def test_only_the_users_own_spec_allows_code():
     assert_allclose(learned(load_spec(content).build("m"), rows((2, 8, "T"))).estimate().coefficients, [2])
 
 
+def test_a_function_is_found_beside_its_spec(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "elsewhere")  # which has sys.path put back afterwards
+    (tmp_path / "beside.py").write_text("def halve(states):\n    return states / 2\n")
+    features = 'features = { kind = "function", function = "beside:halve", size = 1 }'
+    (tmp_path / "s.toml").write_text(f'name = "s"\nstate_size = 1\n[models.m]\ngamma = 0.9\n{features}')
+    assert_allclose(learned(load_spec(tmp_path / "s.toml").build("m"), rows((4, 6, "T"))).estimate().coefficients, [3])
+
+
 def test_memory_is_checked_before_anything_is_built():
     content = spec_with({"states": None, "state_size": 40}, features={"kind": "polynomial", "degree": 5})
     with pytest.raises(CapacityError, match=r"models\.m: a model of 1,221,759 features needs"):
