@@ -21,7 +21,17 @@ COUNT = 200_000
 
 def wide() -> Iterator[Row]:
     with threadpool_limits(1):
-        for job in (families, options, td_variants, lanes, large_tables, small_calls, growth, first_run):
+        for job in (
+            families,
+            separate_arrays,
+            options,
+            td_variants,
+            lanes,
+            large_tables,
+            small_calls,
+            growth,
+            first_run,
+        ):
             yield from job()
 
 
@@ -45,6 +55,15 @@ def families() -> Iterator[Row]:
             ours = _rate(model(features, GAMMA, LAMBDA), along(path))
             baseline = _rate(model(Identity(len(features)), GAMMA, LAMBDA), ready)
             yield Row(f"{model.__name__}, {features}", ours, baseline, ROWS, "the same features, ready-made")
+
+
+def separate_arrays() -> Iterator[Row]:
+    for size in (16, 128):
+        views = along(dense_path(2**24 // size, size))
+        for model in (LSTD, TD):
+            ours = _rate(model(Identity(size), GAMMA, LAMBDA), views.replace(next_state=views.next_state.copy()))
+            baseline = _rate(model(Identity(size), GAMMA, LAMBDA), views)
+            yield Row(f"{model.__name__}, K={size}, next_state a separate array", ours, baseline, ROWS, "views of one")
 
 
 def options() -> Iterator[Row]:
