@@ -94,6 +94,13 @@ class Spec(_Section):
         for key, names in (("states", self.states), ("rewards", self.rewards)):
             if isinstance(names, list) and not 0 < len(names) == len(set(names)):
                 raise SpecError(f"{key}: expected one or more names, all different")
+        labels = self.states if isinstance(self.states, list) else []
+        for place, label in enumerate(labels):
+            if label.isdecimal() and place != int(label) < len(labels):
+                raise SpecError(
+                    f"states: the label {label!r} would be confused with state number {int(label)}, since states count "
+                    f"from 0; put a word in the labels, or give `states` as a count"
+                )
         for name, model in self.models.items():
             with _under(f"models.{name}"):
                 self._check_model(model)

@@ -120,6 +120,9 @@ class LSTDQ(ActionModel):
     def estimate(self) -> Policy:
         return Policy(target=self.target, **self._solved())
 
+    def _definition(self) -> list[Any]:
+        return [*super()._definition(), self.actions, self.target.code or self.target.describe()]
+
     @property
     def _fallible(self) -> bool:
         return super()._fallible or self.target.fallible

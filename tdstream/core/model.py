@@ -132,6 +132,11 @@ class Model(ABC):
         twin._buffer = RowBuffer(self.shape, self.features.largest, twin._check)
         return twin
 
+    def __deepcopy__(self, _memo: Any) -> Self:
+        twin = self.copy()
+        twin._lanes = self._lanes.copy()
+        return twin
+
     def checkpoint(self, full: bool = True) -> Arrays:
         """Everything, or what changed since the last `checkpoint` or `restore`."""
         self._settle()
@@ -187,8 +192,8 @@ class Model(ABC):
 
     def _learn_trusting(self, batch: Transitions) -> bool:
         """Learn first, and let the sums of squares show whether the states were sound. If in doubt, go back."""
-        before = self.copy()
-        before._lanes, before._changes, before._buffer = self._lanes.copy(), self._changes, self._buffer
+        before = copy.deepcopy(self)
+        before._changes, before._buffer = self._changes, self._buffer
         try:
             if not self._signals_known:
                 self._set_shape(self._shape_for(batch))

@@ -120,13 +120,15 @@ def _table(values: Array, column: str, width: int) -> Array:
 
 
 def check_numbers(values: Array, column: str, low: float, high: float) -> Array:
+    if values.dtype.kind in "mM" and len(values):
+        raise InputError(
+            "expected numbers, got times: divide them by their unit, such as one day", row=0, column=column
+        )
     if values.dtype.kind == "b":
         values = values.astype(np.uint8)
     elif values.dtype.kind not in "iuf":
         for place, value in np.ndenumerate(values):
-            if not isinstance(value, float | np.integer | np.floating) and not (
-                isinstance(value, int) and abs(value) < 1e300
-            ):
+            if np.asarray(value).dtype.kind not in "biuf" or np.ndim(value):
                 raise InputError(f"expected a number, got {values.item(place)!r:.60}", row=place[0], column=column)
         values = values.astype(np.float64)
     check_range(values, column, low, high)

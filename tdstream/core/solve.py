@@ -34,9 +34,13 @@ NO_VALUE = (
 
 
 class System:
-    """A θ = b on the `visited` features; the other weights are 0. It takes over `matrix`. Vectors are rows."""
+    """A θ = b on the `visited` features; the other weights are 0. It takes over `matrix`. Vectors are rows.
 
-    def __init__(self, matrix: Any, b: Floats, mass: Floats, visited: Array, ridge: float) -> None:
+    `one_hot` features cannot be nearly dependent, so there any residual beyond rounding means that no solution exists.
+    """
+
+    def __init__(self, matrix: Any, b: Floats, mass: Floats, visited: Array, ridge: float, one_hot: bool) -> None:
+        self._one_hot = one_hot
         self._size, self._kept = len(visited), np.flatnonzero(visited)
         self._scale = 1 / np.sqrt(mass[self._kept] + ridge)
         self._matrix = self._scaled(matrix, ridge)
@@ -90,10 +94,14 @@ class System:
         solution = self._refined(inverse)
         left = self._b - self._matrix @ solution
         if (_norms(left) > _EXACT * _norms(solution)).any():
-            # What is left is either rounding, which must stay out, or nearly dependent features, which move values.
+            # What is left is rounding, which must stay out; or a very slow chain, or nearly dependent features.
             finer = self._factored(_FINER_SHIFT)
             better = self._refined(finer)
-            if (_dots(better - solution, left) > 1e-10 * _dots(solution, self._b)).any() and self._plausible(better):
+            if self._one_hot:
+                helps = np.linalg.norm(self._b - self._matrix @ better) < 1e-3 * np.linalg.norm(left)
+            else:
+                helps = (_dots(better - solution, left) > 1e-10 * _dots(solution, self._b)).any()
+            if helps and self._plausible(better):
                 return finer, better
         return inverse, solution
 
@@ -121,7 +129,8 @@ class System:
 
     def _plausible(self, solution: Floats) -> bool:
         bounded = (_dots(solution, self._b) <= _LONGEST_HORIZON * _dots(self._b, self._b)).all()
-        return bool(bounded and self._misfit(solution) <= _CONSISTENT)
+        exact = (_norms(self._b - self._matrix @ solution) <= 10 * _EXACT * _norms(solution)).all()
+        return bool(bounded and (exact if self._one_hot else self._misfit(solution) <= _CONSISTENT))
 
 
 def _banded(matrix: Any) -> bool:

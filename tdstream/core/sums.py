@@ -54,10 +54,11 @@ class SumModel(Model):
         """The model of both models' data. With a half-life, each has aged by its own rows."""
         if not isinstance(other, SumModel):
             return NotImplemented
-        if not (self._signals_known and other._signals_known):
+        both_begun = self._signals_known and other._signals_known
+        if self._definition() != other._definition() or (both_begun and self._identity() != other._identity()):
+            raise SpecError("only models with the same features, signals and settings add")
+        if not both_begun:
             return (self if self._signals_known else other).copy()
-        if (self._identity(), self.features.describe()) != (other._identity(), other.features.describe()):
-            raise SpecError("only models with the same features and settings add")
         total = self.copy()
         other._settle()
         total._statistics.add(other._statistics, total._weight / other._weight)
@@ -78,6 +79,9 @@ class SumModel(Model):
             if full:
                 self._statistics.entries = Entries()
             self._statistics.entries.restore(arrays["keys"], arrays["values"])
+
+    def _definition(self) -> list[Any]:
+        return [type(self), self.settings, self.features.describe(), getattr(self.features, "code", None)]
 
     def _identity(self) -> dict[str, Any]:
         layout = self._statistics.layout
@@ -122,7 +126,9 @@ class SumModel(Model):
         b, mass = self._statistics.b.sum(axis=0), self._statistics.mass.sum(axis=0)
         if self.settings.gamma == 1 and not self._progress["terminations"][0] and b.any():
             raise NoValueError(NO_VALUE)
-        return System(matrix, b, mass, self._visited(mass), self.settings.ridge * self._weight)
+        return System(
+            matrix, b, mass, self._visited(mass), self.settings.ridge * self._weight, self.features.active == 1
+        )
 
     def _solved(self, **diagnostics: Any) -> dict[str, Any]:
         """The fields of an estimate."""

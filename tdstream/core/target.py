@@ -24,6 +24,7 @@ class TargetPolicy:
 
     def __init__(self, policy: Any, shape: Shape) -> None:
         self._actions = shape.actions or 0
+        self.code: UserFunction | None = None
         self._choose: Callable[[Array], Any]
         self.describe: Callable[[], dict[str, Any]]
         self.fallible = not isinstance(policy, list | tuple | np.ndarray)  # a table is checked once and for all
@@ -32,7 +33,7 @@ class TargetPolicy:
         elif isinstance(policy, str) or callable(policy):
             if isinstance(policy, str):
                 allow(policy)
-            function = policy if isinstance(policy, UserFunction) else UserFunction(policy)
+            function = self.code = policy if isinstance(policy, UserFunction) else UserFunction(policy)
             self._choose = lambda states: function(read_only(states))
             self.describe = lambda: {"function": function.name}
         else:

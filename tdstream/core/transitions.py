@@ -55,6 +55,8 @@ class Transitions:
 
     def _without_ignored(self, next_state: Any) -> Any:
         """A list may hold anything after a termination, even what would not fit an array."""
+        if next_state is None and self.terminated.all():
+            return self.state
         loose = isinstance(next_state, list | tuple) or getattr(next_state, "dtype", None) == np.dtype(object)
         if not loose or len(next_state) != len(self.state):
             return next_state
@@ -121,8 +123,13 @@ def lane_ids(labels: ArrayLike) -> NDArray[np.int64]:
 
 
 def as_array(values: Any, column: str) -> Array:
+    if type(values).__name__ == "MaskedArray" and values.mask.any():  # by name, to spare importing numpy.ma
+        raise InputError("the cell is masked", row=int(np.argwhere(np.atleast_1d(values.mask))[0, 0]), column=column)
     try:
-        return np.asarray(values)
+        array = np.asarray(values)
+        # A data frame's column of vectors comes as an array of lists.
+        nested = array.dtype == object and array.ndim == 1 and len(array) and isinstance(array[0], list | np.ndarray)
+        return np.asarray(array.tolist()) if nested else array
     except ValueError:
         shapes = [np.asarray(row, dtype=object).shape for row in values]
         row = next((row for row, shape in enumerate(shapes) if shape != shapes[0]), 0)

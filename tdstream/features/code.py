@@ -40,6 +40,15 @@ class UserFunction:
         else:
             raise SpecError(f'function: expected a function or "module:function", got {function!r}')
 
+    def __eq__(self, other: object) -> bool:
+        """Lambdas and closures share names, so where both functions are at hand, they are what counts."""
+        if not isinstance(other, UserFunction):
+            return NotImplemented
+        return self._function == other._function if self._function and other._function else self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def resolve(self) -> Callable[..., Any]:
         if self._function is None:
             if self.name not in _allowed:

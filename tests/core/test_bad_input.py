@@ -1,6 +1,7 @@
 """Bad input is refused with its row and column, and changes nothing."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -57,6 +58,8 @@ def test_a_bad_cell(build, column, value, problem):
         ({"state": [[1, 2], [3]]}, "row 1, column state: the rows differ in length"),
         ({"state": [["a", "b"], ["c", "d"]]}, "row 0, column state: expected a number, got 'a'"),
         ({"next_state": [[1, 2], [3, np.nan]]}, r"row 1, column next_state\[1\]: nan"),
+        ({"duration": pd.to_timedelta([1, 2], unit="D")}, "column duration: expected numbers, got times"),
+        ({"duration": np.array([1, np.timedelta64(1, "D")], object)}, "row 1, column duration: expected a number"),
         ({"reward": [[1, 2], [3, 4]]}, "column reward: expected 1 value a row, got 2"),
         ({"state": [[1, 2], [1e30, 0]]}, r"row 1, column state\[0\]: 1e\+30 is outside"),
     ],
@@ -191,3 +194,27 @@ def test_a_model_too_large_for_memory_is_refused_with_its_size():
         LSTD(Identity(10**6), 0.9)
     with pytest.raises(CapacityError, match="give `size` to hash them"):
         Tiles([0] * 12, [1] * 12, 8, 10)
+
+
+def test_a_masked_cell_is_not_learned():
+    with pytest.raises(InputError, match="row 1, column reward: the cell is masked"):
+        Transitions([0, 0], np.ma.array([1, 99], mask=[0, 1]), [0, 0])
+
+
+def test_vectors_from_a_data_frame_with_no_next_states():
+    batch = Transitions(pd.Series([[1, 0], [0, 1]]), pd.Series([3, 4]), None, terminated=True)
+    assert_allclose(learned(LSTD(Identity(2), 0.9), batch).estimate().coefficients, [3, 4])
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (LSTDQ(Tabular(1), 2, 0.5, [0]), LSTDQ(Tabular(1), 2, 0.5, [1])),
+        (LSTD(Function(lambda states: states, 1), 0.5), LSTD(Function(lambda states: 10 * states, 1), 0.5)),
+        (LSTD(Identity(1), 0.5), LSTD(Tabular(1), 0.5)),
+        (LSTD(Tabular(1), 0.5, ridge=1), LSTD(Tabular(1), 0.5)),
+    ],
+)
+def test_unlike_models_do_not_add_even_when_one_is_empty(one, other):
+    with pytest.raises(SpecError, match="same features, signals and settings"):
+        one + learned(other, rows((0, 1, 0), action=[0]))

@@ -1,5 +1,7 @@
 """Small problems with known answers. Each stands for a kind of fault."""
 
+import copy
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -258,3 +260,30 @@ def test_a_large_slowly_mixing_table_falls_back_to_a_factorisation():
     batch = Transitions(path[:-1], truth[path[:-1]] - 0.999999 * truth[path[1:]], path[1:])
     estimate = learned(LSTD(Tabular(9000), 0.999999), batch).estimate()
     assert_allclose(estimate.value(range(9000)), truth, atol=1e-6)
+
+
+@pytest.mark.parametrize("other_reward", [1, 1e3, 1e8])
+def test_a_trap_is_found_beside_far_larger_rewards(other_reward):
+    model = learned(LSTD(Tabular(2), 1.0), loop(100_000, reward=other_reward, terminated=True), loop(1, state=1))
+    with pytest.raises(NoValueError):
+        model.estimate()
+
+
+@pytest.mark.parametrize("build", [LSTD, TD])
+def test_a_deep_copy_keeps_its_traces_and_goes_its_own_way(build):
+    model = learned(build(Tabular(5), 1.0, 0.5), RIGHTWARD[:2])
+    twin = copy.deepcopy(model)
+    expected = values(build(Tabular(5), 1.0, 0.5), RIGHTWARD, [2, 3, 4])
+    assert_allclose(values(twin, RIGHTWARD[2:], [2, 3, 4]), expected)
+    assert_allclose(values(model, RIGHTWARD[2:], [2, 3, 4]), expected)
+
+
+def test_the_exact_values_of_a_walk_over_a_million_states():
+    """Its A is within 1e-11 of singular, which must not be taken for a trap."""
+    size = 10**6
+    states = np.arange(size).repeat(2)
+    following = states + np.tile([-1, 1], size)
+    batch = Transitions(states, following == size, following, (following < 0) | (following == size))
+    assert_allclose(
+        values(LSTD(Tabular(size), 1.0), batch, range(size)), np.arange(1, size + 1) / (size + 1), atol=1e-5
+    )

@@ -20,6 +20,7 @@ def spec_with(top=None, **model):
         (spec_with({"name": "a{b}"}), "name: a name is a letter or digit"),
         (spec_with({"state_size": 2}), "states, state_size: give exactly one"),
         (spec_with({"states": ["a", "a"]}), "states: expected one or more names, all different"),
+        (spec_with({"states": ["1", "2", "3"]}), "states: the label '1' would be confused with state number 1"),
         (spec_with({"shard": 2}), "shard: unknown key"),
         (spec_with({"columns": {"rewards": "r"}}), "columns.rewards: unknown key"),
         (spec_with(lamda=0.5), "models.m.lamda: unknown key"),

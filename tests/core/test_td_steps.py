@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tdstream import TD, sim
+from tdstream import TD, Transitions, sim
 from tdstream.features import Fourier, Identity, Interpolated, Tabular, Tiles
 from tests.core.samples import learned
 
@@ -37,3 +37,10 @@ def test_the_automatic_step_has_no_units():
         values.append(learned(TD(Identity(5), 1.0, 0.5), scaled).estimate().value(unit * np.eye(5)))
     np.testing.assert_allclose(*values)
     np.testing.assert_allclose(values[0], np.arange(1, 6) / 6, atol=0.1)
+
+
+@pytest.mark.parametrize("update", ["step", "true_online", "episode"])
+def test_the_automatic_step_waits_for_long_traces(update):
+    batch = Transitions(np.zeros(500_000, int), 1.0, np.zeros(500_000, int), np.arange(500_000) % 200 == 199)
+    value = learned(TD(Tabular(1), 1.0, 1.0, update=update), batch).estimate().value([0])
+    np.testing.assert_allclose(value, [100.5], rtol=0.05)

@@ -54,7 +54,9 @@ def _rate(rule: StepRule, rows: int, episodes: int, seen: int) -> Any:
     length = (rows + _RATE_ROWS) / (episodes + 1)
     horizon = length / max(1.0, length * (1 - rule.gamma))
     states = max(1.0, seen / max(1, rule.active))
-    rate = _FIRST_RATE * (1 + rows / (states * max(5.0, (1 - rule.lam) * horizon))) ** (-2 / 3)
+    hops = (1 - rule.lam) * horizon  # the trace's own length covers the rest of the horizon
+    patience = max(states * max(5.0, hops), 10 * horizon / (1 + hops))
+    rate = _FIRST_RATE * (1 + rows / patience) ** (-2 / 3)
     if not rule.episodic:
         return rate
     # An episode's updates all land at once, so those of one state must not add up to too much.
