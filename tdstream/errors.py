@@ -15,6 +15,10 @@ class InputError(TdstreamError, ValueError):
         self.row = row
         self.column = column
 
+    def at_row(self, row: int | None) -> "InputError":
+        """The same error, for a caller that numbers the rows differently or not at all."""
+        return InputError(self.problem, row=row, column=self.column)
+
 
 class SpecError(TdstreamError, ValueError):
     """A mistake in a spec, or in the arguments of a model or of its features."""

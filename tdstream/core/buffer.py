@@ -85,7 +85,7 @@ class RowBuffer:
         try:
             batch = self._check(Transitions.of_row(*values))
         except InputError as error:
-            raise InputError(error.problem, column=error.column) from None
+            raise error.at_row(None) from None
         record = np.zeros(1, self._record)
         for name, column in (DEFAULTS | batch.columns()).items():
             record[name] = column

@@ -110,7 +110,7 @@ class Estimate:
 
     @cached_property
     def _part_rows(self) -> int:
-        return max(1, _QUERY_NUMBERS // (self.features.active or self.features.count))
+        return max(1, _QUERY_NUMBERS // self.features.per_state)
 
     def _answer(self, states: Any, query: Callable[[Array, Rows], Array]) -> Array:
         checked = self._checked(states)

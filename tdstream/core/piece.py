@@ -56,8 +56,7 @@ class Piece:
         """An error about the n-th of `rows`, restated with that row's number in the whole batch."""
         if error.row is None:
             return error
-        row = self.offset + (error.row if rows is None else int(rows[error.row]))
-        return InputError(error.problem, row=row, column=error.column)
+        return error.at_row(self.offset + (error.row if rows is None else int(rows[error.row])))
 
     def __len__(self) -> int:
         return len(self.states)

@@ -71,7 +71,7 @@ class Returns:
         if spread is None or not spread.in_use.any() or len(states) < _FEWEST_SCORED or len(np.unique(groups % 8)) < 2:
             return None
         errors, baseline = np.empty_like(returns), np.empty_like(returns)
-        step = max(1, _SCORED_NUMBERS // (estimate.features.active or estimate.features.count))
+        step = max(1, _SCORED_NUMBERS // estimate.features.per_state)
         for group in np.unique(groups):
             inside = np.flatnonzero(groups == group)
             # Models keep 8 or 16 groups, and all must show the same baseline.

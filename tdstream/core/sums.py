@@ -102,7 +102,7 @@ class SumModel(Model):
         return Rules(settings.gamma, settings.lam, settings.half_life or np.inf, self._statistics.layout.groups)
 
     def _piece_rows(self, batch: Transitions) -> int:
-        width = max(self.features.active or self.features.count, self.features.state_size)
+        width = max(self.features.per_state, self.features.state_size)
         rows = min(max(_PIECE_NUMBERS // width, 1024), _LONGEST_PIECE)
         return int(min(rows, _HALF_LIVES_A_PIECE * (self.settings.half_life or np.inf)))
 

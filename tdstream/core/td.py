@@ -134,7 +134,7 @@ class TD(Model):
         in_place = all(part.dtype == np.float64 and part.flags.c_contiguous for part in (batch.state, batch.next_state))
         if in_place and isinstance(self.features, Identity):
             return _LONGEST_PIECE
-        width = max(self.features.active or self.features.count, self.features.state_size)
+        width = max(self.features.per_state, self.features.state_size)
         return min(max(_PIECE_NUMBERS // width, 64), _LONGEST_PIECE)
 
     def _check(self, batch: Transitions, shape: Shape | None = None, trusting: bool = False) -> Transitions:
@@ -163,7 +163,7 @@ class TD(Model):
     def _before_piece(self) -> None:
         # Copying the weights must not cost more than learning the rows since the last copy did.
         since = self._progress["transitions"][0] - self._good[2] if self._good else np.inf
-        if self._sound and since * (self.features.active or self.features.count) >= self.features.count:
+        if self._sound and since * self.features.per_state >= self.features.count:
             self._keep_as_good()
 
     def _learn_piece(self, piece: Piece, steps: Steps) -> None:

@@ -100,6 +100,11 @@ class Features(ABC):
         """The box to which states are clipped, if they are."""
         return None
 
+    @property
+    def per_state(self) -> int:
+        """How many features are held for one state, which is what its work and memory follow."""
+        return self.active or self.count
+
     def __len__(self) -> int:
         return self.count
 

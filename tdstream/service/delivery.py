@@ -131,8 +131,7 @@ def _checked(shape: Shape, batches: Iterable[Transitions]) -> Iterator[tuple[int
         try:
             checked = shape.check(batch)
         except InputError as error:
-            row = None if error.row is None else first + error.row
-            raise InputError(error.problem, row=row, column=error.column) from None
+            raise error.at_row(None if error.row is None else first + error.row) from None
         yield first, checked
         first += len(checked)
 

@@ -20,7 +20,7 @@ def feed(batch: Transitions, take: Callable[[Transitions], object]) -> Iterator[
             row = error.row or 0
             # The rest is halved, so that many bad rows do not cost quadratic time.
             parts += filter(len, [*_halves(part[row + 1 :]), part[:row]])
-            yield str(InputError(error.problem, column=error.column))[:300]
+            yield str(error.at_row(None))[:300]
 
 
 def _halves(part: Transitions) -> list[Transitions]:

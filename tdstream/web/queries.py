@@ -94,7 +94,7 @@ async def _query(
     def reply() -> Response:
         return _reply(answer(estimate, column(body.states, "state")), estimate, stale_reason)
 
-    products = size * (features.active or features.count) * (_INTERVAL_COST if body.level else 1)
+    products = size * features.per_state * (_INTERVAL_COST if body.level else 1)
     may_run_user_code = features.fallible or estimate.algorithm == "lstdq"
     return await asyncio.to_thread(reply) if products > _BRIEF_PRODUCTS or may_run_user_code else reply()
 
