@@ -7,38 +7,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tdstream.core.estimate import Estimate as Estimate
-    from tdstream.core.estimate import Policy as Policy
-    from tdstream.core.estimate import load as load
-    from tdstream.core.lspi import lspi as lspi
-    from tdstream.core.lstd import LSTD as LSTD
-    from tdstream.core.lstdq import LSTDQ as LSTDQ
-    from tdstream.core.td import TD as TD
-    from tdstream.core.transitions import Transitions as Transitions
+    from tdstream.data.transitions import Transitions as Transitions
     from tdstream.errors import TdstreamError as TdstreamError
+    from tdstream.estimators.estimate import Estimate as Estimate
+    from tdstream.estimators.estimate import Policy as Policy
+    from tdstream.estimators.estimate import load as load
+    from tdstream.estimators.lspi import lspi as lspi
+    from tdstream.estimators.lstd import LSTD as LSTD
+    from tdstream.estimators.lstdq import LSTDQ as LSTDQ
+    from tdstream.estimators.td import TD as TD
     from tdstream.features.code import allow as allow
     from tdstream.files import fit as fit
     from tdstream.files import push as push
     from tdstream.files import read as read
     from tdstream.service.client import connect as connect
-    from tdstream.service.learner import Learner as Learner
+    from tdstream.service.learner.learner import Learner as Learner
     from tdstream.spec import load_spec as load_spec
 
 _HOMES = {
-    "Estimate": "core.estimate",
-    "LSTD": "core.lstd",
-    "LSTDQ": "core.lstdq",
-    "Learner": "service.learner",
-    "Policy": "core.estimate",
-    "TD": "core.td",
+    "Estimate": "estimators.estimate",
+    "LSTD": "estimators.lstd",
+    "LSTDQ": "estimators.lstdq",
+    "Learner": "service.learner.learner",
+    "Policy": "estimators.estimate",
+    "TD": "estimators.td",
     "TdstreamError": "errors",
-    "Transitions": "core.transitions",
+    "Transitions": "data.transitions",
     "allow": "features.code",
     "connect": "service.client",
     "fit": "files",
-    "load": "core.estimate",
+    "load": "estimators.estimate",
     "load_spec": "spec",
-    "lspi": "core.lspi",
+    "lspi": "estimators.lspi",
     "push": "files",
     "read": "files",
 }

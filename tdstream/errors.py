@@ -17,7 +17,11 @@ class InputError(TdstreamError, ValueError):
 
     def at_row(self, row: int | None) -> "InputError":
         """The same error, for a caller that numbers the rows differently or not at all."""
-        return InputError(self.problem, row=row, column=self.column)
+        return type(self)(self.problem, row=row, column=self.column)
+
+
+class UserCodeError(InputError):
+    """The user's own function raised. The cause may be a row, or may pass; nothing was changed."""
 
 
 class SpecError(TdstreamError, ValueError):
@@ -25,7 +29,7 @@ class SpecError(TdstreamError, ValueError):
 
 
 class CapacityError(SpecError):
-    """A model that cannot fit in this machine's memory."""
+    """A model that does not fit, or no longer fits, in the memory that this process may use. Nothing was changed."""
 
 
 class NoValueError(TdstreamError):

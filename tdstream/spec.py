@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
-from tdstream.columns import Columns
-from tdstream.core import layout
-from tdstream.core.estimate import Estimate, Policy, load
-from tdstream.core.settings import MOST_ACTIONS, MOST_SIGNALS, Settings
-from tdstream.core.shape import Shape
-from tdstream.core.target import TargetPolicy
-from tdstream.core.transitions import Transitions
+from tdstream.data.schema import Schema
+from tdstream.data.transitions import Transitions
 from tdstream.errors import FormatError, SpecError
+from tdstream.estimators import layout
+from tdstream.estimators.estimate import Estimate, Policy, load
+from tdstream.estimators.settings import MOST_ACTIONS, MOST_SIGNALS, Settings
+from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
 from tdstream.features.base import MOST_FEATURES
 from tdstream.features.code import allow
+from tdstream.mapping import ColumnMapping
 
 if TYPE_CHECKING:
-    from tdstream.core.model import Model
+    from tdstream.estimators.model import Model
 
 # Names become parts of keys, URLs and metric labels.
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
@@ -85,7 +85,7 @@ class Spec(_Section):
     backlog_mb: float = Field(256, gt=0)
     publish_seconds: float = Field(1.0, gt=0)
     models: dict[Name, ModelSpec] = Field(default_factory=dict, max_length=256)
-    columns: Columns = Columns()
+    columns: ColumnMapping = ColumnMapping()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -123,40 +123,40 @@ class Spec(_Section):
             self._target(model)
 
     @property
-    def shape(self) -> Shape:
+    def schema(self) -> Schema:  # type: ignore[override]  # pydantic has a deprecated method of this name
         labels = tuple(self.states) if isinstance(self.states, list) else None
         names = tuple(self.rewards) if self.rewards else None
         states = len(self.states) if isinstance(self.states, list) else self.states
-        return Shape(states, self.state_size, self.actions, len(names) if names else None, labels, names)
+        return Schema(states, self.state_size, self.actions, len(names) if names else None, labels, names)
 
     def features(self, name: str) -> Features:
         return self._features(self.models[name])
 
     def _features(self, model: ModelSpec) -> Features:
-        shape = self.shape
+        schema = self.schema
         implied: dict[str, dict[str, Any]] = {
-            "tabular": {"states": shape.states},
-            "identity": {"size": shape.width},
-            "polynomial": {"size": shape.width},
-            "sparse": {"active": shape.width // (1 + bool(model.features.get("weighted")))},
-            "function": {"state_size": shape.width},
+            "tabular": {"states": schema.states},
+            "identity": {"size": schema.width},
+            "polynomial": {"size": schema.width},
+            "sparse": {"active": schema.width // (1 + bool(model.features.get("weighted")))},
+            "function": {"state_size": schema.width},
         }
         kind = str(model.features.get("kind")).lower()
         with _under("features"):
-            if kind == "tabular" and shape.states is None:
+            if kind == "tabular" and schema.states is None:
                 raise SpecError("kind: tabular features need discrete `states`, not `state_size`")
             features = from_description(implied.get(kind, {}) | model.features)
-        if features.state_size != shape.width:
+        if features.state_size != schema.width:
             raise SpecError(
-                f"features: they take states of {features.state_size} numbers; the stream's have {shape.width}"
+                f"features: they take states of {features.state_size} numbers; the stream's have {schema.width}"
             )
-        if features.states not in (None, shape.states):
-            raise SpecError(f"features.states: the stream has {shape.states} states, not {features.states}")
+        if features.states not in (None, schema.states):
+            raise SpecError(f"features.states: the stream has {schema.states} states, not {features.states}")
         return features
 
     def _target(self, model: ModelSpec) -> TargetPolicy:
         description = model.policy if isinstance(model.policy, dict) else {"table": model.policy}
-        return TargetPolicy.from_description(description, self.shape, Estimate.from_bytes)
+        return TargetPolicy.from_description(description, self.schema, Estimate.from_bytes)
 
     def build(self, name: str) -> Model:
         """A new, empty model."""
@@ -164,22 +164,22 @@ class Spec(_Section):
         features = self._features(model)
         if model.algorithm == "lspi":
             raise SpecError(f"models.{name}: lspi keeps no statistics; it runs on samples, through `improve`")
-        options = model.options | {"gamma": model.gamma, "shape": self.shape}
+        options = model.options | {"gamma": model.gamma, "schema": self.schema}
         if model.algorithm == "lstdq":
             options |= {"actions": self.actions, "policy": self._target(model)}
         # Imported here, so that reading a spec never loads Numba.
-        module = import_module(f"tdstream.core.{model.algorithm}")
+        module = import_module(f"tdstream.estimators.{model.algorithm}")
         built: Model = getattr(module, model.algorithm.upper())(features, **options)
         return built
 
     def improve(self, name: str, batch: Transitions, start: Policy | None = None) -> Policy:
         """Run an lspi model on samples."""
-        from tdstream.core.lspi import lspi
+        from tdstream.estimators.lspi import lspi
 
         model = self.models[name]
         options = {key: value for key, value in model.options.items() if key in _OPTIONS["lspi"] - {"samples"}}
         features, actions = self._features(model), self.actions or 0
-        return lspi(batch, features, actions, model.gamma, start=start, shape=self.shape, **options)
+        return lspi(batch, features, actions, model.gamma, start=start, schema=self.schema, **options)
 
     def sample_limit(self, name: str) -> int:
         model = self.models[name]
@@ -189,10 +189,10 @@ class Spec(_Section):
         for name, model in self.models.items():
             with _under(f"models.{name}", ": "):
                 if model.algorithm == "td":
-                    layout.check_td_memory(self._features(model), self.shape)
+                    layout.check_td_memory(self._features(model), self.schema)
                 else:
                     blocks = 1 if model.algorithm == "lstd" else self.actions or 1
-                    layout.Layout.of(self._features(model), self.shape, _settings(model), blocks)
+                    layout.Layout.of(self._features(model), self.schema, _settings(model), blocks)
 
     def with_models(self, models: Mapping[str, ModelSpec | dict[str, Any]]) -> Spec:
         """This stream with exactly these models. Those given as dicts come from the user, who may name code."""
@@ -252,7 +252,7 @@ def _adopt(model: dict[str, Any], folder: Path) -> dict[str, Any]:
                 raise SpecError(f"policy.greedy: {error}") from None
             if not isinstance(policy, Policy):
                 raise SpecError(f"policy.greedy: {file} holds state values, and this needs action values")
-            return model | {"policy": TargetPolicy(policy, policy.shape).describe()}
+            return model | {"policy": TargetPolicy(policy, policy.schema).describe()}
     return model
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tdstream.cli.common import cell, counted, span, table
-from tdstream.core.estimate import Policy
+from tdstream.estimators.estimate import Policy
 
 if TYPE_CHECKING:
-    from tdstream.core.estimate import Estimate
-    from tdstream.core.transitions import Array
+    from tdstream.data.numbers import Array
+    from tdstream.estimators.estimate import Estimate
 
 OUTCOMES = {"converged": "converged after", "cycling": "found cycling after", "cap": "stopped at its cap of"}
 GAPS = {

@@ -12,7 +12,7 @@ import numpy as np
 from tdstream import sim
 from tdstream.cli import common
 from tdstream.cli.rig import Rig, running
-from tdstream.core.estimate import Policy
+from tdstream.estimators.estimate import Policy
 
 PATIENCE_SECONDS = 300  # the first run compiles the learner's kernels
 TABULAR = {"gamma": 1.0, "lambda": 0.5, "features": {"kind": "tabular"}}

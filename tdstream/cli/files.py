@@ -24,10 +24,10 @@ from tdstream.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from tdstream.columns import Columns
-    from tdstream.core.estimate import Estimate
+    from tdstream.estimators.estimate import Estimate
     from tdstream.files import Fit
     from tdstream.files.log import Summary
+    from tdstream.mapping import ColumnMapping
     from tdstream.service.client import Client
 
 _SHOWN_VALUES = 24
@@ -87,14 +87,14 @@ def _report(result: Fit) -> dict[str, Any]:
 
 def _print_fit(result: Fit) -> None:
     found = "; ".join(f"{role} = {textwrap.shorten(', '.join(names), 50)}" for role, names in result.columns.items())
-    click.echo(f"Columns: {cell(found)}.\n{_described(result.summary)}.\n")
+    click.echo(f"ColumnMapping: {cell(found)}.\n{_described(result.summary)}.\n")
     rows = [row for name in result for row in _scores(result, name)]
     print_table(["model", "algorithm", "remarks", "held-out error", "baseline"], rows, text_columns=3)
     if any(row[-1] is None for row in rows):
         click.echo("A held-out error needs an on-policy lstd model, and enough returns that were seen to their end.")
     name, estimate = next(iter(result.items()))
-    if estimate.shape.states and estimate.shape.states <= _SHOWN_VALUES and not estimate.shape.signals:
-        states = list(estimate.labels or range(estimate.shape.states))
+    if estimate.schema.states and estimate.schema.states <= _SHOWN_VALUES and not estimate.schema.signals:
+        states = list(estimate.labels or range(estimate.schema.states))
         click.echo()
         columns = (column.tolist() for column in (estimate.value(states), *estimate.interval(states)))
         print_table(["state", f"{name}: value", "95% low", "95% high"], zip(states, *columns, strict=True))
@@ -175,10 +175,10 @@ def export(
     """
     from tdstream import files
 
-    def results(estimate: Estimate, columns: Columns | None) -> int:
+    def results(estimate: Estimate, columns: ColumnMapping | None) -> int:
         if what == "coefficients":
             return files.export.coefficients(estimate, out)
-        return files.export.values(estimate, out, states and files.read_states(states, estimate.shape, columns), level)
+        return files.export.values(estimate, out, states and files.read_states(states, estimate.schema, columns), level)
 
     _keep_apart(out, Path(name), states)
     if name.lower().endswith(".npz"):
@@ -189,7 +189,7 @@ def export(
         with tdstream.connect(**server) as client:
             stream = client.open(name)
             if what == "transitions":
-                rows = files.export.transitions(stream.retained(), stream.spec.shape, out)
+                rows = files.export.transitions(stream.retained(), stream.spec.schema, out)
             elif what == "statistics":
                 rows = files.export.statistics(stream.statistics(model), out)
             else:

@@ -12,10 +12,10 @@ import tdstream
 from tdstream.cli import common
 from tdstream.cli.answers import answer, answer_table, caption, coefficient_table, facts
 from tdstream.cli.states import parse_states, plain_states
-from tdstream.core.spread import USUAL_LEVEL
+from tdstream.numerics.jackknife import DEFAULT_LEVEL
 
 if TYPE_CHECKING:
-    from tdstream.core.estimate import Estimate
+    from tdstream.estimators.estimate import Estimate
 
 
 def pass_estimate(command: common.Command) -> common.Command:
@@ -48,7 +48,7 @@ def pass_estimate(command: common.Command) -> common.Command:
 @pass_estimate
 @click.argument("words", metavar="[STATE]...", nargs=-1)
 @click.option(
-    "--level", default=USUAL_LEVEL, type=click.FloatRange(0, 1, True, True), metavar="P", help="Of the intervals."
+    "--level", default=DEFAULT_LEVEL, type=click.FloatRange(0, 1, True, True), metavar="P", help="Of the intervals."
 )
 @common.json_option
 def value(estimate: Estimate, words: tuple[str, ...], level: float, as_json: bool) -> None:
@@ -57,10 +57,10 @@ def value(estimate: Estimate, words: tuple[str, ...], level: float, as_json: boo
     NAME is a stream, or a saved FILE.npz. A STATE is a number, a label, or a vector such as 0.1,-2. With none, every
     discrete state is printed; with -, states are read from standard input, one a line.
     """
-    names, states = parse_states(words, estimate.shape)
+    names, states = parse_states(words, estimate.schema)
     columns = answer(estimate, states, level)
     if as_json:
-        common.print_json({"states": plain_states(states, estimate.shape), **columns, **facts(estimate)})
+        common.print_json({"states": plain_states(states, estimate.schema), **columns, **facts(estimate)})
     else:
         click.echo(answer_table(estimate, names, columns, level))
         common.note(caption(estimate))

@@ -16,7 +16,7 @@ from tdstream.sim import first_episodes, first_transitions
 from tdstream.sim.named import PROBLEMS, open_source
 
 if TYPE_CHECKING:
-    from tdstream.core.transitions import Transitions
+    from tdstream.data.transitions import Transitions
     from tdstream.service.client import Client
     from tdstream.service.stream import Stream
 
@@ -67,7 +67,7 @@ def simulate(
         policy = (
             stack.enter_context(stream.follow(model, EPSILON if epsilon is None else epsilon, seed)) if follow else None
         )
-        opened = open_source(problem or name, stream.spec.shape, seed, policy, lanes, _most_lanes(transitions, rate))
+        opened = open_source(problem or name, stream.spec.schema, seed, policy, lanes, _most_lanes(transitions, rate))
         source = stack.enter_context(opened)
         batches = source.batches
         if episodes:

@@ -15,8 +15,8 @@ from tdstream.cli.common import cell, counted, span, table
 from tdstream.errors import UnavailableError
 
 if TYPE_CHECKING:
+    from tdstream.service.admin.status import ModelStatus, StreamStatus
     from tdstream.service.client import Client
-    from tdstream.service.status import ModelStatus, StreamStatus
     from tdstream.service.stream import Stream
 
 

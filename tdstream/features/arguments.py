@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tdstream.data.numbers import LARGEST, Floats
 from tdstream.errors import CapacityError, SpecError
-from tdstream.features.base import LARGEST, MOST_FEATURES, Floats
+from tdstream.features.base import MOST_FEATURES
 
 _WIDEST_BOUND = 1e30  # environments write "unbounded" as ±3.4e38
 

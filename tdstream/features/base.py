@@ -8,15 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tdstream.errors import InputError
+from tdstream.data.numbers import LARGEST, Floats, as_table, check_range
 
-Floats = NDArray[np.float64]
-
-LARGEST = 1e50  # sums of products of such numbers cannot overflow, however long a model runs
 MOST_FEATURES = 2**28  # a group, a row and a column of A then fit one 64-bit key
-_CHECK_BLOCK = 1 << 16  # numbers at a time, so that the second look finds them in cache
-
-_FEW = 16  # so few numbers are quicker to check one by one
+_GATHERED_NUMBERS = 1 << 19
 
 NO_INDICES = np.empty((0, 0), np.int32)
 NO_VALUES = np.empty((0, 0))
@@ -41,7 +36,7 @@ class Rows(NamedTuple):
         if self.dense:
             return np.asarray(self.values @ weights)
         # Blocks bound the gathered copy, which is `active` times the size of the product.
-        block = max(1, _CHECK_BLOCK * 8 // (self.indices.shape[1] * weights.shape[1]))
+        block = max(1, _GATHERED_NUMBERS // (self.indices.shape[1] * weights.shape[1]))
         if len(self.indices) > block:
             parts = (Rows(*(part[at : at + block] for part in self)) for at in range(0, len(self.indices), block))
             return np.concatenate([part.times(weights) for part in parts])
@@ -129,25 +124,3 @@ class Features(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.count} features)"
-
-
-def as_table(values: NDArray[Any]) -> Floats:
-    """A C-ordered float64 (n, width) array, with no copy if it is one already."""
-    return np.ascontiguousarray(values if values.ndim == 2 else values[:, None], np.float64)
-
-
-def check_range(values: NDArray[Any], column: str, low: float, high: float) -> None:
-    """Refuse NaN and whatever lies outside [low, high], naming the first such cell."""
-    if values.size <= _FEW and all(low <= value <= high for value in values.ravel().tolist()):
-        return
-    block = max(1, _CHECK_BLOCK * len(values) // max(1, values.size))
-    for start in range(0, len(values), block):
-        part = values[start : start + block]
-        if low <= float(part.min()) and float(part.max()) <= high:
-            continue
-        wide = part.astype(np.float64)
-        place = tuple(np.argwhere(~((wide >= low) & (wide <= high)))[0])
-        value = part.item(*place)
-        problem = f"is outside {low:.10g} to {high:.10g}" if np.isfinite(value) else "is not a finite number"
-        cell = f"{column}[{place[1]}]" if part.ndim == 2 and part.shape[1] > 1 else column
-        raise InputError(f"{value} {problem}", row=start + int(place[0]), column=cell)

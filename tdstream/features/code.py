@@ -9,7 +9,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from tdstream.errors import InputError, SpecError, UntrustedCodeError
+from tdstream.errors import SpecError, UntrustedCodeError, UserCodeError
 
 _allowed: dict[str, Callable[..., Any] | None] = {}
 
@@ -69,7 +69,7 @@ class UserFunction:
         try:
             return function(states)
         except Exception as error:
-            raise InputError(f"{self.name} raised {type(error).__name__}: {error}") from error
+            raise UserCodeError(f"{self.name} raised {type(error).__name__}: {error}") from error
 
 
 def allowed_names() -> list[str]:

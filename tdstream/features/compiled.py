@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from tdstream.data.numbers import read_only
+
 _INTERPRETED_STEPS = 100_000  # about as long as it takes to import Numba
 
 
@@ -33,10 +35,3 @@ class Loop:
             self._function(states, *arguments)
         else:
             self._compiled(read_only(states), *arguments)
-
-
-def read_only(array: Any) -> Any:
-    """Numba compiles read-only and writable arrays apart. Users bring both, so it only ever sees the first."""
-    view = array.view()
-    view.setflags(write=False)
-    return view

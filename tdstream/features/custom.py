@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tdstream.data.numbers import LARGEST, Floats, as_table, check_range, read_only
 from tdstream.errors import InputError, SpecError
 from tdstream.features.arguments import whole
-from tdstream.features.base import LARGEST, NO_INDICES, NO_VALUES, Features, Floats, Rows, as_table, check_range
+from tdstream.features.base import NO_INDICES, NO_VALUES, Features, Rows
 from tdstream.features.code import UserFunction, allow
-from tdstream.features.compiled import read_only
 
 
 class Sparse(Features):

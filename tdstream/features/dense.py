@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tdstream.data.numbers import LARGEST, Floats, check_range
 from tdstream.errors import SpecError
 from tdstream.features.arguments import box, feature_count, numbers, positive, whole
-from tdstream.features.base import LARGEST, NO_INDICES, Features, Floats, Rows, check_range
+from tdstream.features.base import NO_INDICES, Features, Rows
 from tdstream.features.compiled import Loop
 
 _MOST_DENSE = 2**22

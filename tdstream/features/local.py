@@ -7,9 +7,10 @@ from math import gcd, prod
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tdstream.data.numbers import Floats
 from tdstream.errors import SpecError
 from tdstream.features.arguments import box, feature_count, numbers, whole
-from tdstream.features.base import NO_VALUES, Features, Floats, Rows
+from tdstream.features.base import NO_VALUES, Features, Rows
 from tdstream.features.compiled import Loop
 
 _HASH_PRIME = 2**31 - 1

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from tdstream.core.drafts import replacing
-from tdstream.core.estimate import Estimate, Policy
-from tdstream.core.shape import Shape
-from tdstream.core.spread import USUAL_LEVEL
-from tdstream.core.transitions import Array, Transitions
+from tdstream.data.atomic import replacing
+from tdstream.data.numbers import Array
+from tdstream.data.schema import Schema
+from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError
+from tdstream.estimators.estimate import Estimate, Policy
 from tdstream.files.rows import Rows, count
 from tdstream.files.sources.table import chunk_rows
 from tdstream.files.usual import EXPORT_MARK, EXPORT_VERSION
 from tdstream.files.writers import write
+from tdstream.numerics.jackknife import DEFAULT_LEVEL
 
 Target = str | os.PathLike[str]
 
@@ -27,39 +28,39 @@ def coefficients(estimate: Estimate, path: Target) -> int:
     """One row a feature, for each action and each signal."""
     action, feature = np.divmod(np.arange(len(estimate.weights)), estimate.features.count)
     keys = ({"action": action} if isinstance(estimate, Policy) else {}) | {"feature": feature}
-    return write([_by_signal(estimate.shape, keys, {"coefficient": estimate.coefficients})], path)
+    return write([_by_signal(estimate.schema, keys, {"coefficient": estimate.coefficients})], path)
 
 
-def values(estimate: Estimate, path: Target, states: Any = None, level: float = USUAL_LEVEL) -> int:
+def values(estimate: Estimate, path: Target, states: Any = None, level: float = DEFAULT_LEVEL) -> int:
     """Values with their intervals, one row a state and signal. By default, for every discrete state."""
-    shape = estimate.shape
-    if states is None and shape.states is None:
+    schema = estimate.schema
+    if states is None and schema.states is None:
         raise InputError("these states are vectors: say which of them to export, with --states FILE")
-    checked = np.arange(shape.states or 0) if states is None else shape.check_states(states)
-    size = chunk_rows(shape.width * (shape.signals or 1))
+    checked = np.arange(schema.states or 0) if states is None else schema.check_states(states)
+    size = chunk_rows(schema.width * (schema.signals or 1))
     return write((_valued(estimate, checked[at : at + size], level) for at in range(0, len(checked), size)), path)
 
 
 def _valued(estimate: Estimate, states: Array, level: float) -> Rows:
-    keys = {"state": _labelled(estimate.shape, states)}
+    keys = {"state": _labelled(estimate.schema, states)}
     low, high = estimate.interval(states, level)
     answers = {"value": estimate.value(states), "low": low, "high": high}
     if isinstance(estimate, Policy):
         keys["greedy"] = estimate.greedy(states)
         answers |= {f"q_{action}": q for action, q in enumerate(estimate.q(states).swapaxes(0, 1))}
-    return _by_signal(estimate.shape, keys, answers)
+    return _by_signal(estimate.schema, keys, answers)
 
 
-def _by_signal(shape: Shape, keys: Rows, answers: Rows) -> Rows:
-    if not shape.signals:
+def _by_signal(schema: Schema, keys: Rows, answers: Rows) -> Rows:
+    if not schema.signals:
         return keys | answers
-    signals = np.tile(shape.signal_names or np.arange(shape.signals), count(keys))
-    repeated = {name: column.repeat(shape.signals, axis=0) for name, column in keys.items()}
+    signals = np.tile(schema.signal_names or np.arange(schema.signals), count(keys))
+    repeated = {name: column.repeat(schema.signals, axis=0) for name, column in keys.items()}
     return repeated | {"signal": signals} | {name: column.ravel() for name, column in answers.items()}
 
 
-def _labelled(shape: Shape, states: Array) -> Array:
-    return np.array(shape.labels)[states] if shape.labels else states
+def _labelled(schema: Schema, states: Array) -> Array:
+    return np.array(schema.labels)[states] if schema.labels else states
 
 
 def statistics(model: Any, path: Target) -> int:
@@ -85,18 +86,18 @@ def statistics(model: Any, path: Target) -> int:
     return len(b)
 
 
-def transitions(batches: Iterable[Transitions], shape: Shape, path: Target) -> int:
+def transitions(batches: Iterable[Transitions], schema: Schema, path: Target) -> int:
     """A file that `read`, `fit` and `push` take as it is, with any spec of the same shape."""
-    return write(_exported(batches, shape), path, "no transitions are retained: a spec keeps them with retain_mb")
+    return write(_exported(batches, schema), path, "no transitions are retained: a spec keeps them with retain_mb")
 
 
-def _exported(batches: Iterable[Transitions], shape: Shape) -> Iterator[Rows]:
-    for batch in _gathered(batches, chunk_rows(2 * shape.width + (shape.signals or 1))):
-        checked = shape.check(batch)
+def _exported(batches: Iterable[Transitions], schema: Schema) -> Iterator[Rows]:
+    for batch in _gathered(batches, chunk_rows(2 * schema.width + (schema.signals or 1))):
+        checked = schema.check(batch)
         rows = checked.columns() | {EXPORT_MARK: np.full(len(batch), EXPORT_VERSION, np.uint8)}
         ended = checked.terminated.reshape(-1, *[1] * (checked.state.ndim - 1))
-        rows["state"] = _labelled(shape, checked.state)
-        rows["next_state"] = _labelled(shape, np.where(ended, checked.state, checked.next_state))
+        rows["state"] = _labelled(schema, checked.state)
+        rows["next_state"] = _labelled(schema, np.where(ended, checked.state, checked.next_state))
         yield rows
 
 

@@ -8,16 +8,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tdstream.core.estimate import Estimate
-from tdstream.core.transitions import Transitions
+from tdstream.data.transitions import Transitions
 from tdstream.errors import DivergedError, NoValueError, SpecError
+from tdstream.estimators.estimate import Estimate
 from tdstream.files.layout import Layout
 from tdstream.files.log import Log, Progress, Summary
 from tdstream.spec import Spec, load_spec
 
 if TYPE_CHECKING:
-    from tdstream.core.model import Model
-    from tdstream.core.returns import HeldOut
+    from tdstream.estimators.model import Model
+    from tdstream.estimators.returns import HeldOut
 
 
 @dataclass(eq=False, repr=False)

@@ -4,41 +4,41 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import count, takewhile
 
-from tdstream.columns import Columns
-from tdstream.core.shape import Shape
+from tdstream.data.schema import Schema
 from tdstream.errors import InputError
 from tdstream.files.sources.table import fold
 from tdstream.files.usual import AMBIGUOUS, EVERYDAY, USUAL
+from tdstream.mapping import ColumnMapping
 
 Layout = dict[str, list[str]]
 
 
-def named(columns: Columns) -> Layout:
+def named(columns: ColumnMapping) -> Layout:
     """The names that `[columns]` gives, by role."""
     given = {role: getattr(columns, role) for role in USUAL}
     return {role: [names] if isinstance(names, str) else names for role, names in given.items() if names}
 
 
-def lay_out(names: list[str], columns: Columns, shape: Shape) -> Layout:
+def lay_out(names: list[str], columns: ColumnMapping, schema: Schema) -> Layout:
     """The file's own spelling of each role's columns. Roles that it lacks are left out."""
     header = _Header(names)
     layout = {role: header.require(wanted, role) for role, wanted in named(columns).items()}
     taken = {name for found in layout.values() for name in found}
     for role in _open_roles(columns):
-        found = _guess(role, header, layout, shape)
+        found = _guess(role, header, layout, schema)
         if found and (taken.isdisjoint(found) or role == "reward"):  # a sensor is often both state and signal
             layout[role] = found
-    if not shape.actions:
+    if not schema.actions:
         layout.pop("action", None)
-    needed = {"state": not columns.state_by_count, "reward": True, "action": shape.actions}
+    needed = {"state": not columns.state_by_count, "reward": True, "action": schema.actions}
     if missing := next((role for role in needed if needed[role] and role not in layout), None):
         raise InputError(f'no column holds the {missing}: add {missing} = "..." to [columns]. The file has {header}')
-    _check_widths(layout, shape)
+    _check_widths(layout, schema)
     _check_done_flag(layout, header)
     return layout
 
 
-def lay_out_states(names: list[str], columns: Columns) -> Layout:
+def lay_out_states(names: list[str], columns: ColumnMapping) -> Layout:
     """For a file that only lists states."""
     header = _Header(names)
     if found := header.usual("state") or header.find_all(columns.state or []):
@@ -46,7 +46,7 @@ def lay_out_states(names: list[str], columns: Columns) -> Layout:
     raise InputError(f"expected a column named state, or state_0, state_1 and so on; the file has {header}")
 
 
-def _open_roles(columns: Columns) -> list[str]:
+def _open_roles(columns: ColumnMapping) -> list[str]:
     """The roles that a column may take by its name alone."""
     given = named(columns)
     closed = {*given, *(EVERYDAY if given else ())}
@@ -57,9 +57,9 @@ def _open_roles(columns: Columns) -> list[str]:
     return [role for role in USUAL if role not in closed]
 
 
-def _guess(role: str, header: "_Header", layout: Layout, shape: Shape) -> list[str]:
+def _guess(role: str, header: "_Header", layout: Layout, schema: Schema) -> list[str]:
     if role == "reward":
-        return header.find_all(shape.signal_names or []) or header.usual(role)
+        return header.find_all(schema.signal_names or []) or header.usual(role)
     if role == "next_state":
         state = layout.get("state", [])
         follows_another = header.usual("state") not in ([], state)
@@ -69,8 +69,8 @@ def _guess(role: str, header: "_Header", layout: Layout, shape: Shape) -> list[s
     return header.usual(role)
 
 
-def _check_widths(layout: Layout, shape: Shape) -> None:
-    widths = {"state": shape.width, "next_state": shape.width, "reward": shape.signals or 1}
+def _check_widths(layout: Layout, schema: Schema) -> None:
+    widths = {"state": schema.width, "next_state": schema.width, "reward": schema.signals or 1}
     for role in layout:
         if role != "trajectory" and len(layout[role]) not in (1, width := widths.get(role, 1)):
             raise InputError(f"[columns] {role} comes to {len(layout[role])} columns, but the spec calls for {width}")

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdstream.columns import Columns, Silence
-from tdstream.core.shape import Shape
-from tdstream.core.transitions import COLUMNS, Array, Transitions
+from tdstream.data.columns import COLUMNS
+from tdstream.data.numbers import Array
+from tdstream.data.schema import Schema
+from tdstream.data.transitions import Transitions
 from tdstream.errors import FormatError, InputError, SpecError
 from tdstream.files.cells.numbers import numbers
 from tdstream.files.episodes import closed, with_counted_states, with_endings
@@ -26,6 +27,7 @@ from tdstream.files.sources import open_table
 from tdstream.files.sources.table import Table
 from tdstream.files.spool import Spool
 from tdstream.files.usual import EXPORT_MARK, EXPORT_VERSION
+from tdstream.mapping import ColumnMapping, Silence
 from tdstream.spec import Spec, load_spec
 
 Progress = Callable[[float], None]  # told of each further share of the job that is done
@@ -40,11 +42,11 @@ def read(source: Any, spec: Any) -> Iterator[Transitions]:
     return map(log.checked, log.batches())
 
 
-def read_states(source: Any, shape: Shape, columns: Columns | None = None) -> Array:
+def read_states(source: Any, schema: Schema, columns: ColumnMapping | None = None) -> Array:
     """The states in a file, one a row, ready for a query."""
-    columns = columns or Columns()
+    columns = columns or ColumnMapping()
     table = open_table(source, columns.state or [], None)
-    parser = Parser(table, lay_out_states(table.names, columns), columns, shape)
+    parser = Parser(table, lay_out_states(table.names, columns), columns, schema)
     return np.concatenate([rows["state"] for rows in parser.scan()])
 
 
@@ -70,10 +72,10 @@ class Log:
     def __init__(self, source: Any, spec: Spec, progress: Progress | None = None) -> None:
         expected = [name for names in named(spec.columns).values() for name in names] + (spec.rewards or [])
         self._table = open_table(source, expected, spec.columns.header)
-        self._columns = Columns(decimal=".") if _is_export(self._table) else spec.columns
-        self.layout = lay_out(self._table.names, self._columns, spec.shape)
+        self._columns = ColumnMapping(decimal=".") if _is_export(self._table) else spec.columns
+        self.layout = lay_out(self._table.names, self._columns, spec.schema)
         self.summary = Summary(caution=_caution(self.layout, self._columns))
-        self._parser = Parser(self._table, self.layout, self._columns, spec.shape)
+        self._parser = Parser(self._table, self.layout, self._columns, spec.schema)
         self._spec, self._progress = spec, progress
 
     def batches(self) -> Iterator[Batch]:
@@ -82,7 +84,7 @@ class Log:
 
     def checked(self, batch: Batch) -> Transitions:
         with self.naming(batch):
-            return self._spec.shape.check(batch.transitions)
+            return self._spec.schema.check(batch.transitions)
 
     def naming(self, batch: Batch) -> AbstractContextManager[None]:
         """Within this, an InputError about the batch names the file's row and column."""
@@ -138,7 +140,7 @@ class Log:
 
     def _states(self, key: str, listed: list[Any]) -> Array:
         try:
-            return np.concatenate([self._spec.shape.check_states([state]) for state in listed])
+            return np.concatenate([self._spec.schema.check_states([state]) for state in listed])
         except InputError as error:
             raise SpecError(f"columns.{key}: {error.problem}") from None
 
@@ -159,7 +161,7 @@ def _replay(spool: Spool, _roles: Collection[str] | None) -> Iterator[Rows]:
     return iter(spool)
 
 
-def _caution(layout: Layout, columns: Columns) -> str | None:
+def _caution(layout: Layout, columns: ColumnMapping) -> str | None:
     """Two kinds of log are read by the rules and may yet not be read as meant."""
     if "terminated" in layout or columns.time_limit or columns.silence:
         return None

@@ -8,8 +8,8 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from tdstream.core.settings import USUAL_LANES
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
+from tdstream.estimators.settings import DEFAULT_LANES
 from tdstream.files.layout import Layout
 from tdstream.files.rows import Rows, Scan, count, join, successors, take
 from tdstream.files.sorting import sort
@@ -61,7 +61,7 @@ def _last_rows(chunks: Iterable[Rows], origin: float) -> Array | None:
             if not _are_restarts(rows, back, following[back], origin):
                 return None
         latest = [take(rows, np.flatnonzero(following < 0))]
-        if count(latest[0]) > USUAL_LANES:
+        if count(latest[0]) > DEFAULT_LANES:
             return None
     return latest[0]["row"]
 

@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tdstream.columns import Columns
-from tdstream.core.shape import Shape
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
+from tdstream.data.schema import Schema
 from tdstream.errors import InputError
 from tdstream.files.cells.clock import Clock, find_clock
 from tdstream.files.cells.labels import StateLabels, TrajectoryLabels
@@ -19,6 +18,7 @@ from tdstream.files.layout import Layout
 from tdstream.files.prefetch import ahead
 from tdstream.files.rows import Rows
 from tdstream.files.sources.table import Cells, Chunk, Table
+from tdstream.mapping import ColumnMapping
 
 _FLAGS = ("terminated", "truncated", "start")
 _NUMERIC = ("state", "reward", "time", "duration", "ratio")
@@ -27,10 +27,10 @@ _MIXER = np.int64(0x2545F4914F6CDD1D)  # odd, so that multiplying by it loses no
 
 
 class Parser:
-    def __init__(self, table: Table, layout: Layout, columns: Columns, shape: Shape) -> None:
+    def __init__(self, table: Table, layout: Layout, columns: ColumnMapping, schema: Schema) -> None:
         self.layout = layout
-        self._table, self._columns, self._shape = table, columns, shape
-        self._states = StateLabels(shape.labels) if shape.labels else None
+        self._table, self._columns, self._schema = table, columns, schema
+        self._states = StateLabels(schema.labels) if schema.labels else None
         self._lanes = {name: TrajectoryLabels(columns.similar_labels) for name in self.layout.get("trajectory", ())}
         first = next(table.scan(self._names(_NUMERIC)))
         self._marks = self._decimal_marks(first)
@@ -67,7 +67,7 @@ class Parser:
         if role == "state":
             states = self._read_states(role, chunk)
             with self.naming(chunk.rows):  # later, as another row's next state, it would be named by that row
-                return states if "next_state" in self.layout else self._shape.check_states(states)
+                return states if "next_state" in self.layout else self._schema.check_states(states)
         if role == "next_state":
             try:
                 return self._read_states(role, chunk)
@@ -75,8 +75,8 @@ class Parser:
                 cells = {name: pc.if_else(terminated, None, plain(chunk.cells[name])) for name in self.layout[role]}
                 return self._read_states(role, Chunk(cells, chunk.rows))
         if role == "reward":
-            rewards = self._read_numbers(role, chunk, self._shape.signals or 1)
-            return rewards if self._shape.signals else rewards[:, 0]
+            rewards = self._read_numbers(role, chunk, self._schema.signals or 1)
+            return rewards if self._schema.signals else rewards[:, 0]
         if role == "trajectory":
             lanes, *more = (_read(read, name, chunk) for name, read in self._lanes.items())
             for part in more:
@@ -89,8 +89,8 @@ class Parser:
     def _read_states(self, role: str, chunk: Chunk) -> Array:
         if self._states:
             return _read(self._states, self.layout[role][0], chunk)
-        states = self._read_numbers(role, chunk, self._shape.width)
-        return states[:, 0] if self._shape.states else states
+        states = self._read_numbers(role, chunk, self._schema.width)
+        return states[:, 0] if self._schema.states else states
 
     def _read_numbers(self, role: str, chunk: Chunk, width: int) -> Array:
         names, marks = self.layout[role], self._marks

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tdstream.core.transitions import Transitions
+from tdstream.data.transitions import Transitions
 from tdstream.files.log import Log, Progress, Summary
 from tdstream.files.rows import Rows, count, join
 from tdstream.files.sources.table import chunk_rows
@@ -46,7 +46,7 @@ def push(stream: Destination, source: Any, spec: Any = None, *, progress: Progre
     with Spool(log.checked(batch).columns() for batch in log.batches()) as spool:
         if spool.length and isinstance(source, str | os.PathLike) and os.path.isfile(source):
             stream.claim_file(source)
-        size = chunk_rows(2 * own.shape.width + (own.shape.signals or 1))
+        size = chunk_rows(2 * own.schema.width + (own.schema.signals or 1))
 
         def batches() -> Iterator[Transitions]:
             for rows in _evenly(spool, size):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
 
 Rows = dict[str, Array]
 Scan = Callable[[Collection[str] | None], Iterator[Rows]]  # one pass over a log, for these roles or for all

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.rows import Rows, take, windows
 from tdstream.files.sources.table import chunk_rows

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
 from tdstream.files import database
 from tdstream.files.rows import Rows, count
 from tdstream.files.sources.table import Cells, chunk_rows

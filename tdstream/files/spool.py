@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tdstream.core.transitions import DEFAULTS, Array
+from tdstream.data.columns import COLUMNS
+from tdstream.data.numbers import Array
 from tdstream.files.rows import Rows, count
 
 
@@ -43,7 +44,7 @@ class Spool:
     def __iter__(self) -> Iterator[Rows]:
         for places in self._places:
             rows = {role: self._load(place) for role, place in places.items()}
-            rows |= {role: np.full(count(rows), DEFAULTS[role]) for role in self.kinds if role not in rows}
+            rows |= {role: np.full(count(rows), COLUMNS[role].default) for role in self.kinds if role not in rows}
             yield {role: rows[role].astype(kind, copy=False) for role, (kind, _) in self.kinds.items()}
 
     def _load(self, place: int) -> Array:

@@ -15,7 +15,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from numpy.lib import format as npy
 
-from tdstream.core.drafts import replacing
+from tdstream.data.atomic import replacing
 from tdstream.errors import InputError
 from tdstream.files.rows import Rows
 from tdstream.files.spool import Spool

@@ -45,7 +45,7 @@ class Client:
 
     def create(self, spec: SpecSource) -> Stream:
         """Creating the same stream again changes nothing. One that contradicts the stored stream is refused."""
-        from tdstream.service.changes import create
+        from tdstream.service.admin.changes import create
         from tdstream.spec import load_spec
 
         return Stream(create(self._catalog, load_spec(spec)))
@@ -75,7 +75,7 @@ class Client:
 
     def restore(self, path: str | os.PathLike[str], name: str | None = None) -> Stream:
         """A new stream from a backup, under its old name or `name`."""
-        from tdstream.service.backup import restore
+        from tdstream.service.admin.backup import restore
 
         return Stream(restore(self._catalog, Path(path), name))
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tdstream.core.arrays import unpack
+from tdstream.data.archive import unpack
 from tdstream.errors import FormatError
 from tdstream.service.progress import Progress
 from tdstream.store.checkpoints import Checkpoints, Commit
 from tdstream.store.chunks import Blob
 
 if TYPE_CHECKING:
-    from tdstream.core.model import Model
+    from tdstream.estimators.model import Model
 
 FORMAT = 1
 _LISTED_BYTES = 64  # about what naming one more blob adds to a manifest

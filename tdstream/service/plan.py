@@ -12,7 +12,7 @@ from tdstream.store.catalog import Catalog, Record
 from tdstream.store.shard import Shard
 
 if TYPE_CHECKING:
-    from tdstream.core.model import Model
+    from tdstream.estimators.model import Model
     from tdstream.spec import Spec
 
 MEGABYTE = 2**20

@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tdstream.core.estimate import Estimate, Policy
-from tdstream.core.transitions import Transitions
+from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError, NotFoundError
+from tdstream.estimators.estimate import Estimate, Policy
 from tdstream.service.plan import Plan
-from tdstream.service.published import Subscription, publish, stamped
+from tdstream.service.publishing.published import Subscription, publish, stamped
 from tdstream.service.retry import Result
 from tdstream.store.leases import attend
 
 if TYPE_CHECKING:
-    from tdstream.core.model import Model
-    from tdstream.service.delivery import Pushed
-    from tdstream.service.follower import Follower
-    from tdstream.service.status import StreamStatus
-    from tdstream.service.writer import Writer
+    from tdstream.estimators.model import Model
+    from tdstream.service.admin.status import StreamStatus
+    from tdstream.service.producer.delivery import Pushed
+    from tdstream.service.producer.follower import Follower
+    from tdstream.service.producer.writer import Writer
     from tdstream.spec import Spec
 
 TIMEOUT_SECONDS = 30.0
@@ -51,32 +51,32 @@ class Stream:
 
     def writer(self, *, timeout: float = TIMEOUT_SECONDS, shard: int | None = None) -> Writer:
         """A writer keeps to one shard. Without `shard`, new writers take the shards in turn."""
-        from tdstream.service.writer import Writer
+        from tdstream.service.producer.writer import Writer
 
         plan, count = self.plan, self.plan.record.shards
         if shard is None:
             shard = plan.catalog.next_turn(self.name) % count if count > 1 else 0
         if not 0 <= shard < count:
             raise InputError(f"shard must lie between 0 and {count - 1}, got {shard}")
-        writer = Writer(plan.shards[shard], plan.spec.shape, plan.backlog_bytes, timeout)
+        writer = Writer(plan.shards[shard], plan.spec.schema, plan.backlog_bytes, timeout)
         self._writers.add(writer)
         return writer
 
     def send(self, batch: Transitions, writer: str, sequence: int, *, timeout: float = TIMEOUT_SECONDS) -> None:
         """One batch from a caller that numbers its own, in rising order. Sending a number again changes nothing."""
-        from tdstream.service.delivery import send
+        from tdstream.service.producer.delivery import send
 
         send(self.plan, batch, writer, sequence, timeout)
 
     def push(self, key: str, batches: Iterable[Transitions], *, timeout: float = TIMEOUT_SECONDS) -> Pushed:
         """A bulk load. With the same key and rows again, at any time, it sends only those not yet sent."""
-        from tdstream.service.delivery import push
+        from tdstream.service.producer.delivery import push
 
         return push(self.plan, key, batches, timeout)
 
     def claim_file(self, path: str | os.PathLike[str]) -> None:
         """Note that a file is being pushed. ConflictError if it is one that was pushed before and has grown since."""
-        from tdstream.service.delivery import claim_file
+        from tdstream.service.producer.delivery import claim_file
 
         claim_file(self.plan, Path(path))
 
@@ -100,7 +100,7 @@ class Stream:
         return bool(attend(self.plan.shards[0]))
 
     def status(self) -> StreamStatus:
-        from tdstream.service.report import status
+        from tdstream.service.admin.report import status
 
         try:
             return status(self._refreshed())
@@ -116,25 +116,25 @@ class Stream:
         self.change(lambda spec: spec.with_models({key: kept for key, kept in spec.models.items() if key != name}))
 
     def change(self, edit: Callable[[Spec], Spec]) -> None:
-        from tdstream.service.changes import change
+        from tdstream.service.admin.changes import change
 
         self.plan = change(self.plan, edit)
 
     def backup(self, path: str | os.PathLike[str]) -> None:
-        from tdstream.service.backup import write
+        from tdstream.service.admin.backup import write
 
         write(self._refreshed(), Path(path))
 
     def retained(self) -> Iterator[Transitions]:
         """What is still in the log, learned or not, each row once. `trajectory` tells apart all writers' lanes."""
-        from tdstream.service.samples import retained
+        from tdstream.service.publishing.samples import retained
 
         for shard in self.plan.shards:
-            yield from retained(shard, self.spec.shape)
+            yield from retained(shard, self.spec.schema)
 
     def statistics(self, model: str | None = None) -> Model:
         """The model as of the latest checkpoints, summed over the shards."""
-        from tdstream.service.shares import Mirror, summed
+        from tdstream.service.publishing.shares import Mirror, summed
 
         plan = self._refreshed()
         name = plan.model_name(model, "lstd", "lstdq", "td")
@@ -142,7 +142,7 @@ class Stream:
 
     def improve(self, model: str | None = None) -> Policy:
         """Runs an lspi model here, on the retained samples, and publishes the policy. It needs no learner."""
-        from tdstream.service.solvers import PolicySolver
+        from tdstream.service.publishing.solvers import PolicySolver
 
         plan = self._refreshed()
         name = plan.model_name(model, "lspi")
@@ -151,10 +151,10 @@ class Stream:
         return published
 
     def follow(self, model: str | None = None, epsilon: float = 0.1, seed: int | None = None) -> Follower:
-        from tdstream.service.follower import Follower
+        from tdstream.service.producer.follower import Follower
 
         name = self._refreshed().model_name(model, "lspi", "lstdq")
-        return Follower(self._subscription(name), self.spec.shape, epsilon, seed)
+        return Follower(self._subscription(name), self.spec.schema, epsilon, seed)
 
     def _refreshed(self) -> Plan:
         self.plan = self.plan.latest()

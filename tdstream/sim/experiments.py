@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from tdstream.core.lstd import LSTD
-from tdstream.core.model import Model
-from tdstream.core.td import TD
+from tdstream.estimators.lstd import LSTD
+from tdstream.estimators.model import Model
+from tdstream.estimators.td import TD
 from tdstream.features import Features, Function, Interpolated, Tabular
 from tdstream.sim.behaviour import Array
 from tdstream.sim.finite import FiniteProblem

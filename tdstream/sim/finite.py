@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tdstream.core.transitions import Transitions
+from tdstream.data.transitions import Transitions
 from tdstream.sim.behaviour import Array, Behaviour, Seed
 from tdstream.sim.simulator import Simulator
 from tdstream.sim.table import OutcomeTable

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tdstream.core.transitions import Transitions
+from tdstream.data.transitions import Transitions
 from tdstream.errors import SpecError
 from tdstream.sim.behaviour import Behaviour, Seed
 from tdstream.sim.table import OutcomeTable

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tdstream.core.transitions import Transitions
+from tdstream.data.transitions import Transitions
 
 
 def first_transitions(source: Iterable[Transitions], count: int) -> Iterator[Transitions]:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
-from tdstream.core.shape import Shape
-from tdstream.core.transitions import Transitions
+from tdstream.data.schema import Schema
+from tdstream.data.transitions import Transitions
 from tdstream.errors import SpecError
 from tdstream.sim import problems
 from tdstream.sim.behaviour import Behaviour, Seed
 from tdstream.sim.gym import gym_source
 from tdstream.sim.pendulum import Pendulum
-from tdstream.sim.simulator import USUAL_LANES, Simulator
+from tdstream.sim.simulator import DEFAULT_LANES, Simulator
 
 GYM_LANES = 32
 _SIZED: dict[str, Callable[..., Simulator]] = {
@@ -32,12 +32,12 @@ class Source(NamedTuple):
 
 @contextmanager
 def open_source(
-    name: str, shape: Shape, seed: Seed, policy: Behaviour, lanes: int | None, most_lanes: int
+    name: str, schema: Schema, seed: Seed, policy: Behaviour, lanes: int | None, most_lanes: int
 ) -> Iterator[Source]:
     """With `lanes` None, as many as run well and at most `most_lanes`."""
     if name in PROBLEMS:
-        problem = _SIZED[name](shape.states) if name in _SIZED and shape.states else PROBLEMS[name]()
-        lanes = lanes or min(USUAL_LANES, most_lanes)
+        problem = _SIZED[name](schema.states) if name in _SIZED and schema.states else PROBLEMS[name]()
+        lanes = lanes or min(DEFAULT_LANES, most_lanes)
         yield Source(problem.source(seed, policy=policy, lanes=lanes), lanes, problem.endless)
     else:
         lanes = lanes or min(GYM_LANES, most_lanes)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tdstream.core.transitions import Transitions
+from tdstream.data.transitions import Transitions
 from tdstream.errors import SpecError
 from tdstream.sim.finite import FiniteProblem
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from tdstream.core.transitions import Transitions
+from tdstream.data.transitions import Transitions
 from tdstream.errors import SpecError
 from tdstream.sim.behaviour import Array, Behaviour, Seed, chooser
 from tdstream.sim.steps import Step, by_episode, by_lane
 
-USUAL_LANES = 512
+DEFAULT_LANES = 512
 
 
 class Simulator(ABC):
@@ -54,7 +54,7 @@ class Simulator(ABC):
         return self.observed(by_episode(steps, owners))
 
     def source(
-        self, seed: Seed = None, *, policy: Behaviour = None, lanes: int = USUAL_LANES, steps: int = 64
+        self, seed: Seed = None, *, policy: Behaviour = None, lanes: int = DEFAULT_LANES, steps: int = 64
     ) -> Iterator[Transitions]:
         """Endless batches of `steps` rows from each of `lanes` copies, which start again when they end."""
         rng = _generator(seed, policy)

@@ -8,7 +8,7 @@ from gymnasium import Env, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
-from tdstream.core.transitions import Transitions
+from tdstream.data.transitions import Transitions
 from tdstream.sim.behaviour import Behaviour
 from tdstream.sim.spaces import actor, state_reader
 from tdstream.sim.steps import Step, by_lane

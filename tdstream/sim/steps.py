@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tdstream.core.transitions import Transitions
+from tdstream.data.transitions import Transitions
 from tdstream.sim.behaviour import Array
 
 

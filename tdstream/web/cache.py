@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 
-from tdstream.core.estimate import Estimate
 from tdstream.errors import NoEstimateError, NotFoundError, TdstreamError, UnavailableError
-from tdstream.service.status import ModelStatus
+from tdstream.estimators.estimate import Estimate
+from tdstream.service.admin.status import ModelStatus
 from tdstream.service.stream import Stream
 from tdstream.web.history import History
 from tdstream.web.limits import FRESH_WAIT_SECONDS

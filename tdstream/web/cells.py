@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.web.limits import MOST_LABEL_CHARACTERS
 

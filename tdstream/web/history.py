@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdstream.core.estimate import Estimate
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
 from tdstream.errors import TdstreamError
+from tdstream.estimators.estimate import Estimate
 
 MOST_POINTS = 400
 _PROBES = 128
@@ -76,12 +76,12 @@ def _measure(estimate: Estimate, previous: Estimate | None, held_out: dict[str, 
 
 def _probes(estimate: Estimate) -> Array:
     """States spread over the range that the model has seen, the same ones while that range holds."""
-    shape = estimate.shape
-    low, high = estimate.state_range or (np.zeros(shape.width), np.full(shape.width, (shape.states or 1) - 1))
-    if shape.states:
+    schema = estimate.schema
+    low, high = estimate.state_range or (np.zeros(schema.width), np.full(schema.width, (schema.states or 1) - 1))
+    if schema.states:
         return np.unique(np.linspace(low[0], high[0], _PROBES).round()).astype(np.int64)
-    count = min(_PROBES, max(1, _MOST_PROBE_NUMBERS // shape.width))
-    return np.random.default_rng(0).uniform(low, high, (count, shape.width))
+    count = min(_PROBES, max(1, _MOST_PROBE_NUMBERS // schema.width))
+    return np.random.default_rng(0).uniform(low, high, (count, schema.width))
 
 
 def _over_probes(statistic: Callable[..., Any], values: Array) -> Array:

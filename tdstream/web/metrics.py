@@ -14,8 +14,8 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tdstream.errors import NotFoundError, TdstreamError
+from tdstream.service.admin.status import StreamStatus
 from tdstream.service.client import Client
-from tdstream.service.status import StreamStatus
 from tdstream.web.base import guarded_app
 from tdstream.web.server import listen, running
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi import Query as Parameter
 
-from tdstream.core.estimate import Estimate, Policy
+from tdstream.estimators.estimate import Estimate, Policy
 from tdstream.web import schemas
 from tdstream.web.cells import column
 from tdstream.web.limits import MOST_ANSWER_NUMBERS

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from fastapi import Path
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 
-from tdstream.core.spread import USUAL_LEVEL
-from tdstream.service.decoder import LARGEST_SEQUENCE, LONGEST_WRITER_NAME
-from tdstream.service.status import StreamStatus
+from tdstream.numerics.jackknife import DEFAULT_LEVEL
+from tdstream.service.admin.status import StreamStatus
+from tdstream.service.entries.decoder import LARGEST_SEQUENCE, LONGEST_WRITER_NAME
 from tdstream.web.limits import MOST_ROWS
 
 
@@ -41,7 +41,7 @@ class Query(_Body):
 
 class SumQuery(Query):
     weights: list[float] = Field(max_length=MOST_ROWS, fail_fast=True, description="One for each state.")
-    level: Level = USUAL_LEVEL
+    level: Level = DEFAULT_LEVEL
 
 
 class Batch(_Body):

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from tdstream.core.transitions import COLUMNS, Transitions
+from tdstream.data.columns import COLUMNS
+from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError, NotFoundError, UnavailableError
 from tdstream.service.stream import Stream
 from tdstream.spec import ModelSpec
@@ -38,17 +39,17 @@ async def streams(request: Request) -> Response:
 async def stream_facts(request: Request, name: StreamName) -> Response:
     """The shape of the stream's rows, and its models."""
     watched = await watcher_of(request).stream(name)
-    spec, shape = watched.spec, watched.spec.shape
+    spec, schema = watched.spec, watched.spec.schema
     return JsonReply(
         {
             "name": name,
             "id": watched.plan.record.id,
             "revision": watched.revision,
-            "states": shape.states,
-            "labels": shape.labels,
-            "state_size": shape.state_size,
-            "actions": shape.actions,
-            "rewards": shape.signal_names,
+            "states": schema.states,
+            "labels": schema.labels,
+            "state_size": schema.state_size,
+            "actions": schema.actions,
+            "rewards": schema.signal_names,
             "models": [_model_facts(key, model) for key, model in spec.models.items()],
         }
     )
@@ -78,7 +79,7 @@ async def status(request: Request, name: StreamName) -> Response:
 async def history(request: Request, name: StreamName, signal: Annotated[int, Query(ge=0)] = 0) -> Response:
     """The recent intake rate, and how each model's estimates of one reward signal have settled."""
     watched = await watcher_of(request).stream(name)
-    if signal >= (signals := watched.spec.shape.signals or 1):
+    if signal >= (signals := watched.spec.schema.signals or 1):
         raise InputError(f"signal: expected 0 to {signals - 1}")
     points = {key: model.history.points(signal) for key, model in watched.models.items()}
     return JsonReply({"intake": list(watched.intake), "models": points})

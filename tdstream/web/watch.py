@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from tdstream.core.estimate import Estimate
 from tdstream.errors import NotFoundError, TdstreamError
+from tdstream.estimators.estimate import Estimate
 from tdstream.service.client import Client
 from tdstream.service.stream import Stream
 from tdstream.web.cache import CachedModel

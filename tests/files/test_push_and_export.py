@@ -95,14 +95,14 @@ def test_exported_transitions_read_back(tmp_path, small_chunks, suffix, top):
     random = np.random.default_rng(0)
     spec = tdstream.load_spec(spec_of({"state": "theirs", "time_limit": 2, "decimal": ","}, actions=2, **top))
     states = (
-        random.integers(3, size=(2, 20)) if "states" in top else random.random((2, 20, spec.shape.width), np.float32)
+        random.integers(3, size=(2, 20)) if "states" in top else random.random((2, 20, spec.schema.width), np.float32)
     )
     rewards = random.random((20, 2) if "rewards" in top else 20)
     ends, lanes = random.integers(4, size=20), random.choice(["a", "b"], 20)
     whole = Transitions(states[0], rewards, states[1], ends == 0, ends == 1, lanes, random.integers(2, size=20))
     batches = [whole[:9], whole[9:].replace(duration=random.random(11))]
     path = tmp_path / f"out{suffix}"
-    assert files.export.transitions(batches, spec.shape, path) == 20
+    assert files.export.transitions(batches, spec.schema, path) == 20
     back = read_all(path, spec)
     assert by_lane(back) == by_lane(Transitions.concatenate(batches))
     assert back.action.tolist() == whole.action.tolist()

@@ -36,7 +36,7 @@ def random_records(random, arrangement):
 @pytest.mark.parametrize("arrangement", ["grouped", "interleaved", "too many lanes", "shuffled"])
 def test_any_log_matches_the_slow_reading(small_chunks, monkeypatch, arrangement, seed):
     if arrangement == "too many lanes":
-        monkeypatch.setattr(order, "USUAL_LANES", 2)
+        monkeypatch.setattr(order, "DEFAULT_LANES", 2)
     records = random_records(np.random.default_rng(seed), arrangement)
     silence = {"every": 4, "states": [5, 6], "until": 40} if seed % 2 else None
     batch = read_all(pd.DataFrame(records), spec_of(TIMED | {"start": "start", "silence": silence}))

@@ -17,9 +17,10 @@ import numpy as np
 import tdstream
 from tdstream import Transitions
 from tdstream.errors import UnavailableError
-from tdstream.service import intake, sequences
+from tdstream.service.entries import sequences
+from tdstream.service.learner import intake
 from tdstream.store.local import LocalServer
-from tests.core.samples import dense
+from tests.estimators.samples import dense
 from tests.service.helpers import STATES, drain, meddled, spec, sums, walk, write
 
 WRITERS, LEARNERS, SHARDS = 3, 2, 2

@@ -9,12 +9,12 @@ import redis
 from tdstream import Learner, Transitions
 from tdstream.features import Tabular
 from tdstream.service.client import Client
-from tdstream.service.intake import Intake
+from tdstream.service.learner.intake import Intake
 from tdstream.store.leases import Lease
 from tdstream.store.log import Log
 from tdstream.store.server import Server
 from tests import reference
-from tests.core.samples import dense, experience
+from tests.estimators.samples import dense, experience
 
 STATES, GAMMA, LAMBDA = 6, 0.9, 0.7
 LSTD = {"gamma": GAMMA, "lambda": LAMBDA, "features": {"kind": "tabular"}}

@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 import tdstream
-from tdstream.service.delivery import Delivery, Gate
-from tdstream.service.wire import frames
+from tdstream.service.entries.wire import frames
+from tdstream.service.producer.delivery import Delivery, Gate
 from tdstream.store.local import LocalServer
 from tests.service.helpers import LSTD, eventually, key, raw, spec, walk
 

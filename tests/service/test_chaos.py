@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from tdstream.service import sequences
+from tdstream.service.entries import sequences
 from tests.service.helpers import LSTD, catch_up, spec, step, take_over
 
 

@@ -8,7 +8,7 @@ from tdstream import Transitions
 from tdstream.errors import NoEstimateError, NotFoundError, UnavailableError
 from tdstream.features import Tabular
 from tests import reference
-from tests.core.samples import dense
+from tests.estimators.samples import dense
 from tests.service.helpers import STATES, drain, eventually, failing, learning, meddled, spec, walk, write
 
 LSPI = {"algorithm": "lspi", "gamma": 0.9, "features": {"kind": "tabular"}}

@@ -6,11 +6,11 @@ import pytest
 from tdstream import TD, Transitions
 from tdstream.errors import UnavailableError
 from tdstream.features import Tabular
-from tdstream.service import sequences
-from tdstream.service.delivery import Delivery, Gate
-from tdstream.service.wire import frames
+from tdstream.service.entries import sequences
+from tdstream.service.entries.wire import frames
+from tdstream.service.producer.delivery import Delivery, Gate
 from tests import reference
-from tests.core.samples import FAMILIES, dense, experience, split
+from tests.estimators.samples import FAMILIES, dense, experience, split
 from tests.service.helpers import (
     GAMMA,
     LAMBDA,

@@ -11,10 +11,10 @@ import tdstream
 from tdstream import Transitions
 from tdstream.errors import FormatError
 from tdstream.features import Interpolated
-from tdstream.service import wire
+from tdstream.service.entries import wire
 from tdstream.store.local import LocalServer
 from tests import reference
-from tests.core.samples import dense
+from tests.estimators.samples import dense
 from tests.fixtures.make import GAMMA, LAMBDA, QUERIED, SMALL
 from tests.service.helpers import drain, key, raw, spec
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tdstream import Transitions
-from tests.core.samples import experience
+from tests.estimators.samples import experience
 from tests.service.helpers import LSTD, assert_learned, drain, key, raw, spec, step, walk, write
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tdstream import Transitions
-from tdstream.core.lstd import LSTD as LSTDModel
 from tdstream.errors import DeadlineError, NoEstimateError, NoLearnerError, NotFoundError, NoValueError
-from tdstream.service import published
+from tdstream.estimators.lstd import LSTD as LSTDModel
+from tdstream.service.publishing import published
 from tests.service.helpers import LSTD, STATES, drain, eventually, learning, spec, step, sums, walk, write
 
 

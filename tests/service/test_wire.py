@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from tdstream import Transitions
-from tdstream.core.shape import Shape
+from tdstream.data.schema import Schema
 from tdstream.errors import InputError
-from tdstream.service import wire
-from tests.core.samples import experience
+from tdstream.service.entries import wire
+from tests.estimators.samples import experience
 
 
 def through_the_wire(batch):
@@ -65,7 +65,7 @@ def test_damaged_frames_raise_only_input_errors():
         data[rng.integers(min(len(data), 240))] = rng.integers(256)
         try:
             for batch in wire.decode(bytes(data)):
-                Shape(state_size=4).check(batch)
+                Schema(state_size=4).check(batch)
         except InputError:
             refused += 1
     assert refused > 1000

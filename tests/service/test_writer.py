@@ -6,8 +6,9 @@ import pytest
 
 from tdstream import Transitions
 from tdstream.errors import DeadlineError, InputError, NotFoundError, ServiceError, UnavailableError
-from tdstream.service import outbox, wire
-from tdstream.service import writer as writer_module
+from tdstream.service.entries import wire
+from tdstream.service.producer import outbox
+from tdstream.service.producer import writer as writer_module
 from tests.service.helpers import (
     assert_learned,
     drain,

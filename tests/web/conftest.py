@@ -30,11 +30,11 @@ SPECS = {
 }
 
 
-def experience(shape, rng):
+def experience(schema, rng):
     """No discrete stream ever visits its last state."""
-    states = rng.integers(4, size=ROWS + 1) if shape.states else rng.random((ROWS + 1, shape.width))
-    rewards = rng.normal(size=(ROWS, shape.signals) if shape.signals else ROWS)
-    actions = rng.integers(2, size=ROWS) if shape.actions else None
+    states = rng.integers(4, size=ROWS + 1) if schema.states else rng.random((ROWS + 1, schema.width))
+    rewards = rng.normal(size=(ROWS, schema.signals) if schema.signals else ROWS)
+    actions = rng.integers(2, size=ROWS) if schema.actions else None
     return Transitions(states[:-1], rewards, states[1:], rng.random(ROWS) < 0.2, action=actions)
 
 
@@ -46,7 +46,7 @@ def site(tmp_path_factory):
         batches = {}
         for name, spec in SPECS.items():
             stream = client.create(spec | {"name": name})
-            batches[name] = experience(stream.spec.shape, rng)
+            batches[name] = experience(stream.spec.schema, rng)
             write(stream, batches[name])
             drain(client, name)
         client.create(SPECS["table"] | {"name": "empty"})

@@ -17,7 +17,7 @@ EXAMPLES = os.environ.get("TDSTREAM_FUZZ_EXAMPLES", "20")
 def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(client, name, tmp_path):
     models = {"q": SPECS["control"]["models"]["lstdq"]}
     stream = client.create(SPECS["plans"] | {"name": name, "actions": 2, "models": models})
-    write(stream, experience(stream.spec.shape, np.random.default_rng(0)))
+    write(stream, experience(stream.spec.schema, np.random.default_rng(0)))
     # Made-up names would only ever get 404.
     (tmp_path / "schemathesis.toml").write_text(f'[parameters]\n"path.name" = "{name}"\n"path.model" = "q"\n')
     with learning(client, name), served(client, name) as http:

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tdstream.columns import SECONDS, Columns
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
 from tdstream.errors import InputError, SpecError
 from tdstream.files import database
 from tdstream.files.cells.numbers import numbers
 from tdstream.files.cells.text import as_numpy, by_distinct, is_text, plain, refuse, trimmed
 from tdstream.files.sources.table import Cells
+from tdstream.mapping import SECONDS, ColumnMapping
 
 _SAMPLE = 2_000
 _ISO, _NUMBER, _COMPACT = "iso", "number", "%Y%m%d"
@@ -127,7 +127,7 @@ def _dates(cells: Cells, spelling: str) -> Array:
     return times
 
 
-def find_clock(first: Cells, later: Iterable[Cells], columns: Columns, marks: str) -> Clock:
+def find_clock(first: Cells, later: Iterable[Cells], columns: ColumnMapping, marks: str) -> Clock:
     """The spelling that most of the first cells have. `later` is read only while day and month are in doubt."""
     if columns.time_format:
         return Clock(columns.time_format, marks)

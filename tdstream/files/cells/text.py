@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.table import Cells
 

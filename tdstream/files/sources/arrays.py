@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib import format as npy
 
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.columnar import as_cells
 from tdstream.files.sources.table import Cells, Table, chunk_rows, numbered, reading

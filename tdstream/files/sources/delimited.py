@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.header import SPACES, Dialect, Head, find_header, supply_header
 from tdstream.files.sources.table import Cells, Chunk, Table, reading

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.arrays import array_cells, sliced
 from tdstream.files.sources.table import Cells, Table, chunk_rows, natural_order, numbered, reading

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdstream.core.transitions import Array
+from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 
 Cells = Any  # a pyarrow.Array: one column of one chunk

@@ -1,1 +1,0 @@
-"""The estimators: arrays in, arrays out."""

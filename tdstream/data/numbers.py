@@ -1,0 +1,86 @@
+"""Arrays of numbers, and the checks that refuse a bad cell by its row and column."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tdstream.errors import InputError
+
+Array = NDArray[Any]
+Floats = NDArray[np.float64]
+
+LARGEST = 1e50  # sums of products of such numbers cannot overflow, however long a model runs
+_CHECK_BLOCK = 1 << 16  # numbers at a time, so that the second look finds them in cache
+_FEW = 16  # so few numbers are quicker to check one by one
+
+
+def as_array(values: Any, column: str) -> Array:
+    if type(values).__name__ == "MaskedArray" and values.mask.any():  # by name, to spare importing numpy.ma
+        raise InputError("the cell is masked", row=int(np.argwhere(np.atleast_1d(values.mask))[0, 0]), column=column)
+    try:
+        array = np.asarray(values)
+        # A data frame's column of vectors comes as an array of lists.
+        nested = array.dtype == object and array.ndim == 1 and len(array) and isinstance(array[0], list | np.ndarray)
+        return np.asarray(array.tolist()) if nested else array
+    except ValueError:
+        shapes = [np.asarray(row, dtype=object).shape for row in values]
+        row = next((row for row, shape in enumerate(shapes) if shape != shapes[0]), 0)
+        raise InputError("the rows differ in length", row=row, column=column) from None
+
+
+def as_table(values: Array) -> Floats:
+    """A C-ordered float64 (n, width) array, with no copy if it is one already."""
+    return np.ascontiguousarray(values if values.ndim == 2 else values[:, None], np.float64)
+
+
+def read_only(array: Array) -> Array:
+    """Numba compiles read-only and writable arrays apart. Users bring both, so it only ever sees the first."""
+    view = array.view()
+    view.setflags(write=False)
+    return view
+
+
+def check_range(values: Array, column: str, low: float, high: float) -> None:
+    """Refuse NaN and whatever lies outside [low, high], naming the first such cell."""
+    if values.size <= _FEW and all(low <= value <= high for value in values.ravel().tolist()):
+        return
+    block = max(1, _CHECK_BLOCK * len(values) // max(1, values.size))
+    for start in range(0, len(values), block):
+        part = values[start : start + block]
+        if low <= float(part.min()) and float(part.max()) <= high:
+            continue
+        wide = part.astype(np.float64)
+        place = tuple(np.argwhere(~((wide >= low) & (wide <= high)))[0])
+        value = part.item(*place)
+        problem = f"is outside {low:.10g} to {high:.10g}" if np.isfinite(value) else "is not a finite number"
+        cell = f"{column}[{place[1]}]" if part.ndim == 2 and part.shape[1] > 1 else column
+        raise InputError(f"{value} {problem}", row=start + int(place[0]), column=cell)
+
+
+def check_numbers(values: Array, column: str, low: float, high: float) -> Array:
+    if values.dtype.kind in "mM" and len(values):
+        raise InputError(
+            "expected numbers, got times: divide them by their unit, such as one day", row=0, column=column
+        )
+    if values.dtype.kind == "b":
+        values = values.astype(np.uint8)
+    elif values.dtype.kind not in "iuf":
+        for place, value in np.ndenumerate(values):
+            if np.asarray(value).dtype.kind not in "biuf" or np.ndim(value):
+                raise InputError(f"expected a number, got {values.item(place)!r:.60}", row=place[0], column=column)
+        values = values.astype(np.float64)
+    check_range(values, column, low, high)
+    return values
+
+
+def check_choices(values: Array, column: str, count: int) -> Array:
+    values = check_numbers(values, column, 0, count - 1)
+    if values.dtype.kind != "f":
+        return values
+    whole = values.astype(np.int64)
+    if len(wrong := np.flatnonzero(whole != values)):
+        raise InputError(f"expected a whole number, got {values[wrong[0]]}", row=int(wrong[0]), column=column)
+    return whole

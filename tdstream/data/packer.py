@@ -1,0 +1,137 @@
+"""Rows that come one at a time, copied into bytes until there are enough for a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import hypot
+from operator import index
+from struct import Struct
+from struct import error as PackError
+from typing import Any
+
+import numpy as np
+
+from tdstream.data.columns import COLUMNS, OPTIONAL, Column
+from tdstream.data.numbers import LARGEST
+from tdstream.data.schema import Schema
+from tdstream.data.transitions import Transitions, by_name, lane_id
+from tdstream.errors import InputError
+
+_PLAIN_NUMBERS = frozenset({float, int, bool, np.bool_, np.float64, np.float32, np.int64, np.int32})
+_FLAGS = {False: False, True: True}
+_SHORT_VECTOR = 48  # up to here a list is quicker to copy than an array
+
+# A copier takes plainly good values only. It refuses nothing: for any other value it raises, and `check` decides.
+Copier = Callable[[Any], Any]
+
+
+class RowPacker:
+    """Packs one row into bytes, and unpacks many into a batch. As Python objects, rows would cost more to keep.
+
+    A model gives its own `check`, which states no larger than `largest` are sure to pass.
+    """
+
+    def __init__(
+        self, schema: Schema, largest: float = LARGEST, check: Callable[[Transitions], Transitions] | None = None
+    ) -> None:
+        self._check = check or schema.check
+        codes, copiers = zip(*(_cell(column, schema, largest) for column in COLUMNS.values()), strict=True)
+        self._state, self._reward = copiers[:2]
+        self._optional = {column.name: (place, copiers[4 + place]) for place, column in enumerate(OPTIONAL)}
+        # A stream without actions ignores them. In one with actions, a missing action is None and fails to pack.
+        self._defaults = [
+            0 if column.type == "choice" and not schema.actions else column.default for column in OPTIONAL
+        ]
+        self._pack = Struct("=" + "".join(codes)).pack
+        kinds = (("d", int(code[:-1]) // 8) if code.endswith("s") else code for code in codes)
+        self._record = np.dtype(list(zip(COLUMNS, kinds, strict=True)))
+
+    def pack(
+        self, state: Any, reward: Any, next_state: Any, terminated: Any, more: Sequence[Any], named: dict[str, Any]
+    ) -> bytes:
+        """Raises InputError for a bad row. `more` and `named` are the optional columns, by position and by name."""
+        optional, cells = by_name(more, named) if more else named, self._defaults
+        try:
+            if optional:
+                cells = cells.copy()
+                for name, value in optional.items():
+                    place, copy = self._optional[name]
+                    if value is not None:
+                        cells[place] = copy(value)
+            copied = self._state(state)
+            following = copied if _FLAGS[terminated] else self._state(next_state)
+            return self._pack(copied, self._reward(reward), following, terminated, *cells)
+        except (TypeError, ValueError, KeyError, OverflowError, PackError):
+            pass
+        try:
+            batch = self._check(Transitions.of_row(state, reward, next_state, terminated, by_name((), optional)))
+        except InputError as error:
+            raise error.at_row(None) from None
+        record = np.zeros(1, self._record)
+        for name, values in (dict(zip(self._optional, self._defaults, strict=True)) | batch.columns()).items():
+            record[name] = values
+        return record.tobytes()
+
+    def unpack(self, rows: Sequence[bytes]) -> Transitions:
+        records = np.frombuffer(b"".join(rows), self._record)
+        defaults = zip(self._optional, self._defaults, strict=True)
+        unused = {name for name, default in defaults if default is not None and (records[name] == default).all()}
+        return Transitions(**{name: records[name].copy() for name in COLUMNS if name not in unused})
+
+
+def _cell(column: Column, schema: Schema, largest: float) -> tuple[str, Copier]:
+    """How a column's value is stored, as a `struct` code, and its copier."""
+    match column.type:
+        case "state" if schema.states:
+            return "q", _choice(min(schema.states, largest + 1), schema.label_numbers)
+        case "state":
+            return f"{8 * schema.width}s", _vector(schema.width, largest)
+        case "reward" if schema.signals:
+            return f"{8 * schema.signals}s", _vector(schema.signals, LARGEST)
+        case "reward":
+            return "d", _number(-LARGEST, LARGEST)
+        case "flag":
+            return "?", _FLAGS.__getitem__
+        case "label":
+            return "q", lambda label: label if type(label) is int else lane_id(label)
+        case "choice":
+            return "q", _choice(schema.actions, {}) if schema.actions else lambda _: 0
+        case "number":
+            return "d", _number(0, column.largest)
+
+
+def _choice(count: float, labels: dict[str, int]) -> Copier:
+    def copy(value: Any) -> int:
+        number = labels[value] if type(value) is str else index(value)
+        if not 0 <= number < count:
+            raise ValueError
+        return number
+
+    return copy
+
+
+def _number(low: float, high: float) -> Copier:
+    def copy(value: Any) -> float:
+        if type(value) not in _PLAIN_NUMBERS or not low <= (number := float(value)) <= high:
+            raise ValueError
+        return number
+
+    return copy
+
+
+def _vector(size: int, largest: float) -> Copier:
+    pack = Struct(f"={size}d").pack
+
+    def copy_short(value: Any) -> bytes:
+        numbers = value.tolist() if type(value) is np.ndarray else value if type(value) in (list, tuple) else (value,)
+        if not hypot(*numbers) <= largest:
+            raise ValueError
+        return pack(*numbers)
+
+    def copy_long(value: Any) -> bytes:
+        numbers = np.asarray(value).astype(np.float64, casting="safe", copy=False)
+        if numbers.shape != (size,) or not np.abs(numbers).max() <= largest:
+            raise ValueError
+        return numbers.tobytes()
+
+    return copy_short if size <= _SHORT_VECTOR else copy_long

@@ -1,0 +1,122 @@
+"""What the rows of a stream or a model look like, and the check that refuses any others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tdstream.data.columns import OPTIONAL, Column
+from tdstream.data.numbers import LARGEST, Array, as_array, check_choices, check_numbers
+from tdstream.data.transitions import Transitions
+from tdstream.errors import InputError
+
+StateCheck = Callable[[Array, str], None]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Discrete `states` (perhaps with `labels`) or vectors of `state_size`; `signals` is None for a scalar reward."""
+
+    states: int | None = None
+    state_size: int | None = None
+    actions: int | None = None
+    signals: int | None = None
+    labels: tuple[str, ...] | None = None
+    signal_names: tuple[str, ...] | None = None
+
+    @property
+    def width(self) -> int:
+        """How many numbers make one state."""
+        return self.state_size or 1
+
+    @cached_property
+    def label_numbers(self) -> dict[str, int]:
+        return {label: number for number, label in enumerate(self.labels or ())}
+
+    def check(self, batch: Transitions, also: StateCheck | None = None, *, trusting: bool = False) -> Transitions:
+        """The batch in normal form, or an InputError that names a bad row and its column.
+
+        `also` checks states further. With `trusting`, vectors of floats are not looked into.
+        """
+        if not isinstance(batch, Transitions):
+            raise InputError(f"expected Transitions(state=..., reward=..., ...), got {type(batch).__name__}")
+        checked = batch[:]
+        if not (trusting and self._holds_floats(batch.state) and self._holds_floats(batch.next_state)):
+            checked.state = self._states(batch.state, "state", also)
+            checked.next_state = self._next_states(batch, also)
+        checked.reward = self._rewards(batch.reward)
+        for column in OPTIONAL:
+            setattr(checked, column.name, self._optional(column, getattr(batch, column.name)))
+        return checked
+
+    def _optional(self, column: Column, values: Array | None) -> Array | None:
+        if column.type == "choice":
+            if self.actions is None:
+                return None
+            if values is None:
+                raise InputError(f"it is missing: give each row one of 0 to {self.actions - 1}", column=column.name)
+            return check_choices(values, column.name, self.actions)
+        if column.type == "number" and values is not None:
+            return check_numbers(values, column.name, 0, column.largest)
+        return values
+
+    def check_states(self, states: Any, also: StateCheck | None = None) -> Array:
+        """The states of a query in normal form. One state alone counts as a batch of one."""
+        array = np.atleast_1d(as_array(states, "state"))
+        if self.width > 1 and array.shape == (self.width,):
+            array = array[None]
+        return self._states(array, "state", also)
+
+    def _holds_floats(self, states: Array) -> bool:
+        return states.dtype.kind == "f" and states.shape[1:] == (self.state_size,)
+
+    def _states(self, states: Array, column: str, also: StateCheck | None) -> Array:
+        checked = self._normal_states(states, column)
+        if also:
+            also(checked.reshape(len(checked), self.width), column)
+        return checked
+
+    def _normal_states(self, states: Array, column: str) -> Array:
+        if self.states is None:
+            return check_numbers(_table(states, column, self.width), column, -LARGEST, LARGEST)
+        states = _table(states, column, 1)[:, 0]
+        if self.labels is not None and states.dtype.kind in "UOT":
+            states = self._numbered(states, column)
+        return check_choices(states, column, self.states)
+
+    def _numbered(self, states: Array, column: str) -> Array:
+        numbers = [self.label_numbers.get(state, -1) if isinstance(state, str) else state for state in states.tolist()]
+        if -1 in numbers:
+            row = numbers.index(-1)
+            known = ", ".join(list(self.label_numbers)[:12]) + (", ..." if len(self.label_numbers) > 12 else "")
+            raise InputError(f"{states.item(row)!r:.60} is not one of the states ({known})", row=row, column=column)
+        return as_array(numbers, column)
+
+    def _next_states(self, batch: Transitions, also: StateCheck | None) -> Array:
+        try:
+            return self._states(batch.next_state, "next_state", also)
+        except InputError:
+            if not batch.terminated.any() or batch.next_state.size != batch.state.size:
+                raise
+        # What follows a termination is ignored, so look again with those rows made harmless.
+        repaired = batch.next_state.astype(np.result_type(batch.next_state, batch.state))
+        ended = np.flatnonzero(batch.terminated)
+        repaired[ended] = batch.state[ended].reshape(len(ended), *repaired.shape[1:])
+        return self._states(repaired, "next_state", also)
+
+    def _rewards(self, rewards: Array) -> Array:
+        table = _table(rewards, "reward", self.signals or 1)
+        return check_numbers(table if self.signals else table[:, 0], "reward", -LARGEST, LARGEST)
+
+
+def _table(values: Array, column: str, width: int) -> Array:
+    if not len(values) or (values.ndim == 1 and width == 1):
+        return values.reshape(len(values), width)
+    if values.shape[1:] != (width,):
+        found = " x ".join(map(str, values.shape[1:])) or "1"
+        raise InputError(f"expected {width} value{'s' * (width > 1)} a row, got {found}", row=0, column=column)
+    return values

@@ -1,0 +1,1 @@
+"""The estimators, one file each, and the driver that runs them."""

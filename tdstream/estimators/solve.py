@@ -1,0 +1,146 @@
+"""Solves A θ = b whatever the features' units, and whether or not A is singular.
+
+A is first scaled so that every feature has Σ φ² = 1. It is then factored with a tiny shift on its diagonal, and
+iterative refinement takes the shift's effect out again. Where A is singular this gives the limit of a vanishing
+discount: a state that loops for ever with no reward is worth 0, which the least-norm solution gets wrong.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from tdstream.data.numbers import Array, Floats
+from tdstream.errors import NoValueError
+from tdstream.estimators.inverses import DenseInverse, Inverse, KrylovInverse, NotConvergingError, SparseInverse
+from tdstream.estimators.layout import DENSE_UP_TO
+
+_SHIFT, _FINER_SHIFT = 1e-10, 1e-14
+_EXACT = 1e-12  # a residual this small, beside the solution, is rounding
+_CONSISTENT = 1e-5  # a residual above this, beside b, means that no solution exists
+_LONGEST_HORIZON = 1e9  # values this many times the rewards come from rounding, not from data
+_REFINEMENTS = 12
+_BAND_ENTRIES = 5e7
+_DENSE_FALLBACK_UP_TO, _DENSE_FALLBACK_FILL = 16_384, 0.05
+
+NO_VALUE = (
+    "no value function fits this data: some states collect reward without end. "
+    "Mark the rows that end an episode as terminated, wait for more episodes to end, or use a gamma below 1"
+)
+
+
+class System:
+    """A θ = b on the `visited` features; the other weights are 0. It takes over `matrix`. Vectors are rows.
+
+    `one_hot` features cannot be nearly dependent, so there any residual beyond rounding means that no solution exists.
+    """
+
+    def __init__(self, matrix: Any, b: Floats, mass: Floats, visited: Array, ridge: float, one_hot: bool) -> None:
+        self._one_hot = one_hot
+        self._size, self._kept = len(visited), np.flatnonzero(visited)
+        self._scale = 1 / np.sqrt(mass[self._kept] + ridge)
+        self._matrix = self._scaled(matrix, ridge)
+        self._large_and_sparse = sparse.issparse(self._matrix)
+        self._b = (b[:, self._kept] * self._scale).T
+        self._inverse, solution = self._solve()
+        self.residual = self._misfit(solution)
+        if not self._plausible(solution):
+            raise NoValueError(NO_VALUE)
+        self.weights = self._unscaled(solution)
+
+    def solve(self, vectors: Floats) -> Floats:
+        """A⁻¹ v for each row v, to a few digits."""
+        scaled = (vectors[:, self._kept] * self._scale).T
+        try:
+            return self._unscaled(self._inverse(scaled, rough=True))
+        except NotConvergingError:
+            self._inverse = self._factored(_SHIFT)
+            return self._unscaled(self._inverse(scaled, rough=True))
+
+    def diagnostics(self) -> dict[str, Any]:
+        # Of a large sparse model, the rank would cost several times the solve.
+        rank, condition = (None, None) if self._large_and_sparse else self._inverse.rank_and_condition()
+        return {"visited": len(self._kept), "rank": rank, "condition": condition, "residual": self.residual}
+
+    def _scaled(self, matrix: Any, ridge: float) -> Any:
+        kept, scale = self._kept, self._scale
+        if sparse.issparse(matrix):
+            matrix = matrix[kept][:, kept] if len(kept) < self._size else matrix
+            matrix.data *= np.repeat(scale, np.diff(matrix.indptr)) * scale[matrix.indices]
+            matrix = matrix + sparse.diags_array(ridge * scale**2) if ridge else matrix
+            return matrix.toarray(order="F") if len(kept) <= DENSE_UP_TO else matrix
+        if len(kept) < self._size:
+            matrix = matrix.T.take(kept, axis=0).take(kept, axis=1).T
+        matrix *= scale
+        matrix *= scale[:, None]
+        matrix[np.diag_indices(len(kept))] += ridge * scale**2
+        return matrix
+
+    def _unscaled(self, solution: Floats) -> Floats:
+        weights = np.zeros((solution.shape[1], self._size))
+        weights[:, self._kept] = solution.T * self._scale
+        return weights
+
+    def _solve(self) -> tuple[Inverse, Floats]:
+        if sparse.issparse(self._matrix) and not _banded(self._matrix):
+            with suppress(NotConvergingError):
+                inverse: Inverse = KrylovInverse(self._matrix, _SHIFT)
+                return inverse, self._refined(inverse)
+        inverse = self._factored(_SHIFT)
+        solution = self._refined(inverse)
+        left = self._b - self._matrix @ solution
+        if (_norms(left) > _EXACT * _norms(solution)).any():
+            # What is left is rounding, which must stay out; or a very slow chain, or nearly dependent features.
+            finer = self._factored(_FINER_SHIFT)
+            better = self._refined(finer)
+            if self._one_hot:
+                helps = np.linalg.norm(self._b - self._matrix @ better) < 1e-3 * np.linalg.norm(left)
+            else:
+                helps = (_dots(better - solution, left) > 1e-10 * _dots(solution, self._b)).any()
+            if helps and self._plausible(better):
+                return finer, better
+        return inverse, solution
+
+    def _factored(self, shift: float) -> Inverse:
+        matrix, size = self._matrix, len(self._kept)
+        if not sparse.issparse(matrix):
+            return DenseInverse(matrix, shift)
+        if size <= _DENSE_FALLBACK_UP_TO and matrix.nnz > _DENSE_FALLBACK_FILL * size**2:
+            return DenseInverse(matrix.toarray(order="F"), shift)
+        return SparseInverse(matrix, shift)
+
+    def _refined(self, inverse: Inverse) -> Floats:
+        solution, left = np.zeros_like(self._b), self._b
+        for _ in range(_REFINEMENTS):
+            solution += inverse(left, rough=left is not self._b)
+            before, left = _norms(left), self._b - self._matrix @ solution
+            after = _norms(left)
+            if not ((after < before / 2) & (after > 1e-15 * _norms(solution))).any():
+                break
+        return solution
+
+    def _misfit(self, solution: Floats) -> float:
+        sizes = _norms(self._b)
+        return float((_norms(self._b - self._matrix @ solution) / np.where(sizes > 0, sizes, 1)).max())
+
+    def _plausible(self, solution: Floats) -> bool:
+        bounded = (_dots(solution, self._b) <= _LONGEST_HORIZON * _dots(self._b, self._b)).all()
+        exact = (_norms(self._b - self._matrix @ solution) <= 10 * _EXACT * _norms(solution)).all()
+        return bool(bounded and (exact if self._one_hot else self._misfit(solution) <= _CONSISTENT))
+
+
+def _banded(matrix: Any) -> bool:
+    """A chain's A factors with little fill, and is just where Krylov methods crawl."""
+    rows = np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(matrix.indptr))
+    return bool(float(np.abs(rows - matrix.indices).max(initial=0)) * matrix.shape[0] <= _BAND_ENTRIES)
+
+
+def _dots(these: Floats, those: Floats) -> Floats:
+    return np.asarray(np.abs(np.einsum("kr,kr->r", these, those)))
+
+
+def _norms(vectors: Floats) -> Floats:
+    return np.sqrt(_dots(vectors, vectors))

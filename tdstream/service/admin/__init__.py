@@ -1,0 +1,1 @@
+"""Creating, changing, reporting on and backing up streams."""

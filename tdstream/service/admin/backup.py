@@ -1,0 +1,152 @@
+"""A stream's whole state as one zip file, taken while the stream runs. docs/formats.md lists its members."""
+
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tdstream.data.archive import pack, unpack
+from tdstream.data.atomic import replacing
+from tdstream.errors import ConflictError, FormatError, ServiceError
+from tdstream.service.manifest import Manifest
+from tdstream.service.plan import Plan
+from tdstream.service.retry import after
+from tdstream.spec import Spec
+from tdstream.store.catalog import Catalog, Record
+from tdstream.store.checkpoints import Checkpoints
+from tdstream.store.estimates import Estimates
+from tdstream.store.log import Entry, Extent, Log, Position
+from tdstream.store.server import random_id
+from tdstream.store.settings import check_servers
+from tdstream.store.shard import Shard
+
+FORMAT = 1
+INDEX = "backup.json"
+HOLD_SECONDS = 10
+
+
+def write(plan: Plan, path: Path) -> None:
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        # Estimates go first, so that none covers more than the shards that follow.
+        estimates = {model.id: _write_estimate(archive, plan, model.id) for model in plan.record.models.values()}
+        shards = [_write_shard(archive, shard) for shard in plan.shards]
+        index = {"format": FORMAT, "record": plan.record.to_text(), "estimates": estimates, "shards": shards}
+        archive.writestr(INDEX, json.dumps(index))
+
+
+def _write_estimate(archive: zipfile.ZipFile, plan: Plan, model_id: str) -> dict[str, Any]:
+    estimates = Estimates(plan.shards[0], model_id)
+    if (posted := estimates.posted()).record:
+        posted, data = estimates.read(posted)
+        archive.writestr(f"estimates/{model_id}.npz", data)
+    return posted._asdict()
+
+
+class _Hold:
+    """Keeps a shard's learner from deleting what the backup has yet to read."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._is_due = after(1)
+        log.hold(HOLD_SECONDS)
+
+    def renew(self) -> Extent:
+        was_held, extent = self._log.hold(HOLD_SECONDS)
+        if not was_held:
+            raise ServiceError(f"the backup stalled for over {HOLD_SECONDS} s, so it may have gaps; run it again")
+        self._is_due = after(1)
+        return extent
+
+    def keep(self) -> None:
+        if self._is_due():
+            self.renew()
+
+
+def _write_shard(archive: zipfile.ZipFile, shard: Shard) -> dict[str, Any]:
+    log, checkpoints, pages = Log(shard), Checkpoints(shard), 0
+    hold = _Hold(log)
+    stored = checkpoints.latest()[1]
+    manifest, extent = Manifest.from_json(stored), hold.renew()
+    for blob in manifest.blobs():
+        with archive.open(f"{shard.index}/blobs/{blob.id}", "w", force_zip64=True) as member:
+            for chunk in checkpoints.chunks.each(blob):
+                member.write(chunk)
+                hold.keep()
+    for page in log.pages(manifest.progress.trimmed.position, extent.newest):
+        archive.writestr(f"{shard.index}/log/{pages}.npz", _pack_entries(page))
+        pages += 1
+        hold.keep()
+    hold.renew()
+    return {"manifest": stored, "extent": extent, "pages": pages}
+
+
+def restore(catalog: Catalog, path: Path, name: str | None) -> Plan:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _restore(catalog, archive, name)
+    except (zipfile.BadZipFile, KeyError, EOFError, json.JSONDecodeError, NotImplementedError) as error:
+        raise FormatError(f"{path} is damaged, or is not a tdstream backup: {error}") from None
+
+
+def _restore(catalog: Catalog, archive: zipfile.ZipFile, name: str | None) -> Plan:
+    index = json.loads(archive.read(INDEX))
+    if index["format"] > FORMAT:
+        raise FormatError(f"the backup has format {index['format']}, from a later release; upgrade tdstream")
+    record = Record.from_text(index["record"])
+    spec = Spec.from_stored(json.dumps(json.loads(record.spec) | {"name": record.name if name is None else name}))
+    record = replace(record, name=spec.name, id=random_id(), spec=spec.to_stored(), state="restoring")
+    plan = Plan(catalog, record)
+    check_servers(plan.shards)
+    if catalog.has_entries(record) or not catalog.swap(record.name, None, record):
+        raise ConflictError(f"stream {record.name} exists; restore under another name, or delete it first")
+    try:
+        catalog.furnish(record)
+        for shard, saved in zip(plan.shards, index["shards"], strict=True):
+            _restore_shard(archive, shard, saved)
+        for model_id, posted in index["estimates"].items():
+            _restore_estimate(archive, Estimates(plan.shards[0], model_id), f"estimates/{model_id}.npz", posted)
+    except BaseException:
+        catalog.delete(record.name)
+        raise
+    catalog.swap(record.name, record, replace(record, state="ready"))
+    return plan.latest()
+
+
+def _restore_shard(archive: zipfile.ZipFile, shard: Shard, saved: dict[str, Any]) -> None:
+    log = Log(shard)
+    for page in range(saved["pages"]):
+        log.refill(list(_unpack_entries(archive.read(f"{shard.index}/log/{page}.npz"))))
+    added, newest, pushes = saved["extent"]
+    log.extend_to(Extent(added, Position(*newest), pushes))
+    if saved["manifest"]:
+        manifest = Manifest.from_json(saved["manifest"])
+        blobs = [(blob, archive.read(f"{shard.index}/blobs/{blob.id}")) for blob in manifest.blobs()]
+        Checkpoints(shard).commit("", manifest.commit(random_id(), "", blobs, 0))
+
+
+def _restore_estimate(archive: zipfile.ZipFile, estimates: Estimates, member: str, posted: dict[str, Any]) -> None:
+    if posted["record"]:
+        estimates.skip_to(posted["version"])
+        estimates.publish("", posted["record"], archive.read(member))
+        estimates.note("", "held_out", posted["held_out"])
+
+
+def _pack_entries(entries: Sequence[Entry]) -> bytes:
+    words = [word for at, rest in entries for word in (at, *rest)]
+    counts = np.array([1 + len(rest) for _, rest in entries], np.uint32)
+    lengths = np.array(list(map(len, words)), np.uint32)
+    return pack({"counts": counts, "lengths": lengths, "words": np.frombuffer(b"".join(words), np.uint8)})
+
+
+def _unpack_entries(data: bytes) -> Iterator[Entry]:
+    arrays = unpack(data)
+    joined, ends = arrays["words"].tobytes(), arrays["lengths"].cumsum().tolist()
+    words = (joined[start:end] for start, end in pairwise([0, *ends]))
+    for count in arrays["counts"].tolist():
+        at, *rest = islice(words, count)
+        yield at, rest

@@ -1,0 +1,1 @@
+"""What a log's entries hold, and turning them into batches that count once."""

@@ -1,0 +1,119 @@
+"""Entries of one transition each, in text fields, as any Redis client can XADD them. Parsed a column at a time."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import orjson
+
+from tdstream.data.columns import COLUMNS
+from tdstream.data.numbers import Array
+from tdstream.data.schema import Schema
+from tdstream.data.transitions import Transitions, lane_id
+from tdstream.errors import InputError
+from tdstream.service.entries.wire import MOST_ENTRY_BYTES
+from tdstream.store.log import Words, fields_of
+
+Texts = list[Any]  # bytes, or None where an entry lacks a field that it needs
+
+_FIELDS = {name.encode(): name for name in (*COLUMNS, "writer", "sequence")}
+_DEFAULTS = {"terminated": b"0", "truncated": b"0", "duration": b"1", "ratio": b"1", "trajectory": b""}
+_FLAGS = {
+    spell(word): truth
+    for truth, words in ((False, (b"0", b"0.0", b"false")), (True, (b"1", b"1.0", b"true")))
+    for word in words
+    for spell in (bytes.lower, bytes.title, bytes.upper)
+}
+
+
+def parse(entries: Sequence[Words], schema: Schema) -> Transitions:
+    """Still to be checked against the shape. The error describes one entry exactly only when given one."""
+    texts, absent = _by_field(entries), [None] * len(entries)
+    columns = {name: read(texts[name], name) for name, read in _OPTIONAL.items() if name in texts}
+    if schema.actions:
+        columns["action"] = _numbers(texts.get("action", absent), "action")
+    states, next_states = texts.get("state", absent), list(texts.get("next_state", absent))
+    for row in np.flatnonzero(columns.get("terminated", False)).tolist():
+        next_states[row] = states[row]
+    state, next_state = _states(states, "state", schema), _states(next_states, "next_state", schema)
+    reward = (_vectors if schema.signals else _numbers)(texts.get("reward", absent), "reward")
+    return Transitions(state, reward, next_state, **columns)
+
+
+def _by_field(entries: Sequence[Words]) -> dict[str, Texts]:
+    words, names = list(chain.from_iterable(entries)), entries[0][::2]
+    if words[::2] == names * len(entries) and set(map(len, entries)) == {2 * len(names)}:
+        return {_known(name): words[2 * place + 1 :: 2 * len(names)] for place, name in enumerate(names)}
+    tables = list(map(fields_of, entries))
+    defaults = {name: _DEFAULTS.get(_known(name)) for name in set(words[::2])}
+    return {_known(name): [fields.get(name, default) for fields in tables] for name, default in defaults.items()}
+
+
+def _known(name: bytes) -> str:
+    if name not in _FIELDS:
+        raise InputError(f"unknown field {_shown(name)}; the fields are {', '.join(_FIELDS.values())}")
+    return _FIELDS[name]
+
+
+def _states(texts: Texts, column: str, schema: Schema) -> Array:
+    if schema.labels is None:
+        return _numbers(texts, column) if schema.states else _vectors(texts, column)
+    try:
+        return np.array([text.decode(errors="replace") for text in texts], object)
+    except AttributeError:
+        raise _refusal("one of the states", texts, column) from None
+
+
+def _numbers(texts: Texts, column: str) -> Array:
+    with suppress(InputError):
+        if (table := _vectors(texts, column)).shape[1] == 1:
+            return table[:, 0]
+    try:  # slower, but it also reads .5 and +1
+        return np.fromiter(map(float, texts), np.float64, len(texts))
+    except (ValueError, TypeError):
+        raise _refusal("a number", texts, column) from None
+
+
+def _vectors(texts: Texts, column: str) -> Array:
+    """One flat parse, with a null after each row. After a row of the wrong length it lands, as NaN, in a value."""
+    try:
+        joined = b",null,".join(texts).strip().replace(b"],null,[", b",null,")
+        if len(joined) > MOST_ENTRY_BYTES:
+            raise ValueError
+        values = orjson.loads(joined if joined.startswith(b"[") else b"[%b]" % joined)
+        values.append(None)
+        return np.fromiter(values, np.float64, len(values)).reshape(len(texts), -1)[:, :-1]
+    except (ValueError, TypeError):
+        raise _refusal("a JSON array of numbers", texts, column) from None
+
+
+def _flags(texts: Texts, column: str) -> Array:
+    try:
+        return np.fromiter(map(_FLAGS.__getitem__, texts), bool, len(texts))
+    except KeyError:
+        raise _refusal("0, 1, true or false", texts, column) from None
+
+
+def _lanes(texts: Texts, column: str) -> Array:
+    lanes = {text: _lane(text) if len(text) < 128 else lane_id(text) for text in set(texts)}
+    return np.fromiter(map(lanes.__getitem__, texts), np.int64, len(texts))
+
+
+@lru_cache(maxsize=4096)
+def _lane(text: bytes) -> int:
+    return lane_id(text) if text else 0
+
+
+_OPTIONAL = {"terminated": _flags, "truncated": _flags, "duration": _numbers, "ratio": _numbers, "trajectory": _lanes}
+
+
+def _refusal(expected: str, texts: Texts, column: str) -> InputError:
+    problem = "it is missing" if texts[0] is None else f"expected {expected}, got {_shown(texts[0])}"
+    return InputError(problem, column=column)
+
+
+def _shown(text: bytes) -> str:
+    return repr(text[:60].decode(errors="replace"))

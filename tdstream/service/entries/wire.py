@@ -1,0 +1,162 @@
+"""Batches as bytes. An entry's `batch` field is one or more frames; docs/formats.md describes them."""
+
+import json
+import struct
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tdstream.data.columns import COLUMNS
+from tdstream.data.numbers import Array
+from tdstream.data.transitions import Transitions
+from tdstream.errors import InputError
+
+FORMAT = 1
+FRAME_BYTES = 2**19
+MOST_ENTRY_BYTES = 32 * 2**20
+
+_MAGIC = b"TDS"
+_HEADER = struct.Struct("<3sBIII")  # magic, format, rows, lag, length of the layout
+_TYPES = frozenset(np.dtype(code).newbyteorder("<").str for code in "?bBhHiIqQfd")
+_ENCODINGS = ("raw", "bits", "cycle", "follows")
+
+
+class Frame(NamedTuple):
+    data: bytes
+    rows: int
+
+
+class _Column(NamedTuple):
+    name: str
+    dtype: str
+    width: int  # 0 for one number a row
+    encoding: str
+
+
+def frames(batch: Transitions) -> Iterator[Frame]:
+    """A checked batch in pieces that a server takes quickly. The bytes are a copy."""
+    row_bytes = sum(column[:1].nbytes for column in batch.columns().values())
+    step = max(1, FRAME_BYTES // max(1, row_bytes))
+    for start in range(0, len(batch), step):
+        part = batch if len(batch) <= step else batch[start : start + step]
+        yield Frame(_encode(part), len(part))
+
+
+def _encode(batch: Transitions) -> bytes:
+    lag = _lag(batch.trajectory)
+    columns = {name: _compact(values) for name, values in batch.columns().items()}
+    layout, sections = [], []
+    for name, values in columns.items():
+        encoding, stored = _stored(name, values, columns["state"], lag)
+        layout.append((name, values.dtype.str, values.shape[1] if values.ndim == 2 else 0, encoding))
+        sections += stored
+    text = _layout_text(tuple(layout))
+    parts: list[bytes | memoryview] = [_HEADER.pack(_MAGIC, FORMAT, len(batch), lag, len(text)), text]
+    for section in sections:
+        parts += (np.ascontiguousarray(section).data, bytes(-section.nbytes % 8))
+    return b"".join(parts)
+
+
+@lru_cache(maxsize=64)
+def _layout_text(layout: tuple[tuple[str, str, int, str], ...]) -> bytes:
+    text = json.dumps(layout, separators=(",", ":")).encode()
+    return text + b" " * (-len(text) % 8)
+
+
+def _lag(lanes: Array | None) -> int:
+    """How many rows pass before the first lane comes again: 1 for one environment, k for a vector of k."""
+    return 1 if lanes is None or len(lanes) == 1 else int((lanes[1:] == lanes[0]).argmax()) + 1
+
+
+def _compact(values: Array) -> Array:
+    if values.dtype.kind in "iu" and values.itemsize > 1 and values.min() >= 0:
+        return values.astype(np.min_scalar_type(values.max()).newbyteorder("<"))
+    return values if values.dtype.str in _TYPES else values.astype("<f8")
+
+
+def _stored(name: str, values: Array, states: Array, lag: int) -> tuple[str, list[Array]]:
+    if values.dtype.kind == "b":
+        return "bits", [np.packbits(values)]
+    if name == "trajectory" and (values[lag:] == values[:-lag]).all():
+        return "cycle", [values[:lag]]
+    if name == "next_state" and values.dtype == states.dtype:
+        differs = (values[:-lag] != states[lag:]).ravel()
+        if np.count_nonzero(differs) < len(values) // 2 * values[0].size:
+            given = np.zeros(len(values), bool)
+            given[np.flatnonzero(differs) // values[0].size] = given[-lag:] = True
+            return "follows", [np.packbits(given), values.compress(given, axis=0)]
+    return "raw", [values]
+
+
+def decode(data: bytes) -> list[Transitions]:
+    """The batches in an entry, still to be checked against the stream's shape."""
+    if len(data) > MOST_ENTRY_BYTES:
+        raise InputError(f"the batch has {len(data):,} bytes, and the limit is {MOST_ENTRY_BYTES:,}")
+    reader = _FrameReader(data)
+    try:
+        batches = [reader.frame()]
+        while reader.offset < len(data):
+            batches.append(reader.frame())
+    except (struct.error, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise InputError(f"the batch cannot be decoded: {error}") from None
+    return batches
+
+
+class _FrameReader:
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.offset = 0
+
+    def frame(self) -> Transitions:
+        magic, version, rows, lag, length = _HEADER.unpack_from(self.data, self.offset)
+        if magic != _MAGIC or not 1 <= lag <= rows <= len(self.data):
+            raise ValueError("it does not start with a frame's header")
+        if version > FORMAT:
+            raise ValueError(f"it has format {version}, from a later release; upgrade the learner")
+        start = self.offset + _HEADER.size
+        self.offset = start + length
+        columns: dict[str, Array] = {}
+        for column in _layout(self.data[start : self.offset]):
+            columns[column.name] = self._column(column, rows, lag, columns)
+        # Whole numbers travel narrow, but kernels are compiled for each type that they meet.
+        return Transitions(**{name: _widened(values) for name, values in columns.items()})
+
+    def _column(self, column: _Column, rows: int, lag: int, earlier: dict[str, Array]) -> Array:
+        if column.encoding == "raw":
+            return self._array(column.dtype, rows, column.width)
+        if column.encoding == "bits":
+            return self._bits(rows)
+        if column.encoding == "cycle":
+            return np.tile(self._array(column.dtype, lag), -(-rows // lag))[:rows]
+        given = self._bits(rows)
+        if not given[-lag:].all():
+            raise ValueError("the last rows lack their next states")
+        values, breaks = np.empty_like(earlier["state"]), np.flatnonzero(given)
+        values[:-lag] = earlier["state"][lag:]
+        values[breaks] = self._array(column.dtype, len(breaks), column.width)
+        return values
+
+    def _bits(self, rows: int) -> Array:
+        return np.unpackbits(self._array("u1", -(-rows // 8)), count=rows).view(bool)
+
+    def _array(self, dtype: str, rows: int, width: int = 0) -> Array:
+        values = np.frombuffer(self.data, dtype, rows * max(1, width), self.offset)
+        self.offset += values.nbytes + -values.nbytes % 8
+        return values.reshape(rows, width) if width else values
+
+
+def _widened(values: Array) -> Array:
+    return values.astype(np.int64) if values.dtype.kind == "u" and values.itemsize < 8 else values
+
+
+@lru_cache(maxsize=64)
+def _layout(text: bytes) -> list[_Column]:
+    columns = [_Column(*fields) for fields in json.loads(text)] if len(text) < 1024 else []
+    if not 0 < len(columns) <= len(COLUMNS):
+        raise ValueError("its list of columns is empty or too long")
+    for column in columns:
+        if column.name not in COLUMNS or column.dtype not in _TYPES or column.encoding not in _ENCODINGS:
+            raise ValueError(f"unknown column {list(column)}")
+    return columns

@@ -1,0 +1,1 @@
+"""Reading a stream's log into its models, and committing them."""

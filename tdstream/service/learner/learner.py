@@ -1,0 +1,168 @@
+"""The long-running learner: takes its share of a stream's shards, keeps their leases, and hands them back."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from tdstream.errors import ServiceError, UnavailableError
+from tdstream.service.learner.intake import Footprint
+from tdstream.service.learner.tenure import Tenure
+from tdstream.service.manifest import latest_manifest
+from tdstream.service.publishing.published import answered_through, ask, covers
+from tdstream.service.retry import after, patiently
+from tdstream.store.checkpoints import Checkpoints
+from tdstream.store.estimates import Estimates
+from tdstream.store.leases import LEASE_SECONDS, Lease, attend
+from tdstream.store.log import NO_MODEL
+from tdstream.store.server import random_id
+from tdstream.store.settings import check_servers
+
+if TYPE_CHECKING:
+    from tdstream.service.client import Client
+
+log = logging.getLogger(__name__)
+
+BEATS_PER_LEASE = 10
+TICK_SECONDS = 0.05
+BURST_PATIENCE_SECONDS = 30.0
+CORES_PER_BLAS_THREAD = 4
+
+
+class Learner:
+    """Start several on one stream: they share its shards, and any left over stand by.
+
+    `threads` caps BLAS for the whole process while it runs. The default leaves three cores in four to the workers,
+    because BLAS threads that wait for a busy core are slower than one thread alone.
+    """
+
+    def __init__(
+        self, client: Client, name: str, *, threads: int | None = None, lease_seconds: float = LEASE_SECONDS
+    ) -> None:
+        self._plan = client.open(name).plan
+        self._threads = threads or max(1, _usable_cores() // CORES_PER_BLAS_THREAD)
+        self._lease_seconds = lease_seconds
+        self._owner = f"{socket.gethostname()}:{os.getpid()}"
+        self._id = f"{time.time_ns()}-{random_id()} {self._owner}"  # sorts by age, so a newcomer is the standby
+        self._tenures: dict[int, Tenure] = {}
+        self._footprints: dict[int, Footprint | None] = {}
+        self._earlier_transitions = 0
+        self._away_since: float | None = None
+
+    @property
+    def transitions(self) -> int:
+        """Rows that this learner has read so far."""
+        return self._earlier_transitions + sum(tenure.transitions for tenure in list(self._tenures.values()))
+
+    @property
+    def shards(self) -> list[int]:
+        """Those that this learner holds now."""
+        return sorted(self._tenures)
+
+    def run(self, stop: threading.Event | None = None, burst: bool = False) -> None:
+        """Until `stop` is set or, with `burst`, until what is in the log now has been learned and published."""
+        check_servers(self._plan.shards)
+        try:
+            attend(self._plan.shards[0], self._id, self._lease_seconds)  # before the slow imports
+            import scipy.linalg  # noqa: F401 (its BLAS must be loaded for the limit to reach it)
+            from threadpoolctl import threadpool_limits
+
+            with threadpool_limits(self._threads, "blas"):
+                try:
+                    self._supervise(stop or threading.Event(), self._burst() if burst else None)
+                finally:
+                    self._hand_back()
+        finally:
+            with suppress(ServiceError):
+                attend(self._plan.shards[0], self._id, 0)
+
+    def _supervise(self, stop: threading.Event, is_drained: Callable[[], bool] | None) -> None:
+        beat_is_due = after(0)
+        while not stop.is_set():
+            if self._reap() or beat_is_due():
+                beat_is_due = after(self._lease_seconds / BEATS_PER_LEASE)
+                self._beat()
+            if is_drained and patiently(is_drained, after(BURST_PATIENCE_SECONDS)):
+                return
+            stop.wait(TICK_SECONDS / 5 if is_drained else TICK_SECONDS)
+
+    def _burst(self) -> Callable[[], bool]:
+        shards = self._plan.shards
+        targets = {model.id: ask(shards, model.id) for model in self._plan.record.models.values()}
+        ends = ask(shards, NO_MODEL)
+
+        def is_drained() -> bool:
+            current = [model.id for model in self._plan.record.models.values() if model.id in targets]
+            if not all(covers(answered_through(Estimates(shards[0], key).posted()), targets[key]) for key in current):
+                return False
+            return covers([latest_manifest(Checkpoints(shard)).progress.position for shard in shards], ends)
+
+        return is_drained
+
+    def _beat(self) -> None:
+        try:
+            self._renew()
+            self._plan = self._plan.latest()
+            self._balance(attend(self._plan.shards[0], self._id, self._lease_seconds))
+        except UnavailableError as error:
+            if self._away_since is None:
+                self._away_since = time.monotonic()
+                log.warning("%s; trying until it is back", error)
+        else:
+            if self._away_since is not None:
+                log.info("the server is back after %.0f s", time.monotonic() - self._away_since)
+            self._away_since = None
+
+    def _renew(self) -> None:
+        for tenure in self._tenures.values():
+            with suppress(UnavailableError):  # one node of a cluster must not cost the leases on the others
+                tenure.lease.renew()
+
+    def _balance(self, learners: list[str]) -> None:
+        each, extra = divmod(len(self._plan.shards), len(learners))
+        share = each + (learners.index(self._id) < extra)
+        for index in self.shards[share:]:
+            self._tenures[index].end()
+        for shard in self._plan.shards:
+            if len(self._tenures) < share and shard.index not in self._tenures:
+                self._try_to_take(Lease(shard, self._owner, self._lease_seconds))
+
+    def _try_to_take(self, lease: Lease) -> None:
+        with suppress(UnavailableError):
+            if lease.take():
+                index = lease.shard.index
+                self._plan = self._plan.latest()  # an older plan would drop a model that the last owner had added
+                log.info("learning %s, shard %d", lease.shard.stream, index)
+                self._tenures[index] = Tenure(lease, lambda: self._plan, self._footprints.get(index))
+                self._tenures[index].start()
+
+    def _reap(self) -> bool:
+        """Forgets the tenures that have ended, and says whether there were any."""
+        ended = [self._tenures.pop(index) for index, tenure in list(self._tenures.items()) if not tenure.is_alive()]
+        for tenure in ended:
+            self._earlier_transitions += tenure.transitions
+            self._footprints[tenure.lease.shard.index] = tenure.footprint
+            if tenure.error:
+                self._plan.latest()  # if the stream was deleted, say so by name
+                raise tenure.error
+        return bool(ended)
+
+    def _hand_back(self) -> None:
+        for tenure in self._tenures.values():
+            tenure.end()
+        for tenure in self._tenures.values():
+            while tenure.is_alive():
+                tenure.join(self._lease_seconds / BEATS_PER_LEASE)
+                with suppress(ServiceError):
+                    self._renew()
+        self._reap()
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

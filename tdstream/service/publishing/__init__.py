@@ -1,0 +1,1 @@
+"""Solving models, publishing their estimates, and reading those back."""

@@ -1,0 +1,156 @@
+"""Solves and publishes, on a thread for each model, so that a slow solve stalls neither intake nor another model."""
+
+import logging
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from contextlib import suppress
+
+from tdstream.errors import NotFoundError, TdstreamError, UnavailableError
+from tdstream.service.learner.intake import Intake
+from tdstream.service.publishing.published import answered_through, covers, note_failure, publish
+from tdstream.service.publishing.solvers import PolicySolver, Solver, StatisticsSolver
+from tdstream.store.estimates import Estimates
+from tdstream.store.log import MOST_REQUESTS, Position, Request
+from tdstream.store.server import FencedError
+
+log = logging.getLogger(__name__)
+
+REST_PER_SOLVE = 2  # unasked solves take at most a third of a core
+OTHER_SHARDS_POLL_SECONDS = 0.01
+QUICK_SOLVE_SECONDS = 2.0
+LAST_TURN_SECONDS = 5.0
+
+Targets = deque[tuple[Position, ...]]
+
+
+class Publisher:
+    def __init__(self, name: str, solver: Solver, estimates: Estimates, token: str, wanted: Targets) -> None:
+        self.interval = 1.0
+        self.wake = threading.Event()
+        self._name = name
+        self._solver = solver
+        self._estimates = estimates
+        self._token = token
+        self._arriving = wanted
+        self._waiting: Targets = deque(maxlen=MOST_REQUESTS)
+        self._solve_seconds = 0.0
+        self._stopping = self._last_turn = False
+        self.thread = threading.Thread(target=self._run, name=f"tdstream-publish-{name}", daemon=True)
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._arriving or self._waiting)
+
+    def stop(self, last_turn: bool = False) -> None:
+        """A last turn publishes what has been learned since the one before, if solves are quick."""
+        self._last_turn, self._stopping = last_turn, True
+        self.wake.set()
+
+    def _run(self) -> None:
+        due = time.monotonic() + min(self.interval, 0.1)
+        with suppress(FencedError, NotFoundError):  # the lease, the model or the stream is gone
+            while self._sleep(until=due):
+                is_due = time.monotonic() >= due
+                self._guarded_turn(is_due)
+                if is_due:
+                    due = time.monotonic() + max(self.interval, REST_PER_SOLVE * self._solve_seconds)
+            if self._last_turn:
+                self._guarded_turn(self._solve_seconds < QUICK_SOLVE_SECONDS)
+
+    def _sleep(self, until: float) -> bool:
+        """Returns whether to go on."""
+        awaits_other_shards = self._waiting and len(self._waiting[0]) > 1
+        self.wake.wait(OTHER_SHARDS_POLL_SECONDS if awaits_other_shards else min(60, until - time.monotonic()))
+        self.wake.clear()
+        return not self._stopping
+
+    def _guarded_turn(self, is_due: bool) -> None:
+        try:
+            self._turn(is_due)
+        except (FencedError, NotFoundError):
+            raise
+        except Exception as error:
+            if not isinstance(error, UnavailableError):
+                log.error(
+                    "model %s cannot publish: %s", self._name, error, exc_info=not isinstance(error, TdstreamError)
+                )
+            if not self._stopping:
+                time.sleep(0.2)
+                self.wake.set()
+
+    def _turn(self, is_due: bool) -> None:
+        """One solve answers every request that the data has reached."""
+        while self._arriving:
+            self._waiting.append(self._arriving.popleft())
+        answered, reached = answered_through(self._estimates.posted()), self._solver.positions()
+        self._waiting = deque((each for each in self._waiting if not covers(answered, each)), MOST_REQUESTS)
+        is_news = reached != (answered or [Position()] * len(reached))
+        if (is_due and is_news) or any(covers(reached, targets) for targets in self._waiting):
+            self._solve(reached)
+            self._waiting = deque((each for each in self._waiting if not covers(reached, each)), MOST_REQUESTS)
+        if is_due and (score := self._solver.held_out()):
+            self._estimates.note(self._token, "held_out", score)
+
+    def _solve(self, reached: list[Position]) -> None:
+        began = time.monotonic()
+        try:
+            estimate, coverage = self._solver.solve()
+        except (UnavailableError, NotFoundError):
+            raise
+        except Exception as error:  # whatever it is, those who wait must hear of it
+            if self._estimates.posted().failure is None:
+                log.warning("model %s has no estimate: %s", self._name, error)
+            note_failure(self._estimates, self._token, error, reached)
+        else:
+            publish(self._estimates, self._token, estimate, coverage)
+        self._solve_seconds = time.monotonic() - began
+
+
+class Publishers:
+    """The publishers of all a stream's models. The learner that holds the first shard runs them."""
+
+    def __init__(self, intake: Intake, token: str) -> None:
+        self._intake = intake
+        self._token = token
+        self._running: dict[str, Publisher] = {}
+        self._wanted: defaultdict[str, Targets] = defaultdict(lambda: deque(maxlen=MOST_REQUESTS))
+
+    def match_plan(self) -> None:
+        plan = self._intake.plan
+        names = {model.id: name for name, model in plan.record.models.items()}
+        for model_id in self._running.keys() - names.keys():
+            self._running.pop(model_id).stop()
+            del self._wanted[model_id]
+        for model_id, name in names.items():
+            if model_id not in self._running:
+                estimates, wanted = Estimates(plan.shards[0], model_id), self._wanted[model_id]
+                self._running[model_id] = Publisher(name, self._solver(name, model_id), estimates, self._token, wanted)
+            publisher = self._running[model_id]
+            publisher.interval = plan.spec.publish_seconds
+            if publisher.thread.ident is None:
+                publisher.thread.start()
+        self.hear(())
+
+    def _solver(self, name: str, model_id: str) -> Solver:
+        intake = self._intake
+        if model_id not in intake.plan.learned_models:
+            return PolicySolver(intake.plan, name)
+        return StatisticsSolver(intake.plan, name, intake.state, intake.refused.get(model_id))
+
+    def hear(self, requests: Iterable[Request]) -> None:
+        """Called after each read, since either a request or new data may make an answer possible."""
+        for request in requests:
+            if len(request.through) == len(self._intake.plan.shards):
+                self._wanted[request.model_id].append(request.through)
+        for publisher in self._running.values():
+            if publisher.is_wanted:
+                publisher.wake.set()
+
+    def stop(self, last_turn: bool) -> None:
+        deadline = time.monotonic() + (LAST_TURN_SECONDS if last_turn else 0)
+        for publisher in self._running.values():
+            publisher.stop(last_turn)
+        for publisher in self._running.values():
+            publisher.thread.join(max(0, deadline - time.monotonic()))
