@@ -19,7 +19,7 @@ from tdstream.store.leases import attend
 if TYPE_CHECKING:
     from tdstream.estimators.model import Model
     from tdstream.service.admin.status import StreamStatus
-    from tdstream.service.producer.delivery import Pushed
+    from tdstream.service.producer.bulk import Pushed
     from tdstream.service.producer.follower import Follower
     from tdstream.service.producer.writer import Writer
     from tdstream.spec import Spec
@@ -70,13 +70,13 @@ class Stream:
 
     def push(self, key: str, batches: Iterable[Transitions], *, timeout: float = TIMEOUT_SECONDS) -> Pushed:
         """A bulk load. With the same key and rows again, at any time, it sends only those not yet sent."""
-        from tdstream.service.producer.delivery import push
+        from tdstream.service.producer.bulk import push
 
         return push(self.plan, key, batches, timeout)
 
     def claim_file(self, path: str | os.PathLike[str]) -> None:
         """Note that a file is being pushed. ConflictError if it is one that was pushed before and has grown since."""
-        from tdstream.service.producer.delivery import claim_file
+        from tdstream.service.producer.bulk import claim_file
 
         claim_file(self.plan, Path(path))
 

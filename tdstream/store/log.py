@@ -11,7 +11,6 @@ from tdstream.store.shard import Shard
 PAGE_BYTES = 4 * 2**20
 MOST_PAGE_ENTRIES = 1024
 MOST_REQUESTS = 256
-_FILE = "file-"
 NO_MODEL = ""  # a request that names no model asks for a checkpoint
 
 Fields = dict[bytes, bytes]
@@ -52,7 +51,7 @@ class Extent(NamedTuple):
 
     added: int
     newest: Position
-    pushes: dict[str, int]
+    pushes: dict[str, str]
 
 
 class Request(NamedTuple):
@@ -86,26 +85,10 @@ class Log:
         added = self._call("XADD", self._key, "NOMKSTREAM", "*", *_flat(fields))
         return Position.parse(added) if added else None
 
-    def push(self, key: str, first: int, last: int, fields: Fields) -> int:
-        """Adds rows `first` to `last` of a bulk load if it stands at `first`. Returns where it stands."""
-        return int(self.shard.run("push", ("transitions", "pushes"), key, first, last, *_flat(fields)))
-
-    def pushed(self, key: str) -> int:
-        return int(self._call("HGET", self.shard.key("pushes"), key) or 0)
-
-    def pushed_files(self) -> dict[str, int]:
-        """The size of each file that was pushed, by its digest."""
-        fields = self._call("HGETALL", self.shard.key("pushes"))
-        noted = ((name.decode(), size) for name, size in fields.items())
-        return {name.removeprefix(_FILE): int(size) for name, size in noted if name.startswith(_FILE)}
-
-    def note_pushed_file(self, digest: str, size: int) -> None:
-        self._call("HSET", self.shard.key("pushes"), _FILE + digest, size)
-
     def hold(self, seconds: int) -> tuple[bool, Extent]:
         """Keeps entries and old checkpoints in place for a while. Also says whether they were already held."""
         held, added, newest, pushes = self.shard.run("hold", ("transitions", "pushes"), seconds * 1000)
-        loads = {key.decode(): int(rows) for key, rows in zip(pushes[::2], pushes[1::2], strict=True)}
+        loads = {key.decode(): value.decode() for key, value in zip(pushes[::2], pushes[1::2], strict=True)}
         return bool(held), Extent(added, Position.parse(newest), loads)
 
     def refill(self, entries: Sequence[Entry]) -> None:
@@ -117,8 +100,8 @@ class Log:
         """Gives a refilled log the counters of its original."""
         while not self.align("", self.look(), extent.newest, extent.added):
             pass
-        for key, rows in extent.pushes.items():
-            self._call("HSET", self.shard.key("pushes"), key, rows)
+        for key, value in extent.pushes.items():
+            self._call("HSET", self.shard.key("pushes"), key, value)
 
     def ask(self, model_id: str, later_shards: Sequence[Position] = ()) -> Position:
         """Leaves a request that reaches the newest position, which it returns."""
