@@ -22,7 +22,7 @@ def child(client: Client, arguments: Sequence[str], output: IO[Any] | None = Non
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "tdstream", *arguments],
         # A URL may hold a password, and other users can read a command line.
-        env=os.environ | {"TDSTREAM_URL": client.url, "TDSTREAM_CLUSTER": str(client.cluster)} | same_modules,
+        env=os.environ | {"TDSTREAM_URL": str(client.url), "TDSTREAM_CLUSTER": str(client.cluster)} | same_modules,
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,

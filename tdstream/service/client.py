@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -11,29 +12,41 @@ from tdstream.errors import NotFoundError, ServiceError
 from tdstream.service.plan import Plan
 from tdstream.service.stream import Stream
 from tdstream.store.catalog import Catalog
-from tdstream.store.local import PrivateServer
 from tdstream.store.server import Server
 
 if TYPE_CHECKING:
     from tdstream.spec import Spec
+    from tdstream.store.addresses import RedisClient
 
 SpecSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Spec"
 
 
-def connect(url: str | None = None, *, cluster: bool = False) -> Client:
-    """With no URL: `TDSTREAM_URL`, or else the private local server, which is started if need be."""
+def connect(url: str | RedisClient | None = None, *, cluster: bool = False) -> Client:
+    """A client of the server at a URL, or of the one that your own redis-py client reaches.
+
+    With neither: `TDSTREAM_URL`, or else the private local server, which is started if need be.
+    """
     if url := url or os.environ.get("TDSTREAM_URL"):
         return Client(Server(url, cluster=cluster))
     if cluster:
         raise ServiceError("the private local server is not a cluster; give the URL of a cluster node")
+    if sys.platform == "win32":
+        raise ServiceError("there is no private local server on Windows; give a server's URL, or set TDSTREAM_URL")
+    from tdstream.store.local import PrivateServer
+
     private = PrivateServer()
-    return Client(Server(private.url, share=private))
+    return Client(Server(private.url, diagnose=private.revive), on_close=private.close)
 
 
 class Client:
-    """Threads may share it. `url` may hold a password: pass it to child processes, and show `display_url`."""
+    """The streams on one server or cluster. Threads may share it.
 
-    def __init__(self, server: Server) -> None:
+    `url` may hold a password: pass it to child processes, and show `display_url`. It is None for a client that was
+    made from a redis-py client.
+    """
+
+    def __init__(self, server: Server, on_close: Callable[[], None] = lambda: None) -> None:
+        self._on_close = on_close
         self.url = server.url
         self.display_url = server.display_url
         self.cluster = server.cluster
@@ -60,6 +73,7 @@ class Client:
         return stream
 
     def open(self, name: str) -> Stream:
+        """The stream of that name, or NotFoundError."""
         if (record := self._catalog.get(name)) is None:
             raise self._not_found(name)
         if record.state != "ready":
@@ -67,9 +81,11 @@ class Client:
         return Stream(Plan(self._catalog, record))
 
     def names(self) -> list[str]:
+        """The names of the server's streams, in order."""
         return self._catalog.names()
 
     def delete(self, name: str) -> None:
+        """Deletes a stream, with its log, checkpoints and estimates."""
         if not self._catalog.delete(name):
             raise self._not_found(name)
 
@@ -84,7 +100,9 @@ class Client:
         self._server.call("PING")
 
     def close(self) -> None:
+        """Closes tdstream's connections. A redis-py client that was given to `connect` stays open."""
         self._server.close()
+        self._on_close()
 
     def __enter__(self) -> Self:
         return self

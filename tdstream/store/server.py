@@ -2,24 +2,16 @@
 
 import hashlib
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
-import redis
 from redis import exceptions
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from tdstream.errors import NotFoundError, ServiceError, TdstreamError, UnavailableError
-from tdstream.store.local import PrivateServer
-
-CONNECT_SECONDS = 3.0
-REPLY_SECONDS = 10.0
+from tdstream.store.addresses import RedisClient, address_of
 
 _PASSING = (
     exceptions.ConnectionError,
@@ -48,32 +40,45 @@ class RolledBackError(ServiceError):
 
 
 class Server:
-    """Connects on first use, and may be shared between threads. It never resends a command: callers decide that."""
+    """Connects on first use, and may be shared between threads.
 
-    def __init__(self, url: str, *, cluster: bool = False, share: PrivateServer | None = None) -> None:
-        self.url = url
-        self.cluster = cluster
-        self.display_url = _without_secrets(url)
-        self._share = share  # keeps the private server up for as long as this is in use
+    It never resends a command that may have run: callers decide that. `diagnose` may say why the server is away.
+    """
+
+    def __init__(
+        self, source: str | RedisClient, *, cluster: bool = False, diagnose: Callable[[], str | None] = lambda: None
+    ) -> None:
+        self._address = address_of(source, cluster)
+        self.url = self._address.url
+        self.display_url = self._address.display
+        self.cluster = self._address.cluster
+        self._diagnose = diagnose
         self._connection: Any = None
         self._process = os.getpid()
-        if not url.startswith(("redis://", "rediss://", "unix://")):
-            raise ServiceError("a server's URL starts with redis://, rediss:// or unix://")
+        self._takes_script_flags = True
 
     def call(self, *command: Argument, **options: Any) -> Any:
         try:
-            return self._connected().execute_command(*command, **options)
+            try:
+                return self._execute(command, options)
+            except exceptions.ReadOnlyError:  # a former primary ran nothing, and the address may lead to the new one
+                return self._execute(command, options)
         except (exceptions.RedisError, *_PASSING) as error:
             # The original is left out because it can quote the URL.
             raise self._translated(error) from None
 
     def run(self, script: str, keys: Sequence[str], arguments: Sequence[Argument]) -> Any:
         """Runs one of the scripts in `lua/`."""
-        source, digest = _script(script)
+        source, digest = _script(script, self._takes_script_flags)
         try:
             return self.call("EVALSHA", digest, len(keys), *keys, *arguments)
         except _NoScriptError:
+            pass
+        try:
             return self.call("EVAL", source, len(keys), *keys, *arguments)
+        except _ScriptFlagsError:  # fakeredis, which is never full and so needs none
+            self._takes_script_flags = False
+            return self.call("EVAL", _script(script, False)[0], len(keys), *keys, *arguments)
 
     def ask_node_of(self, key: str, *command: str) -> dict[str, Any]:
         """INFO or CONFIG GET from the node that holds a key. Empty where the user may not ask."""
@@ -90,45 +95,45 @@ class Server:
         if self._connection is not None:
             with suppress(exceptions.RedisError):
                 self._connection.close()
-        if self._share:
-            self._share.close()
 
-    def _connected(self) -> Any:
+    def _execute(self, command: Sequence[Argument], options: dict[str, Any]) -> Any:
         if self._process != os.getpid():  # a thread of the parent may have held the pool's lock at the fork
             self._connection, self._process = None, os.getpid()
-        if self._connection is None:
-            kind: Any = _Cluster if self.cluster else _Node
-            try:
-                self._connection = kind.from_url(
-                    self.url,
-                    protocol=2,
-                    retry=Retry(NoBackoff(), 0),
-                    socket_connect_timeout=CONNECT_SECONDS,
-                    socket_timeout=REPLY_SECONDS,
-                    max_connections=2**16,
-                    driver_info=None,
-                )
-            except (ValueError, TypeError):
-                raise ServiceError(
-                    f"cannot read the URL of {self.display_url}; percent-encode any / ? # or @ in its password"
-                ) from None
-        return self._connection
+        if (connection := self._connection) is None:
+            connection = self._connection = self._address.open()
+        try:
+            return connection.execute_command(*command, **options)
+        except (exceptions.RedisError, OSError) as error:
+            # The address may lead elsewhere by now, so no socket of this pool is used again, not even a busy one.
+            # A cluster client finds its own way.
+            if _is_passing(error) and not self.cluster and self._connection is connection:
+                self._connection = None
+                connection.connection_pool.disconnect(inuse_connections=False)
+            raise
 
     def _translated(self, error: Exception) -> TdstreamError:
         cause = error.__cause__ if isinstance(error.__cause__, exceptions.AuthenticationError) else error
-        text, where = self._without_password(str(cause)), self.display_url
+        text, where = self._address.without_passwords(str(cause)), self.display_url
         if isinstance(cause, exceptions.NoScriptError):
             return _NoScriptError()
+        if "unexpected symbol near '#'" in text:
+            return _ScriptFlagsError(f"{where} answered: {text}")
+        if "unknown command 'evalsha'" in text.lower():
+            return ServiceError(f"{where} cannot run Lua scripts; for fakeredis, install fakeredis[lua]")
         if isinstance(cause, exceptions.AuthenticationError | exceptions.NoPermissionError):
-            return ServiceError(f"{where} refused this user ({text}); check the URL's user and password, and the ACL")
+            return ServiceError(f"{where} refused this user ({text}); check the user and password, and the ACL")
         if isinstance(cause, exceptions.OutOfMemoryError):
             return FullError(f"{where} is at its memory limit; run a learner, lower retain_mb or raise maxmemory")
         if isinstance(cause, exceptions.AskError) and not self.cluster:
             return ServiceError(f"{where} is a cluster node; connect with cluster=True or --cluster")
         if "Cluster mode is not enabled" in text:
             return ServiceError(f"{where} is not a cluster; connect without cluster=True or --cluster")
-        if isinstance(cause, _PASSING) or text.startswith(_PASSING_REPLIES):
-            return UnavailableError(f"cannot reach {where} ({text}); check the URL and that the server is running")
+        if isinstance(cause, exceptions.ReadOnlyError):
+            return UnavailableError(f"{where} is a replica; wait for its failover to end, or connect to the primary")
+        if _is_passing(cause):
+            return UnavailableError(
+                self._diagnose() or f"cannot reach {where} ({text}); check the URL and that the server is running"
+            )
         code, _, detail = text.partition(" ")
         if code == "GONE":
             return NotFoundError(f"{detail} has been deleted")
@@ -136,40 +141,17 @@ class Server:
             return ours(detail)
         return ServiceError(f"{where} answered: {text}")
 
-    def _without_password(self, text: str) -> str:
-        for found in re.findall(r"(?s)//[^:]*:(.+)@|password=([^&]+)", self.url):
-            password = "".join(found)
-            text = text.replace(password, "***").replace(unquote(password), "***")
-        return text
 
-
-def _leave_entries_flat(node: redis.Redis) -> redis.Redis:
-    """Making a dict of each entry would take a third of the time that a learner has for it."""
-    for command in ("XREAD", "XRANGE"):
-        node.response_callbacks.pop(command, None)
-    return node
-
-
-class _Node(redis.Redis):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        _leave_entries_flat(self)
-
-
-class _Cluster(redis.RedisCluster):
-    def get_redis_connection(self, node: Any) -> redis.Redis:
-        return _leave_entries_flat(super().get_redis_connection(node))
+def _is_passing(error: BaseException) -> bool:
+    return isinstance(error, _PASSING) or str(error).startswith(_PASSING_REPLIES)
 
 
 class _NoScriptError(ServiceError):
     pass
 
 
-def _without_secrets(url: str) -> str:
-    """A password can come before an @ or after a ?, and can itself hold either."""
-    scheme, _, rest = url.partition("://")
-    start, end = rest.rfind("@") + 1, (rest + "?").index("?")
-    return f"{scheme}://{rest[start:end] or '...'}"
+class _ScriptFlagsError(ServiceError):
+    pass
 
 
 def random_id() -> str:
@@ -177,10 +159,10 @@ def random_id() -> str:
 
 
 @cache
-def _script(name: str) -> tuple[str, str]:
-    """A full server must still drain, so only a script that adds data is refused by one."""
+def _script(name: str, with_flags: bool) -> tuple[str, str]:
+    """A script's source and digest. A full server must still drain, so it refuses only a script that adds data."""
     folder = Path(__file__).with_name("lua")
-    flags = "#!lua\n" if name in ("push", "refill") else "#!lua flags=allow-oom\n"
-    prelude = "" if name == "swap" else (folder / "prelude.lua").read_text()
-    source = flags + prelude + (folder / f"{name}.lua").read_text()
+    flags = "#!lua\n" if name.startswith(("push", "refill")) else "#!lua flags=allow-oom\n"
+    prelude = "" if name == "swap" else (folder / "prelude.lua").read_text("utf-8")
+    source = (flags if with_flags else "") + prelude + (folder / f"{name}.lua").read_text("utf-8")
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

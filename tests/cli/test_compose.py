@@ -14,7 +14,7 @@ import yaml
 
 import tdstream
 from tdstream import sim
-from tdstream.store.binary import server_program
+from tdstream.store.local import server_program
 from tests.cli.helpers import ROOT, TDSTREAM, finished, free_port, wait_for
 
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]

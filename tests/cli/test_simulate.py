@@ -11,8 +11,7 @@ import pytest
 import tdstream
 from benchmarks.control_quality import cartpole_return, closed_loop
 from tdstream import Transitions, sim
-from tdstream.store.binary import server_program
-from tdstream.store.local import LocalServer
+from tdstream.store.local import LocalServer, server_program
 from tests.cli.helpers import ROOT, TDSTREAM, finished
 
 

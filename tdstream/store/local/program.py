@@ -1,15 +1,12 @@
 """Find a server program, or install conda-forge's Valkey into the user's cache."""
 
-import asyncio
 import logging
 import re
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import platformdirs
-from filelock import FileLock
 
 from tdstream.errors import UnavailableError
 from tdstream.store.settings import OLDEST_MAJOR_VERSION
@@ -32,6 +29,11 @@ def _is_recent(path: str) -> bool:
 
 
 def _installed() -> str:
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    from filelock import FileLock
+
     folder = platformdirs.user_cache_path("tdstream", ensure_exists=True)
     prefix = folder / "valkey"
     program, complete = prefix / "bin" / "valkey-server", prefix / "complete"
