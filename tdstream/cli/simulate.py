@@ -13,7 +13,7 @@ import click
 from tdstream.cli import common
 from tdstream.errors import InputError
 from tdstream.sim import first_episodes, first_transitions
-from tdstream.sim.named import PROBLEMS, open_source
+from tdstream.sim.sources import PROBLEMS, open_source
 
 if TYPE_CHECKING:
     from tdstream.data.transitions import Transitions

@@ -1,12 +1,11 @@
 """Sources of experience: reference problems with known answers, and any Gymnasium environment."""
 
-from tdstream.sim.finite import FiniteProblem
+from tdstream.sim.finite import FiniteProblem, OutcomeTable
 from tdstream.sim.gym import gym_source, gym_table
-from tdstream.sim.limits import first_episodes, first_transitions
 from tdstream.sim.pendulum import Pendulum
 from tdstream.sim.problems import BairdStar, boyan_chain, chain_walk, endless_chain, long_walk, random_walk
 from tdstream.sim.simulator import Simulator
-from tdstream.sim.table import OutcomeTable
+from tdstream.sim.sources import first_episodes, first_transitions
 
 __all__ = [
     "BairdStar",

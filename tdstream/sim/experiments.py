@@ -11,8 +11,8 @@ from tdstream.estimators.lstd import LSTD
 from tdstream.estimators.model import Model
 from tdstream.estimators.td import TD
 from tdstream.features import Features, Function, Interpolated, Tabular
-from tdstream.sim.behaviour import Array
 from tdstream.sim.finite import FiniteProblem
+from tdstream.sim.policies import Array
 from tdstream.sim.problems import boyan_chain, random_walk
 
 Methods = dict[str, Callable[[Features], Model]]

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tdstream.sim.behaviour import Array, Behaviour, Seed
+from tdstream.sim.policies import Array, Behaviour, Seed
 from tdstream.sim.simulator import Simulator
 
 GRAVITY, POLE_MASS, CART_MASS, LENGTH = 9.8, 2.0, 8.0, 0.5

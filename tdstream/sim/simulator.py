@@ -1,19 +1,32 @@
 """Seeded sampling from any problem that can step many copies of itself at once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tdstream.data.transitions import Transitions
 from tdstream.errors import SpecError
-from tdstream.sim.behaviour import Array, Behaviour, Seed, chooser
-from tdstream.sim.steps import Step, by_episode, by_lane
+from tdstream.sim.policies import Array, Behaviour, Seed, chooser
 
 DEFAULT_LANES = 512
 
 
+class Step(NamedTuple):
+    """One step of every lane."""
+
+    state: Array
+    reward: Array
+    next_state: Array
+    terminated: Array
+    truncated: Array
+    action: Array | None
+
+
 class Simulator(ABC):
+    """A problem to sample from. A subclass gives `gamma`, `reset` and `step`, and gets `episodes` and `source`."""
+
     gamma: float
     actions: int | None = None
     time_limit: int | None = None
@@ -94,3 +107,24 @@ def _generator(seed: Seed, policy: Behaviour) -> np.random.Generator:
     """A policy function may have been given the same seed, and its draws must not be the problem's."""
     rng = np.random.default_rng(seed)
     return rng.spawn(1)[0] if callable(policy) else rng
+
+
+def by_lane(steps: Sequence[Step]) -> Transitions:
+    """The steps as a batch with each lane's rows together, which the wire and the learner handle fastest."""
+    columns = {name: _flat(arrays) for name, arrays in _columns(steps).items()}
+    return Transitions(**columns, trajectory=np.arange(len(steps[0].state)).repeat(len(steps)))
+
+
+def by_episode(steps: Sequence[Step], episodes: Sequence[Array]) -> Transitions:
+    """One episode after another in one lane. `episodes` says, step by step, which episode each row is of."""
+    order = np.concatenate(episodes).argsort(kind="stable")
+    return Transitions(**{name: np.concatenate(arrays).take(order, axis=0) for name, arrays in _columns(steps).items()})
+
+
+def _columns(steps: Sequence[Step]) -> dict[str, Sequence[Array]]:
+    columns = zip(Step._fields, zip(*steps, strict=True), strict=True)
+    return {name: arrays for name, arrays in columns if arrays[0] is not None}
+
+
+def _flat(arrays: Sequence[Array]) -> Array:
+    return np.array(arrays).swapaxes(0, 1).reshape(-1, *arrays[0].shape[1:])

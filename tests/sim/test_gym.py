@@ -1,5 +1,7 @@
 """The adapter records what really happened, whatever the environment's way of resetting."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -61,6 +63,15 @@ def test_the_autoreset_step_is_not_learned(mode):
     features, following = (np.column_stack([np.ones(len(batch)), s]) for s in (batch.state, batch.next_state))
     matrix = features.T @ (features - 0.9 * following * ~batch.terminated[:, None])
     assert np.linalg.solve(matrix, features.T @ batch.reward)[0] == pytest.approx(1.9)
+
+
+@pytest.mark.parametrize(("mode", "other"), list(itertools.permutations(AutoresetMode, 2)))
+def test_another_environments_mode_does_not_leak_through_shared_metadata(mode, other):
+    env, neighbour = make(mode, Counter), make(other, Counter)
+    env.metadata = neighbour.metadata  # as Gymnasium 1.1 to 1.3 leave them
+    batch = episodes(gym.vector.VectorWrapper(env), 3)
+    assert batch.state.ravel().tolist() == [0, 1, 100, 101, 200, 201]
+    np.testing.assert_array_equal(batch.next_state, batch.state + 1)
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
