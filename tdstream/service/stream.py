@@ -12,7 +12,7 @@ from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError, NotFoundError
 from tdstream.estimators.estimate import Estimate, Policy
 from tdstream.service.plan import Plan
-from tdstream.service.publishing.published import Subscription, publish, stamped
+from tdstream.service.publishing.subscription import Subscription, publish, stamped
 from tdstream.service.retry import Result
 from tdstream.store.leases import attend
 
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from tdstream.estimators.model import Model
     from tdstream.service.admin.status import StreamStatus
     from tdstream.service.producer.bulk import Pushed
-    from tdstream.service.producer.follower import Follower
     from tdstream.service.producer.writer import Writer
+    from tdstream.service.publishing.follower import Follower
     from tdstream.spec import Spec
 
 TIMEOUT_SECONDS = 30.0
@@ -100,7 +100,7 @@ class Stream:
         return bool(attend(self.plan.shards[0]))
 
     def status(self) -> StreamStatus:
-        from tdstream.service.admin.report import status
+        from tdstream.service.admin.status import status
 
         try:
             return status(self._refreshed())
@@ -134,11 +134,11 @@ class Stream:
 
     def statistics(self, model: str | None = None) -> Model:
         """The model as of the latest checkpoints, summed over the shards."""
-        from tdstream.service.publishing.shares import Mirror, summed
+        from tdstream.service.publishing.solvers import CheckpointedShare, summed
 
         plan = self._refreshed()
-        name = plan.model_name(model, "lstd", "lstdq", "td")
-        return summed(plan, name, [Mirror(plan, shard, name).share() for shard in plan.shards])
+        name = plan.model_name(model, *(plan.record.models[name].algorithm for name in plan.learned_models.values()))
+        return summed(plan, name, [CheckpointedShare(plan, shard, name).share() for shard in plan.shards])
 
     def improve(self, model: str | None = None) -> Policy:
         """Runs an lspi model here, on the retained samples, and publishes the policy. It needs no learner."""
@@ -151,7 +151,7 @@ class Stream:
         return published
 
     def follow(self, model: str | None = None, epsilon: float = 0.1, seed: int | None = None) -> Follower:
-        from tdstream.service.producer.follower import Follower
+        from tdstream.service.publishing.follower import Follower
 
         name = self._refreshed().model_name(model, "lspi", "lstdq")
         return Follower(self._subscription(name), self.spec.schema, epsilon, seed)

@@ -46,7 +46,7 @@ class View(NamedTuple):
     now: float  # the server's clock
 
 
-class Extent(NamedTuple):
+class LogEnd(NamedTuple):
     """How far a log has come."""
 
     added: int
@@ -85,22 +85,22 @@ class Log:
         added = self._call("XADD", self._key, "NOMKSTREAM", "*", *_flat(fields))
         return Position.parse(added) if added else None
 
-    def hold(self, seconds: int) -> tuple[bool, Extent]:
+    def hold(self, seconds: int) -> tuple[bool, LogEnd]:
         """Keeps entries and old checkpoints in place for a while. Also says whether they were already held."""
         held, added, newest, pushes = self.shard.run("hold", ("transitions", "pushes"), seconds * 1000)
         loads = {key.decode(): value.decode() for key, value in zip(pushes[::2], pushes[1::2], strict=True)}
-        return bool(held), Extent(added, Position.parse(newest), loads)
+        return bool(held), LogEnd(added, Position.parse(newest), loads)
 
     def refill(self, entries: Sequence[Entry]) -> None:
         """Adds entries under their own ids."""
         arguments = chain.from_iterable((at, len(words), *words) for at, words in entries)
         self.shard.run("refill", ("transitions",), *arguments)
 
-    def extend_to(self, extent: Extent) -> None:
+    def extend_to(self, end: LogEnd) -> None:
         """Gives a refilled log the counters of its original."""
-        while not self.align("", self.look(), extent.newest, extent.added):
+        while not self.align("", self.look(), end.newest, end.added):
             pass
-        for key, value in extent.pushes.items():
+        for key, value in end.pushes.items():
             self._call("HSET", self.shard.key("pushes"), key, value)
 
     def ask(self, model_id: str, later_shards: Sequence[Position] = ()) -> Position:

@@ -17,8 +17,8 @@ import numpy as np
 import tdstream
 from tdstream import Transitions
 from tdstream.errors import UnavailableError
-from tdstream.service.entries import sequences
-from tdstream.service.learner import intake
+from tdstream.service.entries import numbering
+from tdstream.service.learner import shard
 from tdstream.store.local import LocalServer
 from tests.estimators.samples import dense
 from tests.service.helpers import STATES, drain, meddled, spec, sums, walk, write
@@ -126,9 +126,9 @@ def main():
     parser.add_argument("--keep-duplicates", action="store_true", help="switch de-duplication off, to see a failure")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
-    intake.COMMIT_SECONDS, intake.WORK_PER_COMMIT = 0, 1  # so that many kills land inside a commit
+    shard.COMMIT_SECONDS, shard.WORK_PER_COMMIT = 0, 1  # so that many kills land inside a commit
     if options.keep_duplicates:
-        sequences.Sequences.admit = lambda *_: sequences.Admitted(run=1, missing=0)
+        numbering.Numbering.admit = lambda *_: numbering.Admitted(run=1, missing=0)
     acknowledged = FORK.Array("q", WRITERS + options.kills // 3 + 1, lock=False)
     with tempfile.TemporaryDirectory() as folder, LocalServer(folder) as server:
         client = tdstream.connect(server.url)
@@ -137,7 +137,7 @@ def main():
         drain(client, "warm-up")
         stream = client.create(spec("chaos", states=STATES + len(acknowledged), shards=SHARDS, backlog_mb=0.2))
         victims = storm(server, client, options.kills, np.random.default_rng(options.seed), acknowledged)
-        commits = sum(shard.checkpoints for shard in stream.status().shards)
+        commits = sum(each.checkpoints for each in stream.status().shards)
         status = drain(client, "chaos")
         print(f"kills: {dict(victims)}; {commits} commits among them")
         print(f"{status.transitions:,} transitions, {status.duplicates} resent batches dropped")

@@ -9,7 +9,7 @@ import redis
 from tdstream import Learner, Transitions
 from tdstream.features import Tabular
 from tdstream.service.client import Client
-from tdstream.service.learner.intake import Intake
+from tdstream.service.learner.shard import ShardLearner
 from tdstream.store.leases import Lease
 from tdstream.store.log import Log
 from tdstream.store.server import Server
@@ -89,17 +89,17 @@ def learning(client, name, **options):
 
 
 def take_over(stream):
-    """The first shard's intake, to be stepped by hand. Its lease lapses at once, as that of a dead learner has."""
+    """The first shard's learner, to be stepped by hand. Its lease lapses at once, as that of a dead learner has."""
     lease = Lease(stream.plan.shards[0], "test", seconds=0)
     assert lease.take()
-    intake = Intake(stream.plan, lease, give_up=lambda: False)
-    intake.begin(None)
-    return intake
+    held = ShardLearner(stream.plan, lease, give_up=lambda: False)
+    held.begin(None)
+    return held
 
 
-def catch_up(intake):
-    while intake.state.progress.position < Log(intake.plan.shards[0]).look().newest:
-        intake.read()
+def catch_up(held):
+    while held.ledger.position < Log(held.plan.shards[0]).look().newest:
+        held.read()
 
 
 def free_ports(count):

@@ -41,14 +41,14 @@ def test_a_restored_stream_goes_on_where_the_original_stood(client, name, tmp_pa
 def test_a_backup_is_whole_although_the_learner_commits_meanwhile(client, name, tmp_path):
     stream, batches = client.create(spec(name)), [walk(0)]
     write(stream, batches[0])
-    intake = take_over(stream)
+    held = take_over(stream)
 
     def learn_more(what):
         if what in ("HGET", "XRANGE", "hold"):
             batches.append(walk(len(batches)))
             write(stream, batches[-1])
-            catch_up(intake)
-            intake.commit()
+            catch_up(held)
+            held.commit()
 
     server = Meddled(client.url)
     server.before = learn_more

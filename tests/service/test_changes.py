@@ -102,9 +102,9 @@ def test_a_learner_that_paused_before_its_lease_keeps_a_model_added_meanwhile(cl
         if what == "lease" and "late" not in stream.model_names:
             stream.add_model("late", LSTD)
             write(stream, walk(0))
-            intake = take_over(stream)
-            catch_up(intake)
-            intake.commit()
+            held = take_over(stream)
+            catch_up(held)
+            held.commit()
 
     server.before = add_and_learn
     with learning(paused, name):

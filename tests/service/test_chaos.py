@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from tdstream.service.entries import sequences
+from tdstream.service.entries import numbering
 from tests.service.helpers import LSTD, catch_up, spec, step, take_over
 
 
@@ -19,14 +19,14 @@ def test_the_chaos_check_fails_without_deduplication():
 
 
 def test_writers_and_lanes_that_never_say_goodbye_leave_the_checkpoint_flat(client, name, monkeypatch):
-    monkeypatch.setattr(sequences, "MOST_WRITERS", 40)
+    monkeypatch.setattr(numbering, "MOST_WRITERS", 40)
     stream = client.create(spec(name, models={"lstd": LSTD | {"lanes": 40, "intervals": False}}))
-    intake, sizes = take_over(stream), []
+    held, sizes = take_over(stream), []
     for visit in range(40):
         for number in range(20):
             stream.send(step(), f"writer {visit:02}-{number:02}", 1)
-        catch_up(intake)
-        intake.commit()
+        catch_up(held)
+        held.commit()
         sizes.append(stream.status().shards[0].checkpoint_bytes)
     assert max(sizes[8:]) < 1.1 * max(sizes[:8])
     assert stream.status().transitions == 800

@@ -28,10 +28,10 @@ from tests.service.helpers import (
 )
 
 
-def learn_without_committing(intake):
-    log = Log(intake.plan.shards[0])
-    for page in log.pages(intake.state.progress.position, log.look().newest):
-        intake.state.learn(page, retain_bytes=0)
+def learn_without_committing(held):
+    log = Log(held.plan.shards[0])
+    for page in log.pages(held.ledger.position, log.look().newest):
+        held.learn(page)
 
 
 def stored_chunks(client, name):
@@ -51,16 +51,16 @@ def test_a_fault_at_each_step_of_a_commit_neither_loses_nor_doubles(client, name
     batch, steps_seen = walk(0), set()
     for step in itertools.count(1):
         stream, steps = flaky.create(spec(f"{name}-{step}")), []
-        writer, intake = stream.writer(), take_over(stream)
+        writer, held = stream.writer(), take_over(stream)
         writer.extend(batch[:40])
         writer.flush()
-        catch_up(intake)
-        intake.commit()
+        catch_up(held)
+        held.commit()
         # An earlier crash left chunks, enough that the sweep takes steps of its own.
         raw(client).hset(key(stream.name, "checkpoint"), mapping={f"chunk:left:{n}": "x" for n in range(40)})
         writer.extend(batch[40:80])
         writer.flush()
-        learn_without_committing(intake)
+        learn_without_committing(held)
 
         def hook(what, steps=steps, step=step):
             steps.append(what)
@@ -70,15 +70,15 @@ def test_a_fault_at_each_step_of_a_commit_neither_loses_nor_doubles(client, name
 
         setattr(server, moment, hook)
         try:
-            intake.commit()
+            held.commit()
         except Crash:
-            intake = None
+            held = None
         setattr(server, moment, lambda what: None)
-        intake = intake or take_over(stream)
+        held = held or take_over(stream)
         writer.extend(batch[80:])
         writer.close()
-        catch_up(intake)
-        intake.commit()
+        catch_up(held)
+        held.commit()
         assert_learned(stream, batch)
         assert stored_chunks(client, stream.name) == needed_chunks(stream)
         assert raw(client).xlen(key(stream.name)) == 0
@@ -140,16 +140,16 @@ def test_a_checkpoints_cost_follows_what_changed(client, name):
         return Transitions(rng.integers(states, size=rows), rng.normal(size=rows), rng.integers(states, size=rows))
 
     write(stream, scattered(1_600_000))
-    intake = take_over(stream)
-    catch_up(intake)
-    intake.commit()
-    (live,) = intake.state.models.values()
+    held = take_over(stream)
+    catch_up(held)
+    held.commit()
+    (live,) = held.models.values()
     assert live.model.A.nnz > 2_000_000
     written = []
     for _ in range(3):  # the first may be a compaction that was due
         write(stream, scattered(200))
-        catch_up(intake)
-        intake.commit()
+        catch_up(held)
+        held.commit()
         written.append(stream.status().shards[0].last_checkpoint_bytes)
     assert max(written[1:]) < 0.01 * live.saved.chain[0].size
     assert max(raw(client).hstrlen(key(name, "checkpoint"), field) for field in needed_chunks(stream)) <= 2**20
@@ -161,12 +161,12 @@ def test_a_checkpoints_cost_follows_what_changed(client, name):
 
 def test_deltas_are_compacted(client, name):
     stream = client.create(spec(name))
-    intake, sizes = take_over(stream), []
+    held, sizes = take_over(stream), []
     with stream.writer() as writer:
         for seed in range(40):
             writer.extend(walk(seed, 10))
             writer.flush()
-            catch_up(intake)
-            intake.commit()
+            catch_up(held)
+            held.commit()
             sizes.append(stream.status().shards[0].checkpoint_bytes)
     assert max(sizes[20:]) < 1.5 * max(sizes[:20])

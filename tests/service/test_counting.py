@@ -6,7 +6,7 @@ import pytest
 from tdstream import TD, Transitions
 from tdstream.errors import UnavailableError
 from tdstream.features import Tabular
-from tdstream.service.entries import sequences
+from tdstream.service.entries import numbering
 from tdstream.service.entries.wire import frames
 from tdstream.service.producer.delivery import Delivery, Gate
 from tests import reference
@@ -49,20 +49,20 @@ def test_any_batching_interleaving_resend_or_restart_gives_the_references_sums(c
     stream = flaky.create({"name": name, "models": {"lstd": model}, "retain_mb": seed % 2, **shape})
     batches = [experience(draw, 10 * seed + number, 60, durations=seed % 3 == 0) for number in range(3)]
     writers = [(stream.writer(), split(batch, seed, 8)) for batch in batches]
-    intake = take_over(stream)
+    held = take_over(stream)
     for turn in rng.permutation(np.repeat(range(3), 8)):
         writer, parts = writers[turn]
         server.after = failing("XADD", UnavailableError("lost reply"), at=(rng.integers(1, 4),))
         writer.extend(parts.pop(0))
         writer.flush()
         if rng.random() < 0.5:
-            catch_up(intake)
+            catch_up(held)
         if rng.random() < 0.3:
-            intake.commit()
+            held.commit()
         if rng.random() < 0.3:
-            intake = take_over(stream)
-    catch_up(intake)
-    intake.commit()
+            held = take_over(stream)
+    catch_up(held)
+    held.commit()
     learned, expected = stream.statistics(), [reference.lstd(features, batch, GAMMA, LAMBDA) for batch in batches]
     assert learned.transitions == 180
     np.testing.assert_allclose(dense(learned.A), sum(a for a, _ in expected), atol=1e-9)
@@ -126,7 +126,7 @@ def test_learning_goes_on_after_someone_deletes_the_log(client, name):
 
 
 def test_a_forgotten_writer_goes_on_but_is_never_counted_twice(client, name, monkeypatch):
-    monkeypatch.setattr(sequences, "MOST_WRITERS", 3)
+    monkeypatch.setattr(numbering, "MOST_WRITERS", 3)
     server, flaky = meddled(client)
     stream = flaky.create(spec(name))
     sleeper, first, second = delivery(stream), walk(0), walk(1)
@@ -144,7 +144,7 @@ def test_a_forgotten_writer_goes_on_but_is_never_counted_twice(client, name, mon
 
 
 def test_many_short_lived_writers_do_not_crowd_out_a_named_one(client, name, monkeypatch):
-    monkeypatch.setattr(sequences, "MOST_WRITERS", 3)
+    monkeypatch.setattr(numbering, "MOST_WRITERS", 3)
     stream = client.create(spec(name))
     stream.send(step(), "named", 1)
     for _ in range(5):

@@ -9,7 +9,7 @@ import pytest
 from tdstream import Transitions
 from tdstream.errors import DeadlineError, NoEstimateError, NoLearnerError, NotFoundError, NoValueError
 from tdstream.estimators.lstd import LSTD as LSTDModel
-from tdstream.service.publishing import published
+from tdstream.service.publishing import subscription
 from tests.service.helpers import LSTD, STATES, drain, eventually, learning, spec, step, sums, walk, write
 
 
@@ -46,7 +46,7 @@ def test_estimates_are_published_unasked(client, name):
 
 
 def test_a_fresh_query_says_when_there_is_no_learner(client, name, monkeypatch):
-    monkeypatch.setattr(published, "GRACE_SECONDS", 0.05)
+    monkeypatch.setattr(subscription, "GRACE_SECONDS", 0.05)
     stream = client.create(spec(name))
     write(stream, walk(0))
     with pytest.raises(NoLearnerError, match=f"tdstream learn {name}"):

@@ -20,7 +20,7 @@ from tdstream.spec import Spec
 from tdstream.store.catalog import Catalog, Record
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
-from tdstream.store.log import Entry, Extent, Log, Position
+from tdstream.store.log import Entry, Log, LogEnd, Position
 from tdstream.store.server import random_id
 from tdstream.store.settings import check_servers
 from tdstream.store.shard import Shard
@@ -55,7 +55,7 @@ class _Hold:
         self._is_due = after(1)
         log.hold(HOLD_SECONDS)
 
-    def renew(self) -> Extent:
+    def renew(self) -> LogEnd:
         was_held, extent = self._log.hold(HOLD_SECONDS)
         if not was_held:
             raise ServiceError(f"the backup stalled for over {HOLD_SECONDS} s, so it may have gaps; run it again")
@@ -122,7 +122,7 @@ def _restore_shard(archive: zipfile.ZipFile, shard: Shard, saved: dict[str, Any]
     for page in range(saved["pages"]):
         log.refill(list(_unpack_entries(archive.read(f"{shard.index}/log/{page}.npz"))))
     added, newest, pushes = saved["extent"]
-    log.extend_to(Extent(added, Position(*newest), pushes))
+    log.extend_to(LogEnd(added, Position(*newest), pushes))
     if saved["manifest"]:
         manifest = Manifest.from_json(saved["manifest"])
         blobs = [(blob, archive.read(f"{shard.index}/blobs/{blob.id}")) for blob in manifest.blobs()]

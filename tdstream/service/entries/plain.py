@@ -1,6 +1,6 @@
 """Entries of one transition each, in text fields, as any Redis client can XADD them. Parsed a column at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from tdstream.data.columns import COLUMNS
+from tdstream.data.columns import COLUMNS, Column
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions, lane_id
@@ -20,7 +20,11 @@ from tdstream.store.log import Words, fields_of
 Texts = list[Any]  # bytes, or None where an entry lacks a field that it needs
 
 _FIELDS = {name.encode(): name for name in (*COLUMNS, "writer", "sequence")}
-_DEFAULTS = {"terminated": b"0", "truncated": b"0", "duration": b"1", "ratio": b"1", "trajectory": b""}
+_DEFAULTS = {
+    name: b"" if column.type == "label" else b"%g" % column.default
+    for name, column in COLUMNS.items()
+    if column.default is not None
+}
 _FLAGS = {
     spell(word): truth
     for truth, words in ((False, (b"0", b"0.0", b"false")), (True, (b"1", b"1.0", b"true")))
@@ -32,15 +36,30 @@ _FLAGS = {
 def parse(entries: Sequence[Words], schema: Schema) -> Transitions:
     """Still to be checked against the shape. The error describes one entry exactly only when given one."""
     texts, absent = _by_field(entries), [None] * len(entries)
-    columns = {name: read(texts[name], name) for name, read in _OPTIONAL.items() if name in texts}
-    if schema.actions:
-        columns["action"] = _numbers(texts.get("action", absent), "action")
-    states, next_states = texts.get("state", absent), list(texts.get("next_state", absent))
-    for row in np.flatnonzero(columns.get("terminated", False)).tolist():
-        next_states[row] = states[row]
-    state, next_state = _states(states, "state", schema), _states(next_states, "next_state", schema)
-    reward = (_vectors if schema.signals else _numbers)(texts.get("reward", absent), "reward")
-    return Transitions(state, reward, next_state, **columns)
+    if "terminated" in texts:
+        states, following = texts.get("state", absent), list(texts.get("next_state", absent))
+        for row in np.flatnonzero(_flags(texts["terminated"], "terminated")).tolist():
+            following[row] = states[row]
+        texts["next_state"] = following
+    wanted = (column for column in COLUMNS.values() if column.name in texts or column.default is None)
+    readers = ((column.name, _reader(column, schema)) for column in wanted)
+    return Transitions(**{name: read(texts.get(name, absent), name) for name, read in readers if read})
+
+
+def _reader(column: Column, schema: Schema) -> Callable[[Texts, str], Array] | None:
+    match column.type:
+        case "state":
+            return _labels if schema.labels else _numbers if schema.states else _vectors
+        case "reward":
+            return _vectors if schema.signals else _numbers
+        case "flag":
+            return _flags
+        case "label":
+            return _lanes
+        case "choice":
+            return _numbers if schema.actions else None
+        case "number":
+            return _numbers
 
 
 def _by_field(entries: Sequence[Words]) -> dict[str, Texts]:
@@ -58,9 +77,7 @@ def _known(name: bytes) -> str:
     return _FIELDS[name]
 
 
-def _states(texts: Texts, column: str, schema: Schema) -> Array:
-    if schema.labels is None:
-        return _numbers(texts, column) if schema.states else _vectors(texts, column)
+def _labels(texts: Texts, column: str) -> Array:
     try:
         return np.array([text.decode(errors="replace") for text in texts], object)
     except AttributeError:
@@ -105,9 +122,6 @@ def _lanes(texts: Texts, column: str) -> Array:
 @lru_cache(maxsize=4096)
 def _lane(text: bytes) -> int:
     return lane_id(text) if text else 0
-
-
-_OPTIONAL = {"terminated": _flags, "truncated": _flags, "duration": _numbers, "ratio": _numbers, "trajectory": _lanes}
 
 
 def _refusal(expected: str, texts: Texts, column: str) -> InputError:

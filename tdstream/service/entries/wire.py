@@ -13,13 +13,15 @@ from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 FRAME_BYTES = 2**19
 MOST_ENTRY_BYTES = 32 * 2**20
 
 _MAGIC = b"TDS"
 _HEADER = struct.Struct("<3sBIII")  # magic, format, rows, lag, length of the layout
 _TYPES = frozenset(np.dtype(code).newbyteorder("<").str for code in "?bBhHiIqQfd")
+# A frame with none of the later columns is written as format 1, which a learner of 0.1 can still read.
+_FORMAT_1_COLUMNS = frozenset(list(COLUMNS)[:9])
 _ENCODINGS = ("raw", "bits", "cycle", "follows")
 
 
@@ -28,7 +30,7 @@ class Frame(NamedTuple):
     rows: int
 
 
-class _Column(NamedTuple):
+class _Section(NamedTuple):
     name: str
     dtype: str
     width: int  # 0 for one number a row
@@ -53,7 +55,8 @@ def _encode(batch: Transitions) -> bytes:
         layout.append((name, values.dtype.str, values.shape[1] if values.ndim == 2 else 0, encoding))
         sections += stored
     text = _layout_text(tuple(layout))
-    parts: list[bytes | memoryview] = [_HEADER.pack(_MAGIC, FORMAT, len(batch), lag, len(text)), text]
+    version = 1 if _FORMAT_1_COLUMNS.issuperset(columns) else FORMAT
+    parts: list[bytes | memoryview] = [_HEADER.pack(_MAGIC, version, len(batch), lag, len(text)), text]
     for section in sections:
         parts += (np.ascontiguousarray(section).data, bytes(-section.nbytes % 8))
     return b"".join(parts)
@@ -79,9 +82,9 @@ def _compact(values: Array) -> Array:
 def _stored(name: str, values: Array, states: Array, lag: int) -> tuple[str, list[Array]]:
     if values.dtype.kind == "b":
         return "bits", [np.packbits(values)]
-    if name == "trajectory" and (values[lag:] == values[:-lag]).all():
+    if COLUMNS[name].type == "label" and (values[lag:] == values[:-lag]).all():
         return "cycle", [values[:lag]]
-    if name == "next_state" and values.dtype == states.dtype:
+    if COLUMNS[name].type == "state" and values is not states and values.dtype == states.dtype:
         differs = (values[:-lag] != states[lag:]).ravel()
         if np.count_nonzero(differs) < len(values) // 2 * values[0].size:
             given = np.zeros(len(values), bool)
@@ -123,7 +126,7 @@ class _FrameReader:
         # Whole numbers travel narrow, but kernels are compiled for each type that they meet.
         return Transitions(**{name: _widened(values) for name, values in columns.items()})
 
-    def _column(self, column: _Column, rows: int, lag: int, earlier: dict[str, Array]) -> Array:
+    def _column(self, column: _Section, rows: int, lag: int, earlier: dict[str, Array]) -> Array:
         if column.encoding == "raw":
             return self._array(column.dtype, rows, column.width)
         if column.encoding == "bits":
@@ -152,8 +155,8 @@ def _widened(values: Array) -> Array:
 
 
 @lru_cache(maxsize=64)
-def _layout(text: bytes) -> list[_Column]:
-    columns = [_Column(*fields) for fields in json.loads(text)] if len(text) < 1024 else []
+def _layout(text: bytes) -> list[_Section]:
+    columns = [_Section(*fields) for fields in json.loads(text)] if len(text) < 1024 else []
     if not 0 < len(columns) <= len(COLUMNS):
         raise ValueError("its list of columns is empty or too long")
     for column in columns:

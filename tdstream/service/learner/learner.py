@@ -12,10 +12,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tdstream.errors import ServiceError, UnavailableError
-from tdstream.service.learner.intake import Footprint
-from tdstream.service.learner.tenure import Tenure
+from tdstream.service.learner.shard import Footprint, ShardThread
 from tdstream.service.manifest import latest_manifest
-from tdstream.service.publishing.published import answered_through, ask, covers
+from tdstream.service.publishing.subscription import answered_through, ask, covers
 from tdstream.service.retry import after, patiently
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
@@ -46,11 +45,11 @@ class Learner:
         self, client: Client, name: str, *, threads: int | None = None, lease_seconds: float = LEASE_SECONDS
     ) -> None:
         self._plan = client.open(name).plan
-        self._threads = threads or max(1, _usable_cores() // CORES_PER_BLAS_THREAD)
+        self._blas_threads = threads or max(1, _usable_cores() // CORES_PER_BLAS_THREAD)
         self._lease_seconds = lease_seconds
         self._owner = f"{socket.gethostname()}:{os.getpid()}"
         self._id = f"{time.time_ns()}-{random_id()} {self._owner}"  # sorts by age, so a newcomer is the standby
-        self._tenures: dict[int, Tenure] = {}
+        self._held: dict[int, ShardThread] = {}
         self._footprints: dict[int, Footprint | None] = {}
         self._earlier_transitions = 0
         self._away_since: float | None = None
@@ -58,12 +57,12 @@ class Learner:
     @property
     def transitions(self) -> int:
         """Rows that this learner has read so far."""
-        return self._earlier_transitions + sum(tenure.transitions for tenure in list(self._tenures.values()))
+        return self._earlier_transitions + sum(thread.transitions for thread in list(self._held.values()))
 
     @property
     def shards(self) -> list[int]:
         """Those that this learner holds now."""
-        return sorted(self._tenures)
+        return sorted(self._held)
 
     def run(self, stop: threading.Event | None = None, burst: bool = False) -> None:
         """Until `stop` is set or, with `burst`, until what is in the log now has been learned and published."""
@@ -73,7 +72,7 @@ class Learner:
             import scipy.linalg  # noqa: F401 (its BLAS must be loaded for the limit to reach it)
             from threadpoolctl import threadpool_limits
 
-            with threadpool_limits(self._threads, "blas"):
+            with threadpool_limits(self._blas_threads, "blas"):
                 try:
                     self._supervise(stop or threading.Event(), self._burst() if burst else None)
                 finally:
@@ -109,6 +108,8 @@ class Learner:
         try:
             self._renew()
             self._plan = self._plan.latest()
+            for thread in self._held.values():
+                thread.plan = self._plan
             self._balance(attend(self._plan.shards[0], self._id, self._lease_seconds))
         except UnavailableError as error:
             if self._away_since is None:
@@ -120,17 +121,17 @@ class Learner:
             self._away_since = None
 
     def _renew(self) -> None:
-        for tenure in self._tenures.values():
+        for thread in self._held.values():
             with suppress(UnavailableError):  # one node of a cluster must not cost the leases on the others
-                tenure.lease.renew()
+                thread.lease.renew()
 
     def _balance(self, learners: list[str]) -> None:
         each, extra = divmod(len(self._plan.shards), len(learners))
         share = each + (learners.index(self._id) < extra)
         for index in self.shards[share:]:
-            self._tenures[index].end()
+            self._held[index].end()
         for shard in self._plan.shards:
-            if len(self._tenures) < share and shard.index not in self._tenures:
+            if len(self._held) < share and shard.index not in self._held:
                 self._try_to_take(Lease(shard, self._owner, self._lease_seconds))
 
     def _try_to_take(self, lease: Lease) -> None:
@@ -139,26 +140,26 @@ class Learner:
                 index = lease.shard.index
                 self._plan = self._plan.latest()  # an older plan would drop a model that the last owner had added
                 log.info("learning %s, shard %d", lease.shard.stream, index)
-                self._tenures[index] = Tenure(lease, lambda: self._plan, self._footprints.get(index))
-                self._tenures[index].start()
+                self._held[index] = ShardThread(lease, self._plan, self._footprints.get(index))
+                self._held[index].start()
 
     def _reap(self) -> bool:
-        """Forgets the tenures that have ended, and says whether there were any."""
-        ended = [self._tenures.pop(index) for index, tenure in list(self._tenures.items()) if not tenure.is_alive()]
-        for tenure in ended:
-            self._earlier_transitions += tenure.transitions
-            self._footprints[tenure.lease.shard.index] = tenure.footprint
-            if tenure.error:
+        """Forgets the threads that have ended, and says whether there were any."""
+        ended = [self._held.pop(index) for index, thread in list(self._held.items()) if not thread.is_alive()]
+        for thread in ended:
+            self._earlier_transitions += thread.transitions
+            self._footprints[thread.lease.shard.index] = thread.footprint
+            if thread.error:
                 self._plan.latest()  # if the stream was deleted, say so by name
-                raise tenure.error
+                raise thread.error
         return bool(ended)
 
     def _hand_back(self) -> None:
-        for tenure in self._tenures.values():
-            tenure.end()
-        for tenure in self._tenures.values():
-            while tenure.is_alive():
-                tenure.join(self._lease_seconds / BEATS_PER_LEASE)
+        for thread in self._held.values():
+            thread.end()
+        for thread in self._held.values():
+            while thread.is_alive():
+                thread.join(self._lease_seconds / BEATS_PER_LEASE)
                 with suppress(ServiceError):
                     self._renew()
         self._reap()

@@ -1,16 +1,16 @@
-"""Solves and publishes, on a thread for each model, so that a slow solve stalls neither intake nor another model."""
+"""Solves and publishes, on a thread for each model, so that a slow solve stalls neither learning nor another model."""
 
 import logging
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from tdstream.errors import NotFoundError, TdstreamError, UnavailableError
-from tdstream.service.learner.intake import Intake
-from tdstream.service.publishing.published import answered_through, covers, note_failure, publish
-from tdstream.service.publishing.solvers import PolicySolver, Solver, StatisticsSolver
+from tdstream.service.plan import Plan
+from tdstream.service.publishing.solvers import PolicySolver, ShareSource, Solver, StatisticsSolver
+from tdstream.service.publishing.subscription import answered_through, covers, note_failure, publish
 from tdstream.store.estimates import Estimates
 from tdstream.store.log import MOST_REQUESTS, Position, Request
 from tdstream.store.server import FencedError
@@ -111,38 +111,34 @@ class Publisher:
 class Publishers:
     """The publishers of all a stream's models. The learner that holds the first shard runs them."""
 
-    def __init__(self, intake: Intake, token: str) -> None:
-        self._intake = intake
+    def __init__(self, token: str) -> None:
         self._token = token
+        self._shards = 0
         self._running: dict[str, Publisher] = {}
         self._wanted: defaultdict[str, Targets] = defaultdict(lambda: deque(maxlen=MOST_REQUESTS))
 
-    def match_plan(self) -> None:
-        plan = self._intake.plan
+    def match(self, plan: Plan, live: Mapping[str, ShareSource]) -> None:
+        """Runs a publisher for each model of the plan. `live` has, by id, those that keep statistics."""
+        self._shards = len(plan.shards)
         names = {model.id: name for name, model in plan.record.models.items()}
         for model_id in self._running.keys() - names.keys():
             self._running.pop(model_id).stop()
             del self._wanted[model_id]
         for model_id, name in names.items():
             if model_id not in self._running:
+                solver = StatisticsSolver(plan, name, live[model_id]) if model_id in live else PolicySolver(plan, name)
                 estimates, wanted = Estimates(plan.shards[0], model_id), self._wanted[model_id]
-                self._running[model_id] = Publisher(name, self._solver(name, model_id), estimates, self._token, wanted)
+                self._running[model_id] = Publisher(name, solver, estimates, self._token, wanted)
             publisher = self._running[model_id]
             publisher.interval = plan.spec.publish_seconds
             if publisher.thread.ident is None:
                 publisher.thread.start()
         self.hear(())
 
-    def _solver(self, name: str, model_id: str) -> Solver:
-        intake = self._intake
-        if model_id not in intake.plan.learned_models:
-            return PolicySolver(intake.plan, name)
-        return StatisticsSolver(intake.plan, name, intake.state, intake.refused.get(model_id))
-
     def hear(self, requests: Iterable[Request]) -> None:
         """Called after each read, since either a request or new data may make an answer possible."""
         for request in requests:
-            if len(request.through) == len(self._intake.plan.shards):
+            if len(request.through) == self._shards:
                 self._wanted[request.model_id].append(request.through)
         for publisher in self._running.values():
             if publisher.is_wanted:

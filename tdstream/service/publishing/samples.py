@@ -19,7 +19,7 @@ def retained(shard: Shard, schema: Schema) -> Iterator[Transitions]:
         yield from decoder.batches(page)
 
 
-class Window:
+class SampleWindow:
     """The newest `limit` retained rows of a shard, kept in memory so that each refresh reads only what is new."""
 
     def __init__(self, shard: Shard, schema: Schema, limit: int) -> None:

@@ -2,25 +2,93 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tdstream.data.transitions import Transitions
-from tdstream.errors import FormatError, NoEstimateError
+from tdstream.errors import FormatError, InputError, NoEstimateError
 from tdstream.estimators.estimate import Estimate, Policy
-from tdstream.service.learner.refusals import feed
-from tdstream.service.learner.state import ShardState
+from tdstream.service.entries.decoder import sift
+from tdstream.service.manifest import Chain, Ledger, Manifest, SavedModel, latest_manifest, restore_model
 from tdstream.service.plan import Plan
-from tdstream.service.publishing.samples import Window
-from tdstream.service.publishing.shares import Mirror, summed
+from tdstream.service.publishing.samples import SampleWindow
+from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
 from tdstream.store.log import Position
+from tdstream.store.shard import Shard
 
 if TYPE_CHECKING:
     from tdstream.estimators.model import Model
 
 Solved = tuple[Estimate, dict[str, Any]]  # with its coverage
+
+
+@dataclass(frozen=True)
+class Share:
+    """One shard's part of a model. It is empty where the shard has not taken up the model yet."""
+
+    model: Model | None = None
+    position: Position = field(default_factory=Position)
+    missed: int = 0
+    skipped: int = 0
+    lost_entries: int = 0
+
+    @staticmethod
+    def of(model: Model, saved: SavedModel, progress: Ledger) -> Share:
+        return Share(model, progress.position, saved.missed, saved.skipped, progress.lost_entries)
+
+
+class ShareSource(Protocol):
+    """Where a solve gets one shard's share of a model."""
+
+    def position(self) -> Position: ...
+
+    def share(self) -> Share: ...
+
+
+class CheckpointedShare:
+    """A copy of one shard's model that follows its checkpoints, reading only the new deltas."""
+
+    def __init__(self, plan: Plan, shard: Shard, name: str) -> None:
+        self._plan = plan
+        self._checkpoints = Checkpoints(shard)
+        self._name = name
+        self._id = plan.record.models[name].id
+        self._model: Model | None = None
+        self._chain: Chain = []
+
+    def position(self) -> Position:
+        manifest = latest_manifest(self._checkpoints)
+        return manifest.progress.position if self._id in manifest.models else Position()
+
+    def share(self) -> Share:
+        manifest = latest_manifest(self._checkpoints)
+        while True:
+            try:
+                return self._follow(manifest)
+            except FormatError:  # damage, unless a later commit has swept what we were reading
+                stale, manifest = manifest, latest_manifest(self._checkpoints)
+                if manifest.number == stale.number:
+                    raise
+
+    def _follow(self, manifest: Manifest) -> Share:
+        if not (saved := manifest.models.get(self._id)):
+            return Share()
+        model, self._model = self._model, None  # a failure part way leaves nothing to build on
+        if model is None or saved.chain[: len(self._chain)] != self._chain:
+            model, self._chain = self._plan.spec.build(self._name), []
+        restore_model(model, self._checkpoints, saved.chain[len(self._chain) :])
+        self._model, self._chain = model, saved.chain
+        return Share.of(model, saved, manifest.progress)
+
+
+def summed(plan: Plan, name: str, shares: Sequence[Share]) -> Model:
+    models = [share.model for share in shares if share.model is not None]
+    return reduce(operator.add, models) if models else plan.spec.build(name)
 
 
 class Solver(Protocol):
@@ -34,25 +102,20 @@ class Solver(Protocol):
 
 
 class StatisticsSolver:
-    """Runs beside the first shard's intake, and follows the other shards through their checkpoints."""
+    """Adds the first shard's live share to those in the other shards' checkpoints."""
 
-    def __init__(self, plan: Plan, name: str, first: ShardState, refusal: Exception | None) -> None:
+    def __init__(self, plan: Plan, name: str, first: ShareSource) -> None:
         self._plan = plan
         self._name = name
-        self._id = plan.record.models[name].id
-        self._first = first
-        self._refusal = refusal
-        self._mirrors = [Mirror(plan, shard, name) for shard in plan.shards[1:]]
+        self._sources = [first, *(CheckpointedShare(plan, shard, name) for shard in plan.shards[1:])]
         self._unscored: tuple[Model, Estimate] | None = None
 
     def positions(self) -> list[Position]:
-        return [self._first.progress.position, *(mirror.position() for mirror in self._mirrors)]
+        return [source.position() for source in self._sources]
 
     def solve(self) -> Solved:
-        if self._refusal:
-            raise self._refusal.with_traceback(None)
         self._unscored = None
-        shares = [self._first.share(self._id), *(mirror.share() for mirror in self._mirrors)]
+        shares = [source.share() for source in self._sources]
         model = summed(self._plan, self._name, shares)
         estimate = model.estimate()
         self._unscored = model, estimate
@@ -73,7 +136,7 @@ class PolicySolver:
         self._name = name
         self._estimates = Estimates(plan.shards[0], plan.record.models[name].id)
         limit = -(-plan.spec.sample_limit(name) // len(plan.shards))
-        self._windows = [Window(shard, plan.spec.schema, limit) for shard in plan.shards]
+        self._windows = [SampleWindow(shard, plan.spec.schema, limit) for shard in plan.shards]
 
     def positions(self) -> list[Position]:
         return [window.newest() for window in self._windows]
@@ -101,10 +164,10 @@ class PolicySolver:
     def _acceptable(self, samples: Transitions) -> Transitions:
         """Without the rows whose states this model's features refuse."""
         schema, features = self._spec.schema, self._spec.features(self._name)
-        kept: list[Transitions] = []
-        reasons = list(feed(samples, lambda part: kept.append(schema.check(part, features.check))))
+        reasons: list[InputError] = []
+        kept = list(sift(samples, lambda part: schema.check(part, features.check), lambda _, why: reasons.append(why)))
         if not kept:
-            raise NoEstimateError(f"model {self._name} refuses every retained sample: {reasons[-1]}")
+            raise NoEstimateError(f"model {self._name} refuses every retained sample: {reasons[-1].at_row(None)}")
         return Transitions.concatenate(kept)
 
     def _published(self) -> Policy | None:

@@ -1,4 +1,4 @@
-"""Publishing estimates and reading them back, the latest or a fresh one."""
+"""Posting a model's estimates and reading them back, the latest or a fresh one."""
 
 import time
 from collections.abc import Sequence

@@ -18,7 +18,7 @@ MOST_WRITERS = 10_000  # as many as a server takes connections by default
 ACTIVE_SECONDS = 60
 
 
-class Writer(NamedTuple):
+class LastBatch(NamedTuple):
     sequence: int
     run: int  # the number that began its unbroken run of batches; traces do not carry from one run to the next
     entry: bytes
@@ -29,13 +29,13 @@ class Admitted(NamedTuple):
     missing: int
 
 
-class Sequences:
+class Numbering:
     def __init__(self) -> None:
-        self._stamped: OrderedDict[bytes, Writer] = OrderedDict()
-        self._named: OrderedDict[bytes, Writer] = OrderedDict()
+        self._stamped: OrderedDict[bytes, LastBatch] = OrderedDict()
+        self._named: OrderedDict[bytes, LastBatch] = OrderedDict()
         self._forgotten_through = Position()
 
-    def get(self, writer: bytes, stamped: bool) -> Writer | None:
+    def get(self, writer: bytes, stamped: bool) -> LastBatch | None:
         return (self._stamped if stamped else self._named).get(writer)
 
     def admit(self, writer: bytes, sequence: int, stamp: Position | None, entry: bytes) -> Admitted | None:
@@ -50,10 +50,10 @@ class Sequences:
             never_seen = stamp is not None and self._forgotten_through == Position()
             missing = max(0, sequence - 1) if never_seen else 0
         run = known.run if known and not missing else sequence
-        self._remember(self._named if stamp is None else self._stamped, writer, Writer(sequence, run, entry))
+        self._remember(self._named if stamp is None else self._stamped, writer, LastBatch(sequence, run, entry))
         return Admitted(run, missing)
 
-    def _remember(self, table: OrderedDict[bytes, Writer], name: bytes, writer: Writer) -> None:
+    def _remember(self, table: OrderedDict[bytes, LastBatch], name: bytes, writer: LastBatch) -> None:
         table[name] = writer
         table.move_to_end(name)
         if len(table) > MOST_WRITERS:
@@ -77,9 +77,9 @@ class Sequences:
         saved = json.loads(data)
         for table, writers in ((self._stamped, saved["stamped"]), (self._named, saved["named"])):
             for name, sequence, run, entry in writers:
-                self._remember(table, name.encode("latin-1"), Writer(sequence, run, entry.encode()))
+                self._remember(table, name.encode("latin-1"), LastBatch(sequence, run, entry.encode()))
         self._forgotten_through = Position(*saved["forgotten_through"])
 
 
-def _since(table: OrderedDict[bytes, Writer], position: Position) -> list[tuple[bytes, Writer]]:
+def _since(table: OrderedDict[bytes, LastBatch], position: Position) -> list[tuple[bytes, LastBatch]]:
     return list(takewhile(lambda item: Position.parse(item[1].entry) > position, reversed(table.items())))[::-1]

@@ -10,7 +10,7 @@ from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError, NotFoundError, TdstreamError
 from tdstream.estimators.estimate import Policy
-from tdstream.service.publishing.published import Subscription
+from tdstream.service.publishing.subscription import Subscription
 
 log = logging.getLogger(__name__)
 
