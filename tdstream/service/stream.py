@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tdstream.estimators.model import Model
     from tdstream.service.admin.status import StreamStatus
     from tdstream.service.producer.bulk import Pushed
+    from tdstream.service.producer.outbox import Outbox
     from tdstream.service.producer.writer import Writer
     from tdstream.service.publishing.follower import Follower
     from tdstream.spec import Spec
@@ -35,7 +36,7 @@ class Stream:
         self.name = plan.record.name
         self.id = plan.record.id
         self._subscriptions: dict[str, Subscription] = {}
-        self._writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+        self._outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
 
     def __repr__(self) -> str:
         return f"Stream({self.name!r})"
@@ -59,7 +60,7 @@ class Stream:
         if not 0 <= shard < count:
             raise InputError(f"shard must lie between 0 and {count - 1}, got {shard}")
         writer = Writer(plan.shards[shard], plan.spec.schema, plan.backlog_bytes, timeout)
-        self._writers.add(writer)
+        self._outboxes.add(writer.outbox)
         return writer
 
     def send(self, batch: Transitions, writer: str, sequence: int, *, timeout: float = TIMEOUT_SECONDS) -> None:
@@ -87,8 +88,8 @@ class Stream:
         """
         if not fresh:
             return self._subscribed(model, Subscription.latest)
-        for writer in list(self._writers):
-            writer.flush(timeout)
+        for outbox in list(self._outboxes):
+            outbox.flush(timeout)
         return self._subscribed(model, lambda subscription: subscription.fresh(timeout))
 
     def version(self, model: str | None = None) -> int:

@@ -8,7 +8,6 @@ from tdstream import Transitions
 from tdstream.errors import DeadlineError, InputError, NotFoundError, ServiceError, UnavailableError
 from tdstream.service.entries import wire
 from tdstream.service.producer import outbox
-from tdstream.service.producer import writer as writer_module
 from tests.service.helpers import (
     assert_learned,
     drain,
@@ -83,7 +82,7 @@ def test_threads_may_share_a_writer(client, name):
 def test_at_its_deadline_a_writer_raises_and_still_holds_its_rows(client, name, monkeypatch):
     monkeypatch.setattr(wire, "FRAME_BYTES", 4000)
     monkeypatch.setattr(outbox, "QUEUE_BYTES", 4000)
-    monkeypatch.setattr(writer_module, "LOOSE_NUMBERS", 1000)
+    monkeypatch.setattr(outbox, "FRAME_NUMBERS", 1000)
     stream, batch = client.create(spec(name, backlog_mb=0.005)), walk(0, 3000)
     writer = stream.writer(timeout=0.2)
     with pytest.raises(DeadlineError, match=r"backlog .* is full.*still holds"):

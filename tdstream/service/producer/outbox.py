@@ -1,103 +1,224 @@
-"""Frames on their way to the server. A thread sends them, so that the producer and the network work at once."""
+"""Rows on their way to the server. A thread sends them, so that the producer and the network work at once.
+
+Ctrl-C or a signal handler can stop a caller between any two steps. So a caller takes no lock, and hands over its rows
+by one append to a list. Only the sender removes them, and only once the server has acknowledged them.
+"""
 
 import logging
+import os
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import groupby
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
 
-from tdstream.errors import DeadlineError, UnavailableError
-from tdstream.service.entries.wire import Frame
-from tdstream.service.producer.delivery import Delivery
-from tdstream.service.retry import patiently
+from tdstream.data.packer import RowPacker
+from tdstream.data.schema import Schema
+from tdstream.data.transitions import Transitions
+from tdstream.errors import DeadlineError, ServiceError, UnavailableError
+from tdstream.service.entries import wire
+from tdstream.service.producer.delivery import Delivery, Gate
+from tdstream.service.retry import after, patiently
+from tdstream.store.shard import Shard
 
 log = logging.getLogger(__name__)
 
 LINGER_SECONDS = 0.05
+IDLE_SECONDS = 1.0
+FRAME_NUMBERS = 2**15  # rows are gathered up to about this size, because each frame has a fixed cost
 ENTRY_BYTES = 2**20
 QUEUE_BYTES = 4 * 2**20
 
 
-class Outbox:
-    """Callers hold `lock`. With nothing to send for `LINGER_SECONDS` the thread calls `collect` for loose rows, and
-    ends if there are none; `wait` starts it again."""
+class _Flush:
+    """Stands in the queue behind the rows that someone waits for."""
 
-    def __init__(self, delivery: Delivery, collect: Callable[[], Iterable[Frame]], timeout: float) -> None:
-        self.lock = threading.Lock()
+    done = False
+
+
+class _Parcel(NamedTuple):
+    """The first `items` of the queue as one entry."""
+
+    payload: bytes
+    items: int
+    rows: int
+    size: int  # as counted in `_put_bytes`
+
+
+class Outbox:
+    def __init__(self, shard: Shard, schema: Schema, backlog_bytes: int, timeout: float) -> None:
         self.timeout = timeout
-        self.accepted = self.acknowledged = 0
-        self.is_sending = False
-        self._changed = threading.Condition(self.lock)
-        self._delivery = delivery
-        self._collect = collect
-        self._queue: deque[Frame] = deque()
-        self._in_flight: list[Frame] = []
-        self._bytes = 0
-        self._progressed = time.monotonic()
+        self.closed = False
+        self.frame_rows = max(1, FRAME_NUMBERS // (schema.width + (schema.signals or 1)))
+        self._row_bytes = 8 * (2 * schema.width + (schema.signals or 1) + 1)  # roughly
+        self._unpack = RowPacker(schema).unpack
+        self._shard, self._backlog_bytes = shard, backlog_bytes
+        self.reset()
+        _OUTBOXES.add(self)
+
+    def reset(self) -> None:
+        """Also runs in a forked child, which must not send its parent's rows or use its parent's numbers."""
+        self.acknowledged = 0
+        self._queue: list[Any] = []  # packed rows, small batches, frames and flushes
+        self._put_bytes = self._sent_bytes = 0  # of batches and frames
+        self._rows_to_frame = self.frame_rows
+        self._sending = threading.Lock()  # held by the sender for as long as it runs
+        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._waiting: list[SimpleQueue[None]] = []
+        self._delivery = Delivery(Gate(self._shard, self._backlog_bytes))
+        self._parcel: _Parcel | None = None
+        self._started = self._progressed = time.monotonic()
         self._trouble: Exception | None = None
 
-    def put(self, frames: Iterable[Frame]) -> None:
+    @property
+    def unsent(self) -> int:
+        return sum(map(_rows_in, self._queue[:]))
+
+    def put_row(self, row: bytes) -> None:
+        self._queue.append(row)
+        self._rows_to_frame -= 1
+        if self._rows_to_frame <= 0 or not self._sending.locked():
+            self._hand_over()
+
+    def put_batch(self, batch: Transitions) -> None:
+        self._queue.append(batch)
+        self._put_bytes += self._size_of(batch)
+        self._rows_to_frame -= len(batch)
+        self._hand_over()
+
+    def put_frames(self, frames: Iterator[wire.Frame]) -> None:
+        """A frame at a time, so that memory stays bounded however many there are, unless the wait fails."""
+        failure = None
         for frame in frames:
             self._queue.append(frame)
-            self._bytes += len(frame.data)
-            self.accepted += frame.rows
-            self._changed.notify_all()
+            self._put_bytes += self._size_of(frame)
+            self._rows_to_frame = 0
+            try:
+                if not failure:
+                    self._hand_over()
+            except ServiceError as error:
+                failure = error
+        if failure:
+            raise failure
 
-    def has_room(self) -> bool:
-        return self._bytes <= QUEUE_BYTES
+    def flush(self, timeout: float | None = None) -> None:
+        if self._queue:
+            self._queue.append(flush := _Flush())
+            self._wake.put(None)
+            self._wait(lambda: flush.done, timeout)
 
-    def wait(self, done: Callable[[], bool], timeout: float | None = None) -> None:
-        """Until `done`, for as long as the server keeps taking entries."""
+    def close(self, timeout: float | None = None) -> None:
+        self.flush(timeout)
+        self.closed = True
+        self._wake.put(None)
+
+    def _hand_over(self) -> None:
+        if self._rows_to_frame <= 0:
+            self._rows_to_frame = self.frame_rows
+            self._wake.put(None)
+        if not (self._sending.locked() and self._has_room()):
+            self._wait(self._has_room)
+
+    def _has_room(self) -> bool:
+        return self._put_bytes - self._sent_bytes + len(self._queue) * self._row_bytes <= QUEUE_BYTES
+
+    def _wait(self, done: Callable[[], bool], timeout: float | None = None) -> None:
+        """Until `done`, for as long as the server keeps taking entries. It starts the sender if need be."""
         began, timeout = time.monotonic(), self.timeout if timeout is None else timeout
-        while True:
-            if not self.is_sending:
-                self._start()
-            if done():
-                return
-            if (left := max(began, self._progressed) + timeout - time.monotonic()) <= 0:
-                raise DeadlineError(
-                    f"nothing could be sent for {timeout:g} s: {self._trouble or 'the server does not answer'}. "
-                    "The writer still holds its unsent rows, and flush() waits for them again"
-                )
-            self._changed.wait(min(left, 60))
+        progress: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._waiting.append(progress)
+            while True:
+                if self._queue and not self._sending.locked():
+                    self._start()
+                if done():
+                    return
+                if (left := max(began, self._progressed) + timeout - time.monotonic()) <= 0:
+                    raise DeadlineError(
+                        f"nothing could be sent for {timeout:g} s: {self._trouble or 'the server does not answer'}. "
+                        "The writer still holds its unsent rows, and flush() waits for them again"
+                    )
+                with suppress(Empty):
+                    progress.get(timeout=min(left, 1))
+        finally:
+            with suppress(ValueError):
+                self._waiting.remove(progress)
 
     def _start(self) -> None:
         trouble, self._trouble = self._trouble, None
         if trouble and not isinstance(trouble, UnavailableError):
             raise trouble
+        self._started = time.monotonic()
         # Not a daemon: a program that ends without closing its writer still delivers its rows.
-        threading.Thread(target=self._send_until_idle, name="tdstream-writer", daemon=False).start()
-        self.is_sending, self._progressed = True, time.monotonic()
+        threading.Thread(target=self._send, name="tdstream-writer", daemon=False).start()
+
+    def _send(self) -> None:
+        # A caller that found the lock held has left its rows to this thread, so look again after letting go.
+        while self._queue and self._sending.acquire(blocking=False):
+            try:
+                self._send_until_idle()
+            except Exception as error:
+                self._trouble = error
+                log.error("a writer has stopped with %d rows unsent: %s", self.unsent, error)
+                return
+            finally:
+                self._sending.release()
+                self._tell_waiting()
 
     def _send_until_idle(self) -> None:
-        try:
-            while payload := self._next_entry():
-                patiently(partial(self._attempt, payload), self._is_abandoned)
-                self._acknowledge()
-        except Exception as error:
-            with self.lock:
-                self.put(self._collect())
-                self._trouble, self.is_sending = error, False
-                self._changed.notify_all()
-                log.error("a writer has stopped with %d rows unsent: %s", self.accepted - self.acknowledged, error)
+        is_idle = after(IDLE_SECONDS)
+        while self._queue or not (self.closed or is_idle() or _program_has_ended()):
+            with suppress(Empty):
+                self._wake.get(timeout=LINGER_SECONDS)
+                while True:
+                    self._wake.get_nowait()
+            due = len(self._queue)  # later rows wait for company
+            while due > 0:
+                due -= self._send_parcel()
+                is_idle = after(IDLE_SECONDS)
 
-    def _next_entry(self) -> bytes:
-        """An entry that was not acknowledged goes again exactly as it was."""
-        with self.lock:
-            if not self._in_flight:
-                if not self._changed.wait_for(lambda: self._queue, LINGER_SECONDS):
-                    self.put(self._collect())
-                self._fill_entry()
-            self.is_sending = bool(self._in_flight)
-            parts = [frame.data for frame in self._in_flight]
-        return b"".join(parts)
+    def _send_parcel(self) -> int:
+        """An entry that was not acknowledged goes again exactly as it was. Returns the items that it held."""
+        parcel = self._parcel = self._parcel or self._next_parcel()
+        if parcel.payload:
+            patiently(partial(self._attempt, parcel.payload), self._is_abandoned)
+        last = self._queue[parcel.items - 1]
+        self.acknowledged += parcel.rows
+        del self._queue[: parcel.items]
+        self._sent_bytes += parcel.size
+        self._parcel, self._trouble, self._progressed = None, None, time.monotonic()
+        if isinstance(last, _Flush):
+            last.done = True
+        self._tell_waiting()
+        return parcel.items
 
-    def _fill_entry(self) -> None:
-        size = 0
-        while self._queue and (not size or size + len(self._queue[0].data) <= ENTRY_BYTES):
-            size += len(self._queue[0].data)
-            self._in_flight.append(self._queue.popleft())
+    def _next_parcel(self) -> _Parcel:
+        """About `ENTRY_BYTES` of the queue, and no further than a flush."""
+        parts: list[Any] = []
+        items = size = 0
+        for kind, group in groupby(self._queue[: max(1, ENTRY_BYTES // self._row_bytes)], type):
+            if kind is _Flush or size >= ENTRY_BYTES:
+                items += kind is _Flush and size < ENTRY_BYTES
+                break
+            if kind is bytes:
+                parts.append(self._unpack(rows := list(group)))
+                items += len(rows)
+                continue
+            while size < ENTRY_BYTES and (part := next(group, None)) is not None:
+                parts.append(part)
+                items, size = items + 1, size + self._size_of(part)
+        frames: list[Any] = []
+        for kind, group in groupby(parts, type):
+            alike = list(group)
+            frames += wire.frames(Transitions.concatenate(alike)) if kind is Transitions else alike
+        return _Parcel(b"".join(frame.data for frame in frames), items, sum(frame.rows for frame in frames), size)
+
+    def _size_of(self, part: Transitions | wire.Frame) -> int:
+        return len(part.data) if isinstance(part, wire.Frame) else len(part) * self._row_bytes
 
     def _attempt(self, payload: bytes) -> None:
         try:
@@ -108,11 +229,27 @@ class Outbox:
 
     def _is_abandoned(self) -> bool:
         """Only once the program has ended: until then the rows may yet get through."""
-        return not threading.main_thread().is_alive() and time.monotonic() - self._progressed > self.timeout
+        return _program_has_ended() and time.monotonic() - max(self._started, self._progressed) > self.timeout
 
-    def _acknowledge(self) -> None:
-        with self.lock:
-            self._bytes -= sum(len(frame.data) for frame in self._in_flight)
-            self.acknowledged += sum(frame.rows for frame in self._in_flight)
-            self._in_flight, self._trouble, self._progressed = [], None, time.monotonic()
-            self._changed.notify_all()
+    def _tell_waiting(self) -> None:
+        for progress in self._waiting[:]:
+            progress.put(None)
+
+
+def _rows_in(item: Any) -> int:
+    return len(item) if isinstance(item, Transitions) else getattr(item, "rows", isinstance(item, bytes))
+
+
+def _program_has_ended() -> bool:
+    return not threading.main_thread().is_alive()
+
+
+_OUTBOXES: weakref.WeakSet[Outbox] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for outbox in _OUTBOXES:
+        outbox.reset()
+
+
+os.register_at_fork(after_in_child=_after_fork)
