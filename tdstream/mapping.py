@@ -1,10 +1,14 @@
 """The `[columns]` table of a spec: how the rows of a file become transitions."""
 
 from datetime import date, datetime
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
+from tdstream.data.columns import COLUMNS
+
+# The parts that a file's column can play, with their types: a transition's columns, and two that only files have.
+ROLES: dict[str, str] = {name: column.type for name, column in COLUMNS.items()} | {"start": "flag", "time": "time"}
 SECONDS = {"milliseconds": 0.001, "seconds": 1, "minutes": 60, "hours": 3_600, "days": 86_400, "weeks": 604_800}
 
 
@@ -39,22 +43,22 @@ class Silence(BaseModel):
     until: Annotated[float | str | None, BeforeValidator(_spelled)] = None
 
 
-class ColumnMapping(BaseModel):
-    """Which column holds what, and what a file cannot say about itself."""
+_NAMING: dict[str, Any] = {"state": Names, "reward": Names, "label": Names}  # any other type is one column
+if TYPE_CHECKING:
+
+    class _RoleKeys(BaseModel):
+        def __getattr__(self, role: str) -> Any: ...
+
+else:
+    _RoleKeys = create_model(
+        "_RoleKeys", **{role: (_NAMING.get(kind, str) | None, None) for role, kind in ROLES.items()}
+    )
+
+
+class ColumnMapping(_RoleKeys):
+    """Which column holds what, with a key for each of `ROLES`, and what a file cannot say about itself."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
-
-    state: Names | None = None
-    next_state: Names | None = None
-    reward: Names | None = None
-    action: str | None = None
-    trajectory: Names | None = None
-    terminated: str | None = None
-    truncated: str | None = None
-    start: str | None = None
-    time: str | None = None
-    duration: str | None = None
-    ratio: str | None = None
 
     time_unit: TimeUnit | None = None
     time_limit: int | None = Field(default=None, gt=0, strict=True)
@@ -65,6 +69,10 @@ class ColumnMapping(BaseModel):
     time_format: str | None = None
     decimal: Literal[".", ","] | None = None
     similar_labels: Literal["same", "different"] | None = None
+
+    def named(self) -> dict[str, list[str]]:
+        """The column names that are given, by role."""
+        return {role: _listed(names) for role in ROLES if (names := getattr(self, role))}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

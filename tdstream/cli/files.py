@@ -26,7 +26,7 @@ from tdstream.cli.common import (
 if TYPE_CHECKING:
     from tdstream.estimators.estimate import Estimate
     from tdstream.files import Fit
-    from tdstream.files.log import Summary
+    from tdstream.files.reader import ReadSummary
     from tdstream.mapping import ColumnMapping
     from tdstream.service.client import Client
 
@@ -87,7 +87,7 @@ def _report(result: Fit) -> dict[str, Any]:
 
 def _print_fit(result: Fit) -> None:
     found = "; ".join(f"{role} = {textwrap.shorten(', '.join(names), 50)}" for role, names in result.columns.items())
-    click.echo(f"ColumnMapping: {cell(found)}.\n{_described(result.summary)}.\n")
+    click.echo(f"Columns: {cell(found)}.\n{_described(result.summary)}.\n")
     rows = [row for name in result for row in _scores(result, name)]
     print_table(["model", "algorithm", "remarks", "held-out error", "baseline"], rows, text_columns=3)
     if any(row[-1] is None for row in rows):
@@ -125,7 +125,7 @@ def _remarks(estimate: Estimate) -> str:
     return ", ".join(phrase.format(facts[fact]) for fact, phrase in phrases.items() if facts.get(fact))
 
 
-def _described(summary: Summary) -> str:
+def _described(summary: ReadSummary) -> str:
     endings = f"{summary.terminated:,} terminated, {summary.truncated:,} truncated"
     return f"{summary.rows:,} rows gave {summary.transitions:,} transitions ({endings})"
 

@@ -1,12 +1,12 @@
 """Logs in, results out, with no server.
 
-A source is opened as a table (`sources`), its columns get roles (`layout`) and are parsed (`parser`, `cells`). The rows
-are put in `order`, their `episodes` ended, `silence` filled in and successors linked. `log` runs these steps in turn.
+`reader` runs these steps in turn: a source is opened as a table (`sources`), its columns get `roles` and are parsed
+(`parser`, `cells`), and the rows are put in `order`, filled in with `silence` and linked into `episodes`.
 """
 
 from tdstream.files import export
 from tdstream.files.fitting import Fit, fit
-from tdstream.files.log import read, read_states
 from tdstream.files.pushing import push
+from tdstream.files.reader import read, read_states
 
 __all__ = ["Fit", "export", "fit", "push", "read", "read_states"]

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+from numpy.lib import format as npy
 
 from tdstream.data.atomic import replacing
 from tdstream.data.numbers import Array
@@ -15,10 +23,10 @@ from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError
 from tdstream.estimators.estimate import Estimate, Policy
-from tdstream.files.rows import Rows, count
+from tdstream.files.roles import EXPORT_MARK, EXPORT_VERSION
+from tdstream.files.rows import NamedArrays, count
 from tdstream.files.sources.table import chunk_rows
-from tdstream.files.usual import EXPORT_MARK, EXPORT_VERSION
-from tdstream.files.writers import write
+from tdstream.files.spill import Spool
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
 
 Target = str | os.PathLike[str]
@@ -28,7 +36,7 @@ def coefficients(estimate: Estimate, path: Target) -> int:
     """One row a feature, for each action and each signal."""
     action, feature = np.divmod(np.arange(len(estimate.weights)), estimate.features.count)
     keys = ({"action": action} if isinstance(estimate, Policy) else {}) | {"feature": feature}
-    return write([_by_signal(estimate.schema, keys, {"coefficient": estimate.coefficients})], path)
+    return _write([_by_signal(estimate.schema, keys, {"coefficient": estimate.coefficients})], path)
 
 
 def values(estimate: Estimate, path: Target, states: Any = None, level: float = DEFAULT_LEVEL) -> int:
@@ -38,10 +46,10 @@ def values(estimate: Estimate, path: Target, states: Any = None, level: float = 
         raise InputError("these states are vectors: say which of them to export, with --states FILE")
     checked = np.arange(schema.states or 0) if states is None else schema.check_states(states)
     size = chunk_rows(schema.width * (schema.signals or 1))
-    return write((_valued(estimate, checked[at : at + size], level) for at in range(0, len(checked), size)), path)
+    return _write((_valued(estimate, checked[at : at + size], level) for at in range(0, len(checked), size)), path)
 
 
-def _valued(estimate: Estimate, states: Array, level: float) -> Rows:
+def _valued(estimate: Estimate, states: Array, level: float) -> NamedArrays:
     keys = {"state": _labelled(estimate.schema, states)}
     low, high = estimate.interval(states, level)
     answers = {"value": estimate.value(states), "low": low, "high": high}
@@ -51,7 +59,7 @@ def _valued(estimate: Estimate, states: Array, level: float) -> Rows:
     return _by_signal(estimate.schema, keys, answers)
 
 
-def _by_signal(schema: Schema, keys: Rows, answers: Rows) -> Rows:
+def _by_signal(schema: Schema, keys: NamedArrays, answers: NamedArrays) -> NamedArrays:
     if not schema.signals:
         return keys | answers
     signals = np.tile(schema.signal_names or np.arange(schema.signals), count(keys))
@@ -76,7 +84,7 @@ def statistics(model: Any, path: Target) -> int:
             {"matrix": np.full(m.nnz, name), "row": m.row, "column": m.col, "value": m.data}
             for name, m in matrices.items()
         )
-        return write(entries, path)
+        return _write(entries, path)
     arrays = {"A": a}
     if sparse.issparse(a):
         a = a.tocoo()
@@ -88,10 +96,10 @@ def statistics(model: Any, path: Target) -> int:
 
 def transitions(batches: Iterable[Transitions], schema: Schema, path: Target) -> int:
     """A file that `read`, `fit` and `push` take as it is, with any spec of the same shape."""
-    return write(_exported(batches, schema), path, "no transitions are retained: a spec keeps them with retain_mb")
+    return _write(_exported(batches, schema), path, "no transitions are retained: a spec keeps them with retain_mb")
 
 
-def _exported(batches: Iterable[Transitions], schema: Schema) -> Iterator[Rows]:
+def _exported(batches: Iterable[Transitions], schema: Schema) -> Iterator[NamedArrays]:
     for batch in _gathered(batches, chunk_rows(2 * schema.width + (schema.signals or 1))):
         checked = schema.check(batch)
         rows = checked.columns() | {EXPORT_MARK: np.full(len(batch), EXPORT_VERSION, np.uint8)}
@@ -113,3 +121,77 @@ def _gathered(batches: Iterable[Transitions], size: int) -> Iterator[Transitions
             held, rows = [], 0
     if rows:
         yield Transitions.concatenate(held)
+
+
+_FORMULA = r"^(\s*[=+\-@]|[\t\r])"
+
+
+def _write(chunks: Iterable[NamedArrays], path: str | os.PathLike[str], if_empty: str = "there are no rows") -> int:
+    """Returns the count of rows. In a table, a column of vectors becomes name_0, name_1 and so on."""
+    kind = Path(path).suffix.lower()
+    if kind not in _WRITERS:
+        raise InputError(f"cannot tell what to write to {path}: end its name with one of {', '.join(_WRITERS)}")
+    with Spool(chunks) as spool:
+        if not spool.length:
+            raise InputError(f"nothing was written, because {if_empty}")
+        with replacing(path) as draft:
+            _WRITERS[kind](spool, draft)
+    return spool.length
+
+
+def _tables(spool: Spool, as_text: bool = True) -> Iterator[Any]:
+    """NaN, which stands for no data, becomes null."""
+    for rows in spool:
+        columns: dict[str, Any] = {}
+        for name, column in rows.items():
+            if as_text and column.dtype.kind == "f":  # a float32's digits would read back as another float64
+                column = column.astype(np.float64)
+            parts = {f"{name}_{n}": part for n, part in enumerate(column.T)} if column.ndim == 2 else {name: column}
+            columns |= {part: pa.array(values, from_pandas=True) for part, values in parts.items()}
+        yield pa.table(columns)
+
+
+def _inert(text: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula. After an apostrophe, it stays text."""
+    return pc.replace_substring_regex(text, _FORMULA, r"'\1", max_replacements=1)
+
+
+def _write_delimited(spool: Spool, path: Path, separator: str) -> None:
+    with path.open("wb") as file:
+        for place, table in enumerate(_tables(spool)):
+            cells = [_inert(column) if column.type == pa.string() else column for column in table.columns]
+            safe = pa.table(cells, names=_inert(pa.array(table.column_names)).to_pylist())
+            pyarrow.csv.write_csv(safe, file, pyarrow.csv.WriteOptions(include_header=not place, delimiter=separator))
+
+
+def _write_jsonl(spool: Spool, path: Path) -> None:
+    with path.open("wb") as file:
+        for table in _tables(spool):
+            file.writelines(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE) for record in table.to_pylist())
+
+
+def _write_parquet(spool: Spool, path: Path) -> None:
+    tables = _tables(spool, as_text=False)
+    first = next(tables)
+    labels = [field.name for field in first.schema if field.type == pa.string()]
+    with pq.ParquetWriter(path, first.schema, use_dictionary=labels) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+
+
+def _write_npz(spool: Spool, path: Path) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, (kind, shape) in spool.kinds.items():
+            header = {"descr": npy.dtype_to_descr(kind), "fortran_order": False, "shape": (spool.length, *shape)}
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array_header_1_0(member, header)
+                member.writelines(rows[name].tobytes() for rows in spool)
+
+
+_WRITERS: dict[str, Callable[[Spool, Path], None]] = {
+    ".csv": lambda spool, path: _write_delimited(spool, path, ","),
+    ".tsv": lambda spool, path: _write_delimited(spool, path, "\t"),
+    ".jsonl": _write_jsonl,
+    ".parquet": _write_parquet,
+    ".npz": _write_npz,
+}

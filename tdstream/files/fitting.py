@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from tdstream.data.transitions import Transitions
 from tdstream.errors import DivergedError, NoValueError, SpecError
 from tdstream.estimators.estimate import Estimate
-from tdstream.files.layout import Layout
-from tdstream.files.log import Log, Progress, Summary
+from tdstream.files.reader import LogReader, OnProgress, ReadSummary
+from tdstream.files.roles import Roles
 from tdstream.spec import Spec, load_spec
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 class Fit(Mapping[str, Estimate]):
     """Estimates by model name. A model in `failures` has none: asking for it raises its error."""
 
-    summary: Summary
-    columns: Layout
+    summary: ReadSummary
+    columns: Roles
     models: dict[str, Model]
     estimates: dict[str, Estimate] = field(default_factory=dict)
     failures: dict[str, NoValueError | DivergedError] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class Fit(Mapping[str, Estimate]):
         return self.models[name].held_out(estimate) if name in self.models else None
 
 
-def fit(spec: Any, source: Any, *, progress: Progress | None = None) -> Fit:
+def fit(spec: Any, source: Any, *, progress: OnProgress | None = None) -> Fit:
     """Learn all of the spec's models in one reading of a file, a data frame or a dict of arrays.
 
     A model that fails does not stop the others. If all fail, the first one's error is raised.
@@ -62,11 +62,11 @@ def fit(spec: Any, source: Any, *, progress: Progress | None = None) -> Fit:
     if not spec.models:
         raise SpecError("models: there is nothing to fit; add a [models.NAME] table")
     spec.check_memory()
-    log = Log(source, spec, progress)
+    log = LogReader(source, spec, progress)
     limits = {name: spec.sample_limit(name) for name, model in spec.models.items() if model.algorithm == "lspi"}
     models = {name: spec.build(name) for name in spec.models if name not in limits}
     samples = _learn(log, list(models.values()), keep=max(limits.values(), default=0))
-    result = Fit(log.summary, log.layout, models)
+    result = Fit(log.summary, log.roles, models)
     for name in spec.models:
         try:
             result.estimates[name] = _solved(models[name]) if name in models else _improved(spec, name, samples)
@@ -77,7 +77,7 @@ def fit(spec: Any, source: Any, *, progress: Progress | None = None) -> Fit:
     return result
 
 
-def _learn(log: Log, models: list[Model], keep: int) -> _Newest:
+def _learn(log: LogReader, models: list[Model], keep: int) -> _Newest:
     samples = _Newest(keep)
     for batch in log.batches():
         if keep:

@@ -10,26 +10,26 @@ import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.estimators.settings import DEFAULT_LANES
-from tdstream.files.layout import Layout
-from tdstream.files.rows import Rows, Scan, count, join, successors, take
-from tdstream.files.sorting import sort
+from tdstream.files.roles import Roles
+from tdstream.files.rows import NamedArrays, Scan, count, join, successors, take
+from tdstream.files.spill import sort
 
 
-def in_order(scan: Scan, layout: Layout) -> Iterator[Rows]:
-    keys = [role for role in ("trajectory", "time") if role in layout]
-    roles = [*keys, "terminated", "truncated", "start"] if "time" in keys else keys
+def in_order(scan: Scan, roles: Roles) -> Iterator[NamedArrays]:
+    keys = [role for role in ("trajectory", "time") if role in roles]
+    wanted = [*keys, "terminated", "truncated", "start"] if "time" in keys else keys
     origin = next(scan(["time"]))["time"][0] if "time" in keys else 0
-    if not keys or _is_grouped(scan(roles), origin):
+    if not keys or _is_grouped(scan(wanted), origin):
         return _marking_changes(scan(None))
-    if (last_rows := _last_rows(scan(roles), origin)) is not None:
+    if (last_rows := _last_rows(scan(wanted), origin)) is not None:
         return (rows | {"last": _among(rows["row"], last_rows)} for rows in scan(None))
     return _marking_changes(sort(scan(None), keys))
 
 
-def _is_grouped(chunks: Iterable[Rows], origin: float) -> bool:
+def _is_grouped(chunks: Iterable[NamedArrays], origin: float) -> bool:
     """Whether trajectories come whole, one after another, each in time order."""
     seen: list[Array] = []
-    previous: list[Rows] = []
+    previous: list[NamedArrays] = []
     for chunk in chunks:
         rows = join([*previous, chunk])
         lanes = rows["trajectory"]
@@ -50,9 +50,9 @@ def _repeats(lanes: Array) -> bool:
     return bool(np.any(ordered[1:] == ordered[:-1]))
 
 
-def _last_rows(chunks: Iterable[Rows], origin: float) -> Array | None:
+def _last_rows(chunks: Iterable[NamedArrays], origin: float) -> Array | None:
     """Where each of the interleaved trajectories ends. None if one is out of order, or a model could not track all."""
-    latest: list[Rows] = []
+    latest: list[NamedArrays] = []
     for chunk in chunks:
         rows = join([*latest, chunk])
         following = successors(rows["trajectory"])
@@ -66,7 +66,7 @@ def _last_rows(chunks: Iterable[Rows], origin: float) -> Array | None:
     return latest[0]["row"]
 
 
-def _are_restarts(rows: Rows, before: Array, after: Array, origin: float) -> bool:
+def _are_restarts(rows: NamedArrays, before: Array, after: Array, origin: float) -> bool:
     """Time may go back in one way: a clock that starts each episode where it started the first."""
     between_episodes = rows["terminated"][before] | rows["truncated"][before]
     if "start" in rows:
@@ -81,13 +81,13 @@ def _among(numbers: Array, wanted: Array) -> Array:
     return found
 
 
-def _marking_changes(chunks: Iterable[Rows]) -> Iterator[Rows]:
+def _marking_changes(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
     for rows, after in pairwise(chain(chunks, [{}])):
         lanes = rows["trajectory"]
         yield rows | {"last": np.append(lanes[1:] != lanes[:-1], not after or after["trajectory"][0] != lanes[-1])}
 
 
-def is_chronological(chunks: Iterable[Rows]) -> bool:
+def is_chronological(chunks: Iterable[NamedArrays]) -> bool:
     """Whether time never goes back, even between trajectories."""
     latest = -np.inf
     for rows in chunks:

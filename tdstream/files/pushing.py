@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from tdstream.data.transitions import Transitions
-from tdstream.files.log import Log, Progress, Summary
-from tdstream.files.rows import Rows, count, join
+from tdstream.files.reader import LogReader, OnProgress, ReadSummary
+from tdstream.files.rows import NamedArrays, count, join
 from tdstream.files.sources.table import chunk_rows
-from tdstream.files.spool import Spool
+from tdstream.files.spill import Spool
 from tdstream.spec import Spec, load_spec
 
 
@@ -29,12 +29,12 @@ class Destination(Protocol):
 class Push:
     """`skipped` transitions were already in the stream, from an earlier push of the same data."""
 
-    summary: Summary
+    summary: ReadSummary
     sent: int
     skipped: int
 
 
-def push(stream: Destination, source: Any, spec: Any = None, *, progress: Progress | None = None) -> Push:
+def push(stream: Destination, source: Any, spec: Any = None, *, progress: OnProgress | None = None) -> Push:
     """Send a file, a data frame or a dict of arrays. `spec` supplies `[columns]` in place of the stream's own."""
     own = stream.spec if spec is None else stream.spec.model_copy(update={"columns": load_spec(spec).columns})
 
@@ -42,7 +42,7 @@ def push(stream: Destination, source: Any, spec: Any = None, *, progress: Progre
         if progress:
             progress(share / 2)
 
-    log = Log(source, own, half)
+    log = LogReader(source, own, half)
     with Spool(log.checked(batch).columns() for batch in log.batches()) as spool:
         if spool.length and isinstance(source, str | os.PathLike) and os.path.isfile(source):
             stream.claim_file(source)
@@ -66,9 +66,9 @@ def _fingerprint(spool: Spool) -> str:
     return hashlib.sha256(b"".join(digest.digest() for digest in digests.values())).hexdigest()[:32]
 
 
-def _evenly(chunks: Iterable[Rows], size: int) -> Iterator[Rows]:
+def _evenly(chunks: Iterable[NamedArrays], size: int) -> Iterator[NamedArrays]:
     """A resumed push must cut its batches where the first one did, however the file happened to be read."""
-    rest: list[Rows] = []
+    rest: list[NamedArrays] = []
     for chunk in chunks:
         rows = join([*rest, chunk])
         whole = count(rows) // size * size

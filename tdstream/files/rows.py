@@ -4,26 +4,27 @@ Rows are arrays by role. `row` is the number that messages show, and `last` mark
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from tdstream.data.numbers import Array
 
-Rows = dict[str, Array]
-Scan = Callable[[Collection[str] | None], Iterator[Rows]]  # one pass over a log, for these roles or for all
+NamedArrays = dict[str, Array]
+Scan = Callable[[Collection[str] | None], Iterator[NamedArrays]]  # one pass over a log, for these roles or for all
 
 
-def count(rows: Rows) -> int:
+def count(rows: NamedArrays) -> int:
     return len(next(iter(rows.values())))
 
 
-def take(rows: Rows, places: Array) -> Rows:
+def take(rows: NamedArrays, places: Array) -> NamedArrays:
     return {role: column.take(places, axis=0) for role, column in rows.items()}
 
 
-def join(parts: list[Rows]) -> Rows:
+def join(parts: list[NamedArrays]) -> NamedArrays:
     filled = [part for part in parts if count(part)] or parts
     return filled[0] if len(filled) == 1 else {role: np.concatenate([p[role] for p in filled]) for role in parts[0]}
 
@@ -49,20 +50,33 @@ def successors(lanes: Array) -> Array:
     return following
 
 
-class Window(NamedTuple):
+class RowWindow(NamedTuple):
     """A row is `settled` when its successor is in the window too, at `following`, or when it has none."""
 
-    rows: Rows
+    rows: NamedArrays
     following: Array
     settled: Array
 
 
-def windows(chunks: Iterable[Rows]) -> Iterator[Window]:
+def windows(chunks: Iterable[NamedArrays]) -> Iterator[RowWindow]:
     """Every row is settled in exactly one window. The others come again, with any changes made to `rows`."""
-    waiting: list[Rows] = []
+    waiting: list[NamedArrays] = []
     for chunk in filter(count, chunks):
         rows = join([*waiting, chunk])
         following = successors(rows["trajectory"])
         settled = (following >= 0) | rows["last"]
-        yield Window(rows, following, settled)
+        yield RowWindow(rows, following, settled)
         waiting = [take(rows, np.flatnonzero(~settled))]
+
+
+Item = TypeVar("Item")
+
+
+def ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The next item is made on another thread while the caller works on this one."""
+    with ThreadPoolExecutor(1, "tdstream-read") as pool:
+        item = next(items, None)  # the first may need a long sort, and only this thread hears Ctrl-C
+        while item is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+            item = coming.result()

@@ -9,13 +9,13 @@ import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.rows import Rows, take, windows
+from tdstream.files.rows import NamedArrays, take, windows
 from tdstream.files.sources.table import chunk_rows
 
 MOST_SILENT_STEPS = 100_000
 
 
-def with_silence(chunks: Iterable[Rows], every: float, states: Array, until: float) -> Iterator[Rows]:
+def with_silence(chunks: Iterable[NamedArrays], every: float, states: Array, until: float) -> Iterator[NamedArrays]:
     """`every` and `until` are in the ticks of the time column."""
     for rows, following, settled in windows(chunks):
         copies = (1 + _silent_steps(rows, following, every, until)) * settled
@@ -30,7 +30,7 @@ def with_silence(chunks: Iterable[Rows], every: float, states: Array, until: flo
             yield _censored(added, until - every)
 
 
-def _silent_steps(rows: Rows, following: Array, every: float, until: float) -> Array:
+def _silent_steps(rows: NamedArrays, following: Array, every: float, until: float) -> Array:
     """How many rows to add after each. A row that comes exactly on a step takes that step's place."""
     to_the_end = np.floor((until - rows["time"]) / every)
     to_the_next = np.ceil((rows["time"].take(following) - rows["time"]) / every) - 1
@@ -43,19 +43,19 @@ def _silent_steps(rows: Rows, following: Array, every: float, until: float) -> A
     return whole
 
 
-def _silenced(rows: Rows, steps: Array, every: float, states: Array) -> Rows:
+def _silenced(rows: NamedArrays, steps: Array, every: float, states: Array) -> NamedArrays:
     """Copies of real rows, changed into the given step of the silence after them. Step 0 is the row itself."""
     silent = np.flatnonzero(steps)
     rows["state"] = rows["state"].astype(np.promote_types(rows["state"].dtype, states.dtype), copy=False)
     rows["state"][silent] = states.take(steps[silent] - 1, axis=0, mode="clip")
     rows["reward"][silent] = 0
     rows["time"] += steps * every
-    if "ratio" in rows:
+    if "ratio" in rows:  # silence takes no action, while a weight belongs to the whole trajectory
         rows["ratio"][silent] = 1
     return rows
 
 
-def _censored(rows: Rows, horizon: float) -> Rows:
+def _censored(rows: NamedArrays, horizon: float) -> NamedArrays:
     """Past the horizon only the quick outcomes are seen, so keeping those would overstate them. Keep none."""
     late = rows["time"] > horizon
     return rows | {"terminated": rows["terminated"] & ~late, "truncated": rows["truncated"] | late}

@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.columnar import as_cells
-from tdstream.files.sources.table import Cells, Table, chunk_rows, numbered, reading
+from tdstream.files.sources.table import Cells, Request, Table, chunk_rows, numbered, opens, reading
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError)
 
@@ -30,7 +30,8 @@ def _sliceable(column: Any) -> Array:
     return np.fromiter(column, object, len(column)) if isinstance(column, list | tuple) else np.asarray(column)
 
 
-def open_npz(path: Path) -> Table:
+@opens(".npz")
+def open_npz(path: Path, _request: Request) -> Table:
     def members(archive: zipfile.ZipFile) -> dict[str, "_Member"]:
         stored = [name for name in archive.namelist() if name.endswith(".npy")]
         return {name.removesuffix(".npy"): _Member(name, archive.open(name)) for name in stored}

@@ -8,12 +8,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tdstream.errors import InputError
-from tdstream.files.sources.table import Cells, Table, chunk_rows, numbered, reading
+from tdstream.files.sources.table import Cells, Request, Table, chunk_rows, numbered, opens, reading
 
 _BUFFER_BYTES = 1 << 20
 
 
-def open_parquet(parts: list[Path]) -> Table:
+@opens(".parquet", ".pq")
+def open_parquet(path: Path, _request: Request) -> Table:
+    return open_parts([path])
+
+
+def open_parts(parts: list[Path]) -> Table:
     """The parts are read one after another, as one table."""
 
     def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:

@@ -1,9 +1,11 @@
 """CSV, TSV and columns lined up with spaces. Rows are numbered as a spreadsheet shows them."""
 
+import csv
+import io
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,21 +14,79 @@ import pyarrow.csv
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.sources.header import SPACES, Dialect, Head, find_header, supply_header
-from tdstream.files.sources.table import Cells, Chunk, Table, reading
+from tdstream.files.sources.header import HEADER_ROWS, SPACES, likeliest_lines, merit, no_header, separator_of
+from tdstream.files.sources.table import COMPRESSED, CellChunk, Cells, Request, Table, fold, opens, reading
 
 _BLOCK_BYTES = 1 << 21
 _COLUMNS_A_BLOCK, _MOST_BLOCKS = 128, 8  # each column of a block has a fixed cost, so wide files take several at once
+_HEAD_CHARACTERS = 1 << 20
+_USUAL_COMPRESSION = 4
 
 
-def open_delimited(path: Path, expected: list[str], header: list[str] | None) -> Table:
+def open_text(path: Path) -> io.TextIOWrapper:
+    return io.TextIOWrapper(pa.input_stream(path), "utf-8-sig", "replace")
+
+
+class Head:
+    """The first lines of a text file, and what they suggest about its size."""
+
+    def __init__(self, path: Path) -> None:
+        with reading(path, OSError), open_text(path) as file:
+            text = file.read(_HEAD_CHARACTERS)
+        if "\0" in text[:8]:
+            raise InputError(f"{path} is not UTF-8 text: save it as UTF-8, or give it the extension of its format")
+        self.lines = text.split("\n", HEADER_ROWS)[:HEADER_ROWS]
+        self.line_length = len(text) // (text.count("\n") + 1) + 1
+        size = path.stat().st_size * (_USUAL_COMPRESSION if path.suffix in COMPRESSED else 1)
+        self.total_lines = size // self.line_length
+
+
+class Dialect(NamedTuple):
+    separator: str
+    names: list[str]
+    skipped: int  # lines above the data
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return line.split() if separator == SPACES else next(csv.reader([line], delimiter=separator), [])
+
+
+def _dialect(lines: list[str], request: Request) -> Dialect:
+    row, first = next(((row, line) for row, line in enumerate(lines) if line.strip()), (0, ""))
+    if header := request.columns.header:
+        cells = _split(first, separator := separator_of(first))
+        if len(cells) != len(header) + (len(cells) > len(header) and not cells[-1].strip()):
+            problem = f"[columns] header has {len(header)} names, but {first[:80]!r} has not as many cells"
+            raise InputError(problem, row=row + 1)
+        has_own = list(map(fold, cells[: len(header)])) == list(map(fold, header))
+        return Dialect(separator, [*header, ""][: len(cells)], row + has_own)
+    bare = {row: lines[row].removeprefix("#") for row in likeliest_lines(lines, request)}  # NumPy's is a comment
+    found = [Dialect(separator_of(line), _split(line, separator_of(line)), row + 1) for row, line in bare.items()]
+    best = max(found, key=lambda dialect: merit(dialect.names, request), default=None)
+    if not best or not any(merit(best.names, request)):
+        raise no_header(first, request)
+    return best._replace(names=_padded(best, lines))
+
+
+def _padded(dialect: Dialect, lines: list[str]) -> list[str]:
+    """A separator at the end of each line makes a nameless column, which the header may show or not."""
+    names = [name.strip().strip('"') for name in dialect.names]
+    while not names[-1]:
+        names.pop()
+    cells = next((_split(line, dialect.separator) for line in lines[dialect.skipped :] if line.strip()), [])
+    spare = cells[len(names) :] if len(cells) <= len(dialect.names) or not cells[-1].strip() else []
+    return names + [""] * len(spare)
+
+
+@opens(".csv", ".tsv", ".txt")
+def open_delimited(path: Path, request: Request) -> Table:
     head = Head(path)
-    dialect = supply_header(head.lines, header) if header else find_header(head.lines, expected)
+    dialect = _dialect(head.lines, request)
     scan = partial(_scan, path, dialect)
     return Table(dialect.names, head.total_lines, scan, textual=True, semicolons=dialect.separator == ";")
 
 
-def _scan(path: Path, dialect: Dialect, names: list[str]) -> Iterator[Chunk]:
+def _scan(path: Path, dialect: Dialect, names: list[str]) -> Iterator[CellChunk]:
     places = [dialect.names.index(name) for name in names]
     with reading(path, pa.ArrowException, OSError):
         for columns, rows in _blocks(path, dialect):
@@ -37,7 +97,7 @@ def _scan(path: Path, dialect: Dialect, names: list[str]) -> Iterator[Chunk]:
                 columns = _split_at_spaces(columns[0], len(dialect.names), rows)
             if 0 not in places:
                 _check_for_totals(columns[0], rows[-1])
-            yield Chunk({n: _utf8(columns[place], n, rows) for n, place in zip(names, places, strict=True)}, rows)
+            yield CellChunk({n: _utf8(columns[place], n, rows) for n, place in zip(names, places, strict=True)}, rows)
 
 
 def _blocks(path: Path, dialect: Dialect) -> Iterator[tuple[list[Cells], Array]]:

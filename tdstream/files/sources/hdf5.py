@@ -11,13 +11,14 @@ import numpy as np
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.arrays import array_cells, sliced
-from tdstream.files.sources.table import Cells, Table, chunk_rows, natural_order, numbered, reading
+from tdstream.files.sources.table import Cells, Request, Table, chunk_rows, natural_order, numbered, opens, reading
 
 _EPISODE = "episode_"
 _MOST_EPISODES = 64  # in a chunk: opening a group is slow, and the first chunk is read twice
 
 
-def open_hdf5(path: Path) -> Table:
+@opens(".hdf5", ".h5")
+def open_hdf5(path: Path, _request: Request) -> Table:
     with _opened(path) as file:
         episodes = sorted(
             (name for name in file if name.startswith(_EPISODE) and name.removeprefix(_EPISODE).isdigit()),

@@ -1,93 +1,44 @@
-"""The top of a text file: where its header is, and what separates its cells."""
+"""Finds the header among the first rows of a text file or a sheet."""
 
-import csv
-import io
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
-
-import pyarrow as pa
+from tempfile import TemporaryDirectory
 
 from tdstream.errors import InputError
-from tdstream.files.sources.table import fold, reading
-from tdstream.files.usual import USUAL_NAMES
+from tdstream.files import database
+from tdstream.files.sources.table import Request, fold
 
-COMPRESSED = (".gz", ".zst")
+HEADER_ROWS = 100
 SPACES = " "
-_SEPARATORS = (",", ";", "\t", "|", SPACES)
-_HEAD_CHARACTERS = 1 << 20
-_HEADER_LINES = 100
-_USUAL_COMPRESSION = 4
+_SNIFF = "SELECT Delimiter, len(Columns) FROM sniff_csv(?, all_varchar = true, strict_mode = false)"
 
 
-def open_text(path: Path) -> io.TextIOWrapper:
-    return io.TextIOWrapper(pa.input_stream(path), "utf-8-sig", "replace")
+def merit(cells: Sequence[str], request: Request) -> tuple[int, int]:
+    """How much these cells look like the header."""
+    names = {fold(cell).strip('"') for cell in cells}
+    return len(names & set(map(fold, request.named))), len(names & request.known)
 
 
-class Head:
-    """The first lines of a text file, and what they suggest about its size."""
-
-    def __init__(self, path: Path) -> None:
-        with reading(path, OSError), open_text(path) as file:
-            text = file.read(_HEAD_CHARACTERS)
-        if "\0" in text[:8]:
-            raise InputError(f"{path} is not UTF-8 text: save it as UTF-8, or give it the extension of its format")
-        self.lines = text.split("\n", _HEADER_LINES)[:_HEADER_LINES]
-        self.line_length = len(text) // (text.count("\n") + 1) + 1
-        size = path.stat().st_size * (_USUAL_COMPRESSION if path.suffix in COMPRESSED else 1)
-        self.total_lines = size // self.line_length
+def likeliest_lines(lines: list[str], request: Request) -> list[int]:
+    """The places of the few lines that mention most of the names we are looking for."""
+    words = {word for name in [*request.named, *request.known] for word in re.findall(r"\w+", fold(name))}
+    counts = [len(words & set(re.findall(r"\w+", fold(line)))) for line in lines]
+    return [place for place in sorted(range(len(lines)), key=lambda place: -counts[place])[:3] if counts[place]]
 
 
-@dataclass(frozen=True)
-class Dialect:
-    separator: str
-    names: list[str]
-    skipped: int  # lines above the data
+@lru_cache(maxsize=16)  # the files of a folder share their header
+def separator_of(line: str) -> str:
+    """DuckDB knows every separator but runs of spaces, in which it sees a single column."""
+    with TemporaryDirectory(prefix="tdstream-") as folder, database.connect() as connection:
+        (sample := Path(folder, "line.csv")).write_text(line + "\n", "utf-8")
+        ((separator, width),) = connection.execute(_SNIFF, [database.literal_path(sample)]).fetchall()
+    return str(separator) if width > 1 else SPACES
 
 
-def _split(line: str, separator: str) -> list[str]:
-    if separator == SPACES:
-        return line.split()
-    try:
-        return next(csv.reader([line], delimiter=separator), [])
-    except csv.Error:
-        return []
-
-
-def find_header(lines: list[str], expected: list[str]) -> Dialect:
-    """The header is the line, and the separator is the one, that show most of the names we are looking for."""
-    named = set(map(fold, expected))
-
-    def merit(dialect: Dialect) -> tuple[int, int]:
-        names = {fold(name).strip('"') for name in dialect.names}
-        return len(names & named), len(names & USUAL_NAMES)
-
-    bare = [line.removeprefix("#") for line in lines]  # NumPy writes a header as a comment
-    dialects = [Dialect(mark, _split(line, mark), row + 1) for row, line in enumerate(bare) for mark in _SEPARATORS]
-    best = max(dialects, key=merit)
-    if not any(merit(best)):
-        first = next((line for line in lines if line.strip()), "")
-        raise InputError(
-            f"no line near the top names the columns ({', '.join(expected or ['state', 'reward'])}); the file starts"
-            f' with {first[:80]!r}. Name its columns under [columns], or if it has no header add header = ["...", ...]'
-        )
-    return Dialect(best.separator, _padded(best, lines), best.skipped)
-
-
-def _padded(dialect: Dialect, lines: list[str]) -> list[str]:
-    """A separator at the end of each line makes a nameless column, which the header may show or not."""
-    names = [name.strip().strip('"') for name in dialect.names]
-    while not names[-1]:
-        names.pop()
-    cells = next((_split(line, dialect.separator) for line in lines[dialect.skipped :] if line.strip()), [])
-    spare = cells[len(names) :] if len(cells) <= len(dialect.names) or not cells[-1].strip() else []
-    return names + [""] * len(spare)
-
-
-def supply_header(lines: list[str], header: list[str]) -> Dialect:
-    row, line = next(((row, line) for row, line in enumerate(lines) if line.strip()), (0, ""))
-    for separator in _SEPARATORS:
-        cells = _split(line, separator)
-        if len(cells) == len(header) or (len(cells) == len(header) + 1 and not cells[-1].strip()):
-            has_own = list(map(fold, cells[: len(header)])) == list(map(fold, header))
-            return Dialect(separator, [*header, ""][: len(cells)], row + has_own)
-    raise InputError(f"[columns] header has {len(header)} names, but {line[:80]!r} has not as many cells", row=row + 1)
+def no_header(first: str, request: Request) -> InputError:
+    return InputError(
+        f"no line near the top names the columns ({', '.join(request.named or ['state', 'reward'])}); the file starts"
+        f' with {first[:80]!r}. Name its columns under [columns], or if it has no header add header = ["...", ...]'
+    )

@@ -6,20 +6,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
+from tdstream.mapping import ColumnMapping
 
 Cells = Any  # a pyarrow.Array: one column of one chunk
 
+COMPRESSED = (".gz", ".zst")
 _CHUNK_ROWS = 1 << 17
 _CHUNK_CELLS = 1 << 21
 
 
-class Chunk(NamedTuple):
+class CellChunk(NamedTuple):
     """The columns asked for, by name, and the number by which a message names each row."""
 
     cells: dict[str, Cells]
@@ -32,11 +35,11 @@ class Table:
 
     names: list[str]
     length: int
-    chunks: Callable[[list[str]], Iterator[Chunk]]
+    chunks: Callable[[list[str]], Iterator[CellChunk]]
     textual: bool = False  # so a scan costs far more than a copy of its result
     semicolons: bool = False  # they go with decimal commas
 
-    def scan(self, names: list[str]) -> Iterator[Chunk]:
+    def scan(self, names: list[str]) -> Iterator[CellChunk]:
         """One pass over these columns, in one or more chunks."""
         chunks = self.chunks(names)
         if (first := next(chunks, None)) is None:
@@ -44,16 +47,38 @@ class Table:
         return chain([first], chunks)
 
 
+class Request(NamedTuple):
+    """What a source may use to find its table: the spec's keys, the names that it gives, and those that need none."""
+
+    columns: ColumnMapping
+    named: list[str]
+    known: frozenset[str]
+
+
+Opener = Callable[[Path, Request], Table]
+OPENERS: dict[str, Opener] = {}
+
+
+def opens(*suffixes: str) -> Callable[[Opener], Opener]:
+    """Registers a function as the way to open files with these suffixes."""
+
+    def register(opener: Opener) -> Opener:
+        OPENERS.update(dict.fromkeys(suffixes, opener))
+        return opener
+
+    return register
+
+
 def chunk_rows(width: int) -> int:
     """How many rows of `width` numbers to handle at a time."""
     return max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // max(1, width)))
 
 
-def numbered(chunks: Iterator[dict[str, Cells]], first: int = 0) -> Iterator[Chunk]:
+def numbered(chunks: Iterator[dict[str, Cells]], first: int = 0) -> Iterator[CellChunk]:
     for cells in chunks:
         count = len(next(iter(cells.values())))
         if count:
-            yield Chunk(cells, np.arange(first, first + count))
+            yield CellChunk(cells, np.arange(first, first + count))
         first += count
 
 

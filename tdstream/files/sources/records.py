@@ -9,8 +9,8 @@ import orjson
 
 from tdstream.errors import InputError
 from tdstream.files import database
-from tdstream.files.sources.header import Head, open_text
-from tdstream.files.sources.table import Cells, Table, chunk_rows, fold, numbered, reading
+from tdstream.files.sources.delimited import Head, open_text
+from tdstream.files.sources.table import Cells, Request, Table, chunk_rows, fold, numbered, opens, reading
 
 _LINES = "newline_delimited"
 _SAMPLE_RECORDS = 20_000
@@ -18,7 +18,8 @@ _KEYS = "SELECT DISTINCT unnest(json_keys(json)) FROM (FROM read_json_objects(?,
 _VALUES = "FROM read_json(?, format = ?, columns = ?, records = true, hive_partitioning = false)"
 
 
-def open_jsonl(path: Path, expected: list[str]) -> Table:
+@opens(".jsonl", ".ndjson", ".json")
+def open_json(path: Path, request: Request) -> Table:
     head = Head(path)
     layout = "array" if "".join(head.lines[:5]).lstrip().startswith("[") else _LINES
     file = [database.literal_path(path), layout]
@@ -34,7 +35,7 @@ def open_jsonl(path: Path, expected: list[str]) -> Table:
                 yield dict(zip(names, batch.columns, strict=True))
 
     names = keys(_SAMPLE_RECORDS)
-    if not set(map(fold, expected)) <= set(map(fold, names)):  # a flag may be written only where it is true
+    if not set(map(fold, request.named)) <= set(map(fold, names)):  # a flag may be written only where it is true
         names = keys(None)
     return Table(names, head.total_lines, lambda names: numbered(chunks(names), first=1), textual=True)
 

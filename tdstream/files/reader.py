@@ -14,23 +14,19 @@ from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import FormatError, InputError, SpecError
 from tdstream.files.cells.numbers import numbers
-from tdstream.files.episodes import closed, with_counted_states, with_endings
-from tdstream.files.layout import Layout, lay_out, lay_out_states, named
-from tdstream.files.linking import linked
+from tdstream.files.episodes import closed, linked, with_counted_states, with_endings
 from tdstream.files.order import in_order, is_chronological
-from tdstream.files.parser import Parser
-from tdstream.files.prefetch import ahead
-from tdstream.files.rows import Rows, Scan, count
+from tdstream.files.parser import RowParser
+from tdstream.files.roles import EXPORT_MARK, EXPORT_VERSION, Roles, assign_roles, request_for, state_roles
+from tdstream.files.rows import NamedArrays, Scan, ahead, count
 from tdstream.files.silence import with_silence
-from tdstream.files.sorting import sort
 from tdstream.files.sources import open_table
 from tdstream.files.sources.table import Table
-from tdstream.files.spool import Spool
-from tdstream.files.usual import EXPORT_MARK, EXPORT_VERSION
+from tdstream.files.spill import Spool, sort
 from tdstream.mapping import ColumnMapping, Silence
 from tdstream.spec import Spec, load_spec
 
-Progress = Callable[[float], None]  # told of each further share of the job that is done
+OnProgress = Callable[[float], None]  # told of each further share of the job that is done
 
 
 def read(source: Any, spec: Any) -> Iterator[Transitions]:
@@ -38,25 +34,25 @@ def read(source: Any, spec: Any) -> Iterator[Transitions]:
 
     `spec` is a path, a dict or a Spec. A bad cell raises InputError when reading reaches it.
     """
-    log = Log(source, load_spec(spec))
+    log = LogReader(source, load_spec(spec))
     return map(log.checked, log.batches())
 
 
 def read_states(source: Any, schema: Schema, columns: ColumnMapping | None = None) -> Array:
     """The states in a file, one a row, ready for a query."""
     columns = columns or ColumnMapping()
-    table = open_table(source, columns.state or [], None)
-    parser = Parser(table, lay_out_states(table.names, columns), columns, schema)
+    table = open_table(source, request_for(columns, schema))
+    parser = RowParser(table, state_roles(table.names, columns), columns, schema)
     return np.concatenate([rows["state"] for rows in parser.scan()])
 
 
-class Batch(NamedTuple):
+class NumberedBatch(NamedTuple):
     transitions: Transitions
     row_numbers: Array
 
 
 @dataclass
-class Summary:
+class ReadSummary:
     """What a log came to, for checking that it was read as meant."""
 
     rows: int = 0
@@ -66,34 +62,33 @@ class Summary:
     caution: str | None = None
 
 
-class Log:
+class LogReader:
     """A source, read as a spec says. Opening checks the columns; `batches` reads the rows."""
 
-    def __init__(self, source: Any, spec: Spec, progress: Progress | None = None) -> None:
-        expected = [name for names in named(spec.columns).values() for name in names] + (spec.rewards or [])
-        self._table = open_table(source, expected, spec.columns.header)
+    def __init__(self, source: Any, spec: Spec, progress: OnProgress | None = None) -> None:
+        self._table = open_table(source, request_for(spec.columns, spec.schema))
         self._columns = ColumnMapping(decimal=".") if _is_export(self._table) else spec.columns
-        self.layout = lay_out(self._table.names, self._columns, spec.schema)
-        self.summary = Summary(caution=_caution(self.layout, self._columns))
-        self._parser = Parser(self._table, self.layout, self._columns, spec.schema)
+        self.roles = assign_roles(self._table.names, self._columns, spec.schema)
+        self.summary = ReadSummary(caution=_caution(self.roles, self._columns))
+        self._parser = RowParser(self._table, self.roles, self._columns, spec.schema)
         self._spec, self._progress = spec, progress
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[NumberedBatch]:
         """Not yet checked against the shape, which a model does anyway."""
         return ahead(self._batches())
 
-    def checked(self, batch: Batch) -> Transitions:
+    def checked(self, batch: NumberedBatch) -> Transitions:
         with self.naming(batch):
             return self._spec.schema.check(batch.transitions)
 
-    def naming(self, batch: Batch) -> AbstractContextManager[None]:
+    def naming(self, batch: NumberedBatch) -> AbstractContextManager[None]:
         """Within this, an InputError about the batch names the file's row and column."""
         return self._parser.naming(batch.row_numbers)
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[NumberedBatch]:
         with ExitStack() as cleanup:
             scan: Scan = self._scan
-            if self._table.textual and self._needs_order and {"time", "trajectory"} & set(self.layout):
+            if self._table.textual and self._needs_order and {"time", "trajectory"} & set(self.roles):
                 spool = cleanup.enter_context(Spool(self._scan(None)))  # parse once for several passes
                 scan = partial(_replay, spool)
             yield from map(self._batch, filter(count, self._steps(scan)))
@@ -102,10 +97,10 @@ class Log:
             cure = "all lie within silence.every of the end of observation" if self._columns.silence else cure
             raise InputError(f"the {self.summary.rows:,} rows hold no transition: {cure}")
 
-    def _scan(self, roles: Collection[str] | None) -> Iterator[Rows]:
+    def _scan(self, wanted: Collection[str] | None) -> Iterator[NamedArrays]:
         """All the roles are read just once, so that is the pass to count."""
-        for rows in self._parser.scan(roles):
-            if roles is None:
+        for rows in self._parser.scan(wanted):
+            if wanted is None:
                 self.summary.rows += count(rows)
                 if self._progress:
                     self._progress(count(rows) / max(1, self._table.length))
@@ -113,17 +108,17 @@ class Log:
 
     @property
     def _needs_successors(self) -> bool:
-        return "next_state" not in self.layout or self._columns.time_unit is not None
+        return "next_state" not in self.roles or self._columns.time_unit is not None
 
     @property
     def _needs_order(self) -> bool:
-        return self._needs_successors or bool(self._columns.time_limit or {"time", "start"} & set(self.layout))
+        return self._needs_successors or bool(self._columns.time_limit or {"time", "start"} & set(self.roles))
 
-    def _steps(self, scan: Scan) -> Iterator[Rows]:
+    def _steps(self, scan: Scan) -> Iterator[NamedArrays]:
         columns = self._columns
         ticks_in_unit = self._parser.clock.ticks_in(columns.time_unit) if columns.time_unit else None
-        rows = in_order(scan, self.layout) if self._needs_order else scan(None)
-        rows = with_endings(rows, self.layout, columns.time_limit)
+        rows = in_order(scan, self.roles) if self._needs_order else scan(None)
+        rows = with_endings(rows, self.roles, columns.time_limit)
         if columns.state_by_count:
             rows = with_counted_states(rows, self._states("state_by_count", columns.state_by_count))
         if columns.silence and ticks_in_unit:
@@ -149,25 +144,25 @@ class Log:
             return float(max(rows["time"].max() for rows in scan(["time"])))
         return self._parser.clock.moment(silence.until)
 
-    def _batch(self, rows: Rows) -> Batch:
+    def _batch(self, rows: NamedArrays) -> NumberedBatch:
         self.summary.transitions += count(rows)
         self.summary.terminated += int(np.count_nonzero(rows["terminated"]))
         self.summary.truncated += int(np.count_nonzero(rows["truncated"]))
-        roles = [role for role in COLUMNS if role in rows and (role != "trajectory" or role in self.layout)]
-        return Batch(Transitions(**{role: rows[role] for role in roles}), rows["row"])
+        roles = [role for role in COLUMNS if role in rows and (role != "trajectory" or role in self.roles)]
+        return NumberedBatch(Transitions(**{role: rows[role] for role in roles}), rows["row"])
 
 
-def _replay(spool: Spool, _roles: Collection[str] | None) -> Iterator[Rows]:
+def _replay(spool: Spool, _roles: Collection[str] | None) -> Iterator[NamedArrays]:
     return iter(spool)
 
 
-def _caution(layout: Layout, columns: ColumnMapping) -> str | None:
+def _caution(roles: Roles, columns: ColumnMapping) -> str | None:
     """Two kinds of log are read by the rules and may yet not be read as meant."""
-    if "terminated" in layout or columns.time_limit or columns.silence:
+    if "terminated" in roles or columns.time_limit or columns.silence:
         return None
-    if "start" in layout:
+    if "start" in roles:
         return "No episode counts as terminated. If those that end early did terminate, add time_limit to [columns]."
-    if columns.time_unit and "trajectory" in layout:
+    if columns.time_unit and "trajectory" in roles:
         return (
             "The time after each trajectory's last row counts for nothing. If it was observed, as with customers who"
             " stop buying, values are overstated: add [columns.silence]."
