@@ -45,9 +45,9 @@ def learn(
     with common.stop_on_signal() as stop, ExitStack() as stack:
         learner = tdstream.Learner(client, name, threads=threads)
         if metrics_port:
-            from tdstream.web.metrics import serve_metrics
+            from tdstream.web.app import serving_metrics
 
-            stack.enter_context(serve_metrics(client, [name], metrics_port, metrics_host, token))
+            stack.enter_context(serving_metrics(client, [name], metrics_port, metrics_host, token))
         if until_stdin_closes:
             threading.Thread(target=_stop_at_end_of_input, args=[stop], daemon=True).start()
         stack.enter_context(common.watch_count(f"Learning {name}", lambda: learner.transitions))

@@ -1,8 +1,9 @@
-"""The whole application, and running it."""
+"""The whole application, the smaller one on a learner's metrics port, and their health checks."""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request
 from prometheus_client import CollectorRegistry
@@ -10,16 +11,23 @@ from starlette.concurrency import run_in_threadpool
 
 from tdstream.errors import TdstreamError, UnavailableError
 from tdstream.service.client import Client
-from tdstream.web import page, queries, schemas, streams
-from tdstream.web.base import guarded_app
-from tdstream.web.metrics import Timed, metrics_router
-from tdstream.web.server import running
+from tdstream.web import page, queries, replies, streams
+from tdstream.web.guard import Guard
+from tdstream.web.metrics import RequestTimer, metrics_router
+from tdstream.web.server import listen, running
 from tdstream.web.watch import Watcher, watcher_of
 
-_router = APIRouter(responses=schemas.REFUSALS)
+_liveness = APIRouter()
+_readiness = APIRouter(responses=replies.REFUSALS)
 
 
-@_router.get("/readyz")
+@_liveness.get("/healthz")
+async def healthz() -> dict[str, str]:
+    """Answers while this process does, whatever the state of the server and the learner."""
+    return {"status": "ok"}
+
+
+@_readiness.get("/readyz")
 async def readyz(request: Request) -> dict[str, str]:
     """Ready while there is an estimate to answer from, or the server can be reached."""
     watcher = watcher_of(request)
@@ -32,11 +40,23 @@ async def readyz(request: Request) -> dict[str, str]:
 
 
 def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
+    """The API, the page and the metrics, answered from what `watcher` holds."""
     registry = CollectorRegistry()
-    routers = [queries.router, streams.router, _router, metrics_router(registry, watcher.client), page.router]
-    app = guarded_app(routers, token)
-    app.add_middleware(Timed, registry=registry)
+    routers = [queries.router, streams.router, _readiness, metrics_router(registry, watcher.client), page.router]
+    app = _guarded_app(routers, token)
+    app.add_middleware(RequestTimer, registry=registry)
     app.state.watcher = watcher
+    return app
+
+
+def _guarded_app(routers: Iterable[APIRouter], token: str | None) -> FastAPI:
+    # No documentation pages: FastAPI's load their scripts from another host.
+    app = FastAPI(title="tdstream", version=version("tdstream"), docs_url=None, redoc_url=None, redirect_slashes=False)
+    for router in (*routers, _liveness):
+        app.include_router(router)
+    app.add_middleware(Guard, token=token)
+    for kind in replies.EXPECTED_ERRORS:
+        app.add_exception_handler(kind, replies.explanation)
     return app
 
 
@@ -48,3 +68,14 @@ def serving(client: Client, served: str | None, listener: socket.socket, token: 
     watcher = Watcher(client, served)
     with watcher.running(), running(create_app(watcher, token), listener) as url:
         yield url
+
+
+@contextmanager
+def serving_metrics(
+    client: Client, names: Sequence[str], port: int, host: str = "127.0.0.1", token: str | None = None
+) -> Iterator[str]:
+    """Serves only /metrics and /healthz, for a learner that runs alone. Yields the URL."""
+    with listen(host, port, token) as listener:
+        app = _guarded_app([metrics_router(CollectorRegistry(), client, names)], token)
+        with running(app, listener) as url:
+            yield url

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,8 +16,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tdstream.errors import NotFoundError, TdstreamError
 from tdstream.service.admin.status import StreamStatus
 from tdstream.service.client import Client
-from tdstream.web.base import guarded_app
-from tdstream.web.server import listen, running
 
 
 class Measure(NamedTuple):
@@ -96,7 +94,7 @@ def _families(
         yield family
 
 
-class Timed:
+class RequestTimer:
     """Middleware that counts and times requests. Labels name the route, so that callers cannot invent new ones."""
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
@@ -132,14 +130,3 @@ def metrics_router(registry: CollectorRegistry, client: Client, names: Sequence[
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     return router
-
-
-@contextmanager
-def serve_metrics(
-    client: Client, names: Sequence[str], port: int, host: str = "127.0.0.1", token: str | None = None
-) -> Iterator[str]:
-    """Serves only /metrics and /healthz, for a learner that runs alone. Yields the URL."""
-    with listen(host, port, token) as listener:
-        app = guarded_app([metrics_router(CollectorRegistry(), client, names)], token)
-        with running(app, listener) as url:
-            yield url

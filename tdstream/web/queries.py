@@ -8,23 +8,22 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi import Query as Parameter
 
 from tdstream.estimators.estimate import Estimate, Policy
-from tdstream.web import schemas
-from tdstream.web.cells import column
-from tdstream.web.limits import MOST_ANSWER_NUMBERS
-from tdstream.web.replies import JsonReply
-from tdstream.web.schemas import ModelName, StreamName, staleness
+from tdstream.web import replies, requests
+from tdstream.web.replies import JsonReply, staleness
+from tdstream.web.requests import JsonRoute, ModelName, StreamName, column_array
 from tdstream.web.watch import watcher_of
 
 Fields = dict[str, Any]
 
+MOST_ANSWER_NUMBERS = 2_000_000  # states × actions × reward signals
 _BRIEF_PRODUCTS = 500_000  # about a millisecond; longer work goes to a thread, so that other queries can pass it
 _INTERVAL_COST = 16  # in values
 
-router = APIRouter(prefix="/streams/{name}/models/{model}", responses=schemas.REFUSALS)
+router = APIRouter(prefix="/streams/{name}/models/{model}", responses=replies.REFUSALS, route_class=JsonRoute)
 
 
-@router.post("/values", response_model=schemas.Values)
-async def values(request: Request, body: schemas.Query, name: StreamName, model: ModelName) -> Response:
+@router.post("/values", response_model=replies.ValuesAnswer)
+async def values(request: Request, body: requests.Query, name: StreamName, model: ModelName) -> Response:
     """The states' values, and with `level` their intervals."""
 
     def answer(estimate: Estimate, states: Any) -> Fields:
@@ -34,8 +33,8 @@ async def values(request: Request, body: schemas.Query, name: StreamName, model:
     return await _query(request, body, name, model, answer)
 
 
-@router.post("/q", response_model=schemas.ActionValues)
-async def action_values(request: Request, body: schemas.Query, name: StreamName, model: ModelName) -> Response:
+@router.post("/q", response_model=replies.ActionValuesAnswer)
+async def action_values(request: Request, body: requests.Query, name: StreamName, model: ModelName) -> Response:
     """Each action's value and the greedy action, from an lstdq or lspi model."""
 
     def answer(estimate: Estimate, states: Any) -> Fields:
@@ -47,8 +46,8 @@ async def action_values(request: Request, body: schemas.Query, name: StreamName,
     return await _query(request, body, name, model, answer)
 
 
-@router.post("/sum", response_model=schemas.Sum)
-async def weighted_sum(request: Request, body: schemas.SumQuery, name: StreamName, model: ModelName) -> Response:
+@router.post("/sum", response_model=replies.SumAnswer)
+async def weighted_sum(request: Request, body: requests.SumQuery, name: StreamName, model: ModelName) -> Response:
     """A weighted sum of values with its interval, such as a mean start value or the difference of two states."""
 
     def answer(estimate: Estimate, states: Any) -> Fields:
@@ -58,7 +57,7 @@ async def weighted_sum(request: Request, body: schemas.SumQuery, name: StreamNam
     return await _query(request, body, name, model, answer)
 
 
-@router.get("", response_model=schemas.EstimateFacts)
+@router.get("", response_model=replies.EstimateFacts)
 async def estimate_facts(request: Request, name: StreamName, model: ModelName, fresh: bool = False) -> Response:
     """What the model's estimate covers, and its diagnostics."""
     estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
@@ -67,7 +66,7 @@ async def estimate_facts(request: Request, name: StreamName, model: ModelName, f
     return _reply(facts | {"features": estimate.features.count}, estimate, stale_reason)
 
 
-@router.get("/coefficients", response_model=schemas.Coefficients)
+@router.get("/coefficients", response_model=replies.CoefficientsAnswer)
 async def coefficients(
     request: Request,
     name: StreamName,
@@ -84,7 +83,7 @@ async def coefficients(
 
 
 async def _query(
-    request: Request, body: schemas.Query, name: str, model: str, answer: Callable[[Estimate, Any], Fields]
+    request: Request, body: requests.Query, name: str, model: str, answer: Callable[[Estimate, Any], Fields]
 ) -> Response:
     estimate, stale_reason = await watcher_of(request).estimate(name, model, body.fresh)
     features = estimate.features
@@ -92,7 +91,7 @@ async def _query(
     _check_size(size, "ask about fewer states at a time")
 
     def reply() -> Response:
-        return _reply(answer(estimate, column(body.states, "state")), estimate, stale_reason)
+        return _reply(answer(estimate, column_array(body.states, "state")), estimate, stale_reason)
 
     products = size * features.per_state * (_INTERVAL_COST if body.level else 1)
     may_run_user_code = features.fallible or estimate.algorithm == "lstdq"

@@ -1,17 +1,131 @@
-"""JSON replies, and the status that each kind of error gets."""
+"""What replies hold, and the status that each kind of error gets. The OpenAPI document is made from these."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
+from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
 
 from tdstream import errors
+from tdstream.service.admin.status import StreamStatus
 
-EXPECTED_ERRORS = (errors.TdstreamError, HTTPException, orjson.JSONDecodeError, ValidationError, RequestValidationError)
+Value = float | list[float | None] | None  # a list where the stream has several reward signals
+
+
+class Receipt(BaseModel):
+    writer: str
+    sequence: int
+    rows: int
+
+
+class Refusal(BaseModel):
+    detail: str
+    row: int | None = None
+    column: str | None = None
+
+
+class Staleness(BaseModel):
+    stale: bool = Field(description="Whether this is the last that is known, and no longer kept up to date.")
+    stale_reason: str | None
+
+
+class Answer(Staleness):
+    version: int
+    age: float = Field(description="Seconds since the estimate was published.")
+    transitions: int
+    coverage: dict[str, Any]
+    signals: list[str] | None
+
+
+class ValuesAnswer(Answer):
+    values: list[Value] = Field(description="null where there is no data.")
+    low: list[Value] | None = Field(None, description="With `level`; null where the interval is unbounded.")
+    high: list[Value] | None = None
+
+
+class ActionValuesAnswer(Answer):
+    q: list[list[Value]] = Field(description="For each state, each action's value; null where there is no data.")
+    greedy: list[int]
+    low: list[list[Value]] | None = None
+    high: list[list[Value]] | None = None
+
+
+class SumAnswer(Answer):
+    value: Value
+    low: Value
+    high: Value
+
+
+class CoefficientsAnswer(Answer):
+    coefficients: list[Value]
+    offset: int
+    count: int = Field(description="How many the model has in all.")
+
+
+class EstimateFacts(Answer):
+    algorithm: str
+    gamma: float
+    features: int
+    has_intervals: bool
+    state_range: list[list[float | None]] | None = Field(description="The lowest and highest of each number seen.")
+    diagnostics: dict[str, Any]
+
+
+class StreamList(Staleness):
+    streams: list[str]
+    served: str | None
+
+
+class ModelFacts(BaseModel):
+    name: str
+    algorithm: str
+    gamma: float
+    lam: float | None = Field(alias="lambda")
+    features: str
+    has_q: bool
+
+
+class StreamFacts(BaseModel):
+    name: str
+    id: str
+    revision: str = Field(description="Changes when the stream is made anew, or gains or loses a model.")
+    states: int | None
+    labels: list[str] | None
+    state_size: int | None
+    actions: int | None
+    rewards: list[str] | None
+    models: list[ModelFacts]
+
+
+@dataclass(frozen=True)
+class StatusReply(StreamStatus):
+    """`age` is the seconds since it was read from the server."""
+
+    revision: str
+    age: float
+    stale: bool
+    stale_reason: str | None
+
+
+class StreamHistory(BaseModel):
+    intake: list[dict[str, float]]
+    models: dict[str, list[dict[str, float | None]]]
+
+
+def staleness(reason: str | None) -> dict[str, Any]:
+    """The fields of `Staleness`."""
+    return {"stale": reason is not None, "stale_reason": reason}
+
+
+REFUSALS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Refusal, "description": "The request was refused, and nothing was changed."},
+    503: {"model": Refusal, "description": "The server or the learner is away or behind. It is safe to try again."},
+}
+EXPECTED_ERRORS = (errors.TdstreamError, HTTPException, RequestValidationError)
 _ABOUT_THE_MODEL = (
     errors.NoEstimateError,
     errors.NoValueError,
@@ -19,17 +133,16 @@ _ABOUT_THE_MODEL = (
     errors.UntrustedCodeError,
     errors.SpecError,
 )
-_REWORDED = {"extra_forbidden": "unknown key", "model_type": "expected a JSON object"}
+_REWORDED = {"extra_forbidden": "unknown key", "model_attributes_type": "expected a JSON object"}
 
 
 class JsonReply(Response):
     """Takes arrays and dataclasses too. NaN and infinity become null."""
 
-    def __init__(self, content: Any, status_code: int = 200) -> None:
-        # Not the base class's constructor, which takes longer than writing a small answer.
-        self.status_code, self.background = status_code, None
-        self.body = orjson.dumps(content, _contiguous, orjson.OPT_SERIALIZE_NUMPY)
-        self.raw_headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(self.body))]
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return orjson.dumps(content, _contiguous, orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _contiguous(array: Any) -> Any:
@@ -38,22 +151,19 @@ def _contiguous(array: Any) -> Any:
 
 
 def refusal(status: int, detail: str, headers: Mapping[str, str] | None = None, **place: Any) -> Response:
-    reply = JsonReply({"detail": detail, **place}, status)
-    reply.headers.update(headers or {})
-    return reply
+    """A reply in the shape of `Refusal`."""
+    return JsonReply({"detail": detail, **place}, status, headers)
 
 
-def explanation(error: Exception) -> Response:
+async def explanation(_request: Request, error: Exception) -> Response:
     """The reply to one of `EXPECTED_ERRORS`."""
     match error:
         case HTTPException():
             return refusal(error.status_code, error.detail, error.headers)
-        case orjson.JSONDecodeError():
-            return refusal(400, f"the body is not JSON: {error}")
-        case ValidationError() | RequestValidationError():
+        case RequestValidationError():
             # A misspelt key also makes the right one missing; the misspelling is the cause.
             first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-            key = ".".join(map(str, first["loc"])) or "body"
+            key = ".".join(map(str, first["loc"][1:])) or "body"
             return refusal(422, f"{key:.80}: {_REWORDED.get(first['type'], first['msg'])}")
         case errors.InputError():
             return refusal(422, str(error), row=error.row, column=error.column)

@@ -7,22 +7,20 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from tdstream.data.columns import COLUMNS
-from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError, NotFoundError, UnavailableError
 from tdstream.service.stream import Stream
 from tdstream.spec import ModelSpec
-from tdstream.web import schemas
-from tdstream.web.cells import column, plain_column
-from tdstream.web.limits import POST_WAIT_SECONDS
-from tdstream.web.replies import JsonReply
-from tdstream.web.schemas import StreamName, staleness
+from tdstream.web import replies
+from tdstream.web.replies import JsonReply, staleness
+from tdstream.web.requests import JsonRoute, PostedBatch, StreamName
 from tdstream.web.watch import watcher_of
 
-router = APIRouter(prefix="/streams", responses=schemas.REFUSALS)
+POST_WAIT_SECONDS = 5.0  # for room in the backlog
+
+router = APIRouter(prefix="/streams", responses=replies.REFUSALS, route_class=JsonRoute)
 
 
-@router.get("", response_model=schemas.StreamList)
+@router.get("", response_model=replies.StreamList)
 async def streams(request: Request) -> Response:
     """The streams' names. While the server is away, those that this process can still answer for."""
     watcher = watcher_of(request)
@@ -35,7 +33,7 @@ async def streams(request: Request) -> Response:
     return JsonReply({"streams": names, "served": watcher.served, **staleness(outage)})
 
 
-@router.get("/{name}", response_model=schemas.StreamFacts)
+@router.get("/{name}", response_model=replies.StreamFacts)
 async def stream_facts(request: Request, name: StreamName) -> Response:
     """The shape of the stream's rows, and its models."""
     watched = await watcher_of(request).stream(name)
@@ -67,7 +65,7 @@ def _model_facts(name: str, model: ModelSpec) -> dict[str, Any]:
     }
 
 
-@router.get("/{name}/status", response_model=schemas.Status)
+@router.get("/{name}/status", response_model=replies.StatusReply)
 async def status(request: Request, name: StreamName) -> Response:
     """Rates, backlog, writers, losses and each model's health, as `tdstream status` shows them."""
     watched = await watcher_of(request).stream(name)
@@ -75,7 +73,7 @@ async def status(request: Request, name: StreamName) -> Response:
     return JsonReply(vars(watched.status) | currency | staleness(watched.stale_reason()))
 
 
-@router.get("/{name}/history", response_model=schemas.StreamHistory)
+@router.get("/{name}/history", response_model=replies.StreamHistory)
 async def history(request: Request, name: StreamName, signal: Annotated[int, Query(ge=0)] = 0) -> Response:
     """The recent intake rate, and how each model's estimates of one reward signal have settled."""
     watched = await watcher_of(request).stream(name)
@@ -85,8 +83,8 @@ async def history(request: Request, name: StreamName, signal: Annotated[int, Que
     return JsonReply({"intake": list(watched.intake), "models": points})
 
 
-@router.post("/{name}/transitions", response_model=schemas.Receipt)
-async def transitions(request: Request, body: schemas.Batch, name: StreamName) -> Response:
+@router.post("/{name}/transitions", response_model=replies.Receipt)
+async def transitions(request: Request, body: PostedBatch, name: StreamName) -> Response:
     """Adds a batch. After any failure, post the same one again: a writer's `sequence` counts once."""
     watcher = watcher_of(request)
     if watched := watcher.streams.get(name):
@@ -95,12 +93,7 @@ async def transitions(request: Request, body: schemas.Batch, name: StreamName) -
     return await run_in_threadpool(_send, (await watcher.look_again(name)).stream, body)
 
 
-def _send(stream: Stream, body: schemas.Batch) -> Response:
-    # Lane labels never pass through floats, which would merge large whole numbers.
-    columns = {
-        name: (plain_column if name == "trajectory" else column)(cells, name)
-        for name in COLUMNS
-        if (cells := getattr(body, name)) is not None
-    }
-    stream.send(Transitions(**columns), body.writer, body.sequence, timeout=POST_WAIT_SECONDS)
-    return JsonReply({"writer": body.writer, "sequence": body.sequence, "rows": len(body.state)})
+def _send(stream: Stream, body: PostedBatch) -> Response:
+    batch = body.transitions()
+    stream.send(batch, body.writer, body.sequence, timeout=POST_WAIT_SECONDS)
+    return JsonReply({"writer": body.writer, "sequence": body.sequence, "rows": len(batch)})

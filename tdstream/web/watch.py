@@ -1,28 +1,98 @@
-"""Follows streams in the background, and remembers them while the server is away."""
+"""Follows streams in the background and holds their latest estimates, so that a query touches no server."""
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Generic, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from tdstream.errors import NotFoundError, TdstreamError
+from tdstream.errors import NoEstimateError, NotFoundError, TdstreamError, UnavailableError
 from tdstream.estimators.estimate import Estimate
+from tdstream.service.admin.status import ModelStatus
 from tdstream.service.client import Client
 from tdstream.service.stream import Stream
-from tdstream.web.cache import CachedModel
+from tdstream.web.history import History
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 OVERDUE_SECONDS = 5.0  # a server that hangs gives no error for a good while
 INTAKE_SAMPLES = 600
+FRESH_WAIT_SECONDS = 30.0
+
+Result = TypeVar("Result")
+
+
+class SharedCall(Generic[Result]):
+    """Runs a blocking call once for all who are waiting.
+
+    Nobody joins a call that is under way, because it may have begun before their last write. They share the next.
+    """
+
+    def __init__(self, call: Callable[[], Result]) -> None:
+        self._call = call
+        self._turn = asyncio.Lock()
+        self._next: asyncio.Task[Result] | None = None
+
+    async def __call__(self) -> Result:
+        if self._next is None:
+            self._next = asyncio.create_task(self._run())
+        return await asyncio.shield(self._next)
+
+    async def _run(self) -> Result:
+        async with self._turn:
+            self._next = None
+            return await run_in_threadpool(self._call)
+
+
+class WatchedModel:
+    """One model's latest estimate, its history, and whether it is kept up to date."""
+
+    def __init__(self, stream: Stream, name: str) -> None:
+        self.id = stream.plan.record.models[name].id
+        self.estimate: Estimate | None = None
+        self.problem: str | None = None  # why no newer estimate is coming
+        self.history = History()
+        self.fresh = SharedCall(self._solve)
+        self._stream = stream
+        self._name = name
+        self._replacing = threading.Lock()
+
+    def update(self, status: ModelStatus) -> None:
+        self.problem = status.problem
+        try:
+            self.history.record(self.load(), status.held_out)
+        except (UnavailableError, NotFoundError):
+            raise
+        except NoEstimateError:
+            pass
+        except TdstreamError as error:  # one model's trouble is not the stream's
+            self.problem = str(error)
+
+    def load(self) -> Estimate:
+        return self._keep(lambda: self._stream.estimate(self._name))
+
+    def _solve(self) -> tuple[Estimate, str | None]:
+        """Even a fresh answer is stale if its model has diverged, because it is the last good one."""
+        estimate = self._keep(lambda: self._stream.estimate(self._name, fresh=True, timeout=FRESH_WAIT_SECONDS))
+        return estimate, estimate.diagnostics.get("stopped")
+
+    def _keep(self, fetch: Callable[[], Estimate]) -> Estimate:
+        """A slow fetch must not undo a quicker, later one. Otherwise the server is right, even if it rolled back."""
+        before = self.estimate
+        fetched = fetch()
+        with self._replacing:
+            if self.estimate is None or self.estimate is before or fetched.version > self.estimate.version:
+                self.estimate = fetched
+        return fetched
 
 
 class WatchedStream:
@@ -39,8 +109,8 @@ class WatchedStream:
         if earlier and earlier.plan.record.id == self.plan.record.id:
             self.intake.extend(earlier.intake)
         kept = {model.id: model for model in earlier.models.values()} if earlier else {}
-        self.models: dict[str, CachedModel] = {
-            name: kept.get(model.id) or CachedModel(stream, name) for name, model in self.plan.record.models.items()
+        self.models: dict[str, WatchedModel] = {
+            name: kept.get(model.id) or WatchedModel(stream, name) for name, model in self.plan.record.models.items()
         }
 
     @property
@@ -53,7 +123,7 @@ class WatchedStream:
         is_overdue = time.monotonic() - self.polled > OVERDUE_SECONDS
         return self.failure or ("the server is slow to answer" if is_overdue else None)
 
-    def stale_reason(self, model: CachedModel | None = None) -> str | None:
+    def stale_reason(self, model: WatchedModel | None = None) -> str | None:
         if outage := self.outage:
             return outage
         if not self.status.learners:

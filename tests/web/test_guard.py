@@ -1,8 +1,11 @@
+from functools import partialmethod
+
+import fastapi
 import pytest
 
 from tdstream.errors import ServiceError
 from tdstream.web.guard import check_exposure
-from tests.web.helpers import ask, ending, served
+from tests.web.helpers import ask, ending, post, served
 
 LINK = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
 
@@ -67,3 +70,15 @@ def test_any_address_but_loopback_needs_a_token(host, token):
     with pytest.raises(ServiceError, match="needs a token"):
         check_exposure(host, token)
     check_exposure(host, "s3cret")
+
+
+def test_a_fastapi_dependency_runs_on_routes_with_a_body(site, monkeypatch):
+    def refuse(request: fastapi.Request):
+        raise fastapi.HTTPException(402, f"no {request.method}")
+
+    monkeypatch.setattr(
+        fastapi.FastAPI, "__init__", partialmethod(fastapi.FastAPI.__init__, dependencies=[fastapi.Depends(refuse)])
+    )
+    with served(site.client, "table") as http:
+        for reply in (ask(http, "table", [0]), post(http, "empty", **ending(0, 1))):
+            assert (reply.status_code, reply.json()["detail"]) == (402, "no POST")

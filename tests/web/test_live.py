@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from tdstream import Transitions
-from tdstream.web.cache import SharedCall
 from tdstream.web.history import MOST_POINTS, History, Point
+from tdstream.web.watch import SharedCall
 from tests.service.helpers import drain, eventually, learning, write
 from tests.web.helpers import TABULAR, answer, ask, ending, post, served
 
@@ -179,7 +179,7 @@ def test_code_that_only_the_server_names_is_not_run(client, name, http, monkeypa
 def test_a_fresh_query_that_is_still_waiting_at_a_stop_gets_503(client, stream, monkeypatch):
     waiting, answered = threading.Event(), threading.Event()
     monkeypatch.setattr("tdstream.web.server._GRACE_SECONDS", 0)
-    monkeypatch.setattr("tdstream.web.cache.CachedModel._solve", lambda _: (waiting.set(), answered.wait(60)))
+    monkeypatch.setattr("tdstream.web.watch.WatchedModel._solve", lambda _: (waiting.set(), answered.wait(60)))
     with ThreadPoolExecutor(1) as pool, httpx.Client(trust_env=False, timeout=60) as caller:
         with served(client) as http:
             caller.base_url = http.base_url

@@ -1,6 +1,6 @@
 import httpx
 
-from tdstream.web.metrics import serve_metrics
+from tdstream.web.app import serving_metrics
 from tests.web.helpers import ask, scrape
 
 
@@ -18,7 +18,7 @@ def test_metrics_report_streams_models_and_requests(site):
 
 def test_a_bare_learners_port_serves_its_own_stream_and_nothing_else(site):
     with (
-        serve_metrics(site.client, ["cube"], 0, token="s3cret") as url,
+        serving_metrics(site.client, ["cube"], 0, token="s3cret") as url,
         httpx.Client(base_url=url, trust_env=False) as http,
     ):
         assert http.get("/metrics").status_code == 401

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tdstream.features import Tabular
-from tdstream.web import schemas
-from tdstream.web.limits import MOST_BODY_BYTES, MOST_ROWS
+from tdstream.web import replies
+from tdstream.web.requests import MOST_BODY_BYTES, MOST_ROWS
 from tests import reference
 from tests.web.helpers import answer, ask
 
@@ -42,7 +42,7 @@ def test_values_and_intervals_are_the_estimates_own(site, name, model, states):
     found = answer(site.http, name, states, model, level=0.9)
     expected = [estimate.value(given), *estimate.interval(given, 0.9)]
     assert [found["values"], found["low"], found["high"]] == [with_nulls(each) for each in expected]
-    schemas.Values.model_validate(found)
+    replies.ValuesAnswer.model_validate(found)
 
 
 @pytest.mark.parametrize("model", ["lspi", "lstdq"])
