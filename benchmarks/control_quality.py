@@ -13,7 +13,7 @@ import numpy as np
 import tdstream
 from benchmarks.harness import Row
 from tdstream import sim
-from tdstream.cli.rig import running
+from tdstream.cli.processes import temporary_service
 from tdstream.features import RBF
 
 CARTPOLE_SPEC = Path(__file__).parent.parent / "specs" / "cartpole.toml"
@@ -33,8 +33,8 @@ def cartpole_return(policy, episodes: int = 100) -> float:
 
 def closed_loop(seed: int, transitions: int = 300_000, rate: int = 50_000):
     """Two worker processes follow the policy that a learner process keeps improving. Gives the last policy."""
-    with running(tomllib.loads(CARTPOLE_SPEC.read_text())) as rig:
-        rig.await_learner()
+    with temporary_service(tomllib.loads(CARTPOLE_SPEC.read_text())) as service:
+        service.await_learner()
         worker = [
             "CartPole-v1",
             "--follow",
@@ -42,8 +42,8 @@ def closed_loop(seed: int, transitions: int = 300_000, rate: int = 50_000):
             f"--transitions={transitions // 2}",
             f"--rate={rate // 2}",
         ]
-        rig.simulate([[*worker, f"--seed={2 * seed + index}"] for index in range(2)])
-        return rig.stream.estimate(fresh=True, timeout=120)
+        service.simulate([[*worker, f"--seed={2 * seed + index}"] for index in range(2)])
+        return service.stream.estimate(fresh=True, timeout=120)
 
 
 def run() -> Iterator[Row]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tdstream.cli.common import cell, counted, span, table
+from tdstream.cli.output import cell, counted, span, table
 from tdstream.estimators.estimate import Policy
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tdstream.cli import common
+from tdstream.cli import options, output
 
 if TYPE_CHECKING:
     from tdstream.sim.experiments import Experiment
@@ -20,7 +20,7 @@ BLUE, ORANGE, GREEN = "#0072b2", "#d55e00", "#009e73"  # distinct to colour-blin
 @click.option("--out", default="compare.png", type=click.Path(dir_okay=False, path_type=Path), help="The picture.")
 @click.option("--runs", default=50, type=click.IntRange(1), metavar="N", help="Runs to average.")
 @click.option("--seed", default=0, type=click.IntRange(0), metavar="N", help="Of the episodes.")
-@common.json_option
+@options.json_option
 def compare(out: Path, runs: int, seed: int, as_json: bool) -> None:
     """Compare TD and LSTD on the classic problems.
 
@@ -31,18 +31,18 @@ def compare(out: Path, runs: int, seed: int, as_json: bool) -> None:
         raise click.BadParameter("expected a .png, .svg or .pdf file in a folder that exists", param_hint="--out")
     from tdstream.sim import experiments
 
-    with common.progress("Comparing", runs) as advance:
+    with output.progress("Comparing", runs) as advance:
         results = experiments.compare(runs, seed, lambda: advance(1))
     if as_json:
-        common.print_json(results)
+        output.print_json(results)
     else:
         for result in results:
             click.echo(f"{result.title}: {result.y_label}")
             columns = ([f"{figure:.4f}" for figure in curve] for curve in result.curves.values())
-            common.print_table([result.x_label, *result.curves], zip(result.x, *columns, strict=True), text_columns=0)
+            output.print_table([result.x_label, *result.curves], zip(result.x, *columns, strict=True), text_columns=0)
             click.echo()
     _draw(results, runs, out)
-    common.note(f"Drew {out}.")
+    output.note(f"Drew {out}.")
 
 
 def _draw(results: Sequence[Experiment], runs: int, path: Path) -> None:

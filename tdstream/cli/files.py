@@ -10,18 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import tdstream
-from tdstream.cli.common import (
-    allow_option,
-    cell,
-    json_option,
-    model_option,
-    note,
-    pass_client,
-    print_json,
-    print_table,
-    progress,
-    server_options,
-)
+from tdstream.cli.options import allow_option, json_option, model_option, pass_client, server_options
+from tdstream.cli.output import cell, note, print_json, print_table, progress
 
 if TYPE_CHECKING:
     from tdstream.estimators.estimate import Estimate

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 import tdstream
-from tdstream.cli import common
+from tdstream.cli import options, output, processes
 from tdstream.cli.answers import caption, facts
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 @click.option("--metrics-host", default="127.0.0.1", metavar="HOST", help="Any but loopback needs a token.")
 @click.option("--token", envvar="TDSTREAM_TOKEN", show_envvar=True, help="What readers of the metrics must present.")
 @click.option("--until-stdin-closes", is_flag=True, help="Stop with the parent process that holds the input open.")
-@common.allow_option
-@common.pass_client
+@options.allow_option
+@options.pass_client
 def learn(
     client: Client,
     name: str,
@@ -41,8 +41,8 @@ def learn(
 
     Start several to share the shards or to stand by. SIGTERM and Ctrl-C stop it after a last checkpoint.
     """
-    common.log_to_stderr()
-    with common.stop_on_signal() as stop, ExitStack() as stack:
+    output.log_to_stderr()
+    with processes.stop_on_signal() as stop, ExitStack() as stack:
         learner = tdstream.Learner(client, name, threads=threads)
         if metrics_port:
             from tdstream.web.app import serving_metrics
@@ -50,9 +50,9 @@ def learn(
             stack.enter_context(serving_metrics(client, [name], metrics_port, metrics_host, token))
         if until_stdin_closes:
             threading.Thread(target=_stop_at_end_of_input, args=[stop], daemon=True).start()
-        stack.enter_context(common.watch_count(f"Learning {name}", lambda: learner.transitions))
+        stack.enter_context(output.watch_count(f"Learning {name}", lambda: learner.transitions))
         learner.run(stop, burst=burst)
-    click.echo(f"Learned {common.counted(learner.transitions, 'transition')}.")
+    click.echo(f"Learned {output.counted(learner.transitions, 'transition')}.")
 
 
 def _stop_at_end_of_input(stop: threading.Event) -> None:
@@ -66,16 +66,16 @@ def _stop_at_end_of_input(stop: threading.Event) -> None:
 @click.argument("name")
 @click.option("--model", metavar="MODEL", help="Which lspi model.  [default: the first]")
 @click.option("--out", type=click.Path(dir_okay=False), metavar="FILE.npz", help="Also save the policy.")
-@common.allow_option
-@common.json_option
-@common.pass_client
+@options.allow_option
+@options.json_option
+@options.pass_client
 def improve(client: Client, name: str, model: str | None, out: str | None, as_json: bool) -> None:
     """Run LSPI on the retained samples and publish the policy."""
-    with common.progress(f"Improving {name}"):
+    with output.progress(f"Improving {name}"):
         policy = client.open(name).improve(model)
     if out:
         policy.save(out)
     if as_json:
-        common.print_json(facts(policy) | {"outcome": policy.outcome, "iterations": policy.iterations})
+        output.print_json(facts(policy) | {"outcome": policy.outcome, "iterations": policy.iterations})
     else:
         click.echo(caption(policy))

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tdstream.cli.common import errors_as_lines
+from tdstream.cli.output import errors_as_lines
 
 SECTIONS = {
     "Try it": {"demo": "demo:demo", "compare": "compare:compare"},

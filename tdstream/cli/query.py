@@ -4,29 +4,37 @@ from __future__ import annotations
 
 import functools
 import os
+import re
+import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
+import numpy as np
 
 import tdstream
-from tdstream.cli import common
+from tdstream.cli import options, output
 from tdstream.cli.answers import answer, answer_table, caption, coefficient_table, facts
-from tdstream.cli.states import parse_states, plain_states
+from tdstream.errors import InputError
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
 
 if TYPE_CHECKING:
+    from tdstream.data.numbers import Array
+    from tdstream.data.schema import Schema
     from tdstream.estimators.estimate import Estimate
 
+MOST_LISTED = 1000
 
-def pass_estimate(command: common.Command) -> common.Command:
+
+def pass_estimate(command: options.Command) -> options.Command:
     """Adds NAME and the options that choose an estimate, and gives the command that `estimate`."""
 
     @click.argument("name")
-    @common.model_option
+    @options.model_option
     @click.option("--fresh", is_flag=True, help="Cover everything acknowledged so far. It needs a live learner.")
     @click.option("--timeout", default=30.0, type=click.FloatRange(0), metavar="SECONDS", help="The wait for --fresh.")
-    @common.allow_option
-    @common.server_options
+    @options.allow_option
+    @options.server_options
     @functools.wraps(command)
     def found(
         name: str, model: str | None, fresh: bool, timeout: float, url: str | None, cluster: bool, **arguments: Any
@@ -50,32 +58,76 @@ def pass_estimate(command: common.Command) -> common.Command:
 @click.option(
     "--level", default=DEFAULT_LEVEL, type=click.FloatRange(0, 1, True, True), metavar="P", help="Of the intervals."
 )
-@common.json_option
+@options.json_option
 def value(estimate: Estimate, words: tuple[str, ...], level: float, as_json: bool) -> None:
     """Print the values of states, and a policy's actions.
 
     NAME is a stream, or a saved FILE.npz. A STATE is a number, a label, or a vector such as 0.1,-2. With none, every
     discrete state is printed; with -, states are read from standard input, one a line.
     """
-    names, states = parse_states(words, estimate.schema)
+    names, states = _parse_states(words, estimate.schema)
     columns = answer(estimate, states, level)
     if as_json:
-        common.print_json({"states": plain_states(states, estimate.schema), **columns, **facts(estimate)})
+        output.print_json({"states": _plain_states(states, estimate.schema), **columns, **facts(estimate)})
     else:
         click.echo(answer_table(estimate, names, columns, level))
-        common.note(caption(estimate))
+        output.note(caption(estimate))
 
 
 @click.command()
 @pass_estimate
-@common.json_option
+@options.json_option
 def coefficients(estimate: Estimate, as_json: bool) -> None:
     """Print an estimate's coefficients.
 
     NAME is a stream, or a saved FILE.npz. A feature that was never visited has no data: its coefficient is arbitrary.
     """
     if as_json:
-        common.print_json({"coefficients": estimate.coefficients, "visited": estimate.visited, **facts(estimate)})
+        output.print_json({"coefficients": estimate.coefficients, "visited": estimate.visited, **facts(estimate)})
         return
     click.echo(coefficient_table(estimate))
-    common.note(caption(estimate))
+    output.note(caption(estimate))
+
+
+def _parse_states(words: Sequence[str], schema: Schema) -> tuple[list[str], Array]:
+    """The states' names for display, and the states in normal form."""
+    names = _names(words, schema)
+    try:
+        return names, schema.check_states(names if schema.labels else [_numbers(name, schema) for name in names])
+    except InputError as error:
+        raise InputError(f"state {names[error.row or 0]}: {error.problem}") from None
+
+
+def _plain_states(states: Array, schema: Schema) -> Any:
+    """The states for JSON: labels where the stream has them."""
+    return np.take(schema.labels, states) if schema.labels else states
+
+
+def _names(words: Sequence[str], schema: Schema) -> list[str]:
+    for word in words:
+        if word.startswith("--") and word not in schema.label_numbers:
+            raise click.NoSuchOption(word)
+    if not words:
+        if schema.states is None or schema.states > MOST_LISTED:
+            raise click.UsageError(f"give one or more states, such as {','.join('0' * min(schema.width, 8))}")
+        return list(schema.labels or map(str, range(schema.states)))
+    if list(words) == ["-"]:
+        return [line.strip() for line in sys.stdin if line.strip()]
+    if len(words) == schema.width > 1 and all(len(_pieces(word)) == 1 for word in words):
+        return [",".join(_pieces(" ".join(words)))]
+    return list(words)
+
+
+def _pieces(text: str) -> list[str]:
+    return text.strip("[]() ").replace(",", " ").split()
+
+
+def _numbers(name: str, schema: Schema) -> list[float]:
+    try:
+        numbers = [int(piece) if re.fullmatch(r"-?\d{1,15}", piece) else float(piece) for piece in _pieces(name)]
+    except ValueError:
+        numbers = []
+    if len(numbers) != schema.width:
+        expected = "a number" if schema.width == 1 else f"{schema.width} numbers separated by commas"
+        raise click.ClickException(f"state {name!r}: expected {expected}")
+    return numbers

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 import click
 
 import tdstream
-from tdstream.cli import common
-from tdstream.cli.child import child
+from tdstream.cli import options, output, processes
+from tdstream.cli.processes import child
 
 if TYPE_CHECKING:
     from tdstream.service.client import Client
@@ -32,8 +32,8 @@ SHORTEST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1, 30  # before a learner that h
 @click.option("--host", default="127.0.0.1", metavar="HOST", help="Any but loopback needs a token.")
 @click.option("--token", envvar="TDSTREAM_TOKEN", show_envvar=True, help="What every caller must present.")
 @click.option("--no-learner", is_flag=True, help="Only answer; another process learns.")
-@common.allow_option
-@common.server_options
+@options.allow_option
+@options.server_options
 def serve(
     spec_file: str, port: int, host: str, token: str | None, no_learner: bool, url: str | None, cluster: bool
 ) -> None:
@@ -45,10 +45,10 @@ def serve(
     from tdstream.web.app import serving
     from tdstream.web.server import listen
 
-    common.log_to_stderr()
+    output.log_to_stderr()
     spec = tdstream.load_spec(spec_file)
     with (
-        common.stop_on_signal() as stop,
+        processes.stop_on_signal() as stop,
         listen(host, port, token) as listener,
         tdstream.connect(url, cluster=cluster) as client,
     ):
@@ -66,8 +66,8 @@ def serve(
 def _learning(client: Client, stream: Stream, stop: threading.Event) -> Iterator[None]:
     """Keeps a learner running. It waits for the first to report, so that even the first query can be fresh."""
     done = threading.Event()
-    keeper = threading.Thread(target=_keep_learning, args=(client, stream.name, done), name="learner", daemon=True)
-    keeper.start()
+    restarter = threading.Thread(target=_keep_learning, args=(client, stream.name, done), name="learner", daemon=True)
+    restarter.start()
     try:
         deadline = time.monotonic() + START_SECONDS
         while not (stream.has_learner() or time.monotonic() > deadline or stop.wait(0.02)):
@@ -75,7 +75,7 @@ def _learning(client: Client, stream: Stream, stop: threading.Event) -> Iterator
         yield
     finally:
         done.set()
-        keeper.join()
+        restarter.join()
 
 
 def _keep_learning(client: Client, name: str, stop: threading.Event) -> None:

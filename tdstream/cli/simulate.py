@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tdstream.cli import common
+from tdstream.cli import options, output, processes
 from tdstream.errors import InputError
 from tdstream.sim import first_episodes, first_transitions
 from tdstream.sim.sources import PROBLEMS, open_source
@@ -38,8 +38,8 @@ count = click.IntRange(1, 2**62)
     "--epsilon", type=click.FloatRange(0, 1), metavar="P", help=f"Share of random actions.  [default: {EPSILON}]"
 )
 @click.option("--model", metavar="MODEL", help="Whose policy to follow.")
-@common.allow_option
-@common.pass_client
+@options.allow_option
+@options.pass_client
 def simulate(
     client: Client,
     name: str,
@@ -63,7 +63,7 @@ def simulate(
         raise click.UsageError(f"name a problem: {', '.join(PROBLEMS)}, or a Gymnasium id such as CartPole-v1")
     if not follow and (model or epsilon is not None):
         raise click.UsageError("--epsilon and --model say how to --follow: pass that too")
-    with common.stop_on_signal() as stop, ExitStack() as stack:
+    with processes.stop_on_signal() as stop, ExitStack() as stack:
         policy = (
             stack.enter_context(stream.follow(model, EPSILON if epsilon is None else epsilon, seed)) if follow else None
         )
@@ -78,7 +78,7 @@ def simulate(
             batches = first_transitions(batches, transitions)
         started = time.monotonic()
         sent = _send(stream, _paced(batches, rate, stop) if rate else batches, transitions, stop)
-    click.echo(f"Sent {sent:,} transitions to {name} in {common.span(time.monotonic() - started)}.")
+    click.echo(f"Sent {sent:,} transitions to {name} in {output.span(time.monotonic() - started)}.")
 
 
 def _most_lanes(transitions: int | None, rate: int | None) -> int:
@@ -99,7 +99,7 @@ def _paced(batches: Iterable[Transitions], rate: int, stop: threading.Event) -> 
 
 def _send(stream: Stream, batches: Iterable[Transitions], total: int | None, stop: threading.Event) -> int:
     sent = 0
-    with common.progress(f"Sending to {stream.name}", total) as advance, stream.writer() as writer:
+    with output.progress(f"Sending to {stream.name}", total) as advance, stream.writer() as writer:
         for batch in batches:
             try:
                 writer.extend(batch)

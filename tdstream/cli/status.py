@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tdstream.cli import common
+from tdstream.cli import options, output, processes
 from tdstream.cli.answers import gaps
-from tdstream.cli.common import cell, counted, span, table
+from tdstream.cli.output import cell, counted, span, table
 from tdstream.errors import UnavailableError
 
 if TYPE_CHECKING:
@@ -24,27 +24,27 @@ if TYPE_CHECKING:
 @click.argument("name")
 @click.option("--watch", is_flag=True, help="Keep refreshing. With --json, print one line each time.")
 @click.option("--every", default=1.0, type=click.FloatRange(0.05, 86400), metavar="SECONDS", help="For --watch.")
-@common.json_option
-@common.pass_client
+@options.json_option
+@options.pass_client
 def status(client: Client, name: str, watch: bool, every: float, as_json: bool) -> None:
     """Show a stream's rate, lag, models and losses."""
     stream = client.open(name)
     if not watch:
         _show(stream, as_json)
         return
-    with common.stop_on_signal() as stop:
+    with processes.stop_on_signal() as stop:
         while not stop.is_set():
             try:
                 _show(stream, as_json, clear=sys.stdout.isatty())
             except UnavailableError as error:
-                common.note(f"{error}; trying again")
+                output.note(f"{error}; trying again")
             stop.wait(every)
 
 
 def _show(stream: Stream, as_json: bool, clear: bool = False) -> None:
     report = stream.status()
     if as_json:
-        common.print_json(report)
+        output.print_json(report)
         return
     if clear:
         click.clear()

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import tdstream
-from tdstream.cli.common import json_option, note, pass_client, print_json, print_table, progress, server_options
+from tdstream.cli.options import json_option, pass_client, server_options
+from tdstream.cli.output import note, print_json, print_table, progress
 from tdstream.errors import FormatError, NotFoundError
 
 if TYPE_CHECKING:

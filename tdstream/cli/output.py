@@ -1,68 +1,21 @@
-"""What commands share: options, printing, progress, stopping and errors. Nothing heavy is imported at the top."""
+"""What commands print: data on stdout; remarks, progress, logs and errors on stderr."""
 
-from __future__ import annotations
-
-import functools
 import itertools
 import logging
 import math
-import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import click
 
-import tdstream
 from tdstream.errors import TdstreamError
-
-Command = Callable[..., Any]
-
-
-def server_options(command: Command) -> Command:
-    """Adds --url and --cluster, which the command receives as `url` and `cluster`."""
-    url = click.option(
-        "--url", envvar="TDSTREAM_URL", show_envvar=True, metavar="URL", help="redis://, rediss:// or unix:// address."
-    )
-    cluster = click.option(
-        "--cluster", is_flag=True, envvar="TDSTREAM_CLUSTER", show_envvar=True, help="The URL is a Redis Cluster node."
-    )
-    return url(cluster(command))
-
-
-def pass_client(command: Command) -> Command:
-    """Adds --url and --cluster, and gives the command an open `client` in their place."""
-
-    @functools.wraps(command)
-    def connected(*, url: str | None, cluster: bool, **arguments: Any) -> Any:
-        with tdstream.connect(url, cluster=cluster) as client:
-            return command(client=client, **arguments)
-
-    return server_options(connected)
-
-
-def _allow(_context: click.Context, _option: click.Parameter, names: tuple[str, ...]) -> None:
-    for name in names:
-        tdstream.allow(name, Path())
-
-
-allow_option = click.option(
-    "--allow",
-    multiple=True,
-    metavar="MODULE:FUNCTION",
-    callback=_allow,
-    expose_value=False,
-    help="Permit importing this function, which a stored model names.",
-)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-model_option = click.option("--model", metavar="MODEL", help="Which of the stream's models.  [default: the first]")
 
 
 def print_json(data: Any) -> None:
-    """Arrays and dataclasses are welcome. NaN and infinity become null."""
+    """Prints one line of JSON, from arrays and dataclasses too. NaN and infinity become null."""
     import orjson
 
     click.echo(orjson.dumps(data, default=lambda array: array.tolist(), option=orjson.OPT_NON_STR_KEYS))
@@ -82,6 +35,7 @@ def cell(value: Any) -> str:
 
 
 def counted(count: int, one: str, many: str | None = None) -> str:
+    """A count with its noun, such as "1 entry" or "2,000 entries"."""
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
@@ -137,7 +91,7 @@ def progress(description: str, total: float | None = None) -> Iterator[Callable[
 
 @contextmanager
 def watch_count(description: str, count: Callable[[], int]) -> Iterator[None]:
-    """Progress for work that keeps its own count."""
+    """A progress bar that polls `count`, for work that cannot call `advance`."""
     done = threading.Event()
 
     def follow(advance: Callable[[float], None]) -> None:
@@ -162,30 +116,11 @@ class _CurrentStderr:
 
 
 def log_to_stderr() -> None:
-    """For commands that keep running."""
+    """Shows tdstream's log, for commands that keep running."""
     logging.basicConfig(
         stream=_CurrentStderr(), format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S"
     )
     logging.getLogger("tdstream").setLevel(logging.INFO)
-
-
-@contextmanager
-def stop_on_signal() -> Iterator[threading.Event]:
-    """An event that SIGTERM or Ctrl-C sets. A second signal interrupts the clean stop."""
-    stop = threading.Event()
-
-    def handle(_number: int, _frame: object) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt
-        # Setting it here could deadlock: the handler may have interrupted stop.wait() while that held the lock.
-        threading.Thread(target=stop.set).start()
-
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 @contextmanager
