@@ -12,7 +12,7 @@ from tdstream.files.sources.table import Request, fold
 
 HEADER_ROWS = 100
 SPACES = " "
-_SNIFF = "SELECT Delimiter, len(Columns) FROM sniff_csv(?, all_varchar = true, strict_mode = false)"
+_SNIFF = "SELECT Delimiter, len(Columns) FROM sniff_csv(?, all_varchar = true, ignore_errors = true)"
 
 
 def merit(cells: Sequence[str], request: Request) -> tuple[int, int]:
