@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tdstream.estimators.lspi import lspi as lspi
     from tdstream.estimators.lstd import LSTD as LSTD
     from tdstream.estimators.lstdq import LSTDQ as LSTDQ
+    from tdstream.estimators.registry import load_model as load_model
     from tdstream.estimators.td import TD as TD
     from tdstream.features.code import allow as allow
     from tdstream.files import fit as fit
@@ -37,6 +38,7 @@ _HOMES = {
     "connect": "service.client",
     "fit": "files",
     "load": "estimators.estimate",
+    "load_model": "estimators.registry",
     "load_spec": "spec",
     "lspi": "estimators.lspi",
     "push": "files",
@@ -46,9 +48,13 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tdstream' has no attribute {name!r}")
-    return getattr(import_module(f"tdstream.{_HOMES[name]}"), name)
+    if name in _HOMES:
+        return getattr(import_module(f"tdstream.{_HOMES[name]}"), name)
+    if name[0].isupper():
+        for estimator in import_module("tdstream.estimators.registry").ESTIMATORS.values():
+            if estimator.__name__ == name:
+                return estimator
+    raise AttributeError(f"module 'tdstream' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -6,26 +6,25 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import FormatError, SpecError
-from tdstream.estimators import layout
 from tdstream.estimators.estimate import Estimate, Policy, load
-from tdstream.estimators.settings import MOST_ACTIONS, MOST_SIGNALS, Settings
+from tdstream.estimators.lspi import LSPI, lspi, sample_limit
+from tdstream.estimators.model import Model
+from tdstream.estimators.options import MOST_ACTIONS, MOST_SIGNALS, Options, key_of
+from tdstream.estimators.registry import ESTIMATORS
 from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
 from tdstream.features.base import MOST_FEATURES
 from tdstream.features.code import allow
 from tdstream.mapping import ColumnMapping
-
-if TYPE_CHECKING:
-    from tdstream.estimators.model import Model
+from tdstream.numerics.sums import Sums
 
 # Names become parts of keys, URLs and metric labels.
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
@@ -33,12 +32,6 @@ Label = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 
 _LARGEST_FILE = 16 << 20
 _RETAINED_WITH_ACTIONS_MB = 256
-_OPTIONS = {
-    "lstd": {"lam", "ridge", "half_life", "intervals", "lanes"},
-    "td": {"lam", "step", "step_decay", "update", "lanes"},
-    "lstdq": {"policy", "ridge", "half_life", "intervals"},
-    "lspi": {"ridge", "iterations", "intervals", "samples"},
-}
 _EXPLANATIONS = {
     "missing": "missing",
     "extra_forbidden": "unknown key; docs/spec.md lists the keys",
@@ -51,27 +44,39 @@ class _Section(BaseModel):
 
 
 class ModelSpec(_Section):
-    """One `[models.NAME]` table. An option left out takes the algorithm's default."""
+    """One `[models.NAME]` table. Its other keys are the algorithm's options, of which a checked spec holds them all."""
 
-    algorithm: Literal["lstd", "td", "lstdq", "lspi"] = "lstd"
-    gamma: float = Field(strict=True)
+    model_config = ConfigDict(extra="allow")
+
+    algorithm: str = "lstd"
+    gamma: Any
     features: dict[str, Any]
-    lam: float = Field(0.0, alias="lambda", strict=True)
-    ridge: float = 0.0
-    half_life: float | None = None
-    intervals: bool | None = None
-    lanes: int | None = None
-    step: float | None = None
-    step_decay: float | None = None
-    update: str = "step"
-    policy: dict[str, Any] | list[Any] | None = None
-    iterations: int = 100
-    samples: int | None = Field(None, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_every_option(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not {"gamma", "features"} <= given.keys():
+            return given
+        algorithm = given.get("algorithm", "lstd")
+        if not isinstance(algorithm, str) or algorithm not in ESTIMATORS:
+            raise SpecError(f"algorithm: expected one of {', '.join(ESTIMATORS)}, got {algorithm!r}")
+        takes = ESTIMATORS[algorithm].takes
+        options = Options.of(algorithm, takes, _by_name(given))
+        checked = {key_of(name): getattr(options, name) for name in ("gamma", *takes)}
+        return {"algorithm": algorithm, "features": given["features"]} | checked
 
     @property
-    def options(self) -> dict[str, Any]:
-        """The options that differ from their defaults."""
-        return self.model_dump(exclude={"algorithm", "gamma", "features"}, exclude_defaults=True)
+    def estimator(self) -> type[Model]:
+        return ESTIMATORS[self.algorithm]
+
+    @property
+    def options(self) -> Options:
+        return Options(**_by_name(dict(self)))
+
+
+def _by_name(table: dict[str, Any]) -> dict[str, Any]:
+    """The options in a model's table, by their names in Python."""
+    return {"lam" if key == "lambda" else key: v for key, v in table.items() if key not in ("algorithm", "features")}
 
 
 class Spec(_Section):
@@ -107,20 +112,17 @@ class Spec(_Section):
         return self
 
     def _check_model(self, model: ModelSpec) -> None:
-        for option in model.options.keys() - _OPTIONS[model.algorithm]:
-            raise SpecError(f"{'lambda' if option == 'lam' else option}: it does not apply to {model.algorithm}")
-        _settings(model)
+        estimator = model.estimator
         self._features(model)
-        if model.algorithm == "td" and self.shards > 1:
+        if estimator.keeps is not Sums and self.shards > 1:
             raise SpecError(
                 "algorithm: TD's weights do not add across shards, as LSTD's sums do; use lstd or one shard"
             )
-        if model.algorithm in ("lstdq", "lspi") and self.actions is None:
+        if estimator.learns_actions and self.actions is None:
             raise SpecError(f"algorithm: {model.algorithm} needs `actions` at the top of the spec")
-        if model.algorithm == "lspi" and self.rewards and len(self.rewards) > 1:
+        if estimator is LSPI and self.rewards and len(self.rewards) > 1:
             raise SpecError("algorithm: lspi maximises one reward, and this stream has several")
-        if model.algorithm == "lstdq":
-            self._target(model)
+        self._options(model)
 
     @property
     def schema(self) -> Schema:  # type: ignore[override]  # pydantic has a deprecated method of this name
@@ -154,49 +156,42 @@ class Spec(_Section):
             raise SpecError(f"features.states: the stream has {schema.states} states, not {features.states}")
         return features
 
-    def _target(self, model: ModelSpec) -> TargetPolicy:
-        description = model.policy if isinstance(model.policy, dict) else {"table": model.policy}
-        return TargetPolicy.from_description(description, self.schema, Estimate.from_bytes)
+    def _options(self, model: ModelSpec) -> dict[str, Any]:
+        options = _by_name(dict(model))
+        if "policy" in options:
+            description = options["policy"] if isinstance(options["policy"], dict) else {"table": options["policy"]}
+            options["policy"] = TargetPolicy.from_description(description, self.schema, Estimate.from_bytes)
+        return options
 
     def build(self, name: str) -> Model:
         """A new, empty model."""
         model = self.models[name]
-        features = self._features(model)
-        if model.algorithm == "lspi":
+        if model.estimator.needs_all_samples:
             raise SpecError(f"models.{name}: lspi keeps no statistics; it runs on samples, through `improve`")
-        options = model.options | {"gamma": model.gamma, "schema": self.schema}
-        if model.algorithm == "lstdq":
-            options |= {"actions": self.actions, "policy": self._target(model)}
-        # Imported here, so that reading a spec never loads Numba.
-        module = import_module(f"tdstream.estimators.{model.algorithm}")
-        built: Model = getattr(module, model.algorithm.upper())(features, **options)
-        return built
+        return model.estimator.build(self._features(model), self.schema, self._options(model))
 
     def improve(self, name: str, batch: Transitions, start: Policy | None = None) -> Policy:
         """Run an lspi model on samples."""
-        from tdstream.estimators.lspi import lspi
-
         model = self.models[name]
-        options = {key: value for key, value in model.options.items() if key in _OPTIONS["lspi"] - {"samples"}}
         features, actions = self._features(model), self.actions or 0
-        return lspi(batch, features, actions, model.gamma, start=start, schema=self.schema, **options)
+        return lspi(batch, features, actions, start=start, schema=self.schema, **self._options(model))
 
     def sample_limit(self, name: str) -> int:
-        model = self.models[name]
-        return model.samples or layout.sample_limit(self._features(model))
+        """How many of the newest samples an lspi model uses."""
+        return self.models[name].options.samples or sample_limit(self.features(name))
 
     def check_memory(self) -> None:
+        """Raises CapacityError if a model cannot fit."""
         for name, model in self.models.items():
             with _under(f"models.{name}", ": "):
-                if model.algorithm == "td":
-                    layout.check_td_memory(self._features(model), self.schema)
-                else:
-                    blocks = 1 if model.algorithm == "lstd" else self.actions or 1
-                    layout.Layout.of(self._features(model), self.schema, _settings(model), blocks)
+                estimator = model.estimator
+                estimator.keeps.check_memory(*estimator.plan(self._features(model), self.schema, model.options))
 
     def with_models(self, models: Mapping[str, ModelSpec | dict[str, Any]]) -> Spec:
         """This stream with exactly these models. Those given as dicts come from the user, who may name code."""
-        adopted = {name: _adopt(model, Path()) if isinstance(model, dict) else model for name, model in models.items()}
+        adopted = {
+            name: _adopt(_plain(model), Path()) if isinstance(model, dict) else model for name, model in models.items()
+        }
         return _validated(dict(self) | {"models": adopted})
 
     def to_stored(self) -> str:
@@ -214,7 +209,7 @@ def load_spec(source: str | os.PathLike[str] | Mapping[str, Any] | Spec) -> Spec
     if isinstance(source, Spec):
         return source
     if isinstance(source, Mapping):
-        return _from_user(dict(source), Path())
+        return _from_user(_plain(source), Path())
     path = Path(source)
     with _under(str(path), ": "):
         try:
@@ -241,9 +236,9 @@ def _from_user(content: dict[str, Any], folder: Path) -> Spec:
 def _adopt(model: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Allow the functions that the user's model names, and take in the estimate file that its policy names."""
     for key in ("features", "policy"):
-        if isinstance(part := model.get(key), dict) and isinstance(part.get("function"), str):
+        for name in _code_in(model.get(key)):
             with _under(key):
-                allow(part["function"], folder)
+                allow(name, folder)
     match model.get("policy"):
         case {"greedy": str(file)}:
             try:
@@ -256,8 +251,23 @@ def _adopt(model: dict[str, Any], folder: Path) -> dict[str, Any]:
     return model
 
 
-def _settings(model: ModelSpec) -> Settings:
-    return Settings(model.gamma, **{k: v for k, v in model.options.items() if k in Settings.__dataclass_fields__})
+def _code_in(part: Any) -> list[str]:
+    """The names of the user's functions and classes in a model's features or policy."""
+    if not isinstance(part, dict):
+        return []
+    names = [part.get("function"), part.get("kind") if ":" in str(part.get("kind")) else None]
+    return [name for name in names if isinstance(name, str)]
+
+
+def _plain(value: Any) -> Any:
+    """With NumPy's arrays and numbers as Python's, and a family as its description, so that a spec can be stored."""
+    if isinstance(value, Features):
+        return value.describe()
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(each) for each in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _validated(content: dict[str, Any]) -> Spec:
@@ -274,9 +284,9 @@ def _explained() -> Iterator[None]:
         # A misspelt key also makes the right one missing; the misspelling is the cause.
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         cause = first.get("ctx", {}).get("error")
-        if isinstance(cause, SpecError) and not first["loc"]:
-            raise cause from None
         key = ".".join(str(part) for part in first["loc"] if part not in ("[key]", "constrained-int"))
+        if isinstance(cause, SpecError):
+            raise type(cause)(f"{key}.{cause}" if key else str(cause)) from None
         message = f"{first['msg'][0].lower()}{first['msg'][1:]}, got {first['input']!r:.60}"
         raise SpecError(f"{key}: {cause or _EXPLANATIONS.get(first['type'], message)}") from None
 

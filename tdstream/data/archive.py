@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import zipfile
 from typing import Any
 
@@ -17,7 +18,10 @@ _COUNT = "array_count"  # a zip's own directory has no checksum, so damage there
 
 def pack(arrays: Arrays) -> bytes:
     buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **{_COUNT: np.array(len(arrays))}, **arrays)
+    with zipfile.ZipFile(buffer, "w") as archive:  # np.savez can refuse pickles only from NumPy 2.2 on
+        for name, array in ({_COUNT: np.array(len(arrays))} | arrays).items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
     return buffer.getvalue()
 
 
@@ -29,9 +33,14 @@ def unpack(data: bytes) -> Arrays:
             arrays = {name: np.lib.format.read_array(member, allow_pickle=False) for name, member in members}
     except (zipfile.BadZipFile, ValueError, EOFError, OSError, RuntimeError, NotImplementedError) as error:
         raise FormatError(f"the data is damaged, or is not an npz archive: {error}") from None
+    arrays.pop("allow_pickle", None)  # under NumPy 2.1, format 1 stored that argument as one more array
     if not np.array_equal(arrays.pop(_COUNT, -1), len(arrays)):
         raise FormatError("the npz archive has lost some of its arrays, or tdstream did not write it")
     return arrays
+
+
+def as_json(value: Any) -> NDArray[np.uint8]:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
 def section(arrays: Arrays, name: str) -> Arrays:

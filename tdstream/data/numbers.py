@@ -14,6 +14,7 @@ Floats = NDArray[np.float64]
 
 LARGEST = 1e50  # sums of products of such numbers cannot overflow, however long a model runs
 _CHECK_BLOCK = 1 << 16  # numbers at a time, so that the second look finds them in cache
+_SHORT = 256
 _FEW = 16  # so few numbers are quicker to check one by one
 
 
@@ -36,6 +37,14 @@ def as_table(values: Array) -> Floats:
     return np.ascontiguousarray(values if values.ndim == 2 else values[:, None], np.float64)
 
 
+def is_shifted(states: Array, next_states: Array) -> bool:
+    """Whether they are path[:-1] and path[1:] of one long array, so that no row need be read twice."""
+    if len(states) <= _SHORT or states.base is None or states.base is not next_states.base:
+        return False
+    alike = (states.shape, states.strides, states.dtype) == (next_states.shape, next_states.strides, next_states.dtype)
+    return alike and next_states.ctypes.data - states.ctypes.data == states.strides[0]
+
+
 def read_only(array: Array) -> Array:
     """Numba compiles read-only and writable arrays apart. Users bring both, so it only ever sees the first."""
     view = array.view()
@@ -47,6 +56,10 @@ def check_range(values: Array, column: str, low: float, high: float) -> None:
     """Refuse NaN and whatever lies outside [low, high], naming the first such cell."""
     if values.size <= _FEW and all(low <= value <= high for value in values.ravel().tolist()):
         return
+    if low == -high and values.dtype.kind == "f" and values.flags.c_contiguous:
+        with np.errstate(all="ignore"):
+            if float(np.vdot(values, values)) < high**2:  # one pass, at the speed of memory
+                return
     block = max(1, _CHECK_BLOCK * len(values) // max(1, values.size))
     for start in range(0, len(values), block):
         part = values[start : start + block]

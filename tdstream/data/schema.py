@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tdstream.data.columns import OPTIONAL, Column
-from tdstream.data.numbers import LARGEST, Array, as_array, check_choices, check_numbers
+from tdstream.data.numbers import LARGEST, Array, as_array, check_choices, check_numbers, is_shifted
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError
 
@@ -28,6 +29,11 @@ class Schema:
     labels: tuple[str, ...] | None = None
     signal_names: tuple[str, ...] | None = None
 
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> Schema:
+        values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
+        return Schema(**values)
+
     @property
     def width(self) -> int:
         """How many numbers make one state."""
@@ -37,17 +43,16 @@ class Schema:
     def label_numbers(self) -> dict[str, int]:
         return {label: number for number, label in enumerate(self.labels or ())}
 
-    def check(self, batch: Transitions, also: StateCheck | None = None, *, trusting: bool = False) -> Transitions:
+    def check(self, batch: Transitions, also: StateCheck | None = None) -> Transitions:
         """The batch in normal form, or an InputError that names a bad row and its column.
 
-        `also` checks states further. With `trusting`, vectors of floats are not looked into.
+        `also` checks states further.
         """
         if not isinstance(batch, Transitions):
             raise InputError(f"expected Transitions(state=..., reward=..., ...), got {type(batch).__name__}")
         checked = batch[:]
-        if not (trusting and self._holds_floats(batch.state) and self._holds_floats(batch.next_state)):
-            checked.state = self._states(batch.state, "state", also)
-            checked.next_state = self._next_states(batch, also)
+        checked.state = self._states(batch.state, "state", also)
+        checked.next_state = self._next_states(batch, checked.state, also)
         checked.reward = self._rewards(batch.reward)
         for column in OPTIONAL:
             setattr(checked, column.name, self._optional(column, getattr(batch, column.name)))
@@ -71,9 +76,6 @@ class Schema:
             array = array[None]
         return self._states(array, "state", also)
 
-    def _holds_floats(self, states: Array) -> bool:
-        return states.dtype.kind == "f" and states.shape[1:] == (self.state_size,)
-
     def _states(self, states: Array, column: str, also: StateCheck | None) -> Array:
         checked = self._normal_states(states, column)
         if also:
@@ -96,7 +98,11 @@ class Schema:
             raise InputError(f"{states.item(row)!r:.60} is not one of the states ({known})", row=row, column=column)
         return as_array(numbers, column)
 
-    def _next_states(self, batch: Transitions, also: StateCheck | None) -> Array:
+    def _next_states(self, batch: Transitions, states: Array, also: StateCheck | None) -> Array:
+        if states.dtype == batch.state.dtype and is_shifted(batch.state, batch.next_state):
+            with suppress(InputError):  # only the last row is new
+                self._states(batch.next_state[-1:], "next_state", also)
+                return batch.next_state.reshape(states.shape)
         try:
             return self._states(batch.next_state, "next_state", also)
         except InputError:

@@ -24,7 +24,7 @@ from tdstream.estimators.actions import ActionValues, blend, one_hot
 from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
 from tdstream.features.base import Rows
-from tdstream.numerics.jackknife import DEFAULT_LEVEL, Spread
+from tdstream.numerics.jackknife import DEFAULT_LEVEL, Jackknife
 
 FORMAT_VERSION = 1
 _QUERY_NUMBERS = 1 << 20  # features held at a time while answering
@@ -43,7 +43,7 @@ class Estimate:
     gamma: float
     transitions: int
     diagnostics: dict[str, Any] = field(default_factory=dict)
-    spread: Spread | None = None
+    jackknife: Jackknife | None = None
     state_range: tuple[Floats, Floats] | None = None
     version: int = 0
     published: float | None = None
@@ -70,7 +70,7 @@ class Estimate:
 
     @property
     def has_intervals(self) -> bool:
-        return self.spread is not None
+        return self.jackknife is not None
 
     @property
     def age(self) -> float | None:
@@ -93,7 +93,7 @@ class Estimate:
         check_range(shares, "weights", -LARGEST, LARGEST)
         total = np.zeros(len(self.weights))
         for part in self._parts(len(checked)):
-            rows = self.features.rows(as_table(checked[part]))
+            rows = self.features.compute(as_table(checked[part]))
             total += self._terms(checked[part], rows).total(shares[part], len(total))
         used = np.flatnonzero(total) if total.any() else np.zeros(1, int)
         low, high = self._bounds(self._interval(Rows(used[None].astype(np.int32), total[None, used]), level))
@@ -115,7 +115,7 @@ class Estimate:
     def _answer(self, states: Any, query: Callable[[Array, Rows], Array]) -> Array:
         checked = self._checked(states)
         if len(checked) <= self._part_rows:
-            return query(checked, self.features.rows(as_table(checked)))
+            return query(checked, self.features.compute(as_table(checked)))
         return np.concatenate([self._answer(checked[part], query) for part in self._parts(len(checked))])
 
     def _values(self, states: Array, rows: Rows) -> Floats:
@@ -137,7 +137,7 @@ class Estimate:
         if not 0 < level < 1:
             raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level}")
         values = terms.times(self.weights)
-        margins = self.spread.margins(terms, values, level) if self.spread else np.inf
+        margins = self.jackknife.margins(terms, values, level) if self.jackknife else np.inf
         return np.stack([values - margins, values + margins], axis=-1)
 
     def _bounds(self, intervals: Floats) -> tuple[Floats, Floats]:
@@ -155,7 +155,7 @@ class Estimate:
         arrays: Arrays = {"facts": np.frombuffer(facts, np.uint8), "weights": self.weights, "visited": self.visited}
         if self.state_range is not None:
             arrays["state_range"] = np.array(self.state_range)
-        return pack(arrays | (within("spread", self.spread.arrays()) if self.spread else {}))
+        return pack(arrays | (within("spread", self.jackknife.arrays()) if self.jackknife else {}))
 
     @staticmethod
     def from_bytes(data: bytes) -> Estimate:
@@ -165,15 +165,14 @@ class Estimate:
         facts = json.loads(arrays["facts"].tobytes())
         if (version := facts.pop("format")) > FORMAT_VERSION:
             raise FormatError(f"the estimate has format {version}, and this release reads {FORMAT_VERSION}: upgrade")
-        sizes: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in facts.pop("shape").items()}
-        schema = Schema(**sizes)
+        schema = Schema.from_json(facts.pop("shape"))
         spread = section(arrays, "spread")
         fields = facts | {
             "features": from_description(facts["features"]),
             "schema": schema,
             "weights": arrays["weights"],
             "visited": arrays["visited"],
-            "spread": Spread(**spread) if spread else None,
+            "jackknife": Jackknife(**spread) if spread else None,
             "state_range": tuple(arrays["state_range"]) if "state_range" in arrays else None,
         }
         if "target" not in facts:

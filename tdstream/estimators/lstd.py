@@ -1,104 +1,207 @@
-"""Least-squares temporal difference learning."""
+"""Least-squares temporal difference learning, LSTD(λ).
+
+    z = ρ (γλ z + φ)        A += z (φ − γφ')ᵀ        b += z r        A θ = b
+
+Boyan (2002), "Technical update: least-squares temporal difference learning".
+"""
 
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
-from tdstream.data.archive import within
-from tdstream.data.numbers import Array
-from tdstream.data.schema import Schema
+from tdstream.data.numbers import Floats
 from tdstream.estimators.estimate import Estimate
-from tdstream.estimators.kernels.scan_dense import Blocks, scan_dense
-from tdstream.estimators.kernels.scan_sparse import scan_sparse
-from tdstream.estimators.kernels.steps import Steps
-from tdstream.estimators.piece import Piece
-from tdstream.estimators.returns import HeldOut, Returns
-from tdstream.estimators.settings import Settings
-from tdstream.estimators.sums import SumModel
-from tdstream.features import Features
+from tdstream.estimators.model import Model
+from tdstream.features.base import Rows
+from tdstream.jit import disjoint, kernel, leaf
+from tdstream.jit.primitives import Buffers, unsigned
+from tdstream.numerics.chunk import Chunk
+from tdstream.numerics.links import Links, continues
+from tdstream.numerics.sparse_matrix import QUEUE_LENGTH, Queue, flush, new_queue
+from tdstream.numerics.steps import Steps
+from tdstream.numerics.sums import Blocks, Sums, add_features_to_column, add_outer, multiply_block
+from tdstream.numerics.traces import FAINTEST, Trace, add_trace, add_visit, decay, load, normalise, unload
+from tdstream.numerics.vectors import add_features, add_squares, prefetch_beyond, value_at
 
 
-class LSTD(SumModel):
-    """LSTD(λ):  z = ρ (γλ z + φ),  A += z (φ − γ φ')ᵀ,  b += z r,  and the weights solve (A + ridge·I) θ = b.
+class LSTD(Model):
+    """The values of the policy that made the rows, or with `ratio`, of another.
+
+        model = LSTD(Tabular(5), gamma=1.0, lam=0.5)
+        model.learn_many(batch)
+        model.estimate().value([0, 2, 4])
 
     `half_life` is in transitions. `intervals` overrides the memory budget that decides whether they are kept.
     `lanes` is how many trajectories may be open at once.
     """
 
     algorithm = "lstd"
-
-    def __init__(
-        self,
-        features: Features,
-        gamma: float,
-        lam: float = 0.0,
-        *,
-        ridge: float = 0.0,
-        half_life: float | None = None,
-        intervals: bool | None = None,
-        lanes: int | None = None,
-        schema: Schema | None = None,
-    ) -> None:
-        super().__init__(features, Settings(gamma, lam, ridge, half_life, intervals, lanes), schema)
+    takes = ("lam", "ridge", "half_life", "intervals", "lanes")
+    keeps = Sums
 
     def estimate(self) -> Estimate:
-        """Raises NoValueError if no value function fits the data."""
-        return Estimate(**self._solved())
+        return Estimate(**self._described(self._solved()))
 
-    def held_out(self, estimate: Estimate | None = None) -> HeldOut | None:
-        self._settle()
-        # Off-policy returns belong to the behaviour policy, so they say nothing of the target's values.
-        if self._returns is None or self._progress["off_policy"][0]:
-            return None
-        tally = self._progress[0]
-        traces = max(1, tally["episodes"] + tally["cuts"] + tally["evicted"])
-        return self._returns.score(estimate or self.estimate(), tally["terminations"] / traces)
-
-    def copy(self) -> Self:
-        twin = super().copy()
-        twin._returns = self._returns and self._returns.copy()
-        vars(twin).pop("_blocks", None)
-        vars(twin).pop("_places", None)
-        return twin
-
-    def __add__(self, other: Self) -> Self:
-        total = super().__add__(other)
-        if (
-            total is not NotImplemented
-            and total._returns
-            and other._returns
-            and self._signals_known
-            and other.transitions
-        ):
-            total._returns.merge(other._returns)
-        return total
-
-    def _allocate(self) -> None:
-        self._allocate_sums(1)
-        self._returns = Returns(self.schema, self.settings.half_life) if self._statistics.layout.groups > 1 else None
-
-    def _arrays(self) -> dict[str, Array]:
-        return super()._arrays() | (within("returns", self._returns.probes._asdict()) if self._returns else {})
-
-    @cached_property
-    def _blocks(self) -> Blocks:
-        return Blocks.of(self._statistics.layout)
-
-    @cached_property
-    def _places(self) -> Array:
-        return np.zeros(self.features.count if self.settings.lam else 0, np.uint32)
-
-    def _learn_piece(self, piece: Piece, steps: Steps) -> None:
-        table, traces, links, rewards = self._statistics.table, self._lanes.traces, piece.links, piece.rewards
-        if piece.rows.dense:
-            phi, tails = piece.rows.values, piece.tails.values
-            scan_dense(table, self._blocks, traces, phi, tails, rewards, links, steps, self.settings.lam > 0)
+    def _update(self, chunk: Chunk, steps: Steps) -> None:
+        sums, traces = self._state, self._lanes.traces
+        rows = chunk.rewards, chunk.links, steps
+        if chunk.phi.dense:
+            _dense(sums.table, sums.blocks, traces, self.options.lam > 0, chunk.phi.values, chunk.tails.values, *rows)
+        elif self.options.lam == 0:
+            _one_step(sums.table, sums.sparse_table(chunk.phi), sums.dense, chunk.phi, chunk.tails, *rows)
         else:
-            entries = self._statistics.entries_with_room(piece.rows.indices)
-            scan_sparse(table, entries, self._places, traces, piece.rows, piece.tails, rewards, links, steps)
-        if self._returns:
-            clock = int(self._progress["transitions"][0]) - len(piece)
-            self._returns.observe(piece.states, rewards, links, steps, clock, self._lanes.slots)
+            _sparse(sums.table, sums.sparse_table(chunk.phi), self._trace, traces, chunk.phi, chunk.tails, *rows)
+
+    @cached_property
+    def _trace(self) -> Trace:
+        return Trace.of(self.features.count, self._layout.whole_traces)
+
+
+# Dense features: rows of z and of [φ − γφ', r] are gathered in blocks, and BLAS adds their product to [A, b].
+
+
+@disjoint
+def _dense_row(
+    phi: Floats, next_phi: Floats, keep: float, gain: float, discount: float,
+    carried: Floats, z: Floats, difference: Floats, mass: Floats,
+) -> None:  # fmt: skip
+    for k in range(len(phi)):
+        trace = keep * carried[k] + gain * phi[k]
+        z[k] = trace = trace if abs(trace) > FAINTEST else 0.0
+        difference[k] = phi[k] - discount * next_phi[k]
+        carried[k] = discount * trace
+        mass[k] += gain * phi[k] * phi[k]
+
+
+@leaf
+def _dense_lane(
+    table: Floats, blocks: Blocks, carried: Floats, phi: Floats, tails: Floats, rewards: Floats,
+    links: Links, steps: Steps, row: int,
+) -> None:  # fmt: skip
+    count, size = phi.shape
+    while row >= 0:
+        t = unsigned(row)
+        group, following = steps.group[t], unsigned(links.following[t])
+        next_phi = phi[following] if following < count else tails[following - count]
+        prefetch_beyond(next_phi)
+        place = unsigned(blocks.filled[group])
+        z, right = blocks.left[group, place], blocks.right[group, place]
+        _dense_row(
+            phi[t], next_phi, steps.keep[t], steps.gain[t], steps.discount[t], carried, z, right, table[group, -1]
+        )
+        for signal in range(rewards.shape[1]):
+            right[unsigned(size + signal)] = rewards[t, signal]
+        blocks.filled[group] = place + 1
+        if place + 1 == blocks.left.shape[1]:
+            multiply_block(table, blocks, int(group))
+        row = links.after[t]
+
+
+@kernel
+def _dense(
+    table: Floats, blocks: Blocks, traces: Buffers, traced: bool, phi: Floats, tails: Floats, rewards: Floats,
+    links: Links, steps: Steps,
+) -> None:  # fmt: skip
+    scratch = np.zeros(phi.shape[1])
+    for lane, slot in enumerate(steps.slots):
+        if traced and len(traces[slot]) == 0 and not links.ends[links.last[lane]]:
+            traces[slot] = np.zeros(phi.shape[1])
+        carried = traces[slot] if len(traces[slot]) else scratch
+        _dense_lane(table, blocks, carried, phi, tails, rewards, links, steps, links.first[lane])
+    for group in range(len(table)):
+        multiply_block(table, blocks, group)
+
+
+# Sparse features at λ = 0: z is φ, and A += φ (φ − γφ')ᵀ one column at a time.
+
+
+@leaf
+def _one_step_rows(
+    table: Floats, queue: Queue, phi: Rows, tails: Rows, rewards: Floats, links: Links, steps: Steps, row: int
+) -> int:
+    """Goes on until enough additions wait, and returns the next row."""
+    count, signals = rewards.shape
+    while row < count and queue.length[0] < QUEUE_LENGTH:
+        t = unsigned(row)
+        group, gain, following = steps.group[t], steps.gain[t], unsigned(links.following[t])
+        next_phi, u = (phi, following) if following < count else (tails, unsigned(following - count))
+        for place in range(phi.indices.shape[1]):
+            here, there = phi.indices[t, place], next_phi.indices[u, place]
+            plus, minus = gain * value_at(phi, t, place), gain * steps.discount[t] * value_at(next_phi, u, place)
+            if here != there and minus != 0:  # a tile that stays adds to its column once
+                add_features_to_column(table, queue, group, there, -minus, phi, t, 0)
+            add_features_to_column(table, queue, group, here, plus - minus if here == there else plus, phi, t, 0)
+        for signal in range(signals):
+            add_features(table[group, table.shape[1] - 1 - signals + signal], gain * rewards[t, signal], phi, t)
+        add_squares(table[group, -1], gain, phi, t)
+        row += 1
+    return row
+
+
+@kernel
+def _one_step(
+    table: Floats, sparse: Buffers, dense: bool, phi: Rows, tails: Rows, rewards: Floats, links: Links, steps: Steps
+) -> None:
+    queue, row = new_queue(0 if dense else QUEUE_LENGTH + 2 * phi.indices.shape[1] ** 2), 0
+    while row < len(rewards):
+        row = _one_step_rows(table, queue, phi, tails, rewards, links, steps, row)
+        flush(sparse, queue)
+
+
+# Sparse features with a trace. Summed by parts, A = Σ (z_t − γ z_{t−1}) φ_tᵀ, less γ z φ'ᵀ wherever a run of rows ends.
+# A row then adds to the columns of φ alone; and at λ = 1 it adds just φ φᵀ, however long the trace.
+
+
+@leaf
+def _sparse_rows(
+    table: Floats, queue: Queue, z: Trace, no_weights: Floats, phi: Rows, tails: Rows, rewards: Floats,
+    links: Links, steps: Steps, row: int, joined: bool,
+) -> tuple[int, bool]:  # fmt: skip
+    """Follows a lane until enough additions wait. `joined` says that the last row's −γ z φ'ᵀ is still to be added."""
+    count, signals = rewards.shape
+    while row >= 0 and queue.length[0] < QUEUE_LENGTH:
+        t = unsigned(row)
+        group, keep, gain, discount = steps.group[t], steps.keep[t], steps.gain[t], steps.discount[t]
+        add_outer(table, queue, group, keep - joined, z, phi, t)
+        for place in range(phi.indices.shape[1]):
+            add_features_to_column(
+                table, queue, group, phi.indices[t, place], gain * value_at(phi, t, place), phi, t, 0
+            )
+        decay(z, no_weights, keep)
+        if len(z.features) and z.head[0].scale != 1:  # what has faded must add no entries
+            normalise(z, no_weights)
+        add_visit(z, no_weights, gain, phi, t)
+        for signal in range(signals):
+            add_trace(table[group, table.shape[1] - 1 - signals + signal], rewards[t, signal], z)
+        add_squares(table[group, -1], gain, phi, t)
+        following = unsigned(links.following[t])
+        joined = continues(links, t) and steps.group[following] == group
+        if not joined:
+            next_phi, u = (phi, following) if following < count else (tails, unsigned(following - count))
+            add_outer(table, queue, group, -discount, z, next_phi, u)
+        decay(z, no_weights, discount)
+        row = links.after[t]
+    return row, joined
+
+
+@kernel
+def _sparse(
+    table: Floats, sparse: Buffers, z: Trace, traces: Buffers, phi: Rows, tails: Rows, rewards: Floats,
+    links: Links, steps: Steps,
+) -> None:  # fmt: skip
+    active, longest, no_weights = phi.indices.shape[1], 0, np.empty((0, 0))
+    for slot in steps.slots:
+        longest = max(longest, len(traces[slot]))
+    most_a_row = active * (2 * min(len(z.features), longest + phi.indices.size) + active)
+    queue = new_queue(QUEUE_LENGTH + most_a_row if len(z.features) else 0)
+    for lane, slot in enumerate(steps.slots):
+        load(z, traces[slot])
+        row, joined = links.first[lane], False
+        while row >= 0:
+            row, joined = _sparse_rows(table, queue, z, no_weights, phi, tails, rewards, links, steps, row, joined)
+            if queue.length[0] >= QUEUE_LENGTH:
+                flush(sparse, queue)
+        traces[slot] = unload(z, no_weights, traces[slot])
+    flush(sparse, queue)

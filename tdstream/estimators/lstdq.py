@@ -1,4 +1,10 @@
-"""Least-squares action values."""
+"""Least-squares action values, LSTDQ.
+
+    A += φ(s, a) (φ(s, a) − γ Σ π(a'|s') φ(s', a'))ᵀ        b += φ(s, a) r        A θ = b
+
+φ(s, a) is φ(s) in the a-th block of the weights. It is never built: a row adds to the blocks of A that it touches.
+Lagoudakis and Parr (2003), "Least-squares policy iteration".
+"""
 
 from __future__ import annotations
 
@@ -8,100 +14,35 @@ import numpy as np
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.data.schema import Schema
-from tdstream.data.transitions import Transitions
-from tdstream.errors import InputError
 from tdstream.estimators.estimate import Policy
-from tdstream.estimators.kernels.blas import new_call
-from tdstream.estimators.kernels.scan_pairs import add_dense_pairs, add_rewards, add_sparse_pairs
-from tdstream.estimators.kernels.steps import Steps
-from tdstream.estimators.piece import Piece
-from tdstream.estimators.settings import MOST_ACTIONS, Settings
-from tdstream.estimators.sums import SumModel
-from tdstream.estimators.target import TargetPolicy
+from tdstream.estimators.model import Model
 from tdstream.features import Features
-from tdstream.features.arguments import whole
 from tdstream.features.base import Rows
+from tdstream.jit import kernel
+from tdstream.jit.primitives import Buffers, add_product
+from tdstream.numerics.chunk import Chunk
+from tdstream.numerics.sparse_matrix import QUEUE_LENGTH, flush, new_queue
+from tdstream.numerics.steps import Steps
+from tdstream.numerics.sums import Sums, add_features_to_column
+from tdstream.numerics.vectors import add_features, add_squares, value_at
+
+_BLOCK_ROWS = 256
 
 
-class Samples(NamedTuple):
-    """What is needed to add a piece's next states to A, for any policy."""
-
-    rows: Rows
-    next_rows: Rows
-    group: Array
-    action: Array
-    pull: Floats  # −γ, times the row's weight; 0 after a termination
-
-
-class ActionModel(SumModel):
-    """A = Σ φ(s, a) (φ(s, a) − γ Σ π(a'|s') φ(s', a'))ᵀ and b = Σ φ(s, a) r, of which only the last term needs π."""
-
-    def __init__(self, features: Features, actions: int, settings: Settings, schema: Schema | None) -> None:
-        self.actions = whole("actions", actions, most=MOST_ACTIONS)
-        super().__init__(features, settings, schema, self.actions)
-
-    def _allocate(self) -> None:
-        self._allocate_sums(self.actions)
-
-    def _check(self, batch: Transitions, schema: Schema | None = None, trusting: bool = False) -> Transitions:
-        checked = super()._check(batch, schema, trusting)
-        checked.ratio = None  # the action is given, so how it was chosen does not matter
-        return checked
-
-    def _worth_trusting(self, batch: Transitions) -> bool:
-        return False  # the user's policy must never see a bad state
-
-    def _add_taken(self, piece: Piece, steps: Steps) -> Samples:
-        action = np.array(piece.batch.action, np.int64)
-        samples = Samples(piece.rows, piece.next_rows(), steps.group, action, -steps.discount * steps.gain)
-        add_rewards(
-            self._statistics.table, self.features.count, piece.rows, piece.rewards, steps.group, action, steps.gain
-        )
-        self._add_pairs(samples, piece.rows, np.arange(len(piece)), action, steps.gain)
-        return samples
-
-    def _add_following(self, samples: Samples, rows: Array, next_actions: Array, shares: Any) -> None:
-        """For each of `rows`, let its next state take one action with some probability (or take that back)."""
-        self._add_pairs(samples, samples.next_rows, rows, next_actions, samples.pull[rows] * shares)
-
-    def _add_pairs(self, samples: Samples, right: Rows, rows: Array, others: Array, weights: Floats) -> None:
-        statistics, left = self._statistics, samples.rows
-        if left.dense:
-            block = (samples.group[rows].astype(np.int64) * self.actions + samples.action[rows]) * self.actions + others
-            together = np.argsort(block.astype(np.min_scalar_type(block.max(initial=0))), kind="stable")
-            pairs = rows[together], samples.group, samples.action, others[together], weights[together]
-            add_dense_pairs(statistics.table, left.values, right.values, *pairs, new_call())
-        else:
-            store = (
-                statistics.table,
-                statistics.entries_with_room(left.indices),
-                statistics.layout.dense,
-                self.features.count,
-            )
-            rows, others = np.ascontiguousarray(rows), np.ascontiguousarray(others)
-            add_sparse_pairs(*store, left, right, rows, samples.group, samples.action, others, weights)
-
-
-class _TargetPiece(Piece):
-    def __init__(self, batch: Transitions, features: Features, offset: int, target: TargetPolicy) -> None:
-        super().__init__(batch, features, offset)
-        live = np.flatnonzero(~batch.terminated)
-        try:
-            shares = target.shares(batch.next_state[live])
-        except InputError as error:
-            raise self.located(error, live) from error.__cause__
-        places, actions = np.nonzero(shares)
-        self.choices = live[places], actions, shares[places, actions]
-
-
-class LSTDQ(ActionModel):
+class LSTDQ(Model):
     """The action values of `policy`, from samples that any behaviour collected.
+
+        model = LSTDQ(Tabular(4), actions=2, gamma=0.9, policy=[1, 1, 0, 0])
 
     `policy` is a table or a function that gives each state an action or a row of probabilities, or a `Policy` whose
     greedy actions to take. A function is given a batch of states.
     """
 
     algorithm = "lstdq"
+    takes = ("policy", "ridge", "half_life", "intervals")
+    keeps = Sums
+    learns_actions = True
+    ratios = "ignored"  # the action is given, so how it was chosen does not matter
 
     def __init__(
         self,
@@ -110,27 +51,101 @@ class LSTDQ(ActionModel):
         gamma: float,
         policy: Any,
         *,
-        ridge: float = 0.0,
-        half_life: float | None = None,
-        intervals: bool | None = None,
         schema: Schema | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(features, actions, Settings(gamma, 0.0, ridge, half_life, intervals), schema)
-        self.target = policy if isinstance(policy, TargetPolicy) else TargetPolicy(policy, self.schema)
+        self._start(features, schema, actions, options | {"gamma": gamma, "policy": policy})
 
     def estimate(self) -> Policy:
-        return Policy(target=self.target, **self._solved())
+        return Policy(target=self.options.policy, **self._described(self._solved()))
 
-    def _definition(self) -> list[Any]:
-        return [*super()._definition(), self.actions, self.target.code or self.target.describe()]
+    def _update(self, chunk: Chunk, steps: Steps) -> None:
+        add_following(self._state, add_taken(self._state, self.features.count, chunk, steps), *chunk.next_actions)
 
-    @property
-    def _fallible(self) -> bool:
-        return super()._fallible or self.target.fallible
 
-    def _piece(self, batch: Transitions, offset: int) -> Piece:
-        return _TargetPiece(batch, self.features, offset, self.target)
+class Samples(NamedTuple):
+    """What is needed to add a chunk's next states to A, for any policy."""
 
-    def _learn_piece(self, piece: Piece, steps: Steps) -> None:
-        assert isinstance(piece, _TargetPiece)
-        self._add_following(self._add_taken(piece, steps), *piece.choices)
+    size: int  # features in a block
+    phi: Rows
+    next_phi: Rows
+    group: Array
+    action: Array
+    pull: Floats  # −γ, times the row's weight; 0 after a termination
+
+
+def add_taken(sums: Sums, size: int, chunk: Chunk, steps: Steps) -> Samples:
+    """A += φ(s, a) φ(s, a)ᵀ and b += φ(s, a) r, which need no policy."""
+    action = np.array(chunk.batch.action, np.int64)
+    samples = Samples(size, chunk.phi, chunk.next_phi(), steps.group, action, -steps.discount * steps.gain)
+    _add_rewards(sums.table, samples, chunk.rewards, steps.gain)
+    _add_pairs(sums, samples, chunk.phi, np.arange(len(chunk)), action, steps.gain)
+    return samples
+
+
+def add_following(sums: Sums, samples: Samples, rows: Array, next_actions: Array, shares: Any) -> None:
+    """A −= share · γ φ(s, a) φ(s', a')ᵀ, for each of `rows`."""
+    _add_pairs(sums, samples, samples.next_phi, rows, next_actions, samples.pull[rows] * shares)
+
+
+def _add_pairs(sums: Sums, samples: Samples, right: Rows, rows: Array, others: Array, weights: Floats) -> None:
+    """For the k-th of `rows`: A[its action's block, block others[k]] += weights[k] · φ rightᵀ."""
+    if not right.dense:
+        pairs = np.ascontiguousarray(rows), np.ascontiguousarray(others), weights
+        _add_sparse_pairs(sums.table, sums.sparse_table(right), sums.dense, samples, right, *pairs)
+        return
+    actions = sums.table.shape[2] // samples.size
+    block = (samples.group[rows].astype(np.int64) * actions + samples.action[rows]) * actions + others
+    order = np.argsort(block.astype(np.min_scalar_type(block.max(initial=0))), kind="stable")
+    _add_dense_pairs(sums.table, samples, right.values, rows[order], others[order], weights[order], block[order])
+
+
+@kernel
+def _add_rewards(table: Floats, samples: Samples, rewards: Floats, gain: Floats) -> None:
+    first = table.shape[1] - 1 - rewards.shape[1]
+    for t in range(len(rewards)):
+        sums, start = table[samples.group[t]], samples.action[t] * samples.size
+        for signal in range(rewards.shape[1]):
+            if rewards[t, signal] != 0:
+                add_features(sums[first + signal, start:], gain[t] * rewards[t, signal], samples.phi, t)
+        add_squares(sums[-1, start:], gain[t], samples.phi, t)
+
+
+@kernel
+def _add_dense_pairs(
+    table: Floats, samples: Samples, right: Floats, rows: Array, others: Array, weights: Floats, block: Array
+) -> None:
+    """Rows of one `block` of one group's A come together, so that BLAS can add them."""
+    size, phi, filled = samples.size, samples.phi.values, 0
+    lefts, rights = np.empty((_BLOCK_ROWS, size)), np.empty((_BLOCK_ROWS, size))
+    for k, t in enumerate(rows):
+        for feature in range(size):
+            lefts[filled, feature], rights[filled, feature] = weights[k] * phi[t, feature], right[t, feature]
+        filled += 1
+        if filled == _BLOCK_ROWS or k + 1 == len(rows) or block[k + 1] != block[k]:
+            add_product(table[samples.group[t]], others[k] * size, samples.action[t] * size, rights, lefts, filled)
+            filled = 0
+
+
+@kernel
+def _add_sparse_pairs(
+    table: Floats,
+    sparse: Buffers,
+    dense: bool,
+    samples: Samples,
+    right: Rows,
+    rows: Array,
+    others: Array,
+    weights: Floats,
+) -> None:
+    size, active = samples.size, right.indices.shape[1]
+    queue = new_queue(0 if dense else QUEUE_LENGTH + active**2)
+    for k, t in enumerate(rows):
+        for place in range(active):
+            column, factor = others[k] * size + right.indices[t, place], weights[k] * value_at(right, t, place)
+            add_features_to_column(
+                table, queue, samples.group[t], column, factor, samples.phi, t, samples.action[t] * size
+            )
+        if queue.length[0] >= QUEUE_LENGTH:
+            flush(sparse, queue)
+    flush(sparse, queue)

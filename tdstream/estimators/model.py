@@ -1,175 +1,284 @@
-"""What every estimator shares: checking input, following lanes, and checkpoints."""
+"""The driver of every estimator. It owns the checks, the lanes, going back after a runaway, and checkpoints."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, Self
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from tdstream.data.archive import Arrays, section, within
-from tdstream.data.numbers import LARGEST, Array, check_range
+from tdstream.data.archive import Arrays, as_json, pack, section, unpack, within
+from tdstream.data.atomic import replacing
+from tdstream.data.deltas import Deltas
+from tdstream.data.numbers import Array, Floats
 from tdstream.data.packer import RowPacker
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions, by_name
-from tdstream.errors import FormatError, InputError, SpecError, TdstreamError
-from tdstream.estimators.changes import Changes
+from tdstream.errors import DivergedError, FormatError, InputError, SpecError
 from tdstream.estimators.estimate import Estimate
-from tdstream.estimators.extent import Extent
-from tdstream.estimators.kernels.steps import PROGRESS, Rules, Steps
-from tdstream.estimators.lanes import Lanes
-from tdstream.estimators.layout import lane_limit
-from tdstream.estimators.piece import Piece
-from tdstream.estimators.returns import HeldOut
-from tdstream.estimators.settings import MOST_SIGNALS, Settings
-from tdstream.features import Features, Identity
+from tdstream.estimators.held_out import HeldOut, Returns
+from tdstream.estimators.migrations import from_format_1
+from tdstream.estimators.options import MOST_ACTIONS, MOST_SIGNALS, Options
+from tdstream.estimators.target import TargetPolicy
+from tdstream.features import Features, from_description
+from tdstream.features.arguments import feature_count, whole
+from tdstream.numerics.chunk import Chunk
+from tdstream.numerics.groups import assign_groups
+from tdstream.numerics.lanes import Lanes
+from tdstream.numerics.layout import Layout
+from tdstream.numerics.observed import Observed
+from tdstream.numerics.steps import TOTALS, Steps, steps_of
+from tdstream.numerics.sums import Sums
+from tdstream.numerics.weights import Runaway, Weights
 
-CHECKPOINT_VERSION = 1
+FORMAT = 2
 _BUFFERED_ROWS = 1024
-_TRUSTED_BYTES = 1 << 20
+_CHUNK_NUMBERS, _LONGEST_CHUNK = 1 << 22, 32_768
+_CHUNK_ENTRIES = 1 << 21  # the most that one chunk should add to a sparse A
+_HALF_LIVES_BEFORE_RESCALING, _HALF_LIVES_A_CHUNK = 256, 128  # together they keep weights below 2^384
+_FORGOTTEN = 2.0**-40
 _COUNTS = ("transitions", "episodes", "cuts", "evicted", "clipped")
 
 
 class Model(ABC):
-    """One thread at a time may use a model. Without a `shape`, the first rewards decide how many signals there are."""
+    """An estimator declares the class attributes below, and defines `_update` and `estimate`.
 
-    algorithm: str
+    One thread at a time may use a model. Without a `schema`, the first rewards decide how many signals there are.
+    """
+
+    algorithm: ClassVar[str]  # its name in a spec
+    takes: ClassVar[tuple[str, ...]]  # its options, beside gamma
+    keeps: ClassVar[type[Sums] | type[Weights]]  # sums add across shards, and weights do not
+    learns_actions: ClassVar[bool] = False  # whether it has one block of weights for each action
+    needs_all_samples: ClassVar[bool] = False  # then it cannot be checkpointed, and a stream retains its rows instead
+    ratios: Literal["used", "ignored", "refused"] = "used"
+    lane_numbers = 0  # how many numbers each lane carries beside its trace
 
     def __init__(
-        self, features: Features, settings: Settings, schema: Schema | None, actions: int | None = None
+        self, features: Features, gamma: float, lam: float = 0.0, *, schema: Schema | None = None, **options: Any
     ) -> None:
+        self._start(features, schema, None, options | {"gamma": gamma, "lam": lam})
+
+    @abstractmethod
+    def _update(self, chunk: Chunk, steps: Steps) -> None:
+        """Learn a chunk of checked rows."""
+
+    @abstractmethod
+    def estimate(self) -> Estimate:
+        """The values that the rows so far give. Raises NoValueError if no value function fits them."""
+
+    # Setting up
+
+    def _start(self, features: Features, schema: Schema | None, actions: Any, options: dict[str, Any]) -> None:
         if not isinstance(features, Features):
             raise SpecError(f"features: expected a family from tdstream.features, such as Tabular(5); got {features!r}")
-        self.features, self.settings = features, settings
+        self.features, self.options = features, Options.of(self.algorithm, self.takes, options)
         self._signals_known = schema is not None
-        self._progress = np.zeros(1, PROGRESS)
-        self._lanes = Lanes(lane_limit(features, settings))
-        self._extent = Extent(features)
-        self._changes = Changes()
-        self._set_schema(schema or Schema(features.states, None if features.states else features.state_size, actions))
+        if schema is None:
+            actions = whole("actions", actions, most=MOST_ACTIONS) if self.learns_actions else None
+            schema = Schema(features.states, None if features.states else features.state_size, actions)
+        if "policy" in self.takes and not isinstance(self.options.policy, TargetPolicy):
+            self.options = dataclasses.replace(self.options, policy=TargetPolicy(self.options.policy, schema))
+        self._fallible = features.fallible or bool(self.options.policy and self.options.policy.fallible)
+        self._reset(schema)
 
-    def _set_schema(self, schema: Schema) -> None:
-        self.schema = schema
-        self._allocate()
-        self._packer = RowPacker(schema, self.features.largest, self._check)
+    @classmethod
+    def plan(cls, features: Features, schema: Schema, options: Options) -> tuple[int, int, Layout]:
+        """The number of weights and of signals, and the layout, of a new model."""
+        blocks = schema.actions or 1 if cls.learns_actions else 1
+        unknowns, signals = feature_count(features.count * blocks, "use fewer actions"), schema.signals or 1
+        intervals = options.intervals if cls.keeps is Sums else False
+        return unknowns, signals, Layout.choose(features, unknowns, signals, options.lam, options.half_life, intervals)
+
+    def _reset(self, schema: Schema, layout: Layout | None = None) -> None:
+        """Start again with nothing learned."""
+        options = self.options
+        self._unknowns, signals, chosen = self.plan(self.features, schema, options)
+        layout = layout or chosen
+        if self.keeps is Sums:
+            self._state: Any = Sums(self._unknowns, signals, layout)
+        else:
+            self._state = Weights(self._unknowns, signals, layout, options.initial)
+        self.schema, self._layout = schema, layout
+        self._totals, self._stopped_at, self._turn = np.zeros(1, TOTALS), np.zeros(1, np.int64), np.zeros(2, np.int64)
+        self._observed = Observed(self.features)
+        is_scored = layout.groups > 1 and not self.learns_actions
+        self._returns = Returns(schema, layout.sampled, options.half_life) if is_scored else None
+        self._detach()
+
+    def _detach(self) -> None:
+        """Make anew all that a copy must not share."""
+        self._lanes = Lanes(self.options.lanes or self._layout.lane_limit(self.features), self.lane_numbers)
+        self._packer = RowPacker(self.schema, self.features.largest, self._check)
         self._buffer: list[bytes] = []
+        self._deltas = Deltas()
+        self._last_sound: tuple[Arrays, int] | None = None
+        for name in ("_trace", "_chunk_rows"):
+            vars(self).pop(name, None)
+
+    # Reading
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.features}, gamma={self.settings.gamma}, {self.transitions:,} transitions)"
+        return f"{type(self).__name__}({self.features}, gamma={self.options.gamma}, {self.transitions:,} transitions)"
 
     @property
     def transitions(self) -> int:
-        return int(self._progress["transitions"][0]) + len(self._buffer)
+        """How many rows have been learned."""
+        return self._clock + len(self._buffer)
 
     @property
     def counts(self) -> dict[str, int]:
-        self._settle()
-        return {name: int(self._progress[name][0]) for name in _COUNTS} | {"lanes": len(self._lanes)}
+        """Rows, episodes, cut traces, evicted lanes, clipped states, and the lanes that are open now."""
+        self._catch_up()
+        return {name: int(self._totals[name][0]) for name in _COUNTS} | {"lanes": len(self._lanes)}
 
     @property
     def stopped(self) -> str | None:
         """Why the model learns no more, if it does not."""
-        return None
+        self._catch_up()
+        if not self._stopped_at[0]:
+            return None
+        cure = f"use a step below {self.options.step:g}, leave it out" if self.options.step else "rescale the features"
+        cause = "its values outgrew any sum of the rewards"
+        return f"TD diverged at transition {self._stopped_at[0]:,}: {cause}; {cure}, or use LSTD"
+
+    @property
+    def A(self) -> Any:
+        """Σ z (φ − γφ')ᵀ: an array, or a SciPy sparse array for a large sparse model."""
+        return self._sums().matrices()[0] / self._newest_weight
+
+    @property
+    def b(self) -> Floats:
+        """Σ z r: (K,), or (K, R)."""
+        b: Floats = self._sums().b.sum(axis=0).T / self._newest_weight
+        return b if self.schema.signals else b[:, 0]
+
+    def held_out(self, estimate: Estimate | None = None) -> HeldOut | None:
+        """The error of `estimate` (by default a new one) on returns that it did not learn from, if that is known."""
+        self._catch_up()
+        totals = self._totals[0]
+        # Off-policy returns belong to the behaviour policy, so they say nothing of the target's values.
+        if self._returns is None or totals.off_policy:
+            return None
+        traces = max(1, totals.episodes + totals.cuts + totals.evicted)
+        return self._returns.score(estimate or self.estimate(), totals.terminations / traces)
+
+    def _sums(self) -> Sums:
+        if not isinstance(self._state, Sums):
+            raise AttributeError(f"{self.algorithm} keeps weights, not the sums A and b")
+        self._catch_up()
+        return self._state
+
+    @property
+    def _clock(self) -> int:
+        return int(self._totals["transitions"][0])
+
+    @property
+    def _newest_weight(self) -> float:
+        """With a half-life, new rows weigh more instead of old ones less, so only what a row touches changes."""
+        return float(2.0 ** ((self._clock - int(self._totals["origin"][0])) / (self.options.half_life or np.inf)))
+
+    def _visited(self) -> Array:
+        # Only where features have no units does a small Σ φ² show that a feature is long forgotten.
+        unitless = self.features.active is not None and not getattr(self.features, "weighted", False)
+        least = _FORGOTTEN * self._newest_weight if self.options.half_life and unitless else 1e-250
+        return np.asarray(self._sums().mass.sum(axis=0) > least)
+
+    def _solved(self, sums: Sums | None = None, intervals: bool = True) -> dict[str, Any]:
+        """The weights that solve A θ = b, and what goes with them in an estimate."""
+        from tdstream.numerics.fixed_point import fixed_point  # SciPy is slow to import, and a writer may lack it
+
+        visited, endless = self._visited(), self.options.gamma == 1 and not self._totals["terminations"][0]
+        one_hot = self.features.active == 1
+        return fixed_point(
+            sums or self._sums(), visited, self.options.ridge, one_hot, endless, self._newest_weight, intervals
+        )
+
+    def _described(self, fields: dict[str, Any], **diagnostics: Any) -> dict[str, Any]:
+        """`fields`, with those of an estimate that do not depend on the algorithm."""
+        totals, counts = self._totals[0], self.counts
+        del counts["lanes"]
+        if totals.off_policy:
+            diagnostics["effective_samples"] = float(totals.ratio_sum**2 / max(totals.ratio_square_sum, 1e-300))
+        if self.stopped:
+            diagnostics["stopped"] = self.stopped
+        about = {"features": self.features.count, "lambda": self.options.lam} | diagnostics
+        return fields | {
+            "features": self.features,
+            "schema": self.schema,
+            "algorithm": self.algorithm,
+            "gamma": self.options.gamma,
+            "transitions": counts.pop("transitions"),
+            "state_range": self._observed.state_range,
+            "diagnostics": about | fields.get("diagnostics", {}) | counts,
+        }
+
+    # Learning
 
     def learn_many(self, batch: Transitions) -> None:
         """Learn all the rows; or, if any is bad, none."""
         self._learn_buffered()
-        if self._worth_trusting(batch) and self._learn_trusting(batch):
-            return
-        schema = self.schema if self._signals_known else self._schema_for(batch)
-        checked = self._check(batch, schema)
-        if not len(checked):
-            return
-        pieces = self._pieces(checked)
-        if schema != self.schema:
-            self._set_schema(schema)
-        self._signals_known = True
-        self._learn_pieces(pieces)
+        self._learn(batch)
 
     def learn_one(
         self, state: Any, reward: Any, next_state: Any, terminated: Any = False, *more: Any, **named: Any
     ) -> None:
-        """Check and copy one row. Rows are learned in runs, and always before the model is read."""
-        named = by_name(more, named)
-        if self._can_wait(named.get("ratio")):
-            self._buffer.append(self._packer.pack(state, reward, next_state, terminated, (), named))
-            if len(self._buffer) >= _BUFFERED_ROWS:
-                self._learn_buffered()
-        else:
-            self.learn_many(Transitions.of_row(state, reward, next_state, terminated, named))
+        """Check and copy one row, with the columns of `Transitions`.
+
+        Rows are learned in runs, and always before the model is read.
+        """
+        may_fail = self._fallible or not self._signals_known or self._stopped_at[0]
+        if may_fail or (self.ratios == "refused" and by_name(more, named).get("ratio") is not None):
+            self.learn_many(Transitions.of_row(state, reward, next_state, terminated, by_name(more, named)))
+            return
+        self._buffer.append(self._packer.pack(state, reward, next_state, terminated, more, named))
+        if len(self._buffer) >= _BUFFERED_ROWS:
+            self._learn_buffered()
 
     def end_traces(self) -> None:
         """Let no later row continue an earlier one."""
-        self._settle()
+        self._catch_up()
         self._lanes.close_idlest(len(self._lanes))
 
-    @abstractmethod
-    def estimate(self) -> Estimate: ...
+    def _catch_up(self) -> None:
+        with suppress(DivergedError):  # `stopped` tells of it
+            self._learn_buffered()
 
-    def held_out(self, estimate: Estimate | None = None) -> HeldOut | None:
-        """The error of `estimate` (by default a new one) on returns that it did not learn from, if that is known."""
-        return None
+    def _learn_buffered(self) -> None:
+        if self._buffer:
+            rows, self._buffer = self._buffer, []
+            self._learn(self._packer.unpack(rows))
 
-    def __add__(self, other: Self) -> Self:
-        raise SpecError(f"{self.algorithm} models do not add: only least-squares statistics are sums")
-
-    def copy(self) -> Self:
-        """An independent model with what has been learned so far, and no open traces."""
-        self._settle()
-        twin = copy.copy(self)
-        twin._progress, twin._extent = self._progress.copy(), self._extent.copy()
-        twin._lanes, twin._changes = Lanes(lane_limit(self.features, self.settings)), Changes()
-        twin._packer, twin._buffer = RowPacker(self.schema, self.features.largest, twin._check), []
-        return twin
-
-    def __deepcopy__(self, _memo: Any) -> Self:
-        twin = self.copy()
-        twin._lanes = self._lanes.copy()
-        return twin
-
-    def checkpoint(self, full: bool = True) -> Arrays:
-        """Everything, or what changed since the last `checkpoint` or `restore`."""
-        self._settle()
-        progress = {name: self._progress[name][0].item() for name in PROGRESS.names or ()}
-        header = {"format": CHECKPOINT_VERSION, "full": full, "model": self._identity(), "progress": progress}
-        return (
-            {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
-            | self._changes.collect(self._arrays(), full)
-            | within("lanes", self._lanes.checkpoint(full))
+    def _learn(self, batch: Transitions) -> None:
+        if self._stopped_at[0]:
+            raise DivergedError(self.stopped)
+        schema = self.schema if self._signals_known else self._schema_for(batch)
+        checked = self._check(batch, schema)
+        policy, size = self.options.policy and self.options.policy.shares, self._chunk_rows
+        chunks: Iterable[Chunk] = (
+            Chunk(checked[start : start + size], self.features, start, policy) for start in range(0, len(checked), size)
         )
-
-    def restore(self, arrays: Arrays) -> None:
-        """Apply a full checkpoint, or the delta that came next."""
-        header = json.loads(arrays["header"].tobytes())
-        if header["format"] > CHECKPOINT_VERSION:
-            raise FormatError(f"the checkpoint has format {header['format']}, which a later release wrote: upgrade")
-        if not self._signals_known:
-            self._set_schema(dataclasses.replace(self.schema, signals=header["model"]["signals"]))
-        if header["model"] != self._identity():
-            raise FormatError(f"the checkpoint is of another model: {header['model']}, not {self._identity()}")
-        self._signals_known = True
-        if header["full"]:
-            self._buffer = []
-            self._lanes = Lanes(lane_limit(self.features, self.settings))
-        for name, value in header["progress"].items():
-            self._progress[name] = value
-        self._changes.apply(self._arrays(), arrays, header["full"])
-        self._lanes.restore(section(arrays, "lanes"))
-        self._restore_more(arrays, header["full"])
-
-    def _identity(self) -> dict[str, Any]:
-        """What must match for statistics to be restored or added."""
-        settings = {name: getattr(self.settings, name) for name in ("gamma", "lam", "half_life", "update")}
-        return {
-            "algorithm": self.algorithm,
-            "features": self.features.count,
-            "signals": self.schema.signals,
-            **settings,
-        }
+        if self._fallible:  # the user's code can fail on any row, so it runs on all before the first is learned
+            chunks = list(chunks)
+        if len(checked) and not self._signals_known:
+            if schema != self.schema:
+                self._reset(schema)
+            self._signals_known = True
+        for chunk in chunks:
+            self._prepare(len(chunk))
+            try:
+                self._learn_chunk(chunk)
+            except Runaway as runaway:
+                self._go_back(len(chunk) - runaway.args[0] - 1)
+                raise DivergedError(self.stopped) from None
 
     def _schema_for(self, batch: Transitions) -> Schema:
         rewards: Array = getattr(batch, "reward", np.empty(0))
@@ -177,111 +286,229 @@ class Model(ABC):
             raise InputError(f"expected 1 to {MOST_SIGNALS} signals, got {rewards.shape[1]}", column="reward")
         return dataclasses.replace(self.schema, signals=rewards.shape[1] if rewards.ndim == 2 else None)
 
-    def _check(self, batch: Transitions, schema: Schema | None = None, trusting: bool = False) -> Transitions:
-        return (schema or self.schema).check(batch, self.features.check, trusting=trusting)
+    def _check(self, batch: Transitions, schema: Schema | None = None) -> Transitions:
+        checked = (schema or self.schema).check(batch, self.features.check)
+        if self.ratios == "refused" and checked.ratio is not None:
+            for row in np.flatnonzero(checked.ratio != 1):
+                raise InputError('TD learns from ratios only with update="step"', row=int(row), column="ratio")
+        if self.ratios != "used":
+            checked.ratio = None
+        return checked
 
-    def _worth_trusting(self, batch: Transitions) -> bool:
-        """Wide ready-made features take as long to check as to learn, and far longer than this model takes to copy."""
-        if not (isinstance(self.features, Identity) and isinstance(batch, Transitions) and batch.ratio is None):
-            return False
-        if self.features.count < 8 or batch.state.nbytes < _TRUSTED_BYTES:
-            return False
-        own_bytes = sum(array.nbytes for array in self._arrays().values()) + 8 * len(self._lanes) * self.features.count
-        return batch.state.nbytes > 4 * own_bytes
-
-    def _learn_trusting(self, batch: Transitions) -> bool:
-        """Learn first, and let the sums of squares show whether the states were sound. If in doubt, go back."""
-        before = copy.deepcopy(self)
-        before._changes, before._buffer = self._changes, self._buffer
-        try:
-            if not self._signals_known:
-                self._set_schema(self._schema_for(batch))
-            self._signals_known = True
-            for piece in self._pieces(self._check(batch, trusting=True)):
-                check_range(piece.tail_states, "next_state", -LARGEST, LARGEST)
-                with np.errstate(all="ignore"):
-                    self._learn_pieces([piece])
-            if self._largest_square() <= LARGEST**2:
-                return True
-        except TdstreamError:
-            pass  # the careful way will meet it again, and name it
-        self.__dict__ = before.__dict__
-        return False
-
-    def _can_wait(self, ratio: float | None) -> bool:
-        """Whether a row that passes the buffer's check is sure to be learned."""
-        return self._signals_known and not self._fallible
+    @cached_property
+    def _chunk_rows(self) -> int:
+        rows = max(_CHUNK_NUMBERS // max(self.features.per_state, self.features.state_size), 1024)
+        if self._has_sparse_a:
+            rows = min(rows, max(256, _CHUNK_ENTRIES // self._entries_a_row))
+        return int(min(rows, _LONGEST_CHUNK, _HALF_LIVES_A_CHUNK * (self.options.half_life or np.inf)))
 
     @property
-    def _fallible(self) -> bool:
-        return self.features.fallible
+    def _has_sparse_a(self) -> bool:
+        return self.keeps is Sums and not self._layout.dense
 
-    def _settle(self) -> None:
-        """Bring the model up to date before it is read."""
-        self._learn_buffered()
+    @property
+    def _entries_a_row(self) -> int:
+        """About the most that a row adds to a sparse A."""
+        decay = self.options.gamma * self.options.lam
+        return int(self.features.per_state**2 * (min(31 / (1 - decay), 1000) if 0 < self.options.lam < 1 else 2))
 
-    def _learn_buffered(self) -> None:
-        if len(self._buffer):
-            rows, self._buffer = self._buffer, []
-            self._learn_pieces(self._pieces(self._check(self._packer.unpack(rows))))
+    def _prepare(self, rows: int) -> None:
+        """What must happen between chunks, while no lane is part way through one."""
+        if self._has_sparse_a:
+            self._state.check_growth(min(rows * self._entries_a_row, _CHUNK_ENTRIES))
+        if self.options.half_life and self._newest_weight > 2.0**_HALF_LIVES_BEFORE_RESCALING:
+            self._state.scale(1 / self._newest_weight)
+            self._totals["origin"] = self._clock
+        if self.keeps is Weights and self._state.is_sound:
+            # Copying the weights must not cost more than learning the rows since the last copy did.
+            since = self._clock - self._last_sound[1] if self._last_sound else np.inf
+            if since * self.features.per_state >= self.features.count:
+                self._last_sound = copy.deepcopy(self._state.answering()), self._clock
 
-    def _pieces(self, batch: Transitions) -> Iterable[Piece]:
-        size = self._piece_rows(batch)
-        pieces = (self._piece(batch[start : start + size], start) for start in range(0, len(batch), size))
-        # The user's code can fail on any row, so it runs on all of them before the first is learned.
-        return list(pieces) if self._fallible else pieces
+    def _learn_chunk(self, chunk: Chunk) -> None:
+        options, lanes, links, totals, clock = self.options, self._lanes, chunk.links, self._totals[0], self._clock
+        half_life = options.half_life or np.inf
+        totals.clipped += self._observed.observe(chunk.states, clock)
+        slots, cuts = lanes.enter(links, chunk.states)
+        totals.cuts += cuts
+        columns = chunk.terminated, chunk.column("duration"), chunk.column("ratio")
+        steps = steps_of(lanes.records, self._totals, links, slots, *columns, options.gamma, options.lam, half_life)
+        if self._layout.groups > 1:
+            assign_groups(lanes.records, self._turn, links, steps, clock, self._layout.groups, half_life)
+        if self._returns:
+            self._returns.observe(chunk.states, chunk.rewards, links, steps, clock, len(lanes.records))
+        self._update(chunk, steps)
+        totals.evicted += lanes.leave(links, slots, chunk.next_states, self._clock)
 
-    def _piece(self, batch: Transitions, offset: int) -> Piece:
-        return Piece(batch, self.features, offset)
+    def _go_back(self, rows_left: int) -> None:
+        """Stop, with the last weights that were sound."""
+        assert self._last_sound is not None
+        self._stopped_at[0] = self._clock - rows_left
+        arrays, self._totals["transitions"] = self._last_sound
+        for name, array in self._state.answering().items():
+            array[...] = arrays[name]
 
-    def _learn_pieces(self, pieces: Iterable[Piece]) -> None:
-        for piece in pieces:
-            self._before_piece()
-            self._progress["clipped"] += self._extent.observe(piece.states, int(self._progress["transitions"][0]))
-            with self._lanes.stepping(piece, self._progress, self._rules) as steps:
-                self._learn_piece(piece, steps)
+    # Copying and adding
 
-    def _facts(self, diagnostics: dict[str, Any]) -> dict[str, Any]:
-        """The fields of an estimate that do not depend on the algorithm."""
-        tally, counts = self._progress[0], self.counts
-        del counts["lanes"]
-        if tally["off_policy"]:
-            effective = tally["ratio_sum"] ** 2 / max(tally["ratio_square_sum"], 1e-300)
-            diagnostics = diagnostics | {"effective_samples": float(effective)}
-        return {
-            "features": self.features,
-            "schema": self.schema,
-            "algorithm": self.algorithm,
-            "gamma": self.settings.gamma,
-            "transitions": counts.pop("transitions"),
-            "state_range": self._extent.range,
-            "diagnostics": {"features": self.features.count, "lambda": self.settings.lam} | diagnostics | counts,
+    def copy(self) -> Self:
+        """An independent model with what has been learned so far, and no open traces."""
+        self._catch_up()
+        twin = copy.copy(self)
+        twin._state = self._state.copy()
+        for name in ("_totals", "_stopped_at", "_turn", "_observed", "_returns"):
+            setattr(twin, name, copy.deepcopy(getattr(self, name)))
+        twin._detach()
+        return twin
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def with_ridge(self, ridge: float | None) -> Self:
+        """A copy that solves with another ridge."""
+        twin = self.copy()
+        twin.options = dataclasses.replace(self.options, ridge=ridge)  # type: ignore[arg-type]
+        return twin
+
+    def __add__(self, other: Self) -> Self:
+        """The model of both models' data. With a half-life, each has aged by its own rows."""
+        if not isinstance(other, Model):
+            return NotImplemented
+        if self.keeps is not Sums or self.needs_all_samples:
+            raise SpecError(f"{self.algorithm} models do not add: only least-squares statistics are sums")
+        both_begun = self._signals_known and other._signals_known
+        mine, theirs = (
+            [type(each), each.options, each.features.describe(), getattr(each.features, "code", None)]
+            + [each._identity(), each._layout.dense] * both_begun
+            for each in (self, other)
+        )
+        if mine != theirs:
+            raise SpecError("only models with the same features, signals and settings add")
+        if not both_begun:
+            return (self if self._signals_known else other).copy()
+        if self._layout.groups > other._layout.groups:  # groups can be merged, but not split
+            return other + self
+        total = self.copy()
+        total._state.add(other._sums(), total._newest_weight / other._newest_weight)
+        total._observed.merge(other._observed)
+        if total._returns and other._returns and other.transitions:
+            total._returns.merge(other._returns)
+        for name in TOTALS.names or ():
+            total._totals[name] += other._totals["transitions" if name == "origin" else name]
+        return total
+
+    # Checkpoints and files
+
+    def checkpoint(self, full: bool = True) -> Arrays:
+        """Everything, or what changed since the last `checkpoint` or `restore`."""
+        arrays = self._stored(self._deltas, full)
+        self._lanes.mark_saved()
+        if self._has_sparse_a:
+            self._state.sparse.mark_saved()
+        return arrays
+
+    def restore(self, arrays: Arrays) -> None:
+        """Apply a full checkpoint, or the delta that came next."""
+        header = _header(arrays)
+        if header["format"] == 1:
+            header, arrays = from_format_1(header, arrays, self.features)
+        schema = self.schema
+        if not self._signals_known:
+            schema = dataclasses.replace(schema, signals=header["model"]["signals"])
+        if header["model"] != (identity := self._identity() | {"signals": schema.signals}):
+            raise FormatError(f"the checkpoint is of another model: {header['model']}, not {identity}")
+        if header["full"]:
+            self._reset(schema, Layout(**header["layout"]))
+        self._signals_known, self._last_sound = True, None
+        for name, value in header["totals"].items():
+            self._totals[name] = value
+        self._deltas.apply(self._arrays(), arrays, header["full"])
+        self._lanes.restore(section(arrays, "lanes"))
+        if self._has_sparse_a:
+            self._state.sparse.restore(arrays["keys"], arrays["values"])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole model, open traces too, as an npz file that `load` reads."""
+        options = {name: getattr(self.options, name) for name in ("gamma", *self.takes)}
+        if self.options.policy:
+            options["policy"] = self.options.policy.describe()
+        definition = {
+            "features": self.features.describe(),
+            "options": options,
+            "schema": dataclasses.asdict(self.schema),
         }
+        data = pack(self._stored(Deltas(), True) | {"definition": as_json(definition)})
+        with replacing(path) as draft:
+            draft.write_bytes(data)
 
-    def _arrays(self) -> dict[str, Array]:
-        """The live, fixed-size arrays that a checkpoint holds."""
-        return {"extent": self._extent.limits}
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a model that `save` wrote, to go on learning. No code is run or imported."""
+        return cls.from_arrays(unpack(Path(path).read_bytes()))
 
-    def _restore_more(self, arrays: Arrays, full: bool) -> None:  # noqa: B027
-        """Restore what is neither a fixed-size array nor a lane."""
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        if (algorithm := algorithm_of(arrays)) != cls.algorithm:
+            raise FormatError(f"the file holds a model of {algorithm}, not of {cls.algorithm}")
+        definition = json.loads(arrays["definition"].tobytes())
+        schema, options = Schema.from_json(definition["schema"]), definition["options"]
+        if "policy" in options:
+            options["policy"] = TargetPolicy.from_description(options["policy"], schema, Estimate.from_bytes)
+        return cls.build(from_description(definition["features"]), schema, options, arrays)
 
-    def _before_piece(self) -> None:  # noqa: B027
-        """Called while no lane is in the middle of a piece."""
+    @classmethod
+    def build(cls, features: Features, schema: Schema, options: dict[str, Any], stored: Arrays | None = None) -> Self:
+        """A model of any estimator, from the same arguments."""
+        model = object.__new__(cls)
+        model._start(features, schema, None, options)
+        if stored:
+            model.restore(stored)
+            model._signals_known = _header(stored)["signals_known"]
+        return model
 
-    @property
-    @abstractmethod
-    def _rules(self) -> Rules: ...
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets a model be deep-copied, or cross to another process."""
+        return self.build, (self.features, self.schema, vars(self.options), self._stored(Deltas(), True))
 
-    @abstractmethod
-    def _piece_rows(self, batch: Transitions) -> int: ...
+    def _stored(self, deltas: Deltas, full: bool) -> Arrays:
+        if self.needs_all_samples:
+            raise SpecError(f"{self.algorithm} has no statistics to store; save its estimate")
+        self._catch_up()
+        header = {
+            "format": FORMAT,
+            "full": full,
+            "model": self._identity(),
+            "signals_known": self._signals_known,
+            "layout": dataclasses.asdict(self._layout),
+            "totals": {name: self._totals[name][0].item() for name in TOTALS.names or ()},
+        }
+        arrays = deltas.collect(self._arrays(), full) | within("lanes", self._lanes.stored(full))
+        if self._has_sparse_a:
+            arrays["keys"], arrays["values"] = self._state.sparse.read(changed_only=not full)
+        return {"header": as_json(header)} | arrays
 
-    @abstractmethod
-    def _largest_square(self) -> float:
-        """At least the square of any feature that was learned; NaN if one was."""
+    def _arrays(self) -> Arrays:
+        """The live arrays of fixed size."""
+        own = {"stopped_at": self._stopped_at, "turn": self._turn} | self._observed.arrays()
+        return own | self._state.arrays() | (self._returns.arrays() if self._returns else {})  # type: ignore[no-any-return]
 
-    @abstractmethod
-    def _allocate(self) -> None:
-        """Make empty statistics for `self.shape`."""
+    def _identity(self) -> dict[str, Any]:
+        """What must match for statistics to be restored or added."""
+        sizes = {"features": self.features.count, "unknowns": self._unknowns, "signals": self.schema.signals}
+        options = {name: getattr(self.options, name) for name in ("gamma", "lam", "half_life", "update")}
+        return {"algorithm": self.algorithm, **sizes, **options}
 
-    @abstractmethod
-    def _learn_piece(self, piece: Piece, steps: Steps) -> None: ...
+
+def _header(arrays: Arrays) -> dict[str, Any]:
+    header: dict[str, Any] = json.loads(arrays["header"].tobytes())
+    if header["format"] > FORMAT:
+        raise FormatError(f"the checkpoint has format {header['format']}, which a later release wrote: upgrade")
+    return header
+
+
+def algorithm_of(arrays: Arrays) -> str:
+    """Of the model that `Model.save` wrote."""
+    if "definition" not in arrays:
+        raise FormatError("this npz archive is not a saved tdstream model")
+    return str(_header(arrays)["model"]["algorithm"])

@@ -15,6 +15,7 @@ from tdstream.estimators.actions import one_hot
 from tdstream.features.code import UserFunction, allow
 
 _SUM_TOLERANCE = 1e-6
+_EXPECTED = 'policy: expected a table, { function = "module:name" } or { greedy = "policy.npz" }'
 
 
 class TargetPolicy:
@@ -22,41 +23,47 @@ class TargetPolicy:
 
     def __init__(self, policy: Any, schema: Schema) -> None:
         self._actions = schema.actions or 0
-        self.code: UserFunction | None = None
-        self._choose: Callable[[Array], Any]
-        self.describe: Callable[[], dict[str, Any]]
         self.fallible = not isinstance(policy, list | tuple | np.ndarray)  # a table is checked once and for all
+        self._source: Any
         if hasattr(policy, "greedy"):
-            self._follow(policy, schema)
+            if (policy.actions, policy.schema.width) != (schema.actions, schema.width):
+                raise SpecError("policy: that estimate has other states or actions than this model")
+            self._source = policy.replace(jackknife=None, target=None)
         elif isinstance(policy, str) or callable(policy):
             if isinstance(policy, str):
                 allow(policy)
-            function = self.code = policy if isinstance(policy, UserFunction) else UserFunction(policy)
-            self._choose = lambda states: function(read_only(states))
-            self.describe = lambda: {"function": function.name}
-        else:
-            self._look_up(policy, schema)
-
-    def _follow(self, policy: Any, schema: Schema) -> None:
-        if (policy.actions, policy.schema.width) != (schema.actions, schema.width):
-            raise SpecError("policy: that estimate has other states or actions than this model")
-        bare = policy.replace(spread=None, target=None)
-        self._choose = bare.greedy
-        self.describe = lambda: {"estimate": base64.b64encode(bare.to_bytes()).decode()}
-
-    def _look_up(self, policy: Any, schema: Schema) -> None:
-        if schema.states is None:
+            self._source = policy if isinstance(policy, UserFunction) else UserFunction(policy)
+        elif policy is None:
+            raise SpecError(_EXPECTED)
+        elif schema.states is None:
             raise SpecError("policy: a table needs discrete states; give a function instead")
-        try:
-            table = self._as_shares(policy, schema.states)
-        except InputError as error:
-            raise SpecError(f"policy: {'' if error.row is None else f'state {error.row}: '}{error.problem}") from None
-        self._choose = table.__getitem__
-        self.describe = lambda: {"table": np.asarray(policy).tolist()}
+        else:
+            try:
+                self._source, self._given = self._as_shares(policy, schema.states), np.asarray(policy).tolist()
+            except InputError as error:
+                place = "" if error.row is None else f"state {error.row}: "
+                raise SpecError(f"policy: {place}{error.problem}") from None
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, TargetPolicy) and isinstance(self._source, UserFunction):
+            return bool(isinstance(other._source, UserFunction) and self._source == other._source)
+        return isinstance(other, TargetPolicy) and self.describe() == other.describe()
+
+    def describe(self) -> dict[str, Any]:
+        if isinstance(self._source, UserFunction):
+            return {"function": self._source.name}
+        if isinstance(self._source, np.ndarray):
+            return {"table": self._given}
+        return {"estimate": base64.b64encode(self._source.to_bytes()).decode()}
 
     def shares(self, states: Array) -> Floats:
         """(n, A) probabilities for checked states."""
-        return self._as_shares(self._choose(states), len(states)) if len(states) else np.empty((0, self._actions))
+        if isinstance(self._source, np.ndarray):
+            return np.asarray(self._source[states])
+        if not len(states):
+            return np.empty((0, self._actions))
+        choose = self._source if isinstance(self._source, UserFunction) else self._source.greedy
+        return self._as_shares(choose(read_only(states)), len(states))
 
     def _as_shares(self, choices: Any, count: int) -> Floats:
         array = as_array(choices, "policy")
@@ -81,4 +88,4 @@ class TargetPolicy:
                 return TargetPolicy(UserFunction(name), schema)
             case {"estimate": str(encoded), **rest} if not rest:
                 return TargetPolicy(load(base64.b64decode(encoded)), schema)
-        raise SpecError('policy: expected a table, { function = "module:name" } or { greedy = "policy.npz" }')
+        raise SpecError(_EXPECTED)

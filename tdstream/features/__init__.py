@@ -1,13 +1,12 @@
 """Feature families: each maps states to the vectors φ(s) on which a value function is linear."""
 
-from tdstream.features.base import Features
-from tdstream.features.catalog import FAMILIES, from_description
+from tdstream.features.base import Features, Rows
+from tdstream.features.catalog import from_description
 from tdstream.features.custom import Function, Sparse
 from tdstream.features.dense import RBF, Fourier, Identity, Polynomial
 from tdstream.features.local import Interpolated, Tabular, Tiles
 
 __all__ = [
-    "FAMILIES",
     "RBF",
     "Features",
     "Fourier",
@@ -15,6 +14,7 @@ __all__ = [
     "Identity",
     "Interpolated",
     "Polynomial",
+    "Rows",
     "Sparse",
     "Tabular",
     "Tiles",

@@ -15,7 +15,8 @@ _WIDEST_BOUND = 1e30  # environments write "unbounded" as ±3.4e38
 
 
 def whole(name: str, value: Any, least: int = 1, most: int = MOST_FEATURES) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+    is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not is_whole or not least <= int(value) <= most:
         raise SpecError(f"{name}: expected a whole number from {least} to {most:,}, got {value!r}")
     return int(value)
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tdstream.data.numbers import LARGEST, Floats, as_table, check_range
+from tdstream.data.numbers import LARGEST, Floats, as_table, check_choices, check_range, read_only
+from tdstream.errors import InputError
+from tdstream.features.code import run_user_code
 
 MOST_FEATURES = 2**28  # a group, a row and a column of A then fit one 64-bit key
 _GATHERED_NUMBERS = 1 << 19
 
 NO_INDICES = np.empty((0, 0), np.int32)
 NO_VALUES = np.empty((0, 0))
+FAMILIES: dict[str, type[Features]] = {}  # by kind
 
 
 class Rows(NamedTuple):
@@ -22,6 +26,13 @@ class Rows(NamedTuple):
 
     indices: NDArray[Any]
     values: NDArray[Any]
+
+    @staticmethod
+    def of(values: ArrayLike | None = None, indices: ArrayLike | None = None) -> Rows:
+        """From (n, count) `values`, or from (n, active) `indices` and, unless they are all 1, their `values`."""
+        return Rows(
+            NO_INDICES if indices is None else np.asarray(indices), NO_VALUES if values is None else np.asarray(values)
+        )
 
     @property
     def dense(self) -> bool:
@@ -74,7 +85,20 @@ class Rows(NamedTuple):
 
 
 class Features(ABC):
-    """`count` features of states made of `state_size` numbers; at most `active` are non-zero, if they are sparse."""
+    """`count` features of states made of `state_size` numbers; at most `active` are non-zero, if they are sparse.
+
+    A subclass sets those, keeps each argument of its constructor as an attribute of that name, and defines `rows`:
+
+        class Seasons(Features):
+            count, state_size = 2, 1
+
+            def __init__(self, days=365):
+                self.days = days
+
+            def rows(self, states):
+                angle = 2 * np.pi * states / self.days
+                return Rows.of(np.hstack([np.cos(angle), np.sin(angle)]))
+    """
 
     count: int
     state_size: int
@@ -82,11 +106,38 @@ class Features(ABC):
     states: int | None = None  # set if the family takes the whole numbers below it only
     largest = LARGEST  # states no larger than this are sure to pass `check`
     fallible: ClassVar[bool] = False  # whether `rows` can fail on states that passed `check`
-    arguments: ClassVar[tuple[str, ...]]
+    kind: ClassVar[str]
+    arguments: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        is_ours = cls.__module__.startswith("tdstream.")
+        cls.kind = cls.__name__.lower() if is_ours else f"{cls.__module__}:{cls.__qualname__}"
+        cls.fallible = cls.fallible or not is_ours
+        if "arguments" not in vars(cls) and "__init__" in vars(cls):
+            cls.arguments = tuple(inspect.signature(cls).parameters)
+        FAMILIES[cls.kind] = cls
 
     @abstractmethod
     def rows(self, states: Floats) -> Rows:
         """φ of checked states, given as a C-ordered (n, state_size) array."""
+
+    def compute(self, states: Floats) -> Rows:
+        """`rows`, checked where the user's code made them: kernels trust their sizes and indices."""
+        if self.kind.isalpha():
+            return self.rows(states)
+        width = self.per_state
+        if not len(states):
+            return Rows(np.empty((0, width), np.int32) if self.active else NO_INDICES, np.empty((0, width)))
+        rows, expected = run_user_code(self.kind, self.rows, read_only(states)), (len(states), width)
+        if not isinstance(rows, Rows) or (rows.indices if self.active else rows.values).shape != expected:
+            raise InputError(
+                f"{self.kind}.rows must return Rows with {expected} {'indices' if self.active else 'values'}"
+            )
+        if rows.values.shape[1] and rows.values.shape != expected:
+            raise InputError(f"{self.kind}.rows must return {expected} values, not {rows.values.shape}")
+        check_range(rows.values, "features", -LARGEST, LARGEST)
+        indices = check_choices(rows.indices, "features", self.count) if self.active else NO_INDICES
+        return Rows(np.array(indices, np.int32, order="C"), np.array(rows.values, np.float64, order="C"))
 
     def check(self, states: NDArray[Any], column: str) -> None:  # noqa: B027
         """Refuse finite states that this family cannot take."""
@@ -115,12 +166,12 @@ class Features(ABC):
         table = as_table(np.asarray(states).reshape(-1, self.state_size))
         check_range(table, "state", *((0, self.states - 1) if self.states else (-LARGEST, LARGEST)))
         self.check(table, "state")
-        return self.rows(table)
+        return self.compute(table)
 
     def describe(self) -> dict[str, Any]:
         """The JSON from which `from_description` builds the same features."""
         values = {name: np.asarray(getattr(self, name)).tolist() for name in self.arguments}
-        return {"kind": type(self).__name__.lower(), **values}
+        return {"kind": self.kind, **values}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.count} features)"

@@ -6,25 +6,16 @@ import inspect
 from typing import Any
 
 from tdstream.errors import SpecError
-from tdstream.features.base import Features
+from tdstream.features.base import FAMILIES, Features
 from tdstream.features.code import UserFunction
-from tdstream.features.custom import Function, Sparse
-from tdstream.features.dense import RBF, Fourier, Identity, Polynomial
-from tdstream.features.local import Interpolated, Tabular, Tiles
-
-FAMILIES: dict[str, type[Features]] = {
-    family.__name__.lower(): family
-    for family in (Tabular, Identity, Polynomial, Interpolated, RBF, Fourier, Tiles, Sparse, Function)
-}
+from tdstream.features.custom import Function
 
 
 def from_description(description: dict[str, Any]) -> Features:
     """The inverse of `Features.describe`. It never allows the code that a description names."""
     arguments = dict(description)
     kind = arguments.pop("kind", None)
-    if not isinstance(kind, str) or kind.lower() not in FAMILIES:
-        raise SpecError(f"kind: expected one of {', '.join(FAMILIES)}, got {kind!r}")
-    family = FAMILIES[kind.lower()]
+    family = _family(kind)
     parameters = inspect.signature(family).parameters
     for name in arguments.keys() - parameters.keys():
         raise SpecError(f"{name}: unknown key; {kind} features take {', '.join(parameters)}")
@@ -34,3 +25,15 @@ def from_description(description: dict[str, Any]) -> Features:
     if family is Function:
         arguments["function"] = UserFunction(arguments["function"])
     return family(**arguments)
+
+
+def _family(kind: Any) -> type[Features]:
+    """One that is defined in this process, by its kind or its bare name; or else one that may be imported."""
+    if isinstance(kind, str):
+        named = (family for family in FAMILIES.values() if family.__name__.lower() == kind.lower())
+        if family := FAMILIES.get(kind) or next(named, None):
+            return family
+        if ":" in kind and isinstance(found := UserFunction(kind).resolve(), type) and issubclass(found, Features):
+            return found
+    ours = ", ".join(name for name in FAMILIES if name.isalpha())
+    raise SpecError(f'kind: expected one of {ours}, or "module:Class" for a subclass of Features; got {kind!r}')

@@ -65,11 +65,20 @@ class UserFunction:
         return self._function
 
     def __call__(self, states: Any) -> Any:
-        function = self.resolve()
-        try:
-            return function(states)
-        except Exception as error:
-            raise UserCodeError(f"{self.name} raised {type(error).__name__}: {error}") from error
+        return run_user_code(self.name, self.resolve(), states)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What this process was allowed goes with it to another."""
+        if self.name in _allowed:
+            self.resolve()
+        return vars(self)
+
+
+def run_user_code(name: str, function: Callable[[Any], Any], states: Any) -> Any:
+    try:
+        return function(states)
+    except Exception as error:
+        raise UserCodeError(f"{name} raised {type(error).__name__}: {error}") from error
 
 
 def allowed_names() -> list[str]:

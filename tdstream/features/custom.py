@@ -18,7 +18,6 @@ from tdstream.features.code import UserFunction, allow
 class Sparse(Features):
     """A state lists `active` indices below `size`, with -1 for an unused place; if `weighted`, their values follow."""
 
-    arguments = ("size", "active", "weighted")
     active: int
     largest = 0.0
 
@@ -65,7 +64,6 @@ class Function(Features):
     With `active`, it returns (n, active) indices instead, as the states of `Sparse` would hold them.
     """
 
-    arguments = ("function", "size", "state_size", "active", "weighted")
     fallible = True
 
     def __init__(

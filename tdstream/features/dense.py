@@ -14,7 +14,7 @@ from tdstream.data.numbers import LARGEST, Floats, check_range
 from tdstream.errors import SpecError
 from tdstream.features.arguments import box, feature_count, numbers, positive, whole
 from tdstream.features.base import NO_INDICES, Features, Rows
-from tdstream.features.compiled import Loop
+from tdstream.jit import query_kernel
 
 _MOST_DENSE = 2**22
 _FAINTEST_EXPONENT = -230.0  # e^-230 is 1e-100: its products stay clear of the slow subnormal numbers
@@ -22,8 +22,6 @@ _FAINTEST_EXPONENT = -230.0  # e^-230 is 1e-100: its products stay clear of the 
 
 class Identity(Features):
     """The state is the feature vector, as given."""
-
-    arguments = ("size",)
 
     def __init__(self, size: int) -> None:
         self.size = self.state_size = self.count = whole("size", size, most=_MOST_DENSE)
@@ -34,8 +32,6 @@ class Identity(Features):
 
 class Polynomial(Features):
     """All monomials of `size` variables up to `degree`: the constant, then degree by degree."""
-
-    arguments = ("size", "degree")
 
     def __init__(self, size: int, degree: int) -> None:
         self.size = self.state_size = whole("size", size, most=_MOST_DENSE)
@@ -63,7 +59,7 @@ class Polynomial(Features):
         return Rows(NO_INDICES, values)
 
 
-@Loop
+@query_kernel
 def _monomials(states: Floats, recipe: NDArray[np.uint32], values: Floats) -> None:
     for row in range(len(states)):
         values[row, 0] = 1.0
@@ -73,8 +69,6 @@ def _monomials(states: Floats, recipe: NDArray[np.uint32], values: Floats) -> No
 
 class RBF(Features):
     """A constant, then exp(−‖s − c‖² / (2 width²)) for each centre. `width` may differ by dimension."""
-
-    arguments = ("centers", "width")
 
     def __init__(self, centers: ArrayLike, width: ArrayLike = 1.0) -> None:
         points = numbers("centers", centers)
@@ -95,7 +89,7 @@ class RBF(Features):
         return Rows(NO_INDICES, np.exp(values, out=values))
 
 
-@Loop
+@query_kernel
 def _exponents(states: Floats, centers: Floats, sharpness: Floats, values: Floats) -> None:
     for row in range(len(states)):
         for dimension in range(len(centers)):
@@ -110,8 +104,6 @@ def _exponents(states: Floats, centers: Floats, sharpness: Floats, values: Float
 
 class Fourier(Features):
     """cos(π c·x) for every c in {0..order}^d, the last dimension fastest; x is the state scaled to [0, 1]."""
-
-    arguments = ("low", "high", "order")
 
     def __init__(self, low: ArrayLike, high: ArrayLike, order: int) -> None:
         self.low, self.high = box(low, high)
@@ -129,7 +121,7 @@ class Fourier(Features):
         return Rows(NO_INDICES, values)
 
 
-@Loop
+@query_kernel
 def _cosines(angles: Floats, order: int, values: Floats) -> None:
     """Rotates earlier features by each dimension's angle, so a state costs d cosines and not K."""
     sines = np.empty(values.shape[1])

@@ -11,7 +11,7 @@ from tdstream.data.numbers import Floats
 from tdstream.errors import SpecError
 from tdstream.features.arguments import box, feature_count, numbers, whole
 from tdstream.features.base import NO_VALUES, Features, Rows
-from tdstream.features.compiled import Loop
+from tdstream.jit import query_kernel
 
 _HASH_PRIME = 2**31 - 1
 
@@ -19,7 +19,6 @@ _HASH_PRIME = 2**31 - 1
 class Tabular(Features):
     """One feature for each of the states 0 .. states-1."""
 
-    arguments = ("states",)
     state_size = active = 1
 
     def __init__(self, states: int) -> None:
@@ -32,7 +31,6 @@ class Tabular(Features):
 class Interpolated(Features):
     """Linear interpolation between knots on a line, one feature a knot, in the order given."""
 
-    arguments = ("knots",)
     state_size, active = 1, 2
 
     def __init__(self, knots: ArrayLike) -> None:
@@ -52,7 +50,7 @@ class Interpolated(Features):
         return rows
 
 
-@Loop
+@query_kernel
 def _between_knots(
     states: Floats, knots: Floats, order: NDArray[np.int32], indices: NDArray[np.int32], values: Floats
 ) -> None:
@@ -75,8 +73,6 @@ class Tiles(Features):
     share of them. Tiling t is shifted by t × (1, 3, 5, ...) / tilings of a tile, and the tiles are just wide enough
     for every shifted grid to cover the box.
     """
-
-    arguments = ("low", "high", "tilings", "tiles", "size")
 
     def __init__(
         self, low: ArrayLike, high: ArrayLike, tilings: int, tiles: ArrayLike, size: int | None = None
@@ -119,7 +115,7 @@ def _displacements(dimensions: int, tilings: int) -> list[int]:
     return [usable[dimension % len(usable)] for dimension in range(dimensions)]
 
 
-@Loop
+@query_kernel
 def _tile_indices(
     states: Floats,
     low: Floats,

@@ -16,8 +16,8 @@ from tdstream.files.roles import Roles
 from tdstream.spec import Spec, load_spec
 
 if TYPE_CHECKING:
+    from tdstream.estimators.held_out import HeldOut
     from tdstream.estimators.model import Model
-    from tdstream.estimators.returns import HeldOut
 
 
 @dataclass(eq=False, repr=False)

@@ -9,10 +9,10 @@ from itertools import chain, pairwise
 import numpy as np
 
 from tdstream.data.numbers import Array
-from tdstream.estimators.settings import DEFAULT_LANES
 from tdstream.files.roles import Roles
 from tdstream.files.rows import NamedArrays, Scan, count, join, successors, take
 from tdstream.files.spill import sort
+from tdstream.numerics.layout import DEFAULT_LANES
 
 
 def in_order(scan: Scan, roles: Roles) -> Iterator[NamedArrays]:

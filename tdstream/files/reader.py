@@ -128,7 +128,7 @@ class LogReader:
         if self._needs_successors:
             rows = linked(rows, ticks_in_unit)
         # Forgetting goes by order of arrival, and a log sorted by customer arrives in the wrong one.
-        forgets = columns.time_unit and any(model.half_life for model in self._spec.models.values())
+        forgets = columns.time_unit and any(model.options.half_life for model in self._spec.models.values())
         if forgets and (columns.silence or not is_chronological(scan(["time"]))):
             rows = sort(rows, ["time"])
         return rows

@@ -19,7 +19,7 @@ _ROUNDING = 1e-10
 
 
 @dataclass(frozen=True, eq=False)
-class Spread:
+class Jackknife:
     """How the weights move when one of G groups of episodes is left out."""
 
     shifts: Floats  # (K, G, R); zero for a group with no data
@@ -29,17 +29,17 @@ class Spread:
     usual_quantiles: Floats  # kept so that a query at the usual level needs no SciPy
 
     @staticmethod
-    def of(shifts: Floats, mass_by_group: Floats) -> Spread:
+    def of(shifts: Floats, mass_by_group: Floats) -> Jackknife:
         mass = mass_by_group.sum(axis=0)
         concentration = np.square(mass_by_group / np.where(mass > 0, mass, 1)).sum(axis=0)
         support = np.divide(1, concentration, out=np.ones(len(mass)), where=mass > 0)
         in_use = np.asarray(mass_by_group.any(axis=1), np.float64)
-        return Spread(shifts, in_use, mass, support, _quantiles(DEFAULT_LEVEL, len(in_use)))
+        return Jackknife(shifts, in_use, mass, support, _quantiles(DEFAULT_LEVEL, len(in_use)))
 
     @staticmethod
-    def unknown(shifts: Floats) -> Spread:
+    def unknown(shifts: Floats) -> Jackknife:
         """For data in too few groups: every interval is unbounded."""
-        return Spread.of(shifts, np.zeros(shifts.shape[1::-1]))
+        return Jackknife.of(shifts, np.zeros(shifts.shape[1::-1]))
 
     def arrays(self) -> Arrays:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -62,7 +62,7 @@ class Plan:
     def build(self, name: str) -> Model:
         """An empty model that is sure to be able to learn here: any function of the user's is imported now."""
         model = self.spec.models[name]
-        for part in (model.features, model.policy):
+        for part in (model.features, model.options.policy):
             if isinstance(part, dict) and "function" in part:
                 UserFunction(part["function"]).resolve()
         return self.spec.build(name)

@@ -59,7 +59,7 @@ def _model_facts(name: str, model: ModelSpec) -> dict[str, Any]:
         "name": name,
         "algorithm": model.algorithm,
         "gamma": model.gamma,
-        "lambda": None if has_q else model.lam,
+        "lambda": None if has_q else model.options.lam,
         "features": model.features["kind"].lower(),
         "has_q": has_q,
     }

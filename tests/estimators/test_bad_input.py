@@ -100,11 +100,9 @@ def test_whatever_follows_a_termination_is_ignored(junk):
     ("value", "row"), [(np.nan, 90_000), (np.inf, 0), (1e60, 70_000), (np.nan, 100_000), (1e60, 100_000)]
 )
 def test_a_bad_cell_deep_in_a_large_batch(build, shared, value, row):
-    """Such a batch is learned before it is checked, so this tests the way back."""
     path = np.random.default_rng(0).normal(size=(100_001, 16))
     good = Transitions(path[:-1], path[1:, 0].copy(), path[1:] if shared else path[1:].copy())
     model, untouched = (learned(build(Identity(16), 0.9, 0.5), good[:50]) for _ in range(2))
-    assert model._worth_trusting(good)
     assert_same(model.checkpoint(), untouched.checkpoint())
     bad = path.copy()
     bad[row, 3] = value

@@ -80,7 +80,7 @@ def held_solves(monkeypatch):
     solve, release, started = LSTDModel.estimate, threading.Event(), []
 
     def estimate(model):
-        if model.settings.lam == 0:
+        if model.options.lam == 0:
             started.append(model.transitions)
             release.wait(60)
         return solve(model)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
-from tdstream.estimators.kernels.jit import GOLDEN, kernel, leaf, signed, unsigned
-from tdstream.estimators.kernels.links import Links, continues
-from tdstream.estimators.kernels.steps import Steps
+from tdstream.jit import kernel, leaf
+from tdstream.jit.primitives import unsigned
+from tdstream.numerics.hashing import GOLDEN
+from tdstream.numerics.links import Links, continues
+from tdstream.numerics.steps import Steps
 
 _NEGLIGIBLE = 1e-30  # added to a discount, it keeps it from becoming a slow subnormal number
 
@@ -65,7 +67,7 @@ def _sample(
         for signal in range(1, rewards.shape[1]):
             runs.returns[lane, signal] = rewards[row, signal] + carry * runs.returns[lane, signal]
         number = clock + row
-        chance = signed(np.uint64(number) * GOLDEN >> np.uint64(11))
+        chance = np.int64(np.uint64(number) * GOLDEN >> np.uint64(11))
         if chance > likeliest:
             continue
         place = number if number < size else int(chance * 2.0**-53 * min(number + 1.0, window))

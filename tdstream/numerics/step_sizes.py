@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdstream.estimators.kernels.jit import leaf, part
+from tdstream.jit import leaf
+from tdstream.jit.primitives import record_type
 
-TALLY = np.dtype([(count, "<i8") for count in ("rows", "episodes", "seen")] + [("rate", "<f8"), ("reach", "<f8")])
+TALLY = record_type(rows="<i8", episodes="<i8", seen="<i8", rate="<f8", reach="<f8")
 _FIRST_RATE = 0.5
 _CORRECTED_RATE = 0.08  # the gradient correction lags behind larger steps
 _RATE_ROWS = 64  # the rate is worked out once in so many rows
@@ -22,7 +23,6 @@ class StepRule(NamedTuple):
     lam: float
     active: int  # features a state; 0 if dense
     episodic: bool
-    true_online: bool
 
 
 @leaf
@@ -36,8 +36,6 @@ def step_size(rule: StepRule, tally: Any, overlap: float, ratio: float, square: 
         return rule.step * (rule.decay + 1) / (rule.decay + tally.episodes + 1) if rule.decay else rule.step
     if tally.rows & (_RATE_ROWS - 1) == 0:
         tally.rate = _rate(rule, tally.rows, tally.episodes, tally.seen)
-    if rule.true_online:  # its trace has the step in it
-        overlap *= tally.reach / tally.rate
     reach = max(overlap + ratio * square, square) * max(1.0, ratio)  # the noise grows with the ratio's square
     tally.rows += 1
     if tally.rows < _REACH_ROWS:
@@ -48,7 +46,7 @@ def step_size(rule: StepRule, tally: Any, overlap: float, ratio: float, square: 
     return rate / max(tally.reach, rate * reach, 1e-300)
 
 
-@part
+@leaf
 def _rate(rule: StepRule, rows: int, episodes: int, seen: int) -> Any:
     """It falls as rows^(−2/3), once news has had time to cross the states seen so far."""
     length = (rows + _RATE_ROWS) / (episodes + 1)

@@ -8,7 +8,7 @@ from tdstream.data.archive import Arrays
 from tdstream.errors import FormatError
 
 
-class Changes:
+class Deltas:
     """An array is stored whole under its name, or as `name.at` and `name.to` if few entries changed.
 
     A full checkpoint is the change from all zeros.

@@ -1,4 +1,4 @@
-"""Which rows of a batch follow which. This looks at the batch alone, and changes nothing."""
+"""Which rows of a chunk follow which. This looks at the chunk alone, and changes nothing."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
-from tdstream.estimators.kernels.jit import home, kernel, leaf, part, unsigned
+from tdstream.jit import kernel, leaf, part
+from tdstream.jit.primitives import unsigned
+from tdstream.numerics.hashing import find, label_key, new_table
 
 
 class Links(NamedTuple):
@@ -33,7 +35,7 @@ def link(states: Floats, next_states: Floats, terminated: Array, ends: Array, la
     last, after, following = first.copy(), np.empty(count, np.int32), np.empty(count, np.int32)
     starts, tails = np.zeros(count, np.bool_), np.empty(count, np.int32)
     _chain(lane, last, after)
-    tailed = cuts = 0
+    tailed, cuts = 0, 0
     for row in range(count):
         later = unsigned(after[row])
         joined = after[row] >= 0 and not ends[row]
@@ -43,8 +45,8 @@ def link(states: Floats, next_states: Floats, terminated: Array, ends: Array, la
         if after[row] >= 0:
             starts[later] = True
         following[row], tails[tailed] = row if terminated[row] else count + tailed, row
-        tailed += not terminated[row]
-        cuts += joined
+        tailed += int(not terminated[row])
+        cuts += int(joined)
     lane_labels = np.zeros(len(first), np.int64)
     for index in range(len(first) if len(labels) else 0):
         lane_labels[index] = labels[first[index]]
@@ -79,25 +81,33 @@ def _number_lanes(labels: Array, count: int) -> tuple[Array, Array]:
     lane = np.zeros(count, np.uint32)
     if len(labels) == 0:
         return lane, np.zeros(1, np.int32)
-    size = 2
-    while size < 2 * count:
-        size *= 2
-    table, first, lanes = np.full(size, -1, np.int32), np.empty(count, np.int32), 0
+    changes = 1
+    for row in range(1, count):
+        changes += labels[row] != labels[row - 1]
+    table, first, lanes = new_table(changes), np.empty(changes, np.int32), 0
     for row in range(count):
         if row and labels[row] == labels[row - 1]:
             lane[row] = lane[row - 1]
             continue
-        place = home(labels[row], size)
-        while table[place] >= 0 and labels[first[table[place]]] != labels[row]:
-            place = (place + 1) & (size - 1)
-        if table[place] < 0:
-            table[place], first[lanes] = lanes, row
+        key = label_key(labels[row])
+        place = find(table, key, 0)
+        if table[place, 0] == 0:
+            table[place, 0], table[place, 1], first[lanes] = key, lanes, row
             lanes += 1
-        lane[row] = table[place]
+        lane[row] = table[place, 1]
     return lane, first[:lanes]
 
 
 @leaf
 def continues(links: Links, row: int) -> bool:
-    """Whether a later row of this batch carries on the row's trace."""
+    """Whether a later row of this chunk carries on the row's trace."""
     return bool(row < links.following[row] < len(links.following))
+
+
+@leaf
+def run_end(links: Links, start: int, limit: int) -> int:
+    """The first row after `start` that is of another lane or starts a new trace, or else `limit`."""
+    end = start + 1
+    while end < limit and links.lane[unsigned(end)] == links.lane[start] and not links.starts[unsigned(end)]:
+        end += 1
+    return end

@@ -15,8 +15,8 @@ from scipy import sparse
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.errors import NoValueError
-from tdstream.estimators.inverses import DenseInverse, Inverse, KrylovInverse, NotConvergingError, SparseInverse
-from tdstream.estimators.layout import DENSE_UP_TO
+from tdstream.numerics.inverses import DenseInverse, Inverse, KrylovInverse, NotConvergingError, SparseInverse
+from tdstream.numerics.layout import DENSE_UP_TO
 
 _SHIFT, _FINER_SHIFT = 1e-10, 1e-14
 _EXACT = 1e-12  # a residual this small, beside the solution, is rounding

@@ -11,12 +11,11 @@ import numpy as np
 from tdstream.data.numbers import Floats
 from tdstream.data.schema import Schema
 from tdstream.estimators.estimate import Estimate
-from tdstream.estimators.kernels.links import Links
-from tdstream.estimators.kernels.returns import Probes, observe_returns
-from tdstream.estimators.kernels.steps import Steps
+from tdstream.numerics.links import Links
+from tdstream.numerics.returns import Probes, observe_returns
+from tdstream.numerics.steps import Steps
 
-_MOST_SAMPLES, _FEWEST_SCORED = 16_384, 30
-_SAMPLE_BYTES = 2e6
+_FEWEST_SCORED = 30
 _COMPLETE = 0.01  # a return counts once the discount on what is still unseen is this small
 _MOST_LEFT_OUT, _FEW_TERMINATIONS = 0.1, 0.05
 _SCORED_NUMBERS = 1 << 20
@@ -37,11 +36,8 @@ class HeldOut:
 class Returns:
     """Which rows are sampled depends only on their numbers, so every model of a stream holds the same sample."""
 
-    def __init__(self, schema: Schema, half_life: float | None) -> None:
+    def __init__(self, schema: Schema, size: int, half_life: float | None) -> None:
         signals = schema.signals or 1
-        size = int(np.clip(_SAMPLE_BYTES // (8 * (schema.width + signals + 3)), 64, _MOST_SAMPLES))
-        if half_life:
-            size = min(size, max(64, int(half_life / np.log(2))))
         self._window = max(size, half_life / np.log(2)) if half_life else np.inf
         counters = (np.zeros(size, kind) for kind in (np.int64, np.uint32, np.uint8))
         self.probes = Probes(np.zeros((size, schema.width)), np.zeros((size, signals)), np.zeros(size), *counters)
@@ -51,13 +47,11 @@ class Returns:
         """`clock` counts the rows before these."""
         observe_returns(self.probes, states, rewards, links, steps, clock, float(self._window), slots)
 
-    def copy(self) -> Returns:
-        twin = copy.copy(self)
-        twin.probes, twin._others = Probes(*(array.copy() for array in self.probes)), list(self._others)
-        return twin
+    def arrays(self) -> dict[str, Any]:
+        return {f"returns.{name}": array for name, array in self.probes._asdict().items()}
 
     def merge(self, other: Returns) -> None:
-        self._others += [other.copy().probes, *other._others]
+        self._others += [copy.deepcopy(other.probes), *other._others]
 
     def score(self, estimate: Estimate, terminated_share: float) -> HeldOut | None:
         """Each sample is predicted by the weights solved without its group. The share is of all traces."""
@@ -67,7 +61,7 @@ class Returns:
         # If some traces terminate and many are cut short, the complete returns are the unusually short ones.
         if terminated_share > _FEW_TERMINATIONS and len(states) < (1 - _MOST_LEFT_OUT) * np.count_nonzero(probes.taken):
             return None
-        spread = estimate.spread
+        spread = estimate.jackknife
         if spread is None or not spread.in_use.any() or len(states) < _FEWEST_SCORED or len(np.unique(groups % 8)) < 2:
             return None
         errors, baseline = np.empty_like(returns), np.empty_like(returns)

@@ -1,0 +1,45 @@
+"""Reads a model's checkpoint of format 1 as one of format 2. The numbers here are format 1's, and never change."""
+
+from __future__ import annotations
+
+from math import log
+from typing import Any
+
+import numpy as np
+
+from tdstream.data.archive import Arrays
+from tdstream.features import Features
+
+
+def from_format_1(header: dict[str, Any], arrays: Arrays, features: Features) -> tuple[dict[str, Any], Arrays]:
+    model, totals = dict(header["model"]), dict(header["progress"])
+    signals = model["signals"] or 1
+    sampled = min(2e6 // (8 * (features.state_size + signals + 3)), 16_384, (model["half_life"] or np.inf) / log(2))
+    layout = {
+        "groups": model.pop("groups", 1),
+        "dense": model.pop("dense", False),
+        "whole_traces": features.active is None or (model["lam"] > 0 and features.count <= 2048),
+        "sampled": max(64, int(sampled)),
+    }
+    model.setdefault("unknowns", features.count)
+    arrays = arrays | {"turn": np.array([totals.pop("turn"), totals.pop("turn_ends")])}
+    arrays["lanes.carried"] = np.zeros((len(arrays["lanes.slots"]), 0))
+    if model["algorithm"] == "td":
+        arrays |= _td_lanes(arrays, signals, model["lam"], model["update"] == "episode", bool(layout["whole_traces"]))
+    return {"full": header["full"], "model": model, "layout": layout, "totals": totals}, arrays
+
+
+def _td_lanes(arrays: Arrays, signals: int, lam: float, episodic: bool, whole: bool) -> Arrays:
+    """A record held the trace, each signal's pending update, the features if they were listed, and the old values."""
+    records = np.split(arrays["lanes.traces"], np.cumsum(arrays["lanes.lengths"]))[:-1]
+    padded = signals + signals % 2
+    carried, traces = np.zeros((len(records), padded)), []
+    for lane, record in enumerate(records):
+        carried[lane, :signals] = record[-signals:] if len(record) else 0
+        parts = record[:-signals].reshape(1 + signals * episodic + (not whole), -1)
+        vectors = np.zeros((1 + padded * episodic, parts.shape[1]))
+        vectors[: 1 + signals * episodic] = parts[: 1 + signals * episodic]
+        vectors[0] /= lam or 1  # it had decayed by λ already
+        traces.append((vectors if whole else np.vstack([parts[-1], vectors, np.ones(parts.shape[1])]).T).ravel())
+    lengths = np.array([len(trace) for trace in traces], np.int64)
+    return {"lanes.traces": np.concatenate([np.empty(0), *traces]), "lanes.lengths": lengths, "lanes.carried": carried}

@@ -1,0 +1,161 @@
+"""The sums of least squares, A and b, kept apart for each group of the jackknife."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tdstream.data.archive import Arrays
+from tdstream.data.numbers import Array, Floats
+from tdstream.features.base import Rows
+from tdstream.jit import leaf
+from tdstream.jit.primitives import Buffers, add_product, aligned_zeros
+from tdstream.numerics import memory
+from tdstream.numerics.layout import Layout, group_bytes
+from tdstream.numerics.sparse_matrix import Queue, SparseMatrix, column_key, table_bytes
+from tdstream.numerics.traces import Trace, add_trace
+from tdstream.numerics.vectors import add_features, value_at
+
+_COPIES = 3  # the live one, the one that checkpoints compare with, and the one being solved
+_SPARSE_COPIES = 6  # a hash table is also copied as it grows, and read out and converted for each solve
+
+
+class Blocks(NamedTuple):
+    """Dense rows that wait for their product, by group."""
+
+    left: Floats  # (G, B, K)
+    right: Floats  # (G, B, K + R)
+    filled: Array  # (G,)
+
+
+class Sums:
+    """`table[g]` holds the columns of A (if it is dense), then those of b, then Σ φ²: each as one row of K numbers.
+
+    That way one matrix product adds to A and b together, and a sparse φ adds to whole rows.
+    """
+
+    def __init__(self, unknowns: int, signals: int, layout: Layout) -> None:
+        self.check_memory(unknowns, signals, layout)
+        self.dense = layout.dense
+        self.table = aligned_zeros(layout.groups, unknowns * layout.dense + signals + 1, unknowns)
+        self.sparse = SparseMatrix()
+        self._b_starts = unknowns * layout.dense
+
+    @staticmethod
+    def check_memory(unknowns: int, signals: int, layout: Layout) -> None:
+        size = group_bytes(unknowns, signals, layout.dense)
+        memory.require(size * (layout.groups * _COPIES + 3), f"a model of {unknowns:,} features")
+
+    @property
+    def b(self) -> Floats:
+        """(G, R, K)"""
+        return self.table[:, self._b_starts : -1]
+
+    @property
+    def mass(self) -> Floats:
+        """(G, K)"""
+        return self.table[:, -1]
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        groups, columns, size = self.table.shape
+        rows = 128 if size <= 256 else 512
+        return Blocks(
+            aligned_zeros(groups, rows, size), aligned_zeros(groups, rows, columns - 1), np.zeros(groups, int)
+        )
+
+    def arrays(self) -> Arrays:
+        return {"sums": self.table}
+
+    def matrices(self) -> tuple[Any, Callable[[Floats], Floats]]:
+        """A new array with the whole of A, and a function that multiplies (G, R, K) vectors by each group's part."""
+        if self.dense:
+            parts = self.table[:, : self._b_starts]
+            flat = self.table.reshape(len(parts), -1)[:, : parts[0].size]
+            return (np.ones(len(parts)) @ flat).reshape(parts[0].shape).T, lambda vectors: vectors @ parts
+        from scipy import sparse
+
+        groups, rows, columns, values = self.sparse.entries()
+        size = self.table.shape[2]
+
+        def multiply(vectors: Floats) -> Floats:
+            offsets = groups.astype(np.int64) * size
+            blocks = sparse.coo_array((values, (rows + offsets, columns + offsets)), (len(vectors) * size,) * 2)
+            product = blocks @ vectors.transpose(0, 2, 1).reshape(len(vectors) * size, -1)
+            return np.asarray(product.reshape(len(vectors), size, -1).transpose(0, 2, 1))
+
+        return sparse.csr_array((values, (rows, columns)), (size, size)), multiply
+
+    def sparse_table(self, phi: Rows) -> Buffers:
+        """The hash table, grown for what such rows add at the least."""
+        if not self.dense:
+            self.sparse.reserve(2 * phi.indices.size)
+        return self.sparse.table
+
+    def check_growth(self, more: int) -> None:
+        """Refuse to go on if a sparse A with `more` entries could no longer be saved and solved."""
+        entries = len(self.sparse)
+        needed = _SPARSE_COPIES * table_bytes(entries + more) + _COPIES * self.table.nbytes
+        memory.require(needed, f"a sparse A that has grown to {entries:,} entries", table_bytes(entries))
+
+    def copy(self) -> Sums:
+        twin = copy.copy(self)
+        twin.table, twin.sparse = self.table.copy(), self.sparse.copy()
+        vars(twin).pop("blocks", None)
+        return twin
+
+    def scale(self, factor: float) -> None:
+        self.table *= factor
+        self.sparse.scale(factor)
+
+    def add(self, other: Sums, factor: float) -> None:
+        for group, theirs in enumerate(other.table):
+            self.table[group * len(self.table) // len(other.table)] += theirs * factor
+        self.sparse.add(other.sparse, factor)
+
+
+@leaf
+def multiply_block(table: Floats, blocks: Blocks, group: int) -> None:
+    """[A b] += leftᵀ right, for the rows that wait in one group."""
+    if blocks.filled[group]:
+        add_product(table[group], 0, 0, blocks.right[group], blocks.left[group], blocks.filled[group])
+        blocks.filled[group] = 0
+
+
+# In the two functions below, A is in `table` if the queue has no room, and else the queue is the way into it.
+
+
+@leaf
+def add_features_to_column(
+    table: Floats, queue: Queue, group: int, column: int, factor: float, rows: Rows, row: int, offset: int
+) -> None:
+    """A[offset:, column] += factor · φ, for a sparse φ."""
+    if len(queue.keys) == 0:
+        add_features(table[group, column, offset:], factor, rows, row)
+        return
+    key, length = column_key(group, column) + offset, queue.length[0]
+    for place in range(rows.indices.shape[1]):
+        value = factor * value_at(rows, row, place)
+        queue.keys[length], queue.values[length] = key + int(rows.indices[row, place]), value
+        length += value != 0
+    queue.length[0] = length
+
+
+@leaf
+def add_outer(table: Floats, queue: Queue, group: int, factor: float, z: Trace, rows: Rows, row: int) -> None:
+    """A += factor · z φᵀ, for a sparse φ."""
+    for place in range(rows.indices.shape[1] if factor != 0 else 0):
+        column, scale = rows.indices[row, place], factor * value_at(rows, row, place)
+        if len(queue.keys) == 0:
+            add_trace(table[group, column], scale, z)
+            continue
+        key, length, scale = column_key(group, column), queue.length[0], scale * z.head[0].scale
+        for feature in z.features[: z.head[0].length]:
+            value = scale * z.vectors[0, feature]
+            queue.keys[length], queue.values[length] = key + int(feature), value
+            length += value != 0
+        queue.length[0] = length
