@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
-from tdstream.errors import FormatError, SpecError
+from tdstream.errors import FormatError, InputError, SpecError
 from tdstream.estimators.estimate import Estimate, Policy, load
 from tdstream.estimators.lspi import LSPI, lspi, sample_limit
 from tdstream.estimators.model import Model
@@ -29,6 +32,7 @@ from tdstream.numerics.sums import Sums
 # Names become parts of keys, URLs and metric labels.
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
 Label = Annotated[str, StringConstraints(min_length=1, max_length=256)]
+Code = Annotated[int, Field(ge=-(2**53), le=2**53, strict=True)]
 
 _LARGEST_FILE = 16 << 20
 _RETAINED_WITH_ACTIONS_MB = 256
@@ -81,7 +85,8 @@ def _by_name(table: dict[str, Any]) -> dict[str, Any]:
 
 class Spec(_Section):
     name: Name
-    states: Annotated[int, Field(ge=1, le=MOST_FEATURES, strict=True)] | list[Label] | None = None
+    states: Annotated[int, Field(ge=1, le=MOST_FEATURES, strict=True)] | list[Label] | list[Code] | None = None
+    terminal_states: list[Label | Code] | None = None
     state_size: int | None = Field(None, ge=1, le=2**17)
     actions: int | None = Field(None, ge=1, le=MOST_ACTIONS)
     rewards: list[Label] | None = Field(None, min_length=1, max_length=MOST_SIGNALS)
@@ -99,13 +104,12 @@ class Spec(_Section):
         for key, names in (("states", self.states), ("rewards", self.rewards)):
             if isinstance(names, list) and not 0 < len(names) == len(set(names)):
                 raise SpecError(f"{key}: expected one or more names, all different")
-        labels = self.states if isinstance(self.states, list) else []
-        for place, label in enumerate(labels):
-            if label.isdecimal() and place != int(label) < len(labels):
-                raise SpecError(
-                    f"states: the label {label!r} would be confused with state number {int(label)}, since states count "
-                    f"from 0; put a word in the labels, or give `states` as a count"
-                )
+        if self.terminal_states and self.states is None:
+            raise SpecError("terminal_states: only discrete `states` can be listed; mark other endings as terminated")
+        try:
+            self.schema  # noqa: B018
+        except InputError as error:
+            raise SpecError(f"terminal_states: {error.problem}") from None
         for name, model in self.models.items():
             with _under(f"models.{name}"):
                 self._check_model(model)
@@ -126,10 +130,14 @@ class Spec(_Section):
 
     @property
     def schema(self) -> Schema:  # type: ignore[override]  # pydantic has a deprecated method of this name
-        labels = tuple(self.states) if isinstance(self.states, list) else None
         names = tuple(self.rewards) if self.rewards else None
+        labels, codes = _labels_or_codes(self.states) if isinstance(self.states, list) else (None, None)
         states = len(self.states) if isinstance(self.states, list) else self.states
-        return Schema(states, self.state_size, self.actions, len(names) if names else None, labels, names)
+        schema = Schema(states, self.state_size, self.actions, len(names) if names else None, labels, names, codes)
+        if not self.terminal_states:
+            return schema
+        terminal = np.concatenate([schema.check_states([state]) for state in self.terminal_states])
+        return dataclasses.replace(schema, terminal=tuple(terminal.tolist()))
 
     def features(self, name: str) -> Features:
         return self._features(self.models[name])
@@ -137,7 +145,7 @@ class Spec(_Section):
     def _features(self, model: ModelSpec) -> Features:
         schema = self.schema
         implied: dict[str, dict[str, Any]] = {
-            "tabular": {"states": schema.states},
+            "tabular": {"states": schema.states, "codes": schema.codes},
             "identity": {"size": schema.width},
             "polynomial": {"size": schema.width},
             "sparse": {"active": schema.width // (1 + bool(model.features.get("weighted")))},
@@ -202,6 +210,20 @@ class Spec(_Section):
         """A spec that came from a server. It neither allows code nor reads files."""
         with _explained():
             return Spec.model_validate_json(text)
+
+
+def _labels_or_codes(states: list[str] | list[int]) -> tuple[tuple[str, ...] | None, tuple[int, ...] | None]:
+    """States with labels can also be given by number. Where that would confuse them, the labels are their numbers."""
+    labels = tuple(map(str, states))
+    confused = [label for place, label in enumerate(labels) if label.isdecimal() and place != int(label) < len(labels)]
+    if not confused and isinstance(states[0], str):
+        return labels, None
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", label) for label in labels):
+        return None, tuple(map(int, labels))
+    raise SpecError(
+        f"states: the label {(confused or labels)[0]!r} would be confused with a state's number, since states count "
+        "from 0; make every label a plain whole number, or put a word in each"
+    )
 
 
 def load_spec(source: str | os.PathLike[str] | Mapping[str, Any] | Spec) -> Spec:

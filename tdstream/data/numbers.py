@@ -45,6 +45,12 @@ def is_shifted(states: Array, next_states: Array) -> bool:
     return alike and next_states.ctypes.data - states.ctypes.data == states.strides[0]
 
 
+def places_of(values: Array, among: Array) -> Array:
+    """Where each value is in `among`, which holds them all."""
+    order = np.argsort(among)
+    return np.asarray(order[np.searchsorted(among, values, sorter=order).clip(max=len(among) - 1)])
+
+
 def read_only(array: Array) -> Array:
     """Numba compiles read-only and writable arrays apart. Users bring both, so it only ever sees the first."""
     view = array.view()

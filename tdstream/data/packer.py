@@ -19,6 +19,7 @@ from tdstream.errors import InputError
 
 _PLAIN_NUMBERS = frozenset({float, int, bool, np.bool_, np.float64, np.float32, np.int64, np.int32})
 _FLAGS = {False: False, True: True}
+_NOT_PLAIN = (TypeError, ValueError, KeyError, OverflowError, PackError)
 _SHORT_VECTOR = 48  # up to here a list is quicker to copy than an array
 
 # A copier takes plainly good values only. It refuses nothing: for any other value it raises, and `check` decides.
@@ -34,7 +35,7 @@ class RowPacker:
     def __init__(
         self, schema: Schema, largest: float = LARGEST, check: Callable[[Transitions], Transitions] | None = None
     ) -> None:
-        self._check = check or schema.check
+        self._check, self._terminal = check or schema.check, schema.terminal
         codes, copiers = zip(*(_cell(column, schema, largest) for column in COLUMNS.values()), strict=True)
         self._state, self._reward = copiers[:2]
         self._optional = {column.name: (place, copiers[4 + place]) for place, column in enumerate(OPTIONAL)}
@@ -59,9 +60,11 @@ class RowPacker:
                     if value is not None:
                         cells[place] = copy(value)
             copied = self._state(state)
-            following = copied if _FLAGS[terminated] else self._state(next_state)
+            if copied in self._terminal:
+                raise ValueError
+            following = self._after_ending(next_state, copied) if _FLAGS[terminated] else self._state(next_state)
             return self._pack(copied, self._reward(reward), following, terminated, *cells)
-        except (TypeError, ValueError, KeyError, OverflowError, PackError):
+        except _NOT_PLAIN:
             pass
         try:
             batch = self._check(Transitions.of_row(state, reward, next_state, terminated, by_name((), optional)))
@@ -71,6 +74,13 @@ class RowPacker:
         for name, values in (dict(zip(self._optional, self._defaults, strict=True)) | batch.columns()).items():
             record[name] = values
         return record.tobytes()
+
+    def _after_ending(self, next_state: Any, state: Any) -> Any:
+        """It may be anything. A real state is kept, since it gives away the row that an autoreset adds."""
+        try:
+            return state if next_state is None else self._state(next_state)
+        except _NOT_PLAIN:
+            return state
 
     def unpack(self, rows: Sequence[bytes]) -> Transitions:
         records = np.frombuffer(b"".join(rows), self._record)
@@ -82,6 +92,9 @@ class RowPacker:
 def _cell(column: Column, schema: Schema, largest: float) -> tuple[str, Copier]:
     """How a column's value is stored, as a `struct` code, and its copier."""
     match column.type:
+        case "state" if schema.codes:
+            codes = {code: code for code in schema.codes if abs(code) <= largest}
+            return "q", (codes | {str(code): code for code in codes}).__getitem__
         case "state" if schema.states:
             return "q", _choice(min(schema.states, largest + 1), schema.label_numbers)
         case "state":

@@ -20,7 +20,11 @@ StateCheck = Callable[[Array, str], None]
 
 @dataclass(frozen=True)
 class Schema:
-    """Discrete `states` (perhaps with `labels`) or vectors of `state_size`; `signals` is None for a scalar reward."""
+    """Discrete `states` (perhaps with `labels`) or vectors of `state_size`; `signals` is None for a scalar reward.
+
+    Discrete states are numbered from 0, unless they have `codes`: then a state is its code. A row that leads to one of
+    the `terminal` states is terminated.
+    """
 
     states: int | None = None
     state_size: int | None = None
@@ -28,6 +32,8 @@ class Schema:
     signals: int | None = None
     labels: tuple[str, ...] | None = None
     signal_names: tuple[str, ...] | None = None
+    codes: tuple[int, ...] | None = None
+    terminal: tuple[int, ...] = ()
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> Schema:
@@ -39,8 +45,16 @@ class Schema:
         """How many numbers make one state."""
         return self.state_size or 1
 
+    @property
+    def all_states(self) -> Array:
+        """Every discrete state, in the spec's order."""
+        return np.array(self.codes) if self.codes else np.arange(self.states or 0)
+
     @cached_property
     def label_numbers(self) -> dict[str, int]:
+        """The state that each text stands for."""
+        if self.codes:
+            return {str(code): code for code in self.codes}
         return {label: number for number, label in enumerate(self.labels or ())}
 
     def check(self, batch: Transitions, also: StateCheck | None = None) -> Transitions:
@@ -54,9 +68,22 @@ class Schema:
         checked.state = self._states(batch.state, "state", also)
         checked.next_state = self._next_states(batch, checked.state, also)
         checked.reward = self._rewards(batch.reward)
+        if self.terminal:
+            checked.terminated = self._with_terminal_states(checked)
         for column in OPTIONAL:
             setattr(checked, column.name, self._optional(column, getattr(batch, column.name)))
         return checked
+
+    def _with_terminal_states(self, batch: Transitions) -> Array:
+        at_the_end = np.isin(batch.state, self.terminal)
+        for row in np.flatnonzero(at_the_end & batch.reward.reshape(len(batch), self.signals or 1).any(axis=1)):
+            raise InputError(
+                "it starts from one of the terminal_states, which are worth 0, so its reward would be lost; "
+                "take that state out of terminal_states, and mark this row as terminated",
+                row=int(row),
+                column="reward",
+            )
+        return np.asarray(batch.terminated | at_the_end | np.isin(batch.next_state, self.terminal))
 
     def _optional(self, column: Column, values: Array | None) -> Array | None:
         if column.type == "choice":
@@ -86,17 +113,25 @@ class Schema:
         if self.states is None:
             return check_numbers(_table(states, column, self.width), column, -LARGEST, LARGEST)
         states = _table(states, column, 1)[:, 0]
-        if self.labels is not None and states.dtype.kind in "UOT":
+        if (self.labels or self.codes) and states.dtype.kind in "UOT":
             states = self._numbered(states, column)
-        return check_choices(states, column, self.states)
+        if not self.codes:
+            return check_choices(states, column, self.states)
+        states = check_numbers(states, column, -LARGEST, LARGEST)
+        for row in np.flatnonzero(~np.isin(states, self.codes)):
+            raise self._unknown(states, int(row), column)
+        return states.astype(np.int64, copy=False)
 
     def _numbered(self, states: Array, column: str) -> Array:
-        numbers = [self.label_numbers.get(state, -1) if isinstance(state, str) else state for state in states.tolist()]
-        if -1 in numbers:
-            row = numbers.index(-1)
-            known = ", ".join(list(self.label_numbers)[:12]) + (", ..." if len(self.label_numbers) > 12 else "")
-            raise InputError(f"{states.item(row)!r:.60} is not one of the states ({known})", row=row, column=column)
+        given = states.tolist()
+        numbers = [self.label_numbers.get(state) if isinstance(state, str) else state for state in given]
+        if None in numbers:
+            raise self._unknown(states, numbers.index(None), column)
         return as_array(numbers, column)
+
+    def _unknown(self, states: Array, row: int, column: str) -> InputError:
+        known = ", ".join(list(self.label_numbers)[:12]) + (", ..." if len(self.label_numbers) > 12 else "")
+        return InputError(f"{states.item(row)!r:.60} is not one of the states ({known})", row=row, column=column)
 
     def _next_states(self, batch: Transitions, states: Array, also: StateCheck | None) -> Array:
         if states.dtype == batch.state.dtype and is_shifted(batch.state, batch.next_state):

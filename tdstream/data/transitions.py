@@ -65,7 +65,8 @@ class Transitions:
             return next_state
         rows = list(next_state)
         for row in np.flatnonzero(self.terminated):
-            rows[row] = self.state[row]
+            if not _is_like(rows[row], self.state[row]):
+                rows[row] = self.state[row]
         return rows
 
     def __len__(self) -> int:
@@ -135,6 +136,15 @@ def lane_ids(labels: ArrayLike) -> NDArray[np.int64]:
     listed = array.tolist()
     ids = {label: lane_id(label) for label in set(listed)}
     return np.fromiter(map(ids.__getitem__, listed), np.int64, len(listed))
+
+
+def _is_like(value: Any, state: Any) -> bool:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return False
+    kinds = array.dtype.kind, np.asarray(state).dtype.kind
+    return array.shape == np.shape(state) and (kinds == ("U", "U") or set(kinds) <= set("biuf"))
 
 
 def _converted(column: Column, values: Any, rows: int) -> Array:

@@ -26,9 +26,9 @@ from tdstream.features import Features, from_description
 from tdstream.features.base import Rows
 from tdstream.numerics.jackknife import DEFAULT_LEVEL, Jackknife
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _QUERY_NUMBERS = 1 << 20  # features held at a time while answering
-_FACTS = ("algorithm", "gamma", "transitions", "diagnostics", "version", "published", "coverage")
+_FACTS = ("algorithm", "gamma", "transitions", "diagnostics", "version", "published", "coverage", "columns")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +48,7 @@ class Estimate:
     version: int = 0
     published: float | None = None
     coverage: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, Any] | None = None  # the `[columns]` of the log that it was fitted on
 
     def __post_init__(self) -> None:
         self.weights.setflags(write=False)

@@ -84,7 +84,7 @@ class Model(ABC):
         self._signals_known = schema is not None
         if schema is None:
             actions = whole("actions", actions, most=MOST_ACTIONS) if self.learns_actions else None
-            schema = Schema(features.states, None if features.states else features.state_size, actions)
+            schema = features.schema(actions)
         if "policy" in self.takes and not isinstance(self.options.policy, TargetPolicy):
             self.options = dataclasses.replace(self.options, policy=TargetPolicy(self.options.policy, schema))
         self._fallible = features.fallible or bool(self.options.policy and self.options.policy.fallible)

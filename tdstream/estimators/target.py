@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tdstream.data.numbers import Array, Floats, as_array, check_choices, check_numbers, read_only
+from tdstream.data.numbers import Array, Floats, as_array, check_choices, check_numbers, places_of, read_only
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError, SpecError
 from tdstream.estimators.actions import one_hot
@@ -25,6 +25,7 @@ class TargetPolicy:
         self._actions = schema.actions or 0
         self.fallible = not isinstance(policy, list | tuple | np.ndarray)  # a table is checked once and for all
         self._source: Any
+        self._codes = schema.all_states if schema.codes else None
         if hasattr(policy, "greedy"):
             if (policy.actions, policy.schema.width) != (schema.actions, schema.width):
                 raise SpecError("policy: that estimate has other states or actions than this model")
@@ -59,7 +60,7 @@ class TargetPolicy:
     def shares(self, states: Array) -> Floats:
         """(n, A) probabilities for checked states."""
         if isinstance(self._source, np.ndarray):
-            return np.asarray(self._source[states])
+            return np.asarray(self._source[states if self._codes is None else places_of(states, self._codes)])
         if not len(states):
             return np.empty((0, self._actions))
         choose = self._source if isinstance(self._source, UserFunction) else self._source.greedy

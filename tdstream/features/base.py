@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tdstream.data.numbers import LARGEST, Floats, as_table, check_choices, check_range, read_only
+from tdstream.data.schema import Schema
 from tdstream.errors import InputError
 from tdstream.features.code import run_user_code
 
@@ -104,6 +105,7 @@ class Features(ABC):
     state_size: int
     active: int | None = None
     states: int | None = None  # set if the family takes the whole numbers below it only
+    codes: tuple[int, ...] | None = None  # or these whole numbers only
     largest = LARGEST  # states no larger than this are sure to pass `check`
     fallible: ClassVar[bool] = False  # whether `rows` can fail on states that passed `check`
     kind: ClassVar[str]
@@ -142,6 +144,10 @@ class Features(ABC):
     def check(self, states: NDArray[Any], column: str) -> None:  # noqa: B027
         """Refuse finite states that this family cannot take."""
 
+    def schema(self, actions: int | None = None) -> Schema:
+        """Of the rows that a model on these features takes, where no spec says."""
+        return Schema(self.states, None if self.states else self.state_size, actions, codes=self.codes)
+
     def bounds(self) -> tuple[Floats, Floats] | None:
         """The box to which states are clipped, if they are."""
         return None
@@ -164,8 +170,7 @@ class Features(ABC):
 
     def _checked_rows(self, states: ArrayLike) -> Rows:
         table = as_table(np.asarray(states).reshape(-1, self.state_size))
-        check_range(table, "state", *((0, self.states - 1) if self.states else (-LARGEST, LARGEST)))
-        self.check(table, "state")
+        self.schema().check_states(table, self.check)
         return self.compute(table)
 
     def describe(self) -> dict[str, Any]:

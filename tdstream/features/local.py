@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import gcd, prod
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tdstream.data.numbers import Floats
+from tdstream.data.numbers import Floats, places_of
 from tdstream.errors import SpecError
 from tdstream.features.arguments import box, feature_count, numbers, whole
 from tdstream.features.base import NO_VALUES, Features, Rows
@@ -17,15 +18,19 @@ _HASH_PRIME = 2**31 - 1
 
 
 class Tabular(Features):
-    """One feature for each of the states 0 .. states-1."""
+    """One feature for each of the states 0 .. states-1, or for each of their `codes`."""
 
     state_size = active = 1
 
-    def __init__(self, states: int) -> None:
+    def __init__(self, states: int, codes: Sequence[int] | None = None) -> None:
         self.states = self.count = whole("states", states)
+        self.codes = None if codes is None else tuple(whole("codes", code, -(2**53), 2**53) for code in codes)
+        if self.codes is not None and not len(self.codes) == len(set(self.codes)) == self.states:
+            raise SpecError(f"codes: expected {self.states} different whole numbers")
+        self._codes = np.array(self.codes or ())
 
     def rows(self, states: Floats) -> Rows:
-        return Rows(states.astype(np.int32), NO_VALUES)
+        return Rows((places_of(states, self._codes) if self.codes else states).astype(np.int32), NO_VALUES)
 
 
 class Interpolated(Features):

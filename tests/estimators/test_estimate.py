@@ -76,8 +76,8 @@ def test_other_files_and_later_formats_are_named(tmp_path):
     with pytest.raises(FormatError, match=r"notes\.txt: .*not an npz"):
         tdstream.load(tmp_path / "notes.txt")
     arrays = unpack(MAKERS["td"]().to_bytes())
-    later = json.dumps(json.loads(arrays["facts"].tobytes()) | {"format": 2}).encode()
-    with pytest.raises(FormatError, match=r"format 2.*upgrade"):
+    later = json.dumps(json.loads(arrays["facts"].tobytes()) | {"format": 3}).encode()
+    with pytest.raises(FormatError, match=r"format 3.*upgrade"):
         Estimate.from_bytes(pack(arrays | {"facts": np.frombuffer(later, np.uint8)}))
 
 

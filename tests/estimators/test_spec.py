@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from tdstream import load_spec, lspi
-from tdstream.errors import CapacityError, SpecError, UntrustedCodeError
+from tdstream import Transitions, load_spec, lspi
+from tdstream.errors import CapacityError, InputError, SpecError, UntrustedCodeError
 from tdstream.features import Tabular
 from tdstream.spec import Spec
 from tests.estimators.samples import learned, rows
@@ -20,7 +21,8 @@ def spec_with(top=None, **model):
         (spec_with({"name": "a{b}"}), "name: a name is a letter or digit"),
         (spec_with({"state_size": 2}), "states, state_size: give exactly one"),
         (spec_with({"states": ["a", "a"]}), "states: expected one or more names, all different"),
-        (spec_with({"states": ["1", "2", "3"]}), "states: the label '1' would be confused with state number 1"),
+        (spec_with({"states": ["1", "2", "3+"]}), "states: the label '1' would be confused with a state's number"),
+        (spec_with({"terminal_states": [3]}), "terminal_states: 3 is outside 0 to 2"),
         (spec_with({"shard": 2}), "shard: unknown key"),
         (spec_with({"columns": {"rewards": "r"}}), "columns.rewards: unknown key"),
         (spec_with(lamda=0.5), "models.m.lamda: unknown key"),
@@ -95,3 +97,30 @@ def test_memory_is_checked_before_anything_is_built():
     content = spec_with({"states": None, "state_size": 40}, features={"kind": "polynomial", "degree": 5})
     with pytest.raises(CapacityError, match=r"models\.m: a model of 1,221,759 features needs"):
         load_spec(content).check_memory()
+
+
+@pytest.mark.parametrize("states", [["1", "2", "3", "4"], [4, 3, 2, 1], [-2, 1, 2, 8]])
+def test_labels_that_are_whole_numbers_stand_for_themselves(states):
+    spec = load_spec(spec_with({"states": states}))
+    model = learned(Spec.from_stored(spec.to_stored()).build("m"), rows((1, 0, 2), (2, 10, "T")))
+    model.learn_one("1", 0, 2)
+    model.learn_one(2, 30, None, terminated=True)
+    assert_allclose(model.estimate().value([1, 2]), [18, 20])
+    assert_allclose(model.estimate().value(["2"]), [20])
+    with pytest.raises(InputError, match="0 is not one of the states"):
+        model.learn_one(0, 1, 1)
+
+
+def test_terminal_states_end_an_episode():
+    model = load_spec(spec_with({"states": ["home", "cart", "exit"], "terminal_states": ["exit"]})).build("m")
+    model.learn_many(Transitions(["home", "cart", "exit"], [1, 1, 0], ["cart", "exit", "exit"]))
+    model.learn_one("home", 1, "exit")
+    assert_allclose(model.estimate().value(["home", "cart", "exit"]), [1.45, 1, 0])
+    with pytest.raises(InputError, match="its reward would be lost"):
+        model.learn_one("exit", 50, "exit")
+
+
+def test_a_spec_may_hold_numpy_arrays():
+    features = {"kind": "interpolated", "knots": np.array([0.0, 2.0])}
+    spec = load_spec(spec_with({"states": np.int64(3)}, gamma=np.float32(0.5), features=features))
+    assert_allclose(Spec.from_stored(spec.to_stored()).features("m")([1]), [[0.5, 0.5]])
