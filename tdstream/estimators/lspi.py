@@ -68,7 +68,7 @@ class LSPI(Model):
     takes = ("ridge", "iterations", "intervals", "samples")
     keeps = Sums
     learns_actions = needs_all_samples = True
-    ratios = "ignored"
+    uses_ratios = False
     _samples: tuple[Samples, ...] = ()
 
     def __init__(

@@ -8,6 +8,7 @@ Boyan (2002), "Technical update: least-squares temporal difference learning".
 from __future__ import annotations
 
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class LSTD(Model):
     """
 
     algorithm = "lstd"
-    takes = ("lam", "ridge", "half_life", "intervals", "lanes")
+    takes: ClassVar[tuple[str, ...]] = ("lam", "ridge", "half_life", "intervals", "lanes")
     keeps = Sums
 
     def estimate(self) -> Estimate:

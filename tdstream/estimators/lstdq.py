@@ -42,7 +42,7 @@ class LSTDQ(Model):
     takes = ("policy", "ridge", "half_life", "intervals")
     keeps = Sums
     learns_actions = True
-    ratios = "ignored"  # the action is given, so how it was chosen does not matter
+    uses_ratios = False  # the action is given, so how it was chosen does not matter
 
     def __init__(
         self,

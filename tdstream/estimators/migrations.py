@@ -25,14 +25,14 @@ def from_format_1(header: dict[str, Any], arrays: Arrays, features: Features) ->
     arrays = arrays | {"turn": np.array([totals.pop("turn"), totals.pop("turn_ends")])}
     arrays["lanes.carried"] = np.zeros((len(arrays["lanes.slots"]), 0))
     if model["algorithm"] == "td":
-        arrays |= _td_lanes(arrays, signals, model["lam"], model["update"] == "episode", bool(layout["whole_traces"]))
+        arrays |= _td_lanes(arrays, signals, model["lam"], model["update"], bool(layout["whole_traces"]))
     return {"full": header["full"], "model": model, "layout": layout, "totals": totals}, arrays
 
 
-def _td_lanes(arrays: Arrays, signals: int, lam: float, episodic: bool, whole: bool) -> Arrays:
+def _td_lanes(arrays: Arrays, signals: int, lam: float, update: str, whole: bool) -> Arrays:
     """A record held the trace, each signal's pending update, the features if they were listed, and the old values."""
     records = np.split(arrays["lanes.traces"], np.cumsum(arrays["lanes.lengths"]))[:-1]
-    padded = signals + signals % 2
+    padded, episodic = signals + signals % 2, update == "episode"
     carried, traces = np.zeros((len(records), padded)), []
     for lane, record in enumerate(records):
         carried[lane, :signals] = record[-signals:] if len(record) else 0
@@ -42,4 +42,5 @@ def _td_lanes(arrays: Arrays, signals: int, lam: float, episodic: bool, whole: b
         vectors[0] /= lam or 1  # it had decayed by λ already
         traces.append((vectors if whole else np.vstack([parts[-1], vectors, np.ones(parts.shape[1])]).T).ravel())
     lengths = np.array([len(trace) for trace in traces], np.int64)
+    carried = carried if update == "true_online" else carried[:, :0]
     return {"lanes.traces": np.concatenate([np.empty(0), *traces]), "lanes.lengths": lengths, "lanes.carried": carried}

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -59,8 +59,8 @@ class Model(ABC):
     keeps: ClassVar[type[Sums] | type[Weights]]  # sums add across shards, and weights do not
     learns_actions: ClassVar[bool] = False  # whether it has one block of weights for each action
     needs_all_samples: ClassVar[bool] = False  # then it cannot be checkpointed, and a stream retains its rows instead
-    ratios: Literal["used", "ignored", "refused"] = "used"
-    lane_numbers = 0  # how many numbers each lane carries beside its trace
+    uses_ratios: ClassVar[bool] = True
+    lane_numbers: ClassVar[int] = 0  # how many numbers each lane carries beside its trace
 
     def __init__(
         self, features: Features, gamma: float, lam: float = 0.0, *, schema: Schema | None = None, **options: Any
@@ -116,7 +116,8 @@ class Model(ABC):
 
     def _detach(self) -> None:
         """Make anew all that a copy must not share."""
-        self._lanes = Lanes(self.options.lanes or self._layout.lane_limit(self.features), self.lane_numbers)
+        width = len(self._state.w) if self.options.update == "true_online" else self.lane_numbers
+        self._lanes = Lanes(self.options.lanes or self._layout.lane_limit(self.features), width)
         self._packer = RowPacker(self.schema, self.features.largest, self._check)
         self._buffer: list[bytes] = []
         self._deltas = Deltas()
@@ -236,7 +237,7 @@ class Model(ABC):
         Rows are learned in runs, and always before the model is read.
         """
         may_fail = self._fallible or not self._signals_known or self._stopped_at[0]
-        if may_fail or (self.ratios == "refused" and by_name(more, named).get("ratio") is not None):
+        if may_fail or (self.options.update != "step" and by_name(more, named).get("ratio") is not None):
             self.learn_many(Transitions.of_row(state, reward, next_state, terminated, by_name(more, named)))
             return
         self._buffer.append(self._packer.pack(state, reward, next_state, terminated, more, named))
@@ -288,10 +289,10 @@ class Model(ABC):
 
     def _check(self, batch: Transitions, schema: Schema | None = None) -> Transitions:
         checked = (schema or self.schema).check(batch, self.features.check)
-        if self.ratios == "refused" and checked.ratio is not None:
+        if self.options.update != "step" and checked.ratio is not None:
             for row in np.flatnonzero(checked.ratio != 1):
                 raise InputError('TD learns from ratios only with update="step"', row=int(row), column="ratio")
-        if self.ratios != "used":
+        if not self.uses_ratios:
             checked.ratio = None
         return checked
 

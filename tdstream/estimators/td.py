@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -55,21 +56,13 @@ class TD(Model):
     """
 
     algorithm = "td"
-    takes = ("lam", "step", "step_decay", "update", "initial", "lanes")
+    takes: ClassVar[tuple[str, ...]] = ("lam", "step", "step_decay", "update", "initial", "lanes")
     keeps = Weights
 
     def estimate(self) -> Estimate:
         """If the model has stopped, the last estimate that was sound."""
         self._catch_up()
         return Estimate(**self._described(self._state.solved(), update=self.options.update))
-
-    @property
-    def ratios(self) -> str:  # type: ignore[override]
-        return "used" if self.options.update == "step" else "refused"
-
-    @property
-    def lane_numbers(self) -> int:  # type: ignore[override]
-        return len(self._state.w)
 
     def _update(self, chunk: Chunk, steps: Steps) -> None:
         off_policy, corrected_from = np.flatnonzero(chunk.column("ratio") != 1), len(chunk)

@@ -17,6 +17,8 @@ from tdstream.numerics.weights import Experience, Learning, evaluate, over_lanes
 @leaf
 def _true_online(m: Learning, x: Experience, start: int, stop: int) -> int:
     old, tally = m.carried[x.steps.slots[x.links.lane[start]]], m.tally[0]
+    for signal in range(len(old) if x.links.starts[start] else 0):
+        old[signal] = 0.0
     for t in range(start, stop):
         gain, discount = x.steps.gain[t], x.steps.discount[t]
         decay(m.z, m.w, x.steps.keep[t])

@@ -46,7 +46,7 @@ class Learning(NamedTuple):
     w: Floats  # (S, K)
     h: Floats  # (S, K) the second weights of the gradient correction
     z: Trace
-    carried: Floats  # (slots, S) what each lane carries beside its trace
+    carried: Floats  # what each lane carries beside its trace
     now: Floats  # (S,) the values of s
     ahead: Floats  # (S,) the values of s'
     seen: Array  # (K,)
@@ -135,7 +135,6 @@ def over_lanes(learn_run: Callable[[Learning, Experience, int, int], int]) -> Ca
                 load(m.z, traces[slot])
             if links.starts[start]:
                 release_updates(m.z, m.w)
-                m.carried[slot] = 0.0
             row = learn_run(m, batch, start, end)
             if row >= 0:
                 return row
