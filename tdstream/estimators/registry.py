@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tdstream.data.archive import unpack
 from tdstream.errors import FormatError
+from tdstream.estimators.emphatic_lstd import EmphaticLSTD
 from tdstream.estimators.lspi import LSPI
 from tdstream.estimators.lstd import LSTD
 from tdstream.estimators.lstdq import LSTDQ
@@ -20,6 +21,7 @@ ESTIMATORS: dict[str, type[Model]] = {
         TD,
         LSTDQ,
         LSPI,
+        EmphaticLSTD,
     )
 }
 
