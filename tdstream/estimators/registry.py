@@ -8,6 +8,7 @@ from pathlib import Path
 from tdstream.data.archive import unpack
 from tdstream.errors import FormatError
 from tdstream.estimators.emphatic_lstd import EmphaticLSTD
+from tdstream.estimators.emphatic_td import EmphaticTD
 from tdstream.estimators.lspi import LSPI
 from tdstream.estimators.lstd import LSTD
 from tdstream.estimators.lstdq import LSTDQ
@@ -22,6 +23,7 @@ ESTIMATORS: dict[str, type[Model]] = {
         LSTDQ,
         LSPI,
         EmphaticLSTD,
+        EmphaticTD,
     )
 }
 
