@@ -37,6 +37,7 @@ COLUMNS = {
         Column("action", "choice", "The action taken, counted from 0"),
         Column("duration", "number", "How long the step took: the next state is discounted by γ^duration", default=1.0),
         Column("ratio", "number", "The importance ratio π(a|s) / μ(a|s)", default=1.0, largest=1e12),
+        Column("weight", "number", "How many copies of itself the row counts as", default=1.0, largest=1e12),
     )
 }
 # A batch always holds the first four. It holds None for any of the others that it was not given.

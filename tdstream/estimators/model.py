@@ -332,7 +332,7 @@ class Model(ABC):
         totals.clipped += self._observed.observe(chunk.states, clock)
         slots, cuts = lanes.enter(links, chunk.states)
         totals.cuts += cuts
-        columns = chunk.terminated, chunk.column("duration"), chunk.column("ratio")
+        columns = chunk.terminated, chunk.column("duration"), chunk.column("ratio"), chunk.column("weight")
         steps = steps_of(lanes.records, self._totals, links, slots, *columns, options.gamma, options.lam, half_life)
         if self._layout.groups > 1:
             assign_groups(lanes.records, self._turn, links, steps, clock, self._layout.groups, half_life)

@@ -35,7 +35,7 @@ class Steps(NamedTuple):
 @kernel
 def steps_of(
     lanes: Array, totals: Array, links: Links, slots: Array, terminated: Array, durations: Floats, ratios: Floats,
-    gamma: float, lam: float, half_life: float,
+    weights: Floats, gamma: float, lam: float, half_life: float,
 ) -> Steps:  # fmt: skip
     """Also counts the rows in `totals`. An empty column is all 1, and an infinite `half_life` forgets nothing."""
     count, total = len(terminated), totals[0]
@@ -48,6 +48,8 @@ def steps_of(
         terminations += int(terminated[row])
     for row in range(len(durations)):
         discount[row] = 0.0 if terminated[row] else gamma ** durations[row]
+    for row in range(len(weights)):
+        interest[row] = weights[row]
     gain = np.empty(count) if len(ratios) else interest
     steps = Steps(slots, discount, keep, interest, gain, np.zeros(count, np.uint8))
     if len(ratios):
