@@ -11,11 +11,10 @@ if TYPE_CHECKING:
     from tdstream.errors import TdstreamError as TdstreamError
     from tdstream.estimators.estimate import Estimate as Estimate
     from tdstream.estimators.estimate import Policy as Policy
-    from tdstream.estimators.estimate import load as load
     from tdstream.estimators.lspi import lspi as lspi
     from tdstream.estimators.lstd import LSTD as LSTD
     from tdstream.estimators.lstdq import LSTDQ as LSTDQ
-    from tdstream.estimators.registry import load_model as load_model
+    from tdstream.estimators.registry import load as load
     from tdstream.estimators.td import TD as TD
     from tdstream.features.code import allow as allow
     from tdstream.files import fit as fit
@@ -37,8 +36,7 @@ _HOMES = {
     "allow": "features.code",
     "connect": "service.client",
     "fit": "files",
-    "load": "estimators.estimate",
-    "load_model": "estimators.registry",
+    "load": "estimators.registry",
     "load_spec": "spec",
     "lspi": "estimators.lspi",
     "push": "files",

@@ -5,7 +5,7 @@ import numpy as np
 
 def _rows(batch):
     """Each row as a dict, with `fresh` set where its lane's trace starts anew."""
-    defaults = {"truncated": False, "trajectory": 0, "duration": 1.0, "ratio": 1.0}
+    defaults = {"truncated": False, "trajectory": 0, "duration": 1.0, "ratio": 1.0, "weight": 1.0}
     previous = {}
     for index in range(len(batch)):
         row = defaults | {name: column[index] for name, column in batch.columns().items()}
@@ -31,6 +31,7 @@ def lstd(features, batch, gamma, lam=0.0, half_life=None):
     for index, row in enumerate(_rows(batch)):
         phi, following, discount = _vectors(features, row, gamma)
         weight = 0.5 ** ((len(batch) - 1 - index) / half_life) if half_life else 1.0
+        weight *= float(row["weight"])
         trace = float(row["ratio"]) * ((0 if row["fresh"] else carried[row["trajectory"]]) + weight * phi)
         a += np.outer(trace, phi - discount * following)
         b += np.multiply.outer(trace, np.asarray(row["reward"], float))

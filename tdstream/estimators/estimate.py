@@ -160,7 +160,10 @@ class Estimate:
 
     @staticmethod
     def from_bytes(data: bytes) -> Estimate:
-        arrays = unpack(data)
+        return Estimate.from_arrays(unpack(data))
+
+    @staticmethod
+    def from_arrays(arrays: Arrays) -> Estimate:
         if "facts" not in arrays:
             raise FormatError("this npz archive is not a tdstream estimate")
         facts = json.loads(arrays["facts"].tobytes())

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 from tdstream.data.archive import unpack
 from tdstream.errors import FormatError
 from tdstream.estimators.emphatic_lstd import EmphaticLSTD
 from tdstream.estimators.emphatic_td import EmphaticTD
+from tdstream.estimators.estimate import Estimate
 from tdstream.estimators.lspi import LSPI
 from tdstream.estimators.lstd import LSTD
 from tdstream.estimators.lstdq import LSTDQ
@@ -28,10 +30,12 @@ ESTIMATORS: dict[str, type[Model]] = {
 }
 
 
-def load_model(path: str | os.PathLike[str]) -> Model:
-    """Read a model that `save` wrote, to go on learning. No code is run or imported."""
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read the estimate or the model that its `save` wrote. No code is run or imported."""
     try:
         arrays = unpack(Path(path).read_bytes())
+        if "definition" not in arrays:
+            return Estimate.from_arrays(arrays)
         if (algorithm := algorithm_of(arrays)) not in ESTIMATORS:
             raise FormatError(f"the model is of {algorithm!r:.40}, which this release does not have: upgrade")
         return ESTIMATORS[algorithm].from_arrays(arrays)
