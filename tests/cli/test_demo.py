@@ -1,7 +1,10 @@
 """`demo` and `compare`."""
 
+import shutil
+import sys
+
 import numpy as np
-from matplotlib.image import imread
+import pytest
 
 from tdstream import sim
 from tests.cli.helpers import TDSTREAM, finished
@@ -34,13 +37,24 @@ def test_a_stopped_demo_cleans_up(start, client):
 
 
 def test_compare_finds_lstd_ahead_and_draws(cli, tmp_path):
-    walk, boyan, errors, times = cli("compare", "--runs", 5, "--out", tmp_path / "c.png", "--json")
+    walk, boyan, errors, times = cli("compare", "--runs", 5, "--out", tmp_path / "c.html", "--json")
     at_ten = {name: curve[walk["x"].index(10)] for name, curve in walk["curves"].items()}
     assert at_ten["LSTD λ=0.5"] < at_ten["TD λ=0.5, α=0.1"] < at_ten["TD λ=0.1, α=0.1"]
     assert all(curve[-1] < curve[0] / 4 for result in (walk, boyan) for curve in result["curves"].values())
     assert errors["x"] == times["x"]
-    assert imread(tmp_path / "c.png").std() > 0.05
+    page = (tmp_path / "c.html").read_text("utf-8")
+    assert "Five-state walk" in page and "<script src" not in page  # it opens offline
 
 
-def test_compare_checks_its_output_before_it_works(cli, tmp_path):
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_compare_draws_a_picture(cli, tmp_path):
+    cli("compare", "--runs", 1, "--out", tmp_path / "c.png")
+    picture = (tmp_path / "c.png").read_bytes()
+    assert picture.startswith(b"\x89PNG") and len(picture) > 30_000  # a blank one is far smaller
+
+
+def test_compare_checks_its_output_before_it_works(cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "kaleido", None)
+    refused = cli("compare", "--out", tmp_path / "c.png", status=1)
+    assert "pip install kaleido" in refused.stderr and not refused.stdout
     assert "--out" in cli("compare", "--out", tmp_path / "missing" / "c.png", status=2).stderr

@@ -120,7 +120,7 @@ def test_value_imports_nothing_heavy(start, walk):
     code = "import sys; from tdstream.cli.main import main; main(standalone_mode=False); print(*sys.modules)"
     imported = set(finished(start(sys.executable, "-c", code, "value", walk, 2)).split())
     assert "redis" in imported
-    assert not imported & {"numba", "scipy", "pydantic", "rich", "fastapi", "duckdb", "matplotlib"}
+    assert not imported & {"numba", "scipy", "pydantic", "rich", "fastapi", "duckdb", "plotly"}
 
 
 def test_long_running_commands_stop_cleanly_and_lose_nothing(cli, client, start, spec_file, name):
