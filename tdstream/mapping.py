@@ -3,13 +3,24 @@
 from datetime import date, datetime
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from tdstream.data.columns import COLUMNS
 
-# The parts that a file's column can play, with their types: a transition's columns, and two that only files have.
-ROLES: dict[str, str] = {name: column.type for name, column in COLUMNS.items()} | {"start": "flag", "time": "time"}
-SECONDS = {"milliseconds": 0.001, "seconds": 1, "minutes": 60, "hours": 3_600, "days": 86_400, "weeks": 604_800}
+# The parts that a file's column can play, with their types: a transition's columns, and three that only files have.
+ROLES: dict[str, str] = {name: column.type for name, column in COLUMNS.items()}
+ROLES |= {"done": "flag", "start": "flag", "time": "time"}
+SKIP = "skip"
 
 
 def _listed(names: Any) -> Any:
@@ -25,10 +36,18 @@ def _spelled(moment: Any) -> Any:
     return moment.isoformat() if isinstance(moment, date | datetime) else moment
 
 
+def _text_codec(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"expected an encoding such as utf-8, utf-16 or cp1252, got {name!r:.60}") from None
+    return name
+
+
 Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
 States = Annotated[list[int | float | str | list[float]], BeforeValidator(_listed), Field(min_length=1)]
 TimeUnit = Annotated[
-    Literal["milliseconds", "seconds", "minutes", "hours", "days", "weeks"],
+    Literal["milliseconds", "seconds", "minutes", "hours", "days", "weeks", "months", "years"],
     BeforeValidator(_plural),
 ]
 
@@ -43,47 +62,98 @@ class Silence(BaseModel):
     until: Annotated[float | str | None, BeforeValidator(_spelled)] = None
 
 
-_NAMING: dict[str, Any] = {"state": Names, "reward": Names, "label": Names}  # any other type is one column
+def _role_key(kind: str) -> Any:
+    """A key names its column, or is false to have none. A reward may also be a constant."""
+    several = kind in ("state", "reward", "label")
+    expected = "a column's name" + ", a list of names" * several + ", a number" * (kind == "reward") + " or false"
+
+    def checked(value: Any) -> Any:
+        if value is None or value is False or (kind == "reward" and type(value) in (int, float)):
+            return value
+        names = value if several and isinstance(value, list | tuple) else [value]
+        if not names or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"expected {expected}, got {value!r:.60}")
+        return names if several else value
+
+    return Annotated[StrictBool | float | str | list[str] | None, BeforeValidator(checked)], None
+
+
 if TYPE_CHECKING:
 
     class _RoleKeys(BaseModel):
         def __getattr__(self, role: str) -> Any: ...
 
 else:
-    _RoleKeys = create_model(
-        "_RoleKeys", **{role: (_NAMING.get(kind, str) | None, None) for role, kind in ROLES.items()}
-    )
+    _RoleKeys = create_model("_RoleKeys", **{role: _role_key(kind) for role, kind in ROLES.items()})
 
 
 class ColumnMapping(_RoleKeys):
-    """Which column holds what, with a key for each of `ROLES`, and what a file cannot say about itself."""
+    """Which column holds what, with a key for each of `ROLES`, and what a file cannot say about itself.
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    Every default is None, so that a stored spec holds only the keys that were given.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    ignore: Names | None = None
 
     time_unit: TimeUnit | None = None
+    time_order: Literal["sort", "newest_first", "restarts"] | None = None
     time_limit: int | None = Field(default=None, gt=0, strict=True)
+    last_row: Literal["terminated", "truncated"] | None = None
     state_by_count: States | None = None
     silence: Silence | None = None
 
-    header: Names | None = None
+    blank: dict[str, int | float | str] | None = None
+    missing: Annotated[list[str], BeforeValidator(_listed)] | None = None
     time_format: str | None = None
+    time_zones: dict[str, Annotated[float, Field(ge=-24, le=24)]] | None = None
     decimal: Literal[".", ","] | None = None
     similar_labels: Literal["same", "different"] | None = None
 
+    header: Names | None = None
+    separator: str | None = Field(default=None, pattern=r"^[\t -~]$")
+    encoding: Annotated[str, AfterValidator(_text_codec)] | None = None
+    table: str | None = None
+    environments: int | None = Field(default=None, gt=0, strict=True)
+
     def named(self) -> dict[str, list[str]]:
         """The column names that are given, by role."""
-        return {role: _listed(names) for role in ROLES if (names := getattr(self, role))}
+        return {role: _listed(names) for role in ROLES if isinstance(names := getattr(self, role), str | list)}
+
+    def switched_off(self) -> set[str]:
+        """The roles that no column may take."""
+        return {role for role in ROLES if isinstance(getattr(self, role), bool | float)}
+
+    def skips(self, role: str) -> bool:
+        """Whether a blank in this role leaves its row or its step out."""
+        return (self.blank or {}).get(role) == SKIP
+
+    @field_validator("blank")
+    @classmethod
+    def _meaningful(cls, blank: dict[str, Any] | None) -> dict[str, Any] | None:
+        roles = [role for role, kind in ROLES.items() if kind != "flag" and role != "next_state"]
+        for role, meaning in (blank or {}).items():
+            if role not in roles:
+                raise ValueError(f"{role} is not one of {', '.join(roles)}")
+            if meaning != SKIP and ROLES[role] in ("label", "time"):
+                raise ValueError(f'a row with no {role} can only be left out, with {role} = "{SKIP}"')
+            if meaning != SKIP and isinstance(meaning, str) and ROLES[role] != "state":
+                raise ValueError(f'expected a number or "{SKIP}" for {role}, got {meaning!r:.60}')
+        return blank
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.time is None and (self.time_unit or self.time_format):
-            raise ValueError("time_unit and time_format describe the time column: name it with time")
+        if not self.time and (self.time_unit or self.time_format or self.time_zones):
+            raise ValueError("time_unit, time_format and time_zones describe the time column: name it with time")
         if self.time_unit and self.duration:
             raise ValueError("time_unit takes durations from time, and duration from a column: give one of them")
         if self.silence and not self.time_unit:
             raise ValueError("silence is measured in time: give time and time_unit")
         if self.silence and (self.next_state or self.action):
             raise ValueError("silence adds rows of its own, so it cannot be used with next_state or action")
+        if self.silence and self.last_row == "terminated":
+            raise ValueError("silence goes on after a trajectory's last row, so last_row cannot end it there")
         if self.state_by_count and (self.state or self.next_state):
             raise ValueError(
                 "state_by_count is for a log with no states, so it cannot be used with state or next_state"

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from tdstream.estimators.estimate import Estimate
     from tdstream.files import Fit
     from tdstream.files.reader import ReadSummary
-    from tdstream.mapping import ColumnMapping
     from tdstream.service.client import Client
 
 _SHOWN_VALUES = 24
 _PATH = click.Path(path_type=Path)
+_log_argument = click.argument("logs", metavar="FILE...", type=_PATH, nargs=-1, required=True)
 
 
 def _writable(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
@@ -38,22 +38,23 @@ def _keep_apart(out: Path | None, *inputs: Path | None) -> None:
 
 @click.command()
 @click.argument("spec", type=_PATH)
-@click.argument("file", type=_PATH)
+@_log_argument
 @click.option("--out", type=_PATH, callback=_writable, metavar="FILE.npz", help="Save the first model's estimate.")
 @click.option("--model", metavar="MODEL", help="Fit only this model.  [default: all]")
 @json_option
-def fit(spec: Path, file: Path, out: Path | None, model: str | None, as_json: bool) -> None:
+def fit(spec: Path, logs: tuple[Path, ...], out: Path | None, model: str | None, as_json: bool) -> None:
     """Learn from a file, with no server.
 
-    FILE is CSV, TSV, Parquet, JSON Lines, npz or HDF5. The spec's [columns] table says how to read it.
+    FILE is CSV, TSV, Excel, JSON, Parquet, Feather, npz or HDF5; a folder or zip of them; or - for standard input.
+    The spec's [columns] table says how to read it.
     """
-    _keep_apart(out, spec, file)
+    _keep_apart(out, spec, *logs)
     loaded = tdstream.load_spec(spec)
     if model and model not in loaded.models:
         raise click.BadParameter(f"the spec has {', '.join(loaded.models) or 'no models'}", param_hint="--model")
     loaded = loaded.with_models({model: loaded.models[model]}) if model else loaded
-    with progress(f"Reading {file.name}", 1) as advance:
-        result = tdstream.fit(loaded, file, progress=advance)
+    with progress(f"Reading {logs[0].name}", 1) as advance:
+        result = tdstream.fit(loaded, logs, progress=advance)
     if as_json:
         print_json(_report(result))
     else:
@@ -84,7 +85,7 @@ def _print_fit(result: Fit) -> None:
         click.echo("A held-out error needs an on-policy lstd model, and enough returns that were seen to their end.")
     name, estimate = next(iter(result.items()))
     if estimate.schema.states and estimate.schema.states <= _SHOWN_VALUES and not estimate.schema.signals:
-        states = list(estimate.labels or range(estimate.schema.states))
+        states = list(estimate.labels or estimate.schema.all_states.tolist())
         click.echo()
         columns = (column.tolist() for column in (estimate.value(states), *estimate.interval(states)))
         print_table(["state", f"{name}: value", "95% low", "95% high"], zip(states, *columns, strict=True))
@@ -117,24 +118,26 @@ def _remarks(estimate: Estimate) -> str:
 
 def _described(summary: ReadSummary) -> str:
     endings = f"{summary.terminated:,} terminated, {summary.truncated:,} truncated"
-    return f"{summary.rows:,} rows gave {summary.transitions:,} transitions ({endings})"
+    blanks = {"row": summary.rows_left_out, "step": summary.steps_left_out}
+    left_out = "".join(f"; {n:,} {what}{'s' * (n > 1)} with a blank left out" for what, n in blanks.items() if n)
+    return f"{summary.rows:,} rows gave {summary.transitions:,} transitions ({endings}){left_out}"
 
 
 @click.command()
 @click.argument("name")
-@click.argument("file", type=_PATH)
+@_log_argument
 @click.option("--spec", type=_PATH, help="Take [columns] from this spec.  [default: the stream's own]")
 @json_option
 @pass_client
-def push(client: Client, name: str, file: Path, spec: Path | None, as_json: bool) -> None:
+def push(client: Client, name: str, logs: tuple[Path, ...], spec: Path | None, as_json: bool) -> None:
     """Send a file's transitions to a stream.
 
     Nothing is sent unless the whole file is good. Running it again, also after an interruption, counts nothing twice.
     """
     from tdstream import files
 
-    with progress(f"Pushing {file.name}", 1) as advance:
-        pushed = files.push(client.open(name), file, spec, progress=advance)
+    with progress(f"Pushing {logs[0].name}", 1) as advance:
+        pushed = files.push(client.open(name), logs, spec, progress=advance)
     if as_json:
         print_json(dataclasses.asdict(pushed.summary) | {"sent": pushed.sent, "skipped": pushed.skipped})
         return
@@ -164,8 +167,9 @@ def export(
     NAME is a stream, or for coefficients and values an estimate that fit saved. The statistics are A and b.
     """
     from tdstream import files
+    from tdstream.mapping import ColumnMapping
 
-    def results(estimate: Estimate, columns: ColumnMapping | None) -> int:
+    def results(estimate: Estimate, columns: ColumnMapping) -> int:
         if what == "coefficients":
             return files.export.coefficients(estimate, out)
         return files.export.values(estimate, out, states and files.read_states(states, estimate.schema, columns), level)
@@ -174,7 +178,8 @@ def export(
     if name.lower().endswith(".npz"):
         if what not in ("coefficients", "values"):
             raise click.UsageError(f"a saved estimate has coefficients and values; only a stream has {what}")
-        rows = results(tdstream.load(name), None)
+        saved = tdstream.load(name)
+        rows = results(saved, ColumnMapping.model_validate(saved.columns or {}))
     else:
         with tdstream.connect(**server) as client:
             stream = client.open(name)

@@ -6,34 +6,54 @@ import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.roles import Roles
+from tdstream.files.order import OrderedRows
+from tdstream.files.questions import DroppedRewards
+from tdstream.files.roles import ENDINGS, Roles
 from tdstream.files.rows import NamedArrays, count, lane_order, take, windows
+from tdstream.mapping import ColumnMapping
+
+# What a step takes from the row that it leads to, and under which name.
+_FROM_SUCCESSOR = {"truncated": "truncated", "open": "open", "time": "next_time", "place": "next_place"}
+_SPENT = ("last", "start", "step", "age", "truncated", "open", "no_state")
 
 
-def with_endings(chunks: Iterable[NamedArrays], roles: Roles, time_limit: int | None) -> Iterator[NamedArrays]:
-    if time_limit:
-        return _by_time_limit(chunks, roles, time_limit)
-    return _by_starts(chunks) if "start" in roles else iter(chunks)
+def with_endings(ordered: OrderedRows, roles: Roles, columns: ColumnMapping) -> Iterator[NamedArrays]:
+    """Flags the ends of episodes that a time limit, start flags or a restarting clock show."""
+    if columns.time_limit:
+        return _by_time_limit(ordered, roles, columns.time_limit, columns.last_row == "terminated")
+    if "start" in roles or ordered.restarts:
+        return _by_starts(ordered, columns.last_row or "truncated")
+    return ordered.chunks
 
 
-def closed(rows: NamedArrays) -> NamedArrays:
-    """A trajectory that merely stops was truncated. No row is both terminated and truncated."""
-    return rows | {"truncated": (rows["truncated"] | rows.get("last", False)) & ~rows["terminated"]}
+def closed(rows: NamedArrays, last_row: str | None) -> NamedArrays:
+    """A trajectory that merely stops was truncated, unless `last_row` ends it. No row has both flags.
+
+    `open` marks the rows that are truncated only because the log stops there.
+    """
+    stops = rows["last"] & ~rows["truncated"] if "last" in rows else np.zeros(count(rows), bool)
+    terminated = rows["terminated"] | stops if last_row == "terminated" else rows["terminated"]
+    flags = {"truncated": rows["truncated"] | stops, "open": stops | rows.get("open", False)}
+    return rows | {"terminated": terminated} | {name: flag & ~terminated for name, flag in flags.items()}
 
 
-def _before_start(rows: NamedArrays, following: Array) -> Array:
-    return rows["start"].take(following) & (following >= 0) if "start" in rows else np.zeros(len(following), bool)
+def _before_start(rows: NamedArrays, following: Array, restarts: bool) -> Array:
+    starts = rows["start"].take(following) if "start" in rows else False
+    goes_back = rows["time"].take(following) < rows["time"] if restarts else False
+    before: Array = (following >= 0) & (starts | goes_back)
+    return before
 
 
-def _by_starts(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
-    for rows, following, settled in windows(chunks):
-        yield take(rows | {"truncated": rows["truncated"] | _before_start(rows, following)}, np.flatnonzero(settled))
+def _by_starts(ordered: OrderedRows, ending: str) -> Iterator[NamedArrays]:
+    for rows, following, settled in windows(ordered.chunks):
+        ends = _before_start(rows, following, ordered.restarts) & ~rows["truncated"]
+        yield take(rows | {ending: rows[ending] | ends}, np.flatnonzero(settled))
 
 
-def _by_time_limit(chunks: Iterable[NamedArrays], roles: Roles, limit: int) -> Iterator[NamedArrays]:
+def _by_time_limit(ordered: OrderedRows, roles: Roles, limit: int, last_row_ends: bool) -> Iterator[NamedArrays]:
     """An episode of `limit` rows was truncated. With no terminated column, a shorter one terminated."""
-    for rows, following, settled in windows(_with_counters(chunks, "step", "age")):
-        marked = rows["terminated"] | rows["truncated"] | _before_start(rows, following)
+    for rows, following, settled in windows(_with_counters(ordered.chunks, "step", "age")):
+        marked = rows["terminated"] | rows["truncated"] | _before_start(rows, following, ordered.restarts)
         order = lane_order(rows["trajectory"])
         rows["step"] = _count_on(rows["step"], order, marked | (following < 0))
         rows["age"] = _count_on(rows["age"], order, following < 0)
@@ -42,20 +62,22 @@ def _by_time_limit(chunks: Iterable[NamedArrays], roles: Roles, limit: int) -> I
                 f"this episode is longer than the time_limit of {limit:,} rows: raise it, or mark where episodes end"
             )
             raise InputError(problem, row=int(rows["row"][over[0]]))
-        flags = _flags(rows, marked, roles, limit)
-        yield take(rows | flags, np.flatnonzero(settled))
+        terminated = _terminations(rows, marked, roles, limit)
+        if last_row_ends:
+            marked |= rows["last"] & (rows["step"] == limit)
+        yield take(rows | {"terminated": terminated, "truncated": marked & ~terminated}, np.flatnonzero(settled))
 
 
-def _flags(rows: NamedArrays, marked: Array, roles: Roles, limit: int) -> NamedArrays:
+def _terminations(rows: NamedArrays, marked: Array, roles: Roles, limit: int) -> Array:
     in_time = rows["step"] < limit
-    if "terminated" in roles:
-        # Beside a truncated column, it means what it says. Alone, it is a "done" flag that time limits set too.
-        terminated = rows["terminated"] & (in_time | ("truncated" in roles))
+    if {"terminated", "done"} & roles.keys():
+        # Beside a second flag, it means what it says. Alone, it is a done flag that time limits set too.
+        terminated: Array = rows["terminated"] & (in_time | (len(ENDINGS & roles.keys()) > 1))
     else:
         # A trajectory of one episode is complete. Where episodes follow one another, the log may have cut the last.
         complete = rows["last"] & (rows["step"] == rows["age"]) & ("trajectory" in roles)
         terminated = (marked | complete) & in_time & ~rows["truncated"]
-    return {"terminated": terminated, "truncated": marked & ~terminated}
+    return terminated
 
 
 def with_counted_states(chunks: Iterable[NamedArrays], states: Array) -> Iterator[NamedArrays]:
@@ -79,18 +101,32 @@ def _count_on(counts: Array, order: Array, stops: Array) -> Array:
     return counted
 
 
-_SPENT = ("last", "start", "step", "age", "truncated")
+def linked(
+    chunks: Iterable[NamedArrays], ticks_in_unit: float | None, dropped: DroppedRewards
+) -> Iterator[NamedArrays]:
+    """Takes from each row's successor what the row does not say itself: the next state, and how long the step took.
 
-
-def linked(chunks: Iterable[NamedArrays], ticks_in_unit: float | None) -> Iterator[NamedArrays]:
-    """A truncated row has no successor, so it only supplies the state that the row before it reached."""
+    A truncated row has no successor, so it only supplies the state that the row before it reached.
+    """
     for rows, following, settled in windows(chunks):
         kept = np.flatnonzero(settled & ~rows["truncated"])
         steps = take({role: rows[role] for role in rows if role not in _SPENT}, kept)
         after = np.where(steps["terminated"], kept, following.take(kept))
-        steps["truncated"] = rows["truncated"].take(after)
+        steps |= {name: rows[role].take(after) for role, name in _FROM_SUCCESSOR.items() if role in rows}
         if "next_state" not in steps:
             steps["next_state"] = rows["state"].take(after, axis=0)
+            steps |= {"gap": steps["gap"] | rows["no_state"].take(after)} if "no_state" in rows else {}
         if ticks_in_unit:
-            steps["duration"] = (rows["time"].take(after) - steps["time"]) / ticks_in_unit
+            steps["duration"] = (steps["next_time"] - steps["time"]) / ticks_in_unit
+        ends = np.flatnonzero(settled & rows["truncated"])
+        dropped.note(steps["reward"], rows["reward"].take(ends, axis=0), rows["row"].take(ends))
         yield steps
+
+
+def cut_at_gaps(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
+    """Truncates each step that comes before one that is to be left out, so that no trace crosses the gap."""
+    for steps, following, settled in windows(
+        steps | {"last": steps["terminated"] | steps["truncated"]} for steps in chunks
+    ):
+        before_gap = steps["gap"].take(following) & (following >= 0) & ~steps["terminated"]
+        yield take(steps | {"truncated": steps["truncated"] | before_gap}, np.flatnonzero(settled))

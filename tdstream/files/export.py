@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 from numpy.lib import format as npy
 
 from tdstream.data.atomic import replacing
+from tdstream.data.columns import COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
@@ -28,6 +29,8 @@ from tdstream.files.rows import NamedArrays, count
 from tdstream.files.sources.table import chunk_rows
 from tdstream.files.spill import Spool
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
+
+_FIRST_COLUMNS = 9  # how many of the columns format 1 has
 
 Target = str | os.PathLike[str]
 
@@ -44,7 +47,7 @@ def values(estimate: Estimate, path: Target, states: Any = None, level: float = 
     schema = estimate.schema
     if states is None and schema.states is None:
         raise InputError("these states are vectors: say which of them to export, with --states FILE")
-    checked = np.arange(schema.states or 0) if states is None else schema.check_states(states)
+    checked = schema.all_states if states is None else schema.check_states(states)
     size = chunk_rows(schema.width * (schema.signals or 1))
     return _write((_valued(estimate, checked[at : at + size], level) for at in range(0, len(checked), size)), path)
 
@@ -96,13 +99,17 @@ def statistics(model: Any, path: Target) -> int:
 
 def transitions(batches: Iterable[Transitions], schema: Schema, path: Target) -> int:
     """A file that `read`, `fit` and `push` take as it is, with any spec of the same shape."""
-    return _write(_exported(batches, schema), path, "no transitions are retained: a spec keeps them with retain_mb")
+    with Spool(_exported(batches, schema)) as spool:
+        # The first release would pass over a column that it does not know, and misread the rest.
+        version = 1 if spool.kinds.keys() <= set(list(COLUMNS)[:_FIRST_COLUMNS]) else EXPORT_VERSION
+        marked = (rows | {EXPORT_MARK: np.full(count(rows), version, np.uint8)} for rows in spool)
+        return _write(marked, path, "no transitions are retained: a spec keeps them with retain_mb")
 
 
 def _exported(batches: Iterable[Transitions], schema: Schema) -> Iterator[NamedArrays]:
     for batch in _gathered(batches, chunk_rows(2 * schema.width + (schema.signals or 1))):
         checked = schema.check(batch)
-        rows = checked.columns() | {EXPORT_MARK: np.full(len(batch), EXPORT_VERSION, np.uint8)}
+        rows = checked.columns()
         ended = checked.terminated.reshape(-1, *[1] * (checked.state.ndim - 1))
         rows["state"] = _labelled(schema, checked.state)
         rows["next_state"] = _labelled(schema, np.where(ended, checked.state, checked.next_state))

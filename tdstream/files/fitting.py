@@ -54,7 +54,7 @@ class Fit(Mapping[str, Estimate]):
 
 
 def fit(spec: Any, source: Any, *, progress: OnProgress | None = None) -> Fit:
-    """Learn all of the spec's models in one reading of a file, a data frame or a dict of arrays.
+    """Learn all of the spec's models in one reading of a log: files, a data frame or a dict of arrays.
 
     A model that fails does not stop the others. If all fail, the first one's error is raised.
     """
@@ -63,13 +63,15 @@ def fit(spec: Any, source: Any, *, progress: OnProgress | None = None) -> Fit:
         raise SpecError("models: there is nothing to fit; add a [models.NAME] table")
     spec.check_memory()
     log = LogReader(source, spec, progress)
-    limits = {name: spec.sample_limit(name) for name, model in spec.models.items() if model.algorithm == "lspi"}
+    limits = {name: spec.sample_limit(name) for name, model in spec.models.items() if model.estimator.needs_all_samples}
     models = {name: spec.build(name) for name in spec.models if name not in limits}
     samples = _learn(log, list(models.values()), keep=max(limits.values(), default=0))
     result = Fit(log.summary, log.roles, models)
+    columns = spec.columns.model_dump(mode="json", exclude_none=True)  # so that the log can be valued later
     for name in spec.models:
         try:
-            result.estimates[name] = _solved(models[name]) if name in models else _improved(spec, name, samples)
+            estimate = _solved(models[name]) if name in models else _improved(spec, name, samples)
+            result.estimates[name] = estimate.replace(columns=columns) if columns else estimate
         except (NoValueError, DivergedError) as error:
             result.failures[name] = error
     if not result.estimates:

@@ -5,41 +5,122 @@ Most logs are in order already. A first look at the trajectory and time columns 
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from tdstream.data.numbers import Array
-from tdstream.files.roles import Roles
-from tdstream.files.rows import NamedArrays, Scan, count, join, successors, take
+from tdstream.errors import InputError
+from tdstream.files.roles import ENDINGS, Roles
+from tdstream.files.rows import NamedArrays, Scan, join, successors, take
 from tdstream.files.spill import sort
 from tdstream.numerics.layout import DEFAULT_LANES
 
 
-def in_order(scan: Scan, roles: Roles) -> Iterator[NamedArrays]:
+class OrderedRows(NamedTuple):
+    chunks: Iterator[NamedArrays]
+    restarts: bool = False  # the clock starts again with each episode
+    interleaved: bool = False
+
+
+def in_order(scan: Scan, roles: Roles, time_order: str | None, dated: bool) -> OrderedRows:
     keys = [role for role in ("trajectory", "time") if role in roles]
-    wanted = [*keys, "terminated", "truncated", "start"] if "time" in keys else keys
-    origin = next(scan(["time"]))["time"][0] if "time" in keys else 0
-    if not keys or _is_grouped(scan(wanted), origin):
-        return _marking_changes(scan(None))
-    if (last_rows := _last_rows(scan(wanted), origin)) is not None:
-        return (rows | {"last": _among(rows["row"], last_rows)} for rows in scan(None))
-    return _marking_changes(sort(scan(None), keys))
+    if not keys:
+        return OrderedRows(_marking_changes(scan(None)))
+    wanted = [*keys, *ENDINGS, "start"] if "time" in keys else keys
+    drift, last_rows = _ClockDrift(), None
+    grouped = _is_grouped(scan(wanted), drift)
+    if not grouped:
+        drift = _ClockDrift()
+        last_rows = _last_rows(scan(wanted), drift)
+    time_order = drift.verdict(roles, dated) if time_order is None and "time" in keys else time_order
+    restarts = time_order == "restarts"
+    if restarts or not (drift.back or time_order == "newest_first"):
+        if grouped:
+            return OrderedRows(_marking_changes(scan(None)), restarts)
+        if last_rows is not None:
+            marked = (rows | {"last": _among(rows["row"], last_rows)} for rows in scan(None))
+            return OrderedRows(marked, restarts, interleaved=True)
+    keys = ["trajectory"] if restarts else keys
+    return OrderedRows(_marking_changes(sort(scan(None), keys, reverse_ties=time_order == "newest_first")), restarts)
 
 
-def _is_grouped(chunks: Iterable[NamedArrays], origin: float) -> bool:
-    """Whether trajectories come whole, one after another, each in time order."""
+class _ClockDrift:
+    """How time moves from each row to the next of its trajectory."""
+
+    def __init__(self) -> None:
+        self.forward = self.back = self.back_within_episodes = 0
+        self._first_back = 0
+        self._starts = self._later = (np.inf, -np.inf)  # the range of the times that it goes back to, and on to
+
+    def note(self, rows: NamedArrays, following: Array) -> None:
+        if "time" not in rows:
+            return
+        times, reached = rows["time"], rows["time"].take(following)
+        forward, back = (reached > times) & (following >= 0), np.flatnonzero((reached < times) & (following >= 0))
+        between = rows["terminated"][back] | rows["truncated"][back]
+        if "start" in rows:
+            between |= rows["start"][following[back]]
+        if len(back) and not self.back:
+            self._first_back = int(rows["row"][following[back[0]]])
+        self._starts = _widened(self._starts, np.append(reached[back], times[: int(np.isinf(self._starts[0]))]))
+        self._later = _widened(self._later, reached[forward])
+        self.forward += int(np.count_nonzero(forward))
+        self.back += len(back)
+        self.back_within_episodes += len(back) - int(np.count_nonzero(between))
+
+    @property
+    def is_shuffled(self) -> bool:
+        """So clearly that there is no need to look further."""
+        return self.back_within_episodes > 1000 and 0 < self.forward < 1.5 * self.back and not self._returns_to_start
+
+    @property
+    def _returns_to_start(self) -> bool:
+        """Time goes back only to about where it began: closer to that than to any time that it goes on to."""
+        spread = self._starts[1] - self._starts[0]
+        return not spread or spread < self._later[0] - self._starts[1]
+
+    def verdict(self, roles: Roles, dated: bool) -> str:
+        """One of the choices of `time_order`, or a question."""
+        if not self.back or not self.forward:
+            return "newest_first" if self.back_within_episodes else "sort"
+        if not self.back_within_episodes:
+            if self._returns_to_start:
+                return "restarts"
+            unclear = not dated
+        elif self._returns_to_start:
+            unclear = self.forward > self.back and not (dated and "trajectory" in roles)
+        else:  # long rises, each from low down
+            low = self._starts[1] < (self._starts[0] + self._later[1]) / 2
+            unclear = low and not dated and self.forward >= 2 * self.back > 2
+        if unclear:
+            raise InputError(
+                'time goes back here. Add to [columns] time_order = "restarts" if it starts again with each episode, or'
+                ' time_order = "sort" if the rows are out of order',
+                row=self._first_back,
+                column=roles["time"][0],
+            )
+        return "sort"
+
+
+def _widened(extent: tuple[float, float], times: Array) -> tuple[float, float]:
+    return float(times.min(initial=extent[0])), float(times.max(initial=extent[1]))
+
+
+def _is_grouped(chunks: Iterable[NamedArrays], drift: _ClockDrift) -> bool:
+    """Whether trajectories come whole, one after another."""
     seen: list[Array] = []
     previous: list[NamedArrays] = []
     for chunk in chunks:
-        rows = join([*previous, chunk])
+        rows = join([*previous, chunk if "time" in chunk else {"trajectory": chunk["trajectory"]}])
         lanes = rows["trajectory"]
         changes = lanes[1:] != lanes[:-1]
         seen.append(lanes[np.concatenate([[not previous], changes])])
         if _repeats(seen[-1]):
             return False
         if "time" in rows:
-            back = np.flatnonzero((rows["time"][1:] < rows["time"][:-1]) & ~changes)
-            if not _are_restarts(rows, back, back + 1, origin):
+            drift.note(rows, np.append(np.where(changes, -1, np.arange(1, len(lanes))), -1))
+            if drift.is_shuffled:
                 return False
         previous = [take(rows, np.array([-1]))]
     return not (seen and _repeats(np.concatenate(seen)))
@@ -50,28 +131,20 @@ def _repeats(lanes: Array) -> bool:
     return bool(np.any(ordered[1:] == ordered[:-1]))
 
 
-def _last_rows(chunks: Iterable[NamedArrays], origin: float) -> Array | None:
-    """Where each of the interleaved trajectories ends. None if one is out of order, or a model could not track all."""
+def _last_rows(chunks: Iterable[NamedArrays], drift: _ClockDrift) -> Array | None:
+    """Where each of the interleaved trajectories ends. None if they are shuffled, or too many for a model."""
     latest: list[NamedArrays] = []
+    crowded = False
     for chunk in chunks:
         rows = join([*latest, chunk])
         following = successors(rows["trajectory"])
-        if "time" in rows:
-            back = np.flatnonzero((rows["time"].take(following) < rows["time"]) & (following >= 0))
-            if not _are_restarts(rows, back, following[back], origin):
-                return None
-        latest = [take(rows, np.flatnonzero(following < 0))]
-        if count(latest[0]) > DEFAULT_LANES:
+        drift.note(rows, following)
+        ends = np.flatnonzero(following < 0)
+        crowded |= len(ends) > DEFAULT_LANES
+        latest = [take(rows, ends[-DEFAULT_LANES:])]
+        if drift.is_shuffled or (crowded and "time" not in rows):
             return None
-    return latest[0]["row"]
-
-
-def _are_restarts(rows: NamedArrays, before: Array, after: Array, origin: float) -> bool:
-    """Time may go back in one way: a clock that starts each episode where it started the first."""
-    between_episodes = rows["terminated"][before] | rows["truncated"][before]
-    if "start" in rows:
-        between_episodes |= rows["start"][after]
-    return bool(np.all(between_episodes & (rows["time"][after] == origin)))
+    return None if crowded else latest[0]["row"]
 
 
 def _among(numbers: Array, wanted: Array) -> Array:

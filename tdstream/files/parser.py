@@ -1,7 +1,8 @@
 """From a table's cells to checked rows. A bad cell is named by its row and by the file's own name for its column."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,15 +10,16 @@ import pyarrow.compute as pc
 
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
-from tdstream.errors import InputError
+from tdstream.errors import InputError, SpecError
 from tdstream.files.cells.clock import Clock, find_clock
 from tdstream.files.cells.labels import StateLabels, TrajectoryLabels
-from tdstream.files.cells.numbers import decimal_marks, flags, numbers, vectors
-from tdstream.files.cells.text import plain
+from tdstream.files.cells.numbers import Numbers, decimal_marks, flags, width_of
+from tdstream.files.cells.text import is_blank, plain, without
+from tdstream.files.questions import UnusedColumns
 from tdstream.files.roles import Roles
 from tdstream.files.rows import NamedArrays, ahead
 from tdstream.files.sources.table import CellChunk, Cells, Table
-from tdstream.mapping import ROLES, ColumnMapping
+from tdstream.mapping import ROLES, SKIP, ColumnMapping
 
 _FLAGS = [role for role, kind in ROLES.items() if kind == "flag"]
 _NUMERIC = [role for role, kind in ROLES.items() if kind in ("state", "reward", "time", "number")]
@@ -26,76 +28,194 @@ _MIXER = np.int64(0x2545F4914F6CDD1D)  # odd, so that multiplying by it loses no
 
 
 class RowParser:
+    """`rows_left_out` counts the rows of the latest full pass that `[columns.blank]` leaves out."""
+
     def __init__(self, table: Table, roles: Roles, columns: ColumnMapping, schema: Schema) -> None:
-        self.roles = roles
+        self.roles, self.rows_left_out = roles, 0
         self._table, self._columns, self._schema = table, columns, schema
-        self._states = StateLabels(schema.labels) if schema.labels else None
-        self._lanes = {name: TrajectoryLabels(columns.similar_labels) for name in self.roles.get("trajectory", ())}
-        first = next(table.scan(self._names(_NUMERIC)))
-        self._marks = self._decimal_marks(first)
-        self.clock = self._find_clock(roles["time"][0], first) if "time" in roles else Clock()
+        self._states = StateLabels(schema.labels, table.guessed_encoding) if schema.labels else None
+        self._lanes = {name: TrajectoryLabels(columns) for name in roles.get("trajectory", ())}
+        self._skipping = [role for role in ("trajectory", "time") if role in roles and columns.skips(role)]
+        first = self._cleaned(next(table.scan(self._names(_NUMERIC))))
+        marks = self._decimal_marks(first)
+        self._numbers = {name: Numbers(marks) for name in self._names(ROLES)}
+        self._widths: dict[str, list[int]] = {
+            role: self._column_widths(role, first) for role in ("state", "reward") if role in roles
+        }
+        self.clock = self._find_clock(roles["time"][0], marks) if "time" in roles else Clock(columns)
 
-    def scan(self, wanted: Collection[str] | None = None) -> Iterator[NamedArrays]:
-        """One pass over the table, for all roles or only some. Both end flags and `trajectory` are always there."""
-        wanted = [role for role in self.roles if wanted is None or role in wanted]
-        wanted.sort(key=lambda role: role not in _FLAGS)  # next_state needs terminated
-        chunks = self._table.scan(self._names(wanted))
-        for chunk in ahead(chunks) if self._table.textual else chunks:
-            never = np.zeros(len(chunk.rows), bool)
-            rows = {"row": chunk.rows, "terminated": never, "truncated": never}
-            for role in wanted:
-                rows[role] = self._parse(role, chunk, rows["terminated"])
-            yield rows if "trajectory" in rows else rows | {"trajectory": never.view(np.uint8)}
+    def scan(self, wanted: Collection[str] | None = None, unused: UnusedColumns | None = None) -> Iterator[NamedArrays]:
+        """One pass over the table, for all roles or only some. Both end flags and `trajectory` are always there.
 
-    def _names(self, wanted: Collection[str]) -> list[str]:
-        return list(dict.fromkeys(name for role in wanted for name in self.roles.get(role, ())))
+        `gap` marks the rows whose step is to be left out, and `no_state` those that no step may lead to either.
+        """
+        roles = [role for role in self.roles if wanted is None or role in wanted]
+        roles.sort(key=lambda role: role not in _FLAGS)  # next_state needs terminated
+        chunks = self._table.scan(
+            list(dict.fromkeys(self._names(roles + self._skipping) + (unused.names if unused else [])))
+        )
+        left_out = 0
+        for whole in ahead(chunks) if self._table.textual else chunks:
+            chunk = self._without_skipped(self._cleaned(whole))
+            left_out += len(whole.rows) - len(chunk.rows)
+            if len(chunk.rows):
+                rows = self._parsed(chunk, roles, is_full=wanted is None)
+                if unused:
+                    unused.check(chunk, rows)
+                yield rows
+        self.rows_left_out = left_out
+
+    def listed_states(self, key: str, listed: list[Any]) -> Array:
+        """States that the spec names under `key`, in normal form."""
+        try:
+            return np.concatenate([self._schema.check_states([state]) for state in listed])
+        except InputError as error:
+            raise SpecError(f"columns.{key}: {error.problem}") from None
+
+    def _names(self, roles: Collection[str]) -> list[str]:
+        return list(dict.fromkeys(name for role in roles for name in self.roles.get(role, ())))
+
+    def _cleaned(self, chunk: CellChunk) -> CellChunk:
+        if not (words := self._columns.missing):
+            return chunk
+        return CellChunk({name: without(plain(cells), words) for name, cells in chunk.cells.items()}, chunk.rows)
+
+    def _without_skipped(self, chunk: CellChunk) -> CellChunk:
+        blank = np.zeros(len(chunk.rows) if self._skipping else 0, bool)
+        for name in self._names(self._skipping):
+            blank |= _read(self._lanes[name].are_blank if name in self._lanes else is_blank, name, chunk)
+        if not blank.any():
+            return chunk
+        return CellChunk({name: plain(cells).filter(~blank) for name, cells in chunk.cells.items()}, chunk.rows[~blank])
 
     def _decimal_marks(self, first: CellChunk) -> str:
-        names = self._names(_NUMERIC)
-        samples = [first.cells[name][: _SAMPLE_CELLS // len(names) + 1] for name in names]
+        samples = [cells[: _SAMPLE_CELLS // len(first.cells) + 1] for cells in first.cells.values()]
         return self._columns.decimal or decimal_marks(samples, self._table.semicolons)
 
-    def _find_clock(self, name: str, first: CellChunk) -> Clock:
-        def later() -> Iterator[Cells]:
-            yield from (chunk.cells[name] for chunk in self._table.scan([name]))
+    def _column_widths(self, role: str, first: CellChunk) -> list[int]:
+        """How many numbers each of the role's columns holds. A Dict observation has a vector in each."""
+        names, width = self.roles[role], self._schema.width if role == "state" else self._schema.signals or 1
+        widths = [width_of(first.cells[name]) for name in names] if len(names) > 1 else [width]
+        if sum(widths) != width:
+            raise InputError(f"[columns] {role} comes to {sum(widths)} columns, but the spec calls for {width}")
+        if role == "state" and len(self.roles.get("next_state", names)) not in (1, len(names), width):
+            found = len(self.roles["next_state"])
+            raise InputError(f"[columns] next_state comes to {found} columns, but the spec calls for {width}")
+        return widths
 
+    def _find_clock(self, name: str, marks: str) -> Clock:
+        def times() -> Iterator[CellChunk]:
+            for chunk in map(self._cleaned, self._table.scan([name])):
+                kept = ~is_blank(chunk.cells[name])
+                yield from [CellChunk({name: chunk.cells[name].filter(kept)}, chunk.rows[kept])] * bool(kept.any())
+
+        chunks = times()
+        if (first := next(chunks, None)) is None:
+            raise InputError("all its cells are empty", column=name)
         with _cell_of(name, first.rows):
-            return find_clock(first.cells[name], later(), self._columns, self._marks)
+            return find_clock(first.cells[name], (chunk.cells[name] for chunk in chunks), self._columns, marks)
+
+    def _parsed(self, chunk: CellChunk, roles: list[str], is_full: bool) -> NamedArrays:
+        never = np.zeros(len(chunk.rows), bool)
+        rows = {"row": chunk.rows, "terminated": never, "truncated": never, "trajectory": never.view(np.uint8)}
+        rows |= {role: _read(flags, self.roles[role][0], chunk) for role in roles if role in _FLAGS}
+        if "done" in rows:
+            self._split_done(rows)
+        for role in roles:
+            if role not in _FLAGS:
+                rows[role] = self._parse(role, chunk, rows["terminated"])
+                self._settle_blanks(role, rows)
+        if is_full and isinstance(self._columns.reward, float):
+            shape = (len(never), self._schema.signals) if self._schema.signals else len(never)
+            rows["reward"] = np.full(shape, self._columns.reward)
+        if "state" in rows and "next_state" not in rows:
+            with self.naming(chunk.rows):  # later, as another row's next state, it would be named by that row
+                rows["state"] = self._schema.check_states(rows["state"])
+        return rows
+
+    def _split_done(self, rows: NamedArrays) -> None:
+        """`done` is set at endings of both kinds, so beside a flag for one kind it gives the other."""
+        done = rows.pop("done")
+        if "terminated" not in self.roles:
+            rows["terminated"] = done & ~rows["truncated"]
+            return
+        (name,), (other,) = self.roles["done"], self.roles["terminated"]
+        # In SCOPE-RL, terminal is the time limit and done every ending. Elsewhere they are the other way round.
+        is_unclear = (name, other) == ("done", "terminal") and not self._columns.terminated
+        odd = done != rows["terminated"] if is_unclear else rows["terminated"] & ~done
+        if odd.any() and not self._columns.done:
+            raise InputError(
+                f'it disagrees with {other}: add done = "{name}" to [columns] if it marks every ending, with terminated'
+                f' = "{other}", or truncated = "{other}" if that is a time limit; or add ignore = ["{name}"]',
+                row=int(rows["row"][odd.argmax()]),
+                column=name,
+            )
+        rows["truncated"] = rows["truncated"] | (done & ~rows["terminated"])
 
     def _parse(self, role: str, chunk: CellChunk, terminated: Array) -> Array:
         if role == "state":
-            states = self._read_states(role, chunk)
-            with self.naming(chunk.rows):  # later, as another row's next state, it would be named by that row
-                return states if "next_state" in self.roles else self._schema.check_states(states)
+            return self._read_states(role, chunk)
         if role == "next_state":
-            try:
-                return self._read_states(role, chunk)
-            except InputError:  # what follows a termination is ignored, whatever it holds
-                cells = {name: pc.if_else(terminated, None, plain(chunk.cells[name])) for name in self.roles[role]}
-                return self._read_states(role, CellChunk(cells, chunk.rows))
+            return self._read_next_states(chunk, terminated)
         if role == "reward":
-            rewards = self._read_numbers(role, chunk, self._schema.signals or 1)
+            rewards = self._read_numbers(role, chunk, self._widths[role])
             return rewards if self._schema.signals else rewards[:, 0]
         if role == "trajectory":
             lanes, *more = (_read(read, name, chunk) for name, read in self._lanes.items())
             for part in more:
                 lanes = (lanes ^ (lanes >> 29)) * _MIXER + part
             return lanes
-        if role in _FLAGS or role == "time":
-            return _read(self.clock if role == "time" else flags, self.roles[role][0], chunk)
-        return self._read_numbers(role, chunk, 1)[:, 0]
+        if role == "time":
+            return _read(self.clock, self.roles[role][0], chunk)
+        return self._read_numbers(role, chunk, [1])[:, 0]
+
+    def _read_next_states(self, chunk: CellChunk, terminated: Array) -> Array:
+        """What follows a termination may be anything. It is kept where it is a state."""
+        with suppress(InputError):
+            return self._read_states("next_state", chunk)
+        cells = {name: plain(chunk.cells[name]) for name in self.roles["next_state"]}
+        if self._states:
+            ((name, labels),) = cells.items()
+            terminated = terminated & _read(self._states.are_unknown, name, CellChunk({name: labels}, chunk.rows))
+        blanked = {name: pc.if_else(terminated, None, column) for name, column in cells.items()}
+        return self._read_states("next_state", CellChunk(blanked, chunk.rows))
 
     def _read_states(self, role: str, chunk: CellChunk) -> Array:
+        names = self.roles[role]
         if self._states:
-            return _read(self._states, self.roles[role][0], chunk)
-        states = self._read_numbers(role, chunk, self._schema.width)
+            return _read(self._states, names[0], chunk)
+        widths = self._widths["state"]
+        if len(names) != len(widths):
+            widths = [self._schema.width // len(names)] * len(names)
+        states = self._read_numbers(role, chunk, widths)
         return states[:, 0] if self._schema.states else states
 
-    def _read_numbers(self, role: str, chunk: CellChunk, width: int) -> Array:
-        names, marks = self.roles[role], self._marks
-        if len(names) == 1:
-            return _read(lambda cells: vectors(cells, width, marks), names[0], chunk)
-        return np.stack([_read(lambda cells: numbers(cells, marks), name, chunk) for name in names], axis=1)
+    def _read_numbers(self, role: str, chunk: CellChunk, widths: list[int]) -> Array:
+        parts = []
+        for name, width in zip(self.roles[role], widths, strict=True):
+            with _cell_of(name, chunk.rows):
+                parts.append(self._numbers[name].vectors(chunk.cells[name], width))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+    def _settle_blanks(self, role: str, rows: NamedArrays) -> None:
+        """A blank that `[columns.blank]` gives no meaning stays NaN, and is an error where its value is needed."""
+        meaning = (self._columns.blank or {}).get("state" if role == "next_state" else role)
+        if meaning is None or role in ("trajectory", "time"):
+            return
+        blank = np.isnan(rows[role])
+        if ROLES[role] != "state":
+            stand_in = np.asarray(0 if meaning == SKIP else meaning)
+        elif meaning == SKIP:
+            stand_in = self._schema.all_states[0] if self._schema.states else np.zeros(())
+        else:
+            stand_in = self.listed_states("blank.state", [meaning])[0] if self._schema.states else np.asarray(meaning)
+        if stand_in.dtype.kind not in "iuf":
+            raise SpecError(f'columns.blank.state: expected a number or "{SKIP}", got {meaning!r}')
+        rows[role] = np.where(blank, stand_in, rows[role]) if blank.any() else rows[role]
+        if meaning == SKIP:
+            blank = np.asarray(blank.reshape(len(blank), -1).any(axis=1))
+            rows["gap"] = (blank & ~rows["terminated"] if role == "next_state" else blank) | rows.get("gap", False)
+            rows |= {"no_state": blank} if role == "state" else {}
 
     @contextmanager
     def naming(self, row_numbers: Array) -> Iterator[None]:
@@ -105,10 +225,19 @@ class RowParser:
         except InputError as error:
             role, _, part = (error.column or "").rstrip("]").partition("[")
             names = self.roles.get(role, [])
-            column = names[int(part)] if part and len(names) > 1 else ", ".join(names) or error.column
-            problem = "the cell is empty or not a number" if error.problem.startswith("nan ") else error.problem
+            if part and len(names) > 1:
+                widths = self._widths.get(role, [1] * len(names))
+                names = [names[min(int(np.searchsorted(np.cumsum(widths), int(part), "right")), len(names) - 1)]]
+            problem = _blank_cell(role) if error.problem.startswith("nan ") else error.problem
             row = None if error.row is None else int(row_numbers[error.row])
-            raise InputError(problem, row=row, column=column) from None
+            raise InputError(problem, row=row, column=", ".join(names) or error.column) from None
+
+
+def _blank_cell(role: str) -> str:
+    key = "state" if role == "next_state" else role
+    worth = f"blank = {{ {key} = 0 }} if it stands for 0, or " if role == "reward" else ""
+    cure = f'{worth}blank = {{ {key} = "{SKIP}" }} to leave out the steps that need it'
+    return f"the cell is empty or not a number: add to [columns] {cure}"
 
 
 def _read(convert: Callable[[Cells], Array], name: str, chunk: CellChunk) -> Array:

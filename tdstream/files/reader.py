@@ -1,7 +1,7 @@
 """The one path from a file or a data frame to transitions."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,13 +12,14 @@ from tdstream.data.columns import COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
-from tdstream.errors import FormatError, InputError, SpecError
-from tdstream.files.cells.numbers import numbers
-from tdstream.files.episodes import closed, linked, with_counted_states, with_endings
-from tdstream.files.order import in_order, is_chronological
+from tdstream.errors import FormatError, InputError
+from tdstream.files.cells.numbers import Numbers
+from tdstream.files.episodes import closed, cut_at_gaps, linked, with_counted_states, with_endings
+from tdstream.files.order import OrderedRows, in_order, is_chronological
 from tdstream.files.parser import RowParser
-from tdstream.files.roles import EXPORT_MARK, EXPORT_VERSION, Roles, assign_roles, request_for, state_roles
-from tdstream.files.rows import NamedArrays, Scan, ahead, count
+from tdstream.files.questions import DroppedRewards, UnusedColumns
+from tdstream.files.roles import EXPORT_MARK, EXPORT_VERSION, Header, Roles, assign_roles, request_for, state_roles
+from tdstream.files.rows import NamedArrays, Scan, ahead, count, take
 from tdstream.files.silence import with_silence
 from tdstream.files.sources import open_table
 from tdstream.files.sources.table import Table
@@ -30,7 +31,7 @@ OnProgress = Callable[[float], None]  # told of each further share of the job th
 
 
 def read(source: Any, spec: Any) -> Iterator[Transitions]:
-    """The transitions in a file, a data frame or a dict of arrays, in checked batches.
+    """The transitions in a file, a folder, a list of them, a data frame or a dict of arrays, in checked batches.
 
     `spec` is a path, a dict or a Spec. A bad cell raises InputError when reading reaches it.
     """
@@ -39,39 +40,62 @@ def read(source: Any, spec: Any) -> Iterator[Transitions]:
 
 
 def read_states(source: Any, schema: Schema, columns: ColumnMapping | None = None) -> Array:
-    """The states in a file, one a row, ready for a query."""
+    """The states in a file, one a row, ready for a query. With the spec's `columns`, it may be the log itself."""
     columns = columns or ColumnMapping()
-    table = open_table(source, request_for(columns, schema))
-    parser = RowParser(table, state_roles(table.names, columns), columns, schema)
-    return np.concatenate([rows["state"] for rows in parser.scan()])
+    request = request_for(columns, schema)
+    try:
+        table = open_table(source, request)
+    except InputError:
+        if not columns.header:
+            raise
+        return read_states(source, schema, columns.model_copy(update={"header": None}))  # not the log, then
+    with table.naming_files():
+        parser = RowParser(table, state_roles(Header(table.names, columns), columns), columns, schema)
+        parts = [rows["state"][~rows["gap"]] if "gap" in rows else rows["state"] for rows in parser.scan()]
+    return np.concatenate(parts)
 
 
 class NumberedBatch(NamedTuple):
+    """`steps` has what the reader knows of each transition, such as its `row` in the file and its `time`."""
+
     transitions: Transitions
-    row_numbers: Array
+    steps: NamedArrays
 
 
 @dataclass
 class ReadSummary:
-    """What a log came to, for checking that it was read as meant."""
+    """What a log came to, for checking that it was read as meant. `[columns.blank]` says what is left out."""
 
     rows: int = 0
     transitions: int = 0
     terminated: int = 0
     truncated: int = 0
+    rows_left_out: int = 0
+    steps_left_out: int = 0
     caution: str | None = None
 
 
 class LogReader:
-    """A source, read as a spec says. Opening checks the columns; `batches` reads the rows."""
+    """A source, read as a spec says. Opening checks the columns; `batches` reads the rows, once.
 
-    def __init__(self, source: Any, spec: Spec, progress: OnProgress | None = None) -> None:
-        self._table = open_table(source, request_for(spec.columns, spec.schema))
-        self._columns = ColumnMapping(decimal=".") if _is_export(self._table) else spec.columns
-        self.roles = assign_roles(self._table.names, self._columns, spec.schema)
-        self.summary = ReadSummary(caution=_caution(self.roles, self._columns))
-        self._parser = RowParser(self._table, self.roles, self._columns, spec.schema)
-        self._spec, self._progress = spec, progress
+    With `placing`, each step also has the `place` of its row in the source, counted from 0.
+    """
+
+    def __init__(self, source: Any, spec: Spec, progress: OnProgress | None = None, placing: bool = False) -> None:
+        self._spec, self._progress, self._placing = spec, progress, placing
+        self._request = request_for(spec.columns, spec.schema)  # it owns the table's temporary files
+        self._table = table = open_table(source, self._request)
+        with table.naming_files():
+            self.columns = ColumnMapping(decimal=".") if _is_export(table) else spec.columns
+            header = Header(table.names, self.columns)
+            self.roles = assign_roles(header, self.columns, spec.schema)
+            self._parser = RowParser(table, self.roles, self.columns, spec.schema)
+            traces = any(getattr(model.options, "lam", 0) for model in spec.models.values())
+            self._unused = UnusedColumns(table, header, self.roles, self.columns, traces)
+        self._dropped = DroppedRewards()
+        self.summary = ReadSummary(caution=None if spec.schema.terminal else _caution(self.roles, self.columns))
+        self.dated = "time" in self.roles and self._parser.clock.is_dated
+        self.interleaved = False  # if so, the order between trajectories depends on where chunks end
 
     def batches(self) -> Iterator[NumberedBatch]:
         """Not yet checked against the shape, which a model does anyway."""
@@ -81,75 +105,102 @@ class LogReader:
         with self.naming(batch):
             return self._spec.schema.check(batch.transitions)
 
-    def naming(self, batch: NumberedBatch) -> AbstractContextManager[None]:
+    @contextmanager
+    def naming(self, batch: NumberedBatch) -> Iterator[None]:
         """Within this, an InputError about the batch names the file's row and column."""
-        return self._parser.naming(batch.row_numbers)
+        with self._table.naming_files(), self._parser.naming(batch.steps["row"]):
+            yield
+
+    @property
+    def forgets(self) -> bool:
+        """Forgetting goes by order of arrival, so all trajectories must then be merged in time order."""
+        return bool(self.columns.time_unit) and any(model.options.half_life for model in self._spec.models.values())
 
     def _batches(self) -> Iterator[NumberedBatch]:
-        with ExitStack() as cleanup:
+        with self._table.naming_files(), ExitStack() as cleanup:
             scan: Scan = self._scan
             if self._table.textual and self._needs_order and {"time", "trajectory"} & set(self.roles):
                 spool = cleanup.enter_context(Spool(self._scan(None)))  # parse once for several passes
                 scan = partial(_replay, spool)
             yield from map(self._batch, filter(count, self._steps(scan)))
+            if not (self.columns.last_row or self.columns.silence):
+                self._dropped.finish(self.roles)
         if not self.summary.transitions:
             cure = "a row needs a next state, a later row in its trajectory, or a terminated flag"
-            cure = "all lie within silence.every of the end of observation" if self._columns.silence else cure
+            cure = "all lie within silence.every of the end of observation" if self.columns.silence else cure
             raise InputError(f"the {self.summary.rows:,} rows hold no transition: {cure}")
 
     def _scan(self, wanted: Collection[str] | None) -> Iterator[NamedArrays]:
-        """All the roles are read just once, so that is the pass to count."""
-        for rows in self._parser.scan(wanted):
-            if wanted is None:
-                self.summary.rows += count(rows)
-                if self._progress:
-                    self._progress(count(rows) / max(1, self._table.length))
+        """All the roles are read just once, so that is the pass to count and to question."""
+        if wanted is not None:
+            yield from self._parser.scan(wanted)
+            return
+        for rows in self._parser.scan(None, self._unused):
+            if self._placing:
+                rows["place"] = self.summary.rows + np.arange(count(rows))
+            self.summary.rows += count(rows)
+            if self._progress:
+                self._progress(count(rows) / max(1, self._table.length))
             yield rows
+        self._unused.finish()
+        self.summary.rows_left_out = self._parser.rows_left_out
+        self.summary.rows += self._parser.rows_left_out
 
     @property
     def _needs_successors(self) -> bool:
-        return "next_state" not in self.roles or self._columns.time_unit is not None
+        return "next_state" not in self.roles or self.columns.time_unit is not None
+
+    @property
+    def _has_gaps(self) -> bool:
+        return any(self.columns.skips(role) for role in self.roles.keys() - {"trajectory", "time"})
 
     @property
     def _needs_order(self) -> bool:
-        return self._needs_successors or bool(self._columns.time_limit or {"time", "start"} & set(self.roles))
+        said = self.columns.time_limit or self.columns.last_row == "terminated" or self._has_gaps
+        return self._needs_successors or bool(said or {"time", "start"} & set(self.roles))
 
     def _steps(self, scan: Scan) -> Iterator[NamedArrays]:
-        columns = self._columns
-        ticks_in_unit = self._parser.clock.ticks_in(columns.time_unit) if columns.time_unit else None
-        rows = in_order(scan, self.roles) if self._needs_order else scan(None)
-        rows = with_endings(rows, self.roles, columns.time_limit)
+        columns, parser = self.columns, self._parser
+        ticks_in_unit = parser.clock.ticks_in_unit if columns.time_unit else None
+        if self._needs_order:
+            ordered = in_order(scan, self.roles, columns.time_order, self.dated)
+        else:
+            ordered = OrderedRows(scan(None))
+        self.interleaved = ordered.interleaved
+        rows = with_endings(ordered, self.roles, columns)
         if columns.state_by_count:
-            rows = with_counted_states(rows, self._states("state_by_count", columns.state_by_count))
-        if columns.silence and ticks_in_unit:
-            every, until = columns.silence.every * ticks_in_unit, self._observed_until(columns.silence, scan)
-            rows = with_silence(rows, every, self._states("silence.states", columns.silence.states), until)
-        rows = map(closed, rows)
+            rows = with_counted_states(rows, parser.listed_states("state_by_count", columns.state_by_count))
+        if (silence := columns.silence) and ticks_in_unit:
+            states = parser.listed_states("silence.states", silence.states)
+            rows = with_silence(rows, silence.every * ticks_in_unit, states, self._observed_until(silence, scan))
+        rows = (closed(chunk, columns.last_row) for chunk in rows)
         if self._needs_successors:
-            rows = linked(rows, ticks_in_unit)
-        # Forgetting goes by order of arrival, and a log sorted by customer arrives in the wrong one.
-        forgets = columns.time_unit and any(model.options.half_life for model in self._spec.models.values())
-        if forgets and (columns.silence or not is_chronological(scan(["time"]))):
+            rows = linked(rows, ticks_in_unit, self._dropped)
+        if self._has_gaps:
+            rows = map(self._without_gaps, cut_at_gaps(rows))
+        if self.forgets and not ordered.restarts and (silence or not is_chronological(scan(["time"]))):
             rows = sort(rows, ["time"])
         return rows
 
-    def _states(self, key: str, listed: list[Any]) -> Array:
-        try:
-            return np.concatenate([self._spec.schema.check_states([state]) for state in listed])
-        except InputError as error:
-            raise SpecError(f"columns.{key}: {error.problem}") from None
-
     def _observed_until(self, silence: Silence, scan: Scan) -> float:
         if silence.until is None:
-            return float(max(rows["time"].max() for rows in scan(["time"])))
+            return float(max((rows["time"].max() for rows in scan(["time"])), default=0))
         return self._parser.clock.moment(silence.until)
 
-    def _batch(self, rows: NamedArrays) -> NumberedBatch:
-        self.summary.transitions += count(rows)
-        self.summary.terminated += int(np.count_nonzero(rows["terminated"]))
-        self.summary.truncated += int(np.count_nonzero(rows["truncated"]))
-        roles = [role for role in COLUMNS if role in rows and (role != "trajectory" or role in self.roles)]
-        return NumberedBatch(Transitions(**{role: rows[role] for role in roles}), rows["row"])
+    def _without_gaps(self, steps: NamedArrays) -> NamedArrays:
+        self.summary.steps_left_out += int(np.count_nonzero(steps["gap"]))
+        return take(steps, np.flatnonzero(~steps["gap"]))
+
+    def _batch(self, steps: NamedArrays) -> NumberedBatch:
+        ended, cut = steps["terminated"], steps["truncated"]
+        if terminal := self._spec.schema.terminal:  # the check will end these
+            ended = ended | np.isin(steps["next_state"], terminal)
+            cut = cut & ~ended
+        self.summary.transitions += count(steps)
+        self.summary.terminated += int(np.count_nonzero(ended))
+        self.summary.truncated += int(np.count_nonzero(cut))
+        roles = [role for role in COLUMNS if role in steps and (role != "trajectory" or role in self.roles)]
+        return NumberedBatch(Transitions(**{role: steps[role] for role in roles}), steps)
 
 
 def _replay(spool: Spool, _roles: Collection[str] | None) -> Iterator[NamedArrays]:
@@ -158,7 +209,7 @@ def _replay(spool: Spool, _roles: Collection[str] | None) -> Iterator[NamedArray
 
 def _caution(roles: Roles, columns: ColumnMapping) -> str | None:
     """Two kinds of log are read by the rules and may yet not be read as meant."""
-    if "terminated" in roles or columns.time_limit or columns.silence:
+    if {"terminated", "done"} & roles.keys() or columns.time_limit or columns.silence or columns.last_row:
         return None
     if "start" in roles:
         return "No episode counts as terminated. If those that end early did terminate, add time_limit to [columns]."
@@ -174,6 +225,6 @@ def _is_export(table: Table) -> bool:
     """Exported transitions describe themselves, whatever `[columns]` says about the user's own files."""
     if EXPORT_MARK not in table.names:
         return False
-    if (version := numbers(next(table.scan([EXPORT_MARK])).cells[EXPORT_MARK])[0]) > EXPORT_VERSION:
+    if (version := Numbers()(next(table.scan([EXPORT_MARK])).cells[EXPORT_MARK])[0]) > EXPORT_VERSION:
         raise FormatError(f"this export has format {version:g}, and this release reads {EXPORT_VERSION}: upgrade")
     return True

@@ -49,6 +49,8 @@ def _silenced(rows: NamedArrays, steps: Array, every: float, states: Array) -> N
     rows["state"] = rows["state"].astype(np.promote_types(rows["state"].dtype, states.dtype), copy=False)
     rows["state"][silent] = states.take(steps[silent] - 1, axis=0, mode="clip")
     rows["reward"][silent] = 0
+    for mark in {"gap", "no_state"} & rows.keys():
+        rows[mark][silent] = False
     rows["time"] += steps * every
     if "ratio" in rows:  # silence takes no action, while a weight belongs to the whole trajectory
         rows["ratio"][silent] = 1
@@ -58,4 +60,8 @@ def _silenced(rows: NamedArrays, steps: Array, every: float, states: Array) -> N
 def _censored(rows: NamedArrays, horizon: float) -> NamedArrays:
     """Past the horizon only the quick outcomes are seen, so keeping those would overstate them. Keep none."""
     late = rows["time"] > horizon
-    return rows | {"terminated": rows["terminated"] & ~late, "truncated": rows["truncated"] | late}
+    return rows | {
+        "terminated": rows["terminated"] & ~late,
+        "truncated": rows["truncated"] | late,
+        "open": late & ~rows["truncated"],
+    }

@@ -58,17 +58,16 @@ class Spool:
         return column
 
 
-def sort(chunks: Iterable[NamedArrays], keys: Sequence[str]) -> Iterator[NamedArrays]:
-    """In order of the `keys`, which are roles. Ties keep their order."""
+def sort(chunks: Iterable[NamedArrays], keys: Sequence[str], reverse_ties: bool = False) -> Iterator[NamedArrays]:
+    """In order of the `keys`, which are roles. Ties keep their order, or have it reversed."""
     with Spool(chunks) as spool, TemporaryDirectory(prefix="tdstream-") as folder:
         if not spool.length:
             return
         record = np.dtype([(role, *kind) for role, kind in spool.kinds.items()])
         path = Path(folder, "rows.parquet")
         _write(spool, record, keys, path)
-        query = (
-            f"SELECT record FROM read_parquet(?, file_row_number = true) ORDER BY {', '.join(keys)}, file_row_number"
-        )
+        order = f"{', '.join(keys)}, file_row_number {'DESC' if reverse_ties else 'ASC'}"
+        query = f"SELECT record FROM read_parquet(?, file_row_number = true) ORDER BY {order}"
         with database.connect(spill=Path(folder, "spill")) as connection:
             ordered = connection.sql(query, params=[database.literal_path(path)])
             for batch in ordered.to_arrow_reader(chunk_rows(record.itemsize // 8)):

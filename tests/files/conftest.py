@@ -13,7 +13,7 @@ def small_chunks(monkeypatch):
 @pytest.fixture
 def saved(tmp_path):
     def save(text, name="log.csv"):
-        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
         return path
 

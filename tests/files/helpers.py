@@ -42,6 +42,15 @@ def customer_spec(**changes):
     return spec_of(CUSTOMER_COLUMNS | changes, states=PLANS)
 
 
+def fitting_spec(states, gamma=0.9, **columns):
+    return spec_of(columns, states=states, models={"m": {"gamma": gamma, "features": TABULAR}})
+
+
+def values_of(source, states, **keys):
+    estimate = tdstream.fit(fitting_spec(states, **keys), source)["m"]
+    return estimate.value(estimate.schema.all_states)
+
+
 def read_all(source, spec):
     return Transitions.concatenate(list(tdstream.read(source, spec)))
 

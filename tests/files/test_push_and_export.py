@@ -100,11 +100,12 @@ def test_exported_transitions_read_back(tmp_path, small_chunks, suffix, top):
     rewards = random.random((20, 2) if "rewards" in top else 20)
     ends, lanes = random.integers(4, size=20), random.choice(["a", "b"], 20)
     whole = Transitions(states[0], rewards, states[1], ends == 0, ends == 1, lanes, random.integers(2, size=20))
-    batches = [whole[:9], whole[9:].replace(duration=random.random(11))]
+    batches = [whole[:9], whole[9:].replace(duration=random.random(11), weight=2)]
     path = tmp_path / f"out{suffix}"
     assert files.export.transitions(batches, spec.schema, path) == 20
     back = read_all(path, spec)
     assert by_lane(back) == by_lane(Transitions.concatenate(batches))
+    assert back.weight.tolist() == [1] * 9 + [2] * 11
     assert back.action.tolist() == whole.action.tolist()
 
 
@@ -112,7 +113,7 @@ def test_the_first_export_format_stays_readable(saved):
     text = "state,reward,next_state,terminated,truncated,tdstream_format\n3,0.5,4,false,true,1\n"
     assert steps(read_all(saved(text), spec_of({"state": "theirs"}))) == [(3, 0.5, 4, "cut")]
     with pytest.raises(FormatError, match="upgrade"):
-        read_all(saved(text.replace("true,1", "true,2")), spec_of())
+        read_all(saved(text.replace("true,1", "true,3")), spec_of())
 
 
 def test_csv_is_safe_in_a_spreadsheet(tmp_path):
@@ -126,6 +127,14 @@ def test_csv_is_safe_in_a_spreadsheet(tmp_path):
     assert table["state"][::2].tolist() == ["'=SUM(A1)", "'+1", "' @x", "never seen"]
     assert table["signal"][:2].tolist() == ["'-cost", "sales"]
     assert table["value"].tolist() == pytest.approx([-1, 4, -2, 5, -3, 6, np.nan, np.nan], nan_ok=True)
+
+
+def test_the_file_that_was_fitted_can_be_valued(saved, tmp_path):
+    log, estimate, out = saved("Title\nwho;where;paid\n1;b;2\n1;a;1\n"), tmp_path / "e.npz", tmp_path / "out.csv"
+    columns = {"trajectory": "who", "state": "where", "reward": "paid", "last_row": "terminated"}
+    tdstream.fit(spec_of(columns, states=["a", "b"], models=MODELS), log)["lstd"].save(estimate)
+    run("export", estimate, "values", "--out", out, "--states", log)
+    assert pd.read_csv(out)["value"].tolist() == pytest.approx([3, 1])
 
 
 def test_a_policy_is_exported_at_the_states_of_a_file(tmp_path, saved):

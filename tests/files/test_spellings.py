@@ -25,6 +25,11 @@ SAME = {
     "clean": CUSTOMERS,
     "byte order mark and CRLF": "\ufeff" + CUSTOMERS.replace("\n", "\r\n"),
     "CR": CUSTOMERS.replace("\n", "\r"),
+    "UTF-16": CUSTOMERS.encode("utf-16"),
+    "Latin-1": CUSTOMERS.replace("bob", "zoë").encode("latin-1"),
+    "euros": re.sub(r"(\d);(true|false)", "\\1\xa0€;\\2", SEMICOLONS.replace(".", ",")),
+    "dollars": CUSTOMERS.replace("1200.25", '"$1,200.25"').replace("0.5", "$ 0.50"),
+    "Excel's line for the separator": "sep=;\n" + SEMICOLONS,
     "semicolons": SEMICOLONS,
     "tabs": CUSTOMERS.replace(",", "\t"),
     "runs of spaces": "  " + CUSTOMERS.replace(",", "   ").replace("\n", "\n "),
@@ -71,6 +76,9 @@ def test_same_result(saved, text):
     [
         ("log.txt", BODY.replace(",", "  "), {"header": HEADER.split(",")}),
         ("log.csv", CUSTOMERS, {"header": HEADER.split(",")}),
+        ("log.csv", HEADER + "\n" + re.sub("(?m)^(?=.)", "7,", BODY), {"header": ["", *HEADER.split(",")]}),
+        ("log.csv", CUSTOMERS.replace(",", "~"), {"separator": "~"}),
+        ("log.csv", CUSTOMERS + "bob,,paid,1,false\n", {"blank": {"time": "skip"}}),
         ("log.csv.gz", gzip.compress(CUSTOMERS.encode()), {}),
         ("log.jsonl.gz", gzip.compress(JSONL.encode()), {}),
         ("log.JSONL", "\n" + JSONL.upper().replace("\n", "\r\n\n"), {}),
@@ -88,8 +96,13 @@ REFUSED = {
     "no header": (BODY, "no line near the top names the columns.*header ="),
     "header only": (HEADER + "\n", "no rows of data"),
     "empty": ("", "is empty"),
-    "UTF-16": (CUSTOMERS.encode("utf-16"), "not UTF-8"),
-    "Latin-1": (CUSTOMERS.replace("bob", "zoë").encode("latin-1"), "row 3, column customer: this is not UTF-8"),
+    "header a cell short": (
+        HEADER + "\n" + re.sub("(?m)^(?=.)", "7,", BODY),
+        r'one cell more.*header = \["", "customer"',
+    ),
+    "two currencies": (CUSTOMERS.replace("19.99", "$19.99").replace("29.5", "€29.5"), "row 5, column amount: .*in \\$"),
+    "rounded id": (CUSTOMERS.replace("bob", "4.11111E+15"), "row 3, column customer: .*a spreadsheet has rounded it"),
+    "no date": (CUSTOMERS.replace("2024-02-15", "NULL"), 'row 4, column date: .*time = "skip"'),
     "missing column": (CUSTOMERS.replace("amount", "sum"), "reward names 'amount', but the file has only .*sum"),
     "two of a name": (CUSTOMERS.replace("\n", ",1\n").replace("left,1", "left,Plan"), "several columns"),
     "word": (CUSTOMERS.replace("19.99", "about 20"), "row 4, column amount: expected a number, got 'about 20'"),
@@ -118,6 +131,12 @@ REFUSED = {
 def test_refused_with_the_cause(saved, text, message):
     with pytest.raises(InputError, match=message):
         read_all(saved(text), customer_spec())
+
+
+def test_accountants_signs_and_percentages(saved):
+    cells = ["($5.00)", "-$5", "$-5", "5.00-", '"($1,200.50)"', " $ -   ", "(5)", "12.5%"]
+    batch = read_all(saved("state,next_state,reward\n" + "".join(f"0,0,{cell}\n" for cell in cells)), spec_of())
+    assert batch.reward.tolist() == [-5, -5, -5, -5, -1200.5, 0, -5, 0.125]
 
 
 def test_totals_that_would_pass_for_data_are_refused(saved):

@@ -49,7 +49,7 @@ def test_no_next_state_comes_from_the_next_episode():
 
 
 def test_repeated_rows_and_zero_gaps_are_kept_in_file_order():
-    log = {"lane": ["a"] * 5, "time": [9, 2, 2, 2, 1], "state": [4, 3, 1, 1, 0], "reward": [0, 7, 5, 5, 1]}
+    log = {"lane": ["a"] * 5, "time": [2, 2, 2, 9, 1], "state": [3, 1, 1, 4, 0], "reward": [7, 5, 5, 0, 1]}
     assert steps(read_all(log, spec_of(TIMED))) == [
         (0, 1, 3, "", 1),
         (3, 7, 1, "", 0),

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError, SpecError
 from tdstream.files import database
-from tdstream.files.cells.numbers import numbers
-from tdstream.files.cells.text import as_numpy, by_distinct, is_text, plain, refuse, trimmed
+from tdstream.files.cells.numbers import Numbers
+from tdstream.files.cells.text import as_numpy, by_distinct, is_blank, is_text, plain, refuse, trimmed
 from tdstream.files.sources.table import Cells
-from tdstream.mapping import SECONDS, ColumnMapping
+from tdstream.mapping import SKIP, ColumnMapping
 
 _SAMPLE = 2_000
 _ISO, _NUMBER, _COMPACT = "iso", "number", "%Y%m%d"
@@ -47,47 +47,95 @@ _DATES = {
     "%d.%m.%Y": ("%d.%m.%y", "%d.%m.%Y"),
     "%Y.%m.%d": ("%Y.%m.%d",),
     "%d %b %Y": ("%d %b %Y", "%d %B %Y", "%d-%b-%y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
+    "%a, %d %b %Y": ("%a, %d %b %Y", "%A, %B %d, %Y"),
+    "%b %Y": ("%b %Y", "%B %Y"),
 }
 _FAMILIES = {name: [date + time for time in _TIMES_OF_DAY for date in dates] for name, dates in _DATES.items()}
 
 
-@dataclass(frozen=True)
+_ISO_FORMATS = ["%Y-%m", *(date + time for date in ("%Y-%m-%d", "%Y/%m/%d") for time in _TIMES_OF_DAY if "%p" in time)]
+_ZONE = r"(?i)^(?P<time>.*:\d\d(?:\.\d+)?(?: ?[AP]M)?) +(?P<zone>[A-Z]{3,5})$"
+# Hours east of UTC, for the names that have one meaning. BST, CST and IST, among others, have several.
+_ZONES = {"UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "MEZ": 1, "MESZ": 2, "EET": 2, "EEST": 3}
+_ZONES |= {"EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "AKST": -9, "AKDT": -8, "HST": -10}
+_ZONES |= {"JST": 9, "KST": 9, "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13}
+_MONTH = 31 * 86_400  # each month has room for this long, so that from the 15th to the 15th is always one
+_SECONDS = {"milliseconds": 0.001, "seconds": 1, "minutes": 60, "hours": 3_600, "days": 86_400, "weeks": 604_800}
+_SECONDS |= {"months": _MONTH, "years": 12 * _MONTH}
+
+
 class Clock:
     """Reads times as float64: microseconds since 1970 for dates, which is exact, and plain numbers as they are."""
 
-    spelling: str = _NUMBER
-    marks: str = "."
-
-    def ticks_in(self, unit: str) -> float:
-        return 1 if self.spelling == _NUMBER else SECONDS[unit] * 1e6
+    def __init__(self, columns: ColumnMapping, spelling: str = _NUMBER, marks: str = ".") -> None:
+        self._columns, self._spelling, self._numbers = columns, spelling.removesuffix(" %Z"), Numbers(marks)
+        self._zones = _ZONES | {name.upper(): hours for name, hours in (columns.time_zones or {}).items()}
+        self._zones_seen: set[str] = set()
+        self.is_dated = spelling != _NUMBER
+        self.ticks_in_unit = _SECONDS[columns.time_unit] * 1e6 if self.is_dated and columns.time_unit else 1
 
     def __call__(self, cells: Cells) -> Array:
-        times = self.read(plain(cells))
-        like = {_NUMBER: "a number", _ISO: "a date such as 2024-01-31"}.get(self.spelling, f"a {self.spelling} date")
-        refuse(~np.isfinite(times), cells, like)
-        return times
+        times = self._read(cells := plain(cells))
+        if (wrong := ~np.isfinite(times)).any():
+            like = {_NUMBER: "a number", _ISO: "a date such as 2024-01-31"}.get(
+                self._spelling, f"a {self._spelling} date"
+            )
+            cure = f'add blank = {{ time = "{SKIP}" }} to [columns] to leave out such rows'
+            refuse(wrong, cells, like, cure if is_blank(cells)[wrong.argmax()] else "")
+        return _by_calendar(times) if self.is_dated and self._columns.time_unit in ("months", "years") else times
 
-    def read(self, cells: Cells) -> Array:
+    def _read(self, cells: Cells) -> Array:
         """NaN for what is no date."""
         if pa.types.is_temporal(cells.type):
             return _microseconds(cells)
-        if self.spelling == _NUMBER:
-            return numbers(cells, self.marks).astype(np.float64, copy=False)
-        if count := _COUNTS.get(self.spelling):
-            return np.round(numbers(cells, self.marks) * (count.tick * 1e6) + count.origin * 1e6)
-        if self.spelling == _ISO and is_text(cells):
+        if self._spelling == _NUMBER:
+            return self._numbers(cells).astype(np.float64, copy=False)
+        if count := _COUNTS.get(self._spelling):
+            return np.round(self._numbers(cells) * (count.tick * 1e6) + count.origin * 1e6)
+        if self._spelling == _ISO and is_text(cells):
             for zone in None, "UTC":
                 with suppress(pa.ArrowInvalid):
                     cells[:1].cast(pa.timestamp("us", zone))  # failing costs far more than parsing
                     return _microseconds(cells.cast(pa.timestamp("us", zone)))
-        return by_distinct(cells, lambda distinct: _dates(distinct, self.spelling))
+        return by_distinct(cells, lambda distinct: _dates(distinct, self._spelling) - self._offsets(distinct))
+
+    def _offsets(self, cells: Cells) -> Array:
+        """Of the zones given by name. One that is in doubt does no harm while it is the only one."""
+        zones = pc.utf8_upper(_zone_parts(_as_text(cells))[1]).fill_null("UTC")
+        self._zones_seen |= set(pc.unique(zones).to_pylist())
+        if len(self._zones_seen) > 1 and (unknown := sorted(self._zones_seen - self._zones.keys())):
+            cure = f"add time_zones = {{ {unknown[0]} = HOURS }} to [columns], with the hours that it is ahead of UTC"
+            row = max(0, pc.index(zones, unknown[0]).as_py())
+            raise InputError(f"{unknown[0]} may stand for several time zones: {cure}", row=row)
+        return by_distinct(
+            zones, lambda names: 3.6e9 * np.array([self._zones.get(name, 0) for name in names.to_pylist()])
+        )
 
     def moment(self, value: float | str) -> float:
         """A time from the spec, spelled as in the file or as a TOML date."""
-        for clock in [self] if self.spelling == _NUMBER else [self, Clock(_ISO, self.marks)]:
+        for spelling in (self._spelling, _ISO) if self.is_dated else (_NUMBER,):
             with suppress(InputError):
-                return float(clock(pa.array([value]))[0])
+                return float(Clock(self._columns, spelling)(pa.array([value]))[0])
         raise SpecError(f"columns.silence.until: {value!r} is not a time like those in the time column")
+
+
+def _by_calendar(times: Array) -> Array:
+    months = times.astype("M8[us]").astype("M8[M]")
+    stretched: Array = months.astype(np.int64) * (_MONTH * 1e6) + times - months.astype("M8[us]").astype(np.int64)
+    return stretched
+
+
+def _as_text(cells: Cells) -> Cells:
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.equal(cells, pc.floor(cells)), cells, None).cast(pa.int64(), safe=False)
+    refuse([pa.types.is_nested(cells.type)], cells, "a date")
+    return pc.replace_substring_regex(trimmed(cells.cast(pa.string())), r"^(\d+)\.0+$", r"\1")
+
+
+def _zone_parts(text: Cells) -> tuple[Cells, Cells]:
+    """Each time without the name of its zone, which DuckDB would guess at, and that name."""
+    parts = pc.extract_regex(text, _ZONE)
+    return pc.coalesce(pc.struct_field(parts, 0), text), pc.struct_field(parts, 1)
 
 
 def _microseconds(cells: Cells) -> Array:
@@ -106,21 +154,18 @@ def _database() -> Any:
 def _dates(cells: Cells, spelling: str) -> Array:
     import duckdb
 
-    if pa.types.is_floating(cells.type):
-        cells = pc.if_else(pc.equal(cells, pc.floor(cells)), cells, None).cast(pa.int64(), safe=False)
-    refuse([pa.types.is_nested(cells.type)], cells, "a date")
     # DuckDB would take 1/5/24 for the year 1, and 1997011 for a day in January.
     shape = {_ISO: r"^\d{4}[-/]", _COMPACT: r"^\d{8}$"}.get(spelling, "")
-    text = pc.replace_substring_regex(trimmed(cells.cast(pa.string())), r"^(\d+)\.0+$", r"\1")
+    text, _ = _zone_parts(_as_text(cells))
     with _database().cursor() as cursor:
         cursor.register("cells", pa.table({"cell": pc.if_else(pc.match_substring_regex(text, shape), text, None)}))
         if spelling == _ISO:
             cursor.execute("SET TimeZone = 'UTC'")
-            query, formats = "SELECT epoch_us(try_cast(cell AS TIMESTAMPTZ)) FROM cells", []
+            parse, formats = "coalesce(try_cast(cell AS TIMESTAMPTZ), try_strptime(cell, ?))", _ISO_FORMATS
         else:
-            query, formats = "SELECT epoch_us(try_strptime(cell, ?)) FROM cells", [_FAMILIES.get(spelling, [spelling])]
+            parse, formats = "try_strptime(cell, ?)", _FAMILIES.get(spelling, [spelling])
         try:
-            (parsed,) = cursor.execute(query, formats).fetchnumpy().values()
+            (parsed,) = cursor.execute(f"SELECT epoch_us({parse}) FROM cells", [formats]).fetchnumpy().values()
         except duckdb.InvalidInputException as error:
             raise SpecError(f"columns.time_format: {str(error).partition(chr(10))[0]}") from None
     times: Array = np.ma.filled(parsed.astype(np.float64), np.nan)
@@ -130,33 +175,37 @@ def _dates(cells: Cells, spelling: str) -> Array:
 def find_clock(first: Cells, later: Iterable[Cells], columns: ColumnMapping, marks: str) -> Clock:
     """The spelling that most of the first cells have. `later` is read only while day and month are in doubt."""
     if columns.time_format:
-        return Clock(columns.time_format, marks)
+        return Clock(columns, columns.time_format, marks)
     first = plain(first)
     sample = first[:_SAMPLE]
     if pa.types.is_temporal(first.type):
-        return Clock(_ISO, marks)
+        return Clock(columns, _ISO, marks)
     if not is_text(sample) or _share(sample, r"^\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*$") > 0.5 > _share(
         sample, r"\..*\."
     ):
-        return Clock(_numeric_spelling(sample, columns.time_unit, marks), marks)
+        return Clock(columns, _numeric_spelling(sample, columns, marks), marks)
     if _share(sample, r"^\W*\d{4}[-/]") > 0.5:
-        return Clock(_ISO, marks)
-    return Clock(_worded_spelling(first, map(plain, later)), marks)
+        return Clock(columns, _ISO, marks)
+    return Clock(columns, _worded_spelling(first, map(plain, later)), marks)
 
 
 def _share(text: Cells, pattern: str) -> float:
     return float(pc.mean(pc.match_substring_regex(text, pattern).fill_null(False).cast(pa.int8())).as_py())
 
 
-def _numeric_spelling(sample: Cells, unit: str | None, marks: str) -> str:
+def _numeric_spelling(sample: Cells, columns: ColumnMapping, marks: str) -> str:
     """Numbers count in the stated unit, unless they look like dates."""
-    values = Clock(_NUMBER, marks)(sample)
+    values, unit = Clock(columns, _NUMBER, marks)(sample), columns.time_unit
     if unit is None:
         return _NUMBER
     middle = np.median(values)
     if 19e6 < middle < 21e6 and np.mean(np.isfinite(_dates(sample, _COMPACT))) > 0.5:
         return _COMPACT
-    suspects = {name: count.usual for name, count in _COUNTS.items() if count.tick != SECONDS[unit]}
+    suspects = {name: count.usual for name, count in _COUNTS.items() if count.tick != _SECONDS[unit]}
+    if 1e5 < values.min() <= values.max() < 1e6 and not np.any(values % 1):
+        for pattern in "%Y%m", "%y%m%d", "%G%V":
+            if np.isfinite(_dates(sample, pattern)).all() and (pattern == "%y%m%d" or 19e4 < middle < 21e4):
+                suspects[pattern] = 1e5, 1e6
     for name, (low, high) in (suspects | {"%Y%m%d%H%M%S": (19e12, 21e12), "%Y%m%d%H%M": (19e10, 21e10)}).items():
         if low < np.quantile(values, 0.01) <= middle < high:
             cure = f'add time_format = "{name}" to [columns], or time_format = "number"'

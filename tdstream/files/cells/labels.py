@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from contextlib import suppress
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -12,49 +13,74 @@ import pyarrow.compute as pc
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import lane_id
 from tdstream.errors import InputError
-from tdstream.files.cells.text import as_numpy, by_distinct, is_text, plain, refuse, trimmed
+from tdstream.files.cells.text import MISSING_WORDS, as_numpy, by_distinct, is_text, plain, refuse, trimmed, without
 from tdstream.files.sources.table import Cells, fold
+from tdstream.mapping import SKIP, ColumnMapping
 
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,18}")
+_DECIMAL = re.compile(
+    r"-?(0|[1-9][0-9]*)(\.0+|(\.[0-9]+)?[eE]\+[01]?[0-9])"
+)  # a whole number, once it has been a float
+_ROUNDED = r"^\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)$"  # as a spreadsheet shows a long number
 _REMEMBERED_LABELS = 1 << 17
+_SKIPPING = f'add blank = {{ trajectory = "{SKIP}" }} to [columns] to leave out such rows'
+
+
+def _canonical(label: str) -> str:
+    """101.0 and 1.01e+02 are 101."""
+    return str(int(number)) if _DECIMAL.fullmatch(label) and (number := Decimal(label)) == int(number) else label
 
 
 class StateLabels:
     """Finds each cell among the spec's labels: as written, or else ignoring case and stray spaces."""
 
-    def __init__(self, labels: tuple[str, ...]) -> None:
+    def __init__(self, labels: tuple[str, ...], guessed_encoding: str | None) -> None:
         self._shown = ", ".join(labels[:12]) + (", ..." if len(labels) > 12 else "")
         self._exact = {label: number for number, label in enumerate(labels)}
         counts = Counter(map(fold, labels))
         self._folded = {fold(label): number for label, number in self._exact.items() if counts[fold(label)] == 1}
         self._numeric = any(map(_WHOLE_NUMBER.fullmatch, labels))
+        doubt = f'the text was taken for {guessed_encoding}; if it is not, add encoding = "..." to [columns]'
+        self._cure = doubt if guessed_encoding else ""
 
     def __call__(self, cells: Cells) -> Array:
-        """State numbers; NaN for an empty cell."""
+        """State numbers; NaN for a blank."""
         cells = plain(cells)
         if pa.types.is_integer(cells.type) and not self._numeric:
             return as_numpy(cells)
-        return by_distinct(cells, self._numbers)
+        return by_distinct(cells, self._known_numbers)
+
+    def are_unknown(self, cells: Cells) -> Array:
+        return by_distinct(cells, self._numbers) < 0
+
+    def _known_numbers(self, cells: Cells) -> Array:
+        found = self._numbers(cells)
+        refuse(found < 0, cells, f"one of the spec's states ({self._shown})", self._cure)
+        return found
 
     def _numbers(self, cells: Cells) -> Array:
         refuse([pa.types.is_nested(cells.type)], cells, "a label")
-        found = np.array([self._number(label) for label in cells.cast(pa.string()).to_pylist()])
-        refuse(found < 0, cells, f"one of the spec's states ({self._shown})")
-        return found
+        return np.array([self._number(label) for label in cells.cast(pa.string()).to_pylist()])
 
     def _number(self, label: str | None) -> float:
         if label in self._exact:
             return self._exact[label]
-        # An apostrophe in front is how a label such as +1 stays text in a spreadsheet.
         key = fold(label or "").strip('"')
-        return self._folded.get(key, self._folded.get(key.removeprefix("'"), -1)) if key else np.nan
+        # An apostrophe in front is how a label such as +1 stays text in a spreadsheet.
+        for spelling in key, key.removeprefix("'"), _canonical(key):
+            if key and spelling in self._folded:
+                return self._folded[spelling]
+        return np.nan if not key or key in MISSING_WORDS else -1
 
 
 class TrajectoryLabels:
-    """Turns labels into lanes. A whole number is the same lane whether or not it is stored as text."""
+    """Turns labels into lanes. A whole number is the same lane, whether it is stored as text, a float or an integer."""
 
-    def __init__(self, similar: str | None) -> None:
-        self._similar = similar
+    def __init__(self, columns: ColumnMapping) -> None:
+        self._similar = columns.similar_labels
+        self._missing_words: list[str] | None = (
+            None if columns.missing is None else []
+        )  # None until the labels show what NA is
         self._forget()
 
     def _forget(self) -> None:
@@ -63,26 +89,46 @@ class TrajectoryLabels:
 
     def __call__(self, cells: Cells) -> Array:
         cells = plain(cells)
-        if pa.types.is_floating(cells.type):
-            refuse(as_numpy(cells.is_null(nan_is_null=True)), cells, "a trajectory's label")
-        if pa.types.is_integer(cells.type) and not cells.null_count:
+        if cells.null_count or pa.types.is_floating(cells.type):
+            refuse(as_numpy(cells.is_null(nan_is_null=True)), cells, "a trajectory's label", _SKIPPING)
+        if pa.types.is_integer(cells.type):
             return as_numpy(cells).astype(np.int64, copy=False)
         refuse([pa.types.is_nested(cells.type)], cells, "a trajectory's label")
-        return by_distinct(cells.storage if isinstance(cells, pa.ExtensionArray) else cells, self._distinct_lanes)
+        return by_distinct(cells, self._distinct_lanes)
+
+    def are_blank(self, cells: Cells) -> Array:
+        cells = plain(cells)
+        return by_distinct(cells, self._blanks) if is_text(cells) else as_numpy(cells.is_null(nan_is_null=True))
+
+    def _blanks(self, labels: Cells) -> Array:
+        """NA is missing, but among other short capitals, such as EU and APAC, it is one more code."""
+        lowered, words = pc.utf8_lower(labels := trimmed(labels)), self._missing_words
+        if words is None:
+            words = list(MISSING_WORDS)
+            if pc.any(pc.equal(labels, "NA")).as_py():
+                codes = pc.match_substring_regex(without(labels, ["NA", "NULL"]).drop_null(), "^[A-Z]{2,5}$")
+                words = self._missing_words = [word for word in words if word != "na" or not pc.all(codes).as_py()]
+        return as_numpy(without(lowered, words).is_null())
 
     def _distinct_lanes(self, cells: Cells) -> Array:
         if pa.types.is_fixed_size_binary(cells.type):  # UUIDs
-            cells = pa.array([value and value.hex() for value in cells.to_pylist()], pa.string())
+            cells = pa.array([value.hex() for value in cells.to_pylist()], pa.string())
         with suppress(pa.ArrowException):
             cells[:1].cast(pa.int64())  # failing on every cell would cost more than all the rest
             whole = cells.cast(pa.int64())
-            if not cells.null_count and (not is_text(cells) or whole.cast(pa.string()).equals(cells)):
+            if not is_text(cells) or whole.cast(pa.string()).equals(cells):
                 return as_numpy(whole)
-        return self._looked_up(trimmed(cells.cast(pa.string())))
+        text = trimmed(cells.cast(pa.string()))
+        refuse(as_numpy(text.is_null()), text, "a trajectory's label", _SKIPPING)
+        cure = f"if that stands for no label, {_SKIPPING}; if it is a real one, add missing = []"
+        refuse(self._blanks(text), text, "a trajectory's label", cure)
+        if self._similar is None:
+            cure = 'a spreadsheet has rounded it, so export the column as text, or add similar_labels = "same"'
+            refuse(as_numpy(pc.match_substring_regex(text, _ROUNDED)), text, "a label with all its digits", cure)
+        return self._looked_up(text)
 
     def _looked_up(self, text: Cells) -> Array:
         """Python sees each label only once, so long as it is remembered."""
-        refuse(as_numpy(text.is_null()), text, "a trajectory's label")
         if len(self._known) > _REMEMBERED_LABELS:
             self._forget()
         places = as_numpy(pc.index_in(text, self._known).fill_null(-1)).copy()
@@ -94,6 +140,7 @@ class TrajectoryLabels:
         return self._lanes.take(places)
 
     def _lane(self, label: str, row: int) -> int:
+        label = label if self._similar == "different" else _canonical(label)
         spelling, loose = unicodedata.normalize("NFC", label), fold(label).rstrip(".")
         if self._similar is None and (other := self._spellings.setdefault(loose, spelling)) != spelling:
             raise InputError(

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.cells.text import as_numpy, by_distinct, is_text, plain, refuse, trimmed
+from tdstream.files.cells.text import MISSING_WORDS, as_numpy, by_distinct, is_blank, is_text, plain, refuse, trimmed
 from tdstream.files.sources.table import Cells, fold
 
 EITHER_MARK = ".,"
@@ -17,8 +17,12 @@ _SPELLINGS = {
     mark: rf"^[+-]?((\d+|[1-9]\d{{0,2}}({gap}\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
     for mark, gap in _THOUSANDS.items()
 }
-_FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1"), 1) | dict.fromkeys(("false", "f", "no", "n", "0", ""), 0)
-_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(("nan", "na", "n/a", "#n/a", "null", "none"), np.nan)
+_FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1"), 1)
+_FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "", *MISSING_WORDS), 0)
+_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(MISSING_WORDS, np.nan)
+_UNIT = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|kr\.?|zł|%"
+_GAP = r"[ \x{a0}\x{202f}]*"
+_PACKED = "BCJNG"  # how an LZ4 frame starts in base 64
 
 
 def decimal_marks(samples: list[Cells], semicolons: bool) -> str:
@@ -26,7 +30,7 @@ def decimal_marks(samples: list[Cells], semicolons: bool) -> str:
     texts = [trimmed(cells) for cells in map(plain, samples) if is_text(cells)]
     if not texts:
         return "."
-    text = pa.concat_arrays(texts)
+    text = _bare(pc.unique(pa.concat_arrays(texts)))
     point, comma = (as_numpy(pc.match_substring_regex(text, _SPELLINGS[mark]).fill_null(False)) for mark in ".,")
     points, commas = np.sum(point & ~comma), np.sum(comma & ~point)
     if points or commas:
@@ -34,42 +38,116 @@ def decimal_marks(samples: list[Cells], semicolons: bool) -> str:
     return EITHER_MARK if semicolons or pc.any(pc.match_substring(text.filter(comma), ",")).as_py() else "."
 
 
-def numbers(cells: Cells, marks: str = ".") -> Array:
-    """(n,), in the column's own type if it has one."""
-    cells = plain(cells)
-    if is_text(cells):
-        return _parsed(cells, marks)
-    if pa.types.is_integer(cells.type) or cells.type in (pa.float32(), pa.float64()):
-        return as_numpy(cells)
-    if pa.types.is_decimal(cells.type):
-        return _parsed(cells.cast(pa.string()), ".")  # a direct cast does not give the nearest float
-    refuse([cells.type not in (pa.bool_(), pa.float16())], cells, "a number")
-    return as_numpy(cells.cast(pa.float64()))
+def _bare(text: Cells) -> Cells:
+    """Without a currency or percent sign. In accounts, ($5) and 5- are negative, and $ - is nothing."""
+    text = pc.replace_substring_regex(pc.replace_substring(text, "−", "-"), rf"^({_UNIT}){_GAP}[-–]$", "0")
+    text = pc.replace_substring_regex(text, rf"^([-+(]?){_GAP}(?:{_UNIT}){_GAP}([-(]?[\d.,])", r"\1\2")
+    text = pc.replace_substring_regex(text, rf"(\d\)?){_GAP}(?:{_UNIT})(\)?)$", r"\1\2")
+    return pc.replace_substring_regex(text, r"^(?:\(([\d.,' ]+)\)|([\d.,' ]+)-)$", r"-\1\2")
 
 
-def _parsed(text: Cells, marks: str) -> Array:
-    if marks == "." or not pc.any(pc.match_substring(text, ".")).as_py():
-        with suppress(pa.ArrowInvalid):
-            return as_numpy((pc.replace_substring(text, ",", ".") if marks == "," else text).cast(pa.float64()))
-    text = trimmed(text)
-    if marks == ".":
-        with suppress(pa.ArrowInvalid):
-            return as_numpy(text.cast(pa.float64()))
-    return by_distinct(text, lambda distinct: _spelled_out(distinct, marks))
+class Numbers:
+    """Reads one column. It remembers the column's currency, because amounts in two cannot be added."""
+
+    def __init__(self, marks: str = ".") -> None:
+        self._marks = marks
+        self._currency: str | None = None
+
+    def __call__(self, cells: Cells) -> Array:
+        """(n,), in the column's own type if it has one."""
+        cells = plain(cells)
+        if is_text(cells):
+            return self._parsed(cells)
+        if pa.types.is_integer(cells.type) or cells.type in (pa.float32(), pa.float64()):
+            return as_numpy(cells)
+        if pa.types.is_decimal(cells.type):
+            return Numbers()(cells.cast(pa.string()))  # a direct cast does not give the nearest float
+        refuse([cells.type not in (pa.bool_(), pa.float16())], cells, "a number")
+        return as_numpy(cells.cast(pa.float64()))
+
+    def _parsed(self, text: Cells) -> Array:
+        marks = self._marks
+        if marks == "." or not pc.any(pc.match_substring(text, ".")).as_py():
+            with suppress(pa.ArrowInvalid):
+                return _floats(pc.replace_substring(text, ",", ".") if marks == "," else text)
+        text = trimmed(text)
+        if marks == ".":
+            with suppress(pa.ArrowInvalid):
+                return _floats(text)
+        return by_distinct(text, self._spelled_out)
+
+    def _spelled_out(self, text: Cells) -> Array:
+        """The slow way, for money, thousands separators, words, and finding the cell that is no number."""
+        bare = _bare(text)
+        readings = [_reading(bare, mark) for mark in self._marks]
+        cure = 'if it is one, add decimal = "," or decimal = "." to [columns]'
+        refuse(np.abs(readings[0] - readings[-1]) > 0, text, "a number that can be read in only one way", cure)
+        words = pc.index_in(pc.utf8_lower(text).fill_null("null"), pa.array(_WORDS))
+        values = np.fmax(readings[0], readings[-1])
+        if (wrong := np.isnan(values) & as_numpy(words.is_null())).any():
+            _refuse_pickles(text)
+            has_mark = pc.match_substring_regex(bare.filter(wrong), r"^[-+\d]*\d[.,][\d.,]+$")[0].as_py()
+            refuse(wrong, text, "a number", cure if has_mark else "")
+        units = pc.struct_field(pc.extract_regex(text, rf"(?P<unit>{_UNIT})"), 0)
+        percent = as_numpy(pc.equal(units, "%").fill_null(False))
+        currencies = pc.if_else(percent, None, units)
+        self._currency = self._currency or next(iter(currencies.drop_null()[:1].to_pylist()), None)
+        other = as_numpy(pc.not_equal(currencies, pa.scalar(self._currency, pa.string())).fill_null(False))
+        refuse(other, text, f"an amount in {self._currency}, like those above", "convert them to one currency")
+        return np.fmax(np.where(percent, values / 100, values), as_numpy(pa.array(_WORDS.values()).take(words)))
+
+    def vectors(self, cells: Cells, width: int) -> Array:
+        """(n, width) from lists, or from text such as [0.5, 2]."""
+        cells = plain(cells)
+        if (lists := _as_lists(cells)) is None or (width == 1 and is_text(cells) and not _has(cells, r"^\s*\[|,\)")):
+            if width == 1:
+                return self(cells)[:, None]
+            _refuse_pickles(cells)
+            refuse(~is_blank(cells), cells, f"a list of {width} numbers in brackets", f"or name {width} columns")
+            return np.full((len(cells), width), np.nan)
+        if not pa.types.is_fixed_size_list(lists.type) or lists.type.list_size != width:
+            refuse(as_numpy(pc.list_value_length(lists).fill_null(width)) != width, cells, f"a list of {width} numbers")
+        present = _unpacked(lists.is_valid())
+        try:
+            values = (Numbers() if is_text(cells) else self)(lists.flatten()).reshape(-1, width)
+        except InputError as error:
+            raise InputError(error.problem, row=int(np.flatnonzero(present)[(error.row or 0) // width])) from None
+        if not lists.null_count:
+            return values
+        padded = np.full((len(lists), width), np.nan)
+        padded[present] = values
+        return padded
 
 
-def _spelled_out(text: Cells, marks: str) -> Array:
-    """The slow way, for thousands separators, words, and finding the cell that is no number."""
-    text = pc.replace_substring(text, "−", "-")
-    readings = [_reading(text, mark) for mark in marks]
-    cure = 'if it is one, add decimal = "," or decimal = "." to [columns]'
-    refuse(np.abs(readings[0] - readings[-1]) > 0, text, "a number that can be read in only one way", cure)
-    words = pc.index_in(pc.utf8_lower(text).fill_null("null"), pa.array(_WORDS))
-    values = np.fmax(readings[0], readings[-1])
-    if (wrong := np.isnan(values) & as_numpy(words.is_null())).any():
-        has_mark = pc.match_substring_regex(text.filter(wrong), r"^[-+\d]*\d[.,][\d.,]+$")[0].as_py()
-        refuse(wrong, text, "a number", cure if has_mark else "")
-    return np.fmax(values, as_numpy(pa.array(_WORDS.values()).take(words)))
+def width_of(cells: Cells) -> int:
+    """How many numbers the first cells hold."""
+    lists = _as_lists(cells := plain(cells[:100]))
+    if lists is None or (is_text(cells) and not _has(cells, r"^\s*\[")):
+        return 1
+    return int(pc.max(pc.list_value_length(lists)).as_py() or 1)
+
+
+def _has(text: Cells, pattern: str) -> bool:
+    """Whether one of the first cells matches."""
+    first = text.drop_null()[:100] if text.null_count else text[:100]
+    return bool(pc.any(pc.match_substring_regex(first, pattern)).as_py())
+
+
+def _as_lists(cells: Cells) -> Cells | None:
+    if is_text(cells) and _has(cells, r"^\s*(\[|\(.*,)"):
+        return pc.ascii_split_whitespace(trimmed(pc.replace_substring_regex(cells, r"[,;\[\]()]", " ")))
+    return cells if pa.types.is_nested(cells.type) and not pa.types.is_struct(cells.type) else None
+
+
+def _floats(text: Cells) -> Array:
+    text[:16].cast(pa.float64())  # failing on every cell would cost more than parsing
+    return as_numpy(text.cast(pa.float64()))
+
+
+def _refuse_pickles(cells: Cells) -> None:
+    if is_text(cells) and _has(cells, f"^{_PACKED}"):
+        problem = "RLlib has pickled it, and pickles are never loaded: record with output_compress_columns=[]"
+        raise InputError(problem, row=0)
 
 
 def _reading(text: Cells, mark: str) -> Array:
@@ -78,43 +156,14 @@ def _reading(text: Cells, mark: str) -> Array:
     return as_numpy(bare.cast(pa.float64()))
 
 
-def vectors(cells: Cells, width: int, marks: str) -> Array:
-    """(n, width) from one column: lists, or text such as [0.5, 2]."""
-    cells = plain(cells)
-    if is_text(cells) and pc.any(pc.match_substring_regex(cells.drop_null()[:100], r"^\s*(\[|\(.*,)")).as_py():
-        inside = trimmed(pc.utf8_trim(pc.replace_substring_regex(cells, "[,;]", " "), " []()"))
-        lists, marks = pc.ascii_split_whitespace(inside), "."
-    elif pa.types.is_nested(cells.type) and not pa.types.is_struct(cells.type):
-        lists = cells
-    else:
-        if width > 1:
-            refuse(
-                _unpacked(cells.is_valid()), cells, f"a list of {width} numbers in brackets", f"or name {width} columns"
-            )
-            return np.full((len(cells), width), np.nan)
-        return numbers(cells, marks)[:, None]
-    if not pa.types.is_fixed_size_list(lists.type) or lists.type.list_size != width:
-        refuse(as_numpy(pc.list_value_length(lists).fill_null(width)) != width, cells, f"a list of {width} numbers")
-    present = _unpacked(lists.is_valid())
-    try:
-        values = numbers(lists.flatten(), marks).reshape(-1, width)
-    except InputError as error:
-        raise InputError(error.problem, row=int(np.flatnonzero(present)[(error.row or 0) // width])) from None
-    if not lists.null_count:
-        return values
-    padded = np.full((len(lists), width), np.nan)
-    padded[present] = values
-    return padded
-
-
 def flags(cells: Cells) -> Array:
-    """An empty cell is false."""
+    """A blank is false."""
     cells = plain(cells)
     if cells.type == pa.bool_():
         return _unpacked(cells.fill_null(False) if cells.null_count else cells)
     if is_text(cells):
         return by_distinct(cells, _worded_flags)
-    values = vectors(cells, 1, ".")[:, 0]
+    values = Numbers().vectors(cells, 1)[:, 0]
     raised: Array = values == 1
     refuse(~raised & (values != 0) & ~np.isnan(values), cells, "true, false, 0 or 1")
     return raised

@@ -1,6 +1,7 @@
 """What the readers of numbers, flags, labels and times share."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.table import Cells
 
+# As databases, R, pandas and spreadsheets write them, in lower case.
+MISSING_WORDS = ("null", "(null)", "\\n", "na", "<na>", "n/a", "#n/a", "nan", "nat", "none", "undefined")
 _PADDING = ' \t\r\n\xa0\u202f\u3000\ufeff"'  # a quote is left over where a space follows the separator
 
 
@@ -19,6 +22,8 @@ def plain(cells: Cells) -> Cells:
     kind = cells.type
     if pa.types.is_dictionary(kind):
         return plain(cells.dictionary).take(cells.indices)
+    if isinstance(cells, pa.ExtensionArray):
+        return plain(cells.storage)
     texts = (pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view(), pa.null())
     return cells.cast(pa.string()) if kind in texts else cells
 
@@ -31,6 +36,24 @@ def trimmed(text: Cells) -> Cells:
     """Without padding; a cell of nothing else is null."""
     text = pc.utf8_trim(text, _PADDING)
     return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def without(cells: Cells, words: Collection[str]) -> Cells:
+    """Null in place of these words, and of the numbers that they spell."""
+    if is_text(cells):
+        return pc.if_else(pc.is_in(trimmed(cells), pa.array(list(words), pa.string())), None, cells)
+    spelled = [float(word) for word in words if re.fullmatch(r"-?\d+(\.\d*)?", word)]
+    if spelled and (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)):
+        return pc.if_else(pc.is_in(cells.cast(pa.float64(), safe=False), pa.array(spelled)), None, cells)
+    return cells
+
+
+def is_blank(cells: Cells) -> Array:
+    """Empty, or one of the usual words for a missing value."""
+    cells = plain(cells)
+    if is_text(cells):
+        cells = without(pc.utf8_lower(trimmed(cells)), MISSING_WORDS)
+    return as_numpy(cells.is_null(nan_is_null=True))
 
 
 def as_numpy(cells: Cells) -> Array:

@@ -3,7 +3,9 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,15 +16,16 @@ from numpy.lib import format as npy
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.columnar import as_cells
-from tdstream.files.sources.table import Cells, Request, Table, chunk_rows, numbered, opens, reading
+from tdstream.files.sources.table import Cells, Request, Table, chunk_rows, flattened, numbered, opens, reading
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError)
+_SCOPE_LENGTH = "step_per_trajectory"
+_UNLIKELY_ZEROS = 64  # steps in a row that stay in discrete state 0
 
 
-def from_mapping(columns: Mapping[Any, Any]) -> Table:
-    arrays = {str(name): _sliceable(column) for name, column in columns.items()}
-    length = max((array.shape[0] for array in arrays.values() if array.shape), default=0)
-    return Table(list(arrays), length, lambda names: numbered(sliced({name: arrays[name] for name in names})))
+def from_mapping(columns: Mapping[Any, Any], request: Request) -> Table:
+    arrays = {name: _sliceable(column) for name, column in flattened(columns).items()}
+    return from_arrays(lambda: nullcontext(arrays), request)
 
 
 def _sliceable(column: Any) -> Array:
@@ -31,20 +34,87 @@ def _sliceable(column: Any) -> Array:
 
 
 @opens(".npz")
-def open_npz(path: Path, _request: Request) -> Table:
-    def members(archive: zipfile.ZipFile) -> dict[str, "_Member"]:
-        stored = [name for name in archive.namelist() if name.endswith(".npy")]
-        return {name.removesuffix(".npy"): _Member(name, archive.open(name)) for name in stored}
+def open_npz(path: Path, request: Request) -> Table:
+    @contextmanager
+    def members() -> Iterator[Mapping[str, Any]]:
+        with reading(path, *_DAMAGE), zipfile.ZipFile(path) as archive:
+            stored = [name for name in archive.namelist() if name.endswith(".npy")]
+            yield {name.removesuffix(".npy"): _Member(name, archive.open(name)) for name in stored}
+
+    return from_arrays(members, request)
+
+
+def from_arrays(opened: Callable[[], AbstractContextManager[Mapping[str, Any]]], request: Request) -> Table:
+    """`opened` gives arrays that have a `shape` and can be sliced.
+
+    Two layouts tell their trajectories by shape alone, and gain a column for them: Stable-Baselines3's buffers have an
+    axis of environments, and SCOPE-RL's trajectories all have the same length.
+    """
+    with opened() as arrays:
+        shapes = {name: array.shape for name, array in arrays.items()}
+        block = int(arrays[_SCOPE_LENGTH][()]) if shapes.get(_SCOPE_LENGTH) == () else 0
+    environments = _environments(shapes, request)
+    adds_lanes = bool(block or environments > 1) and "trajectory" not in shapes
+    is_buffer = _is_sb3_buffer(shapes) and not request.columns.environments
 
     def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
-        with reading(path, *_DAMAGE), zipfile.ZipFile(path) as archive:
-            arrays = members(archive)
-            yield from sliced({name: arrays[name] for name in names})
+        stored = [name for name in names if name in shapes] or [max(shapes, key=lambda name: shapes[name][:1])]
+        with opened() as arrays:
+            for steps, part in _slices({name: arrays[name] for name in stored}):
+                if is_buffer:
+                    _check_buffer(part, is_last=steps.stop == shapes[stored[0]][0])
+                if environments > 1:
+                    part = {name: _merged_axes(array, environments, name) for name, array in part.items()}
+                if adds_lanes:
+                    rows = np.arange(steps.start * environments, steps.stop * environments)
+                    part["trajectory"] = rows // block if block else rows % environments
+                yield {name: array_cells(part[name]) for name in names}
 
-    with reading(path, *_DAMAGE), zipfile.ZipFile(path) as archive:
-        shapes = {name: member.shape for name, member in members(archive).items()}
-    length = max((shape[0] for shape in shapes.values() if shape), default=0)
-    return Table(list(shapes), length, lambda names: numbered(chunks(names)))
+    length = environments * max((shape[0] for shape in shapes.values() if shape), default=0)
+    return Table([*shapes] + ["trajectory"] * adds_lanes, length, lambda names: numbered(chunks(names)))
+
+
+def _is_sb3_buffer(shapes: dict[str, tuple[int, ...]]) -> bool:
+    observed = any(name.partition("/")[0] == "observations" for name in shapes)
+    return observed and any(len(shapes.get(flag, ())) == 2 for flag in ("dones", "episode_starts"))
+
+
+def _environments(shapes: dict[str, tuple[int, ...]], request: Request) -> int:
+    if request.columns.environments:
+        return request.columns.environments
+    if _is_sb3_buffer(shapes):
+        return shapes.get("dones", shapes.get("episode_starts", ()))[1]
+    for name in [] if request.schema.signals else request.columns.named().get("reward", ["reward", "rewards"]):
+        if len(shape := shapes.get(name, ())) > 1 and shape[1] > 1:
+            raise _two_axes(name, shape)
+    return 1
+
+
+def _two_axes(name: str, shape: tuple[int, ...]) -> InputError:
+    return InputError(
+        f"it has {shape[1]} values a row. If the axes are steps and environments, add environments = {shape[1]} to"
+        " [columns]; if they are episodes and steps, join the episodes; if these are signals, list them in `rewards`",
+        column=name,
+    )
+
+
+def _check_buffer(part: dict[str, Array], is_last: bool) -> None:
+    dones = part.get("dones", np.empty(0))
+    if dones.ndim == 2 and min(dones.shape) > 1 and dones[:, -1].all() and not dones[:, :-1].any():
+        raise _two_axes("dones", dones.shape)
+    states = [array for name, array in part.items() if name.startswith("observations")]
+    tail = 2 if states and states[0].dtype.kind == "f" else _UNLIKELY_ZEROS
+    if is_last and states and len(states[0]) >= tail and not any(array[-tail:].any() for array in part.values()):
+        raise InputError(
+            "the last steps are all zeros, as in a buffer that is not full: cut each array to [:buffer.pos], or if"
+            f" they are real add environments = {states[0].shape[1]} to [columns]"
+        )
+
+
+def _merged_axes(array: Array, environments: int, name: str) -> Array:
+    if array.shape[1:2] != (environments,):
+        raise InputError(f"its second axis is not one of {environments} environments", column=name)
+    return array.reshape(-1, *array.shape[2:])
 
 
 class _Member:
@@ -56,21 +126,22 @@ class _Member:
         self.shape, self._by_column, self._dtype = read_header(file)
         self._whole: Array | None = None
 
-    def __getitem__(self, rows: slice) -> Array:
+    def __getitem__(self, rows: Any) -> Array:
         if self._dtype.hasobject:
             raise InputError("it holds pickled objects, which are never loaded: save plain arrays", column=self._name)
+        if not self.shape:
+            return self._next(())
         if not self._by_column:
             return self._next((min(rows.stop, self.shape[0]) - rows.start, *self.shape[1:]))
         if self._whole is None:  # stored column by column, so no row is complete before the end
             self._whole = self._next(self.shape[::-1]).T
-        return self._whole[rows]
+        return np.asarray(self._whole[rows])
 
     def _next(self, shape: tuple[int, ...]) -> Array:
         return np.frombuffer(self._file.read(math.prod(shape) * self._dtype.itemsize), self._dtype).reshape(shape)
 
 
-def sliced(arrays: Mapping[str, Any]) -> Iterator[dict[str, Cells]]:
-    """Chunks of arrays that have a `shape` and can be sliced."""
+def _slices(arrays: Mapping[str, Any]) -> Iterator[tuple[range, dict[str, Array]]]:
     lengths = {name: array.shape[0] if array.shape else 1 for name, array in arrays.items()}
     first, length = next(iter(lengths.items()))
     for name, array in arrays.items():
@@ -79,7 +150,21 @@ def sliced(arrays: Mapping[str, Any]) -> Iterator[dict[str, Cells]]:
             raise InputError(f"it has {found}, but {first} has {length:,} rows", column=name)
     rows = chunk_rows(sum(math.prod(array.shape[1:]) for array in arrays.values()))
     for start in range(0, length, rows):
-        yield {name: array_cells(array[start : start + rows]) for name, array in arrays.items()}
+        part = {name: array[start : start + rows] for name, array in arrays.items()}
+        yield range(start, min(start + rows, length)), part
+
+
+def gathered(parts: Iterable[dict[str, Array]], names: list[str]) -> Iterator[dict[str, Cells]]:
+    """Small parts, such as episodes, joined into chunks. The first is small, because it is read several times."""
+    held: list[dict[str, Array]] = []
+    rows, most_parts = 0, 16
+    for part in chain(parts, [{}]):
+        held += [part] if part else []
+        rows += len(part[names[0]]) if part else 0
+        width = sum(math.prod(array.shape[1:]) for array in part.values())
+        if held and (not part or rows >= chunk_rows(width) or len(held) == most_parts):
+            yield {name: array_cells(np.concatenate([part[name] for part in held])) for name in names}
+            held, rows, most_parts = [], 0, 4 * most_parts
 
 
 def array_cells(array: Array) -> Cells:

@@ -1,45 +1,75 @@
-"""Parquet files and data frames, which are already columns."""
+"""Parquet and Feather files and data frames, which are already columns. A struct's fields are named as in obs/goal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tdstream.errors import InputError
 from tdstream.files.sources.table import Cells, Request, Table, chunk_rows, numbered, opens, reading
 
 _BUFFER_BYTES = 1 << 20
+_FEATHER = b"ARROW1"
 
 
-@opens(".parquet", ".pq")
+@opens(".parquet", ".pq", signature=b"PAR1")
 def open_parquet(path: Path, _request: Request) -> Table:
-    return open_parts([path])
-
-
-def open_parts(parts: list[Path]) -> Table:
-    """The parts are read one after another, as one table."""
-
     def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
-        for path in parts:
-            # With pre_buffer, every row group that has been read stays in memory.
-            with _reading(path), pq.ParquetFile(path, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file:
-                if missing := set(names) - set(file.schema_arrow.names):
-                    raise InputError(f"{path} lacks it, though {parts[0].name} has it", column=min(missing))
-                rows = chunk_rows(_numbers_a_row(file.metadata))
-                for batch in file.iter_batches(rows, columns=names, use_threads=False):
-                    yield {name: batch[name] for name in names}
+        stored = list(dict.fromkeys(paths[name][0] for name in names))
+        # With pre_buffer, every row group that has been read stays in memory.
+        with _reading(path), pq.ParquetFile(path, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file:
+            for batch in file.iter_batches(chunk_rows(_numbers_a_row(file.metadata)), columns=stored):
+                yield {name: leaf(batch, paths[name]) for name in names}
 
-    length = 0
-    for path in parts:
-        with _reading(path):
-            length += pq.read_metadata(path).num_rows
-    return Table(pq.read_schema(parts[0]).names, length, lambda names: numbered(chunks(names)))
+    with _reading(path), pq.ParquetFile(path) as file:
+        fields, length = list(leaves(file.schema_arrow)), file.metadata.num_rows
+    paths = dict(fields)
+    return Table([name for name, _ in fields], length, lambda names: numbered(chunks(names)))
+
+
+@opens(".feather", ".arrow", ".arrows", ".ipc", signature=_FEATHER)
+def open_feather(path: Path, _request: Request) -> Table:
+    def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
+        with _record_batches(path) as (_, batches):
+            for batch in batches:
+                yield from _sliced(pa.table({name: leaf(batch, paths[name]) for name in names}))
+
+    with _record_batches(path) as (schema, _):
+        fields = list(leaves(schema))
+    paths = dict(fields)
+    length = path.stat().st_size // (4 * max(1, len(fields)))
+    return Table([name for name, _ in fields], length, lambda names: numbered(chunks(names)))
+
+
+@contextmanager
+def _record_batches(path: Path) -> Iterator[tuple[Any, Iterable[Any]]]:
+    """Arrow has a format for files, which is Feather, and one for streams."""
+    with _reading(path), pa.OSFile(str(path)) as file:
+        if file.read_at(len(_FEATHER), 0) == _FEATHER:
+            reader = pa.ipc.open_file(file)
+            yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            reader = pa.ipc.open_stream(file)
+            yield reader.schema, reader
 
 
 def _reading(path: Path) -> Any:
     return reading(path, pa.ArrowException, OSError)
+
+
+def leaves(fields: Iterable[Any], above: tuple[str, ...] = ()) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each column that is no struct: its name, and the path to it."""
+    for field in fields:
+        path = (*above, field.name)
+        yield from leaves(field.type, path) if pa.types.is_struct(field.type) else [("/".join(path), path)]
+
+
+def leaf(table: Any, path: tuple[str, ...]) -> Cells:
+    return pc.struct_field(table[path[0]], list(path[1:])) if path[1:] else table[path[0]]
 
 
 def _numbers_a_row(metadata: Any) -> int:
@@ -57,7 +87,7 @@ def from_frame(frame: Any) -> Table:
         raise InputError(f"expected a path, a data frame or a dict of arrays, got {type(frame).__name__}")
     if not hasattr(frame, "reset_index"):
         table = pa.table(frame)
-        return _from_columns(list(zip(table.column_names, table.columns, strict=True)))
+        return _from_columns([(name, leaf(table, path)) for name, path in leaves(table.schema)])
     # pandas goes column by column, so that a column which Arrow cannot hold does no harm unless it is used.
     indexes = [name for name in frame.index.names if name is not None and name not in frame.columns]
     return _from_columns([*frame.items(), *((name, frame.index.get_level_values(name)) for name in indexes)])
@@ -67,13 +97,16 @@ def _from_columns(named: list[tuple[Any, Any]]) -> Table:
     columns = {str(name): column for name, column in named}
 
     def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
-        table = pa.table({name: as_cells(columns[name]) for name in names})
-        rows = chunk_rows(table.nbytes // (8 * max(1, len(table))))
-        for start in range(0, len(table), rows):
-            yield {name: _whole(table[name].slice(start, rows)) for name in names}
+        return _sliced(pa.table({name: as_cells(columns[name]) for name in names}))
 
     length = len(named[0][1]) if named else 0
     return Table([str(name) for name, _ in named], length, lambda names: numbered(chunks(names)))
+
+
+def _sliced(table: Any) -> Iterator[dict[str, Cells]]:
+    rows = chunk_rows(table.nbytes // (8 * max(1, len(table))))
+    for start in range(0, len(table), rows):
+        yield {name: _whole(table[name].slice(start, rows)) for name in table.column_names}
 
 
 def _whole(column: Any) -> Cells:

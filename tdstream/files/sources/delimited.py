@@ -1,10 +1,11 @@
 """CSV, TSV and columns lined up with spaces. Rows are numbered as a spreadsheet shows them."""
 
 import csv
-import io
+import re
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,31 +15,16 @@ import pyarrow.csv
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.sources.header import HEADER_ROWS, SPACES, likeliest_lines, merit, no_header, separator_of
-from tdstream.files.sources.table import COMPRESSED, CellChunk, Cells, Request, Table, fold, opens, reading
+from tdstream.files import database
+from tdstream.files.sources.grid import HEADER_ROWS, last_cell, no_header, refuse_totals, without_blank_rows
+from tdstream.files.sources.table import CellChunk, Cells, Request, Table, fold, opens, reading
+from tdstream.files.sources.text import ENCODING_CURE, TextFile, open_bytes
 
+_SPACES = " "
+_LINED_UP_CELL = r'"[^"]*"|[^ \t]+'
+_SNIFF = "SELECT Delimiter, len(Columns) FROM sniff_csv(?, all_varchar = true, ignore_errors = true)"
 _BLOCK_BYTES = 1 << 21
 _COLUMNS_A_BLOCK, _MOST_BLOCKS = 128, 8  # each column of a block has a fixed cost, so wide files take several at once
-_HEAD_CHARACTERS = 1 << 20
-_USUAL_COMPRESSION = 4
-
-
-def open_text(path: Path) -> io.TextIOWrapper:
-    return io.TextIOWrapper(pa.input_stream(path), "utf-8-sig", "replace")
-
-
-class Head:
-    """The first lines of a text file, and what they suggest about its size."""
-
-    def __init__(self, path: Path) -> None:
-        with reading(path, OSError), open_text(path) as file:
-            text = file.read(_HEAD_CHARACTERS)
-        if "\0" in text[:8]:
-            raise InputError(f"{path} is not UTF-8 text: save it as UTF-8, or give it the extension of its format")
-        self.lines = text.split("\n", HEADER_ROWS)[:HEADER_ROWS]
-        self.line_length = len(text) // (text.count("\n") + 1) + 1
-        size = path.stat().st_size * (_USUAL_COMPRESSION if path.suffix in COMPRESSED else 1)
-        self.total_lines = size // self.line_length
 
 
 class Dialect(NamedTuple):
@@ -47,62 +33,114 @@ class Dialect(NamedTuple):
     skipped: int  # lines above the data
 
 
-def _split(line: str, separator: str) -> list[str]:
-    return line.split() if separator == SPACES else next(csv.reader([line], delimiter=separator), [])
-
-
-def _dialect(lines: list[str], request: Request) -> Dialect:
-    row, first = next(((row, line) for row, line in enumerate(lines) if line.strip()), (0, ""))
-    if header := request.columns.header:
-        cells = _split(first, separator := separator_of(first))
-        if len(cells) != len(header) + (len(cells) > len(header) and not cells[-1].strip()):
-            problem = f"[columns] header has {len(header)} names, but {first[:80]!r} has not as many cells"
-            raise InputError(problem, row=row + 1)
-        has_own = list(map(fold, cells[: len(header)])) == list(map(fold, header))
-        return Dialect(separator, [*header, ""][: len(cells)], row + has_own)
-    bare = {row: lines[row].removeprefix("#") for row in likeliest_lines(lines, request)}  # NumPy's is a comment
-    found = [Dialect(separator_of(line), _split(line, separator_of(line)), row + 1) for row, line in bare.items()]
-    best = max(found, key=lambda dialect: merit(dialect.names, request), default=None)
-    if not best or not any(merit(best.names, request)):
-        raise no_header(first, request)
-    return best._replace(names=_padded(best, lines))
-
-
-def _padded(dialect: Dialect, lines: list[str]) -> list[str]:
-    """A separator at the end of each line makes a nameless column, which the header may show or not."""
-    names = [name.strip().strip('"') for name in dialect.names]
-    while not names[-1]:
-        names.pop()
-    cells = next((_split(line, dialect.separator) for line in lines[dialect.skipped :] if line.strip()), [])
-    spare = cells[len(names) :] if len(cells) <= len(dialect.names) or not cells[-1].strip() else []
-    return names + [""] * len(spare)
-
-
 @opens(".csv", ".tsv", ".txt")
 def open_delimited(path: Path, request: Request) -> Table:
-    head = Head(path)
-    dialect = _dialect(head.lines, request)
-    scan = partial(_scan, path, dialect)
-    return Table(dialect.names, head.total_lines, scan, textual=True, semicolons=dialect.separator == ";")
+    text = TextFile(path, request)
+    lines = text.head.split("\n", HEADER_ROWS)[:HEADER_ROWS]
+    with text.reading(csv.Error):
+        dialect = _given_header(lines, request) if request.columns.header else _found_header(lines, request)
+    return Table(
+        dialect.names,
+        text.size * (text.head.count("\n") + 1) // max(1, len(text.head)),
+        partial(_scan, text, dialect),
+        textual=True,
+        semicolons=dialect.separator == ";",
+        guessed_encoding=text.guessed_encoding,
+    )
 
 
-def _scan(path: Path, dialect: Dialect, names: list[str]) -> Iterator[CellChunk]:
+@lru_cache(maxsize=16)  # the files of a folder share their header
+def _sniffed_separator(line: str) -> str:
+    """DuckDB knows every separator but runs of spaces, in which it sees a single column."""
+    import duckdb
+
+    with TemporaryDirectory(prefix="tdstream-") as folder, database.connect() as connection:
+        (sample := Path(folder, "line.csv")).write_text(line + "\n", "utf-8")
+        with reading("the header", duckdb.Error):
+            ((separator, width),) = connection.execute(_SNIFF, [database.literal_path(sample)]).fetchall()
+    return str(separator) if width > 1 else _SPACES
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if separator == _SPACES:
+        return re.findall(_LINED_UP_CELL, line)
+    return next(csv.reader([line], delimiter=separator), [])
+
+
+def _as_header(line: str, row: int, request: Request) -> Dialect:
+    line = line.removeprefix("#")  # NumPy writes a header as a comment
+    separator = request.columns.separator or _sniffed_separator(line)
+    if separator == _SPACES and request.merit([line]) > request.merit(line.split()):  # one column, with a long name
+        separator = ","
+    return Dialect(separator, [name.strip().strip('"') for name in _split(line, separator)], row + 1)
+
+
+def _found_header(lines: list[str], request: Request) -> Dialect:
+    """The header is the line that shows most of the names we are looking for."""
+    words = set(_words(" ".join([*request.named, *request.known])))
+    mentions = {row: count for row, line in enumerate(lines) if (count := len(words.intersection(_words(line))))}
+    likeliest = sorted(mentions, key=lambda row: -mentions[row])[:3]
+    found = [_as_header(lines[row], row, request) for row in likeliest]
+    best = max(found, key=lambda found: (request.merit(found.names), found.separator != _SPACES), default=None)
+    if not best or not any(request.merit(best.names)):
+        raise no_header(next((line for line in lines if line.strip()), ""), request)
+    return best._replace(names=_with_nameless(best, [line for line in lines[best.skipped :] if line.strip()]))
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", fold(text))
+
+
+def _with_nameless(header: Dialect, lines: list[str]) -> list[str]:
+    """Rows may have a cell that the header lacks: R puts row names first, and a final separator adds one last."""
+    named = len(header.names) - next(place for place, name in enumerate(reversed(header.names)) if name)
+    rows = [cells for line in lines[:20] if any(map(str.strip, cells := _split(line, header.separator)))]
+    if not rows or len(rows[0]) <= len(header.names):
+        return header.names[: max(named, len(rows[0]) if rows else 0)]
+    if len(rows[0]) > len(header.names) + 1:
+        return header.names
+    row_names = [found[1] for line in lines[:20] if (found := re.match(r'"(\d+)"', line))]
+    first_is_spare = len(set(row_names)) == len(lines[:20])
+    last_is_spare = not any(cells[-1].strip() for cells in rows)
+    if first_is_spare != last_is_spare:
+        return ["", *header.names] if first_is_spare else [*header.names, ""]
+    names = ", ".join(f'"{name}"' for name in header.names)
+    raise InputError(
+        f"the header has {len(header.names)} names, and the rows have one cell more. If the first is a row's name, add"
+        f' header = ["", {names}] to [columns]; or else put the "" where the spare cell is',
+        row=header.skipped + 1,
+    )
+
+
+def _given_header(lines: list[str], request: Request) -> Dialect:
+    """The names in `[columns]` stand in for a missing header, or for one that is a cell short."""
+    header = request.columns.header or []
+    row, line = next(((row, line) for row, line in enumerate(lines) if line.strip()), (0, ""))
+    separator, cells, _ = _as_header(line, row, request)
+    if list(map(fold, filter(None, cells))) == list(map(fold, filter(None, header))):
+        row, cells = row + 1, _split(lines[row + 1], separator) if len(lines) > row + 1 else header
+    if len(cells) == len(header) or (len(cells) == len(header) + 1 and not cells[-1].strip()):
+        return Dialect(separator, [*header, ""][: len(cells)], row)
+    raise InputError(f"[columns] header has {len(header)} names, but this row has {len(cells)} cells", row=row + 1)
+
+
+def _scan(text: TextFile, dialect: Dialect, names: list[str]) -> Iterator[CellChunk]:
     places = [dialect.names.index(name) for name in names]
-    with reading(path, pa.ArrowException, OSError):
-        for columns, rows in _blocks(path, dialect):
-            columns, rows = _without_blank_rows(columns, rows)
+    with text.reading(pa.ArrowException), open_bytes(text.path) as file:
+        for columns, rows in _blocks(file, "utf8" if text.is_utf8 else text.encoding, dialect):
+            columns, rows = without_blank_rows(columns, rows)
             if not len(rows):
                 continue
-            if dialect.separator == SPACES:
-                columns = _split_at_spaces(columns[0], len(dialect.names), rows)
+            if dialect.separator == _SPACES:
+                columns = _split_at_spaces(_utf8(columns[0], None, rows), len(dialect.names), rows)
             if 0 not in places:
-                _check_for_totals(columns[0], rows[-1])
+                refuse_totals(columns[0], rows[-1])
             yield CellChunk({n: _utf8(columns[place], n, rows) for n, place in zip(names, places, strict=True)}, rows)
 
 
-def _blocks(path: Path, dialect: Dialect) -> Iterator[tuple[list[Cells], Array]]:
+def _blocks(file: Any, encoding: str, dialect: Dialect) -> Iterator[tuple[list[Cells], Array]]:
     """Every cell as text. Lined-up columns come as whole lines."""
-    lined_up = dialect.separator == SPACES
+    lined_up = dialect.separator == _SPACES
     labels = [str(place) for place in range(1 if lined_up else len(dialect.names))]
     size = _BLOCK_BYTES * min(1 + len(dialect.names) // _COLUMNS_A_BLOCK, _MOST_BLOCKS)
     misfits: list[Any] = []
@@ -112,8 +150,10 @@ def _blocks(path: Path, dialect: Dialect) -> Iterator[tuple[list[Cells], Array]]
         return "skip"
 
     reader = pyarrow.csv.open_csv(
-        pa.input_stream(path),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=size, skip_rows=dialect.skipped, column_names=labels),
+        file,
+        pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=size, skip_rows=dialect.skipped, column_names=labels, encoding=encoding
+        ),
         pyarrow.csv.ParseOptions(
             delimiter="\x1f" if lined_up else dialect.separator,
             quote_char=not lined_up and '"',
@@ -155,44 +195,28 @@ def _wrong_width(found: int, expected: int, text: str, row: int) -> InputError:
 
 def _check_quotes(last_column: Cells, dialect: Dialect, row: int) -> None:
     """A quote that never closes would swallow the rest of the file as one cell."""
-    if _last_cell(last_column).partition(b"\n")[2].count(dialect.separator.encode()) >= max(1, len(dialect.names) - 1):
+    if last_cell(last_column).partition(b"\n")[2].count(dialect.separator.encode()) >= max(1, len(dialect.names) - 1):
         raise InputError("a quote opens here and never closes", row=int(row), column=dialect.names[-1])
 
 
-def _check_for_totals(first_column: Cells, row: int) -> None:
-    """Where its label is in a column that we do not read, a row of totals would pass for data."""
-    if _last_cell(first_column).lower().strip(b" :") in (b"total", b"totals", b"grand total"):
-        raise InputError("this is a row of totals: remove it", row=int(row))
-
-
-def _last_cell(column: Cells) -> bytes:
-    return column[-1:].cast(pa.binary())[0].as_py() or b""
-
-
-def _without_blank_rows(columns: list[Cells], rows: Array) -> tuple[list[Cells], Array]:
-    blank = np.ones(len(rows), bool)
-    for column in columns:
-        lengths = pc.binary_length(pc.ascii_trim_whitespace(column)).fill_null(0)
-        blank &= lengths.to_numpy() == 0
-        if not blank.any():
-            return columns, rows
-    return [column.filter(~blank) for column in columns], rows[~blank]
-
-
 def _split_at_spaces(lines: Cells, width: int, rows: Array) -> list[Cells]:
-    cells = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
+    lines = pc.ascii_trim_whitespace(lines)
+    if pc.any(pc.match_substring(lines, '"')).as_py():
+        marked = pc.replace_substring_regex(lines, rf"({_LINED_UP_CELL})[ \t]*", "\\1\x1f")
+        cells = pc.split_pattern(pc.ascii_rtrim(marked, "\x1f"), "\x1f")
+    else:
+        cells = pc.ascii_split_whitespace(lines)
     counts = pc.list_value_length(cells).to_numpy()
     if len(wrong := np.flatnonzero(counts != width)):
-        text = lines.cast(pa.binary())[wrong[0]].as_py().decode(errors="replace")
-        raise _wrong_width(counts[wrong[0]], width, text, rows[wrong[0]])
+        raise _wrong_width(counts[wrong[0]], width, lines[wrong[0]].as_py(), rows[wrong[0]])
     return [cells.values.take(np.arange(place, len(cells.values), width)) for place in range(width)]
 
 
-def _utf8(cells: Cells, name: str, rows: Array) -> Cells:
+def _utf8(cells: Cells, name: str | None, rows: Array) -> Cells:
     try:
         cells.validate(full=True)
     except pa.ArrowInvalid:
         stored = cells.cast(pa.binary()).fill_null(b"").to_pylist()
         place = next(place for place, cell in enumerate(stored) if cell.decode(errors="ignore").encode() != cell)
-        raise InputError("this is not UTF-8 text: save the file as UTF-8", row=int(rows[place]), column=name) from None
+        raise InputError(f"this is not UTF-8 text: {ENCODING_CURE}", row=int(rows[place]), column=name) from None
     return cells

@@ -1,8 +1,11 @@
 """What every kind of file is to the reader: named columns that can be scanned, a chunk at a time, again and again."""
 
 import re
+import shutil
+import tempfile
 import unicodedata
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -12,12 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tdstream.data.numbers import Array
+from tdstream.data.schema import Schema
 from tdstream.errors import InputError
 from tdstream.mapping import ColumnMapping
 
 Cells = Any  # a pyarrow.Array: one column of one chunk
 
-COMPRESSED = (".gz", ".zst")
+FILE_COLUMN = "file"  # in a table of several files, the name of each row's file
+PART_ROWS = 1 << 40  # such a table numbers the rows of its nth file from n times this
 _CHUNK_ROWS = 1 << 17
 _CHUNK_CELLS = 1 << 21
 
@@ -38,6 +43,9 @@ class Table:
     chunks: Callable[[list[str]], Iterator[CellChunk]]
     textual: bool = False  # so a scan costs far more than a copy of its result
     semicolons: bool = False  # they go with decimal commas
+    guessed_encoding: str | None = None
+    files: Sequence[str] = ()
+    one_data_set: bool = True  # false for files that may each be a trajectory of their own
 
     def scan(self, names: list[str]) -> Iterator[CellChunk]:
         """One pass over these columns, in one or more chunks."""
@@ -46,24 +54,57 @@ class Table:
             raise InputError("there are column names, but no rows of data")
         return chain([first], chunks)
 
+    @contextmanager
+    def naming_files(self) -> Iterator[None]:
+        """Within this, an error about a row of one of several files names that file."""
+        try:
+            yield
+        except InputError as error:
+            part, row = divmod(error.row or 0, PART_ROWS)
+            if not part:
+                raise
+            raise in_file(error.at_row(row), self.files[part - 1]) from None
 
-class Request(NamedTuple):
-    """What a source may use to find its table: the spec's keys, the names that it gives, and those that need none."""
 
-    columns: ColumnMapping
-    named: list[str]
-    known: frozenset[str]
+def in_file(error: InputError, name: str) -> InputError:
+    return InputError(f"{error.problem} (in {name})", row=error.row, column=error.column)
+
+
+class Request:
+    """What a source may use to find its table: the spec, and the column names that need no entry in `[columns]`."""
+
+    def __init__(self, columns: ColumnMapping, schema: Schema, known: Iterable[str]) -> None:
+        self.columns, self.schema = columns, schema
+        self.named = [name for names in columns.named().values() for name in names] + list(schema.signal_names or ())
+        self.known = list(known)
+        self._scratch: Path | None = None
+
+    def merit(self, names: Iterable[str]) -> tuple[int, int]:
+        """How much these look like the log's column names. The parts of a vector count as its name."""
+        found = {loose(name) for name in names}
+        found |= {name.removesuffix("0") for name in found}
+        return len(found & set(map(loose, self.named))), len(found & set(map(loose, self.known)))
+
+    def scratch(self) -> Path:
+        """A new folder that lasts as long as this request."""
+        if self._scratch is None:
+            self._scratch = Path(tempfile.mkdtemp(prefix="tdstream-"))
+            weakref.finalize(self, shutil.rmtree, self._scratch, ignore_errors=True)
+        return Path(tempfile.mkdtemp(dir=self._scratch))
 
 
 Opener = Callable[[Path, Request], Table]
 OPENERS: dict[str, Opener] = {}
+SIGNATURES: dict[bytes, str] = {}  # the suffix for a file that starts with these bytes
 
 
-def opens(*suffixes: str) -> Callable[[Opener], Opener]:
-    """Registers a function as the way to open files with these suffixes."""
+def opens(*suffixes: str, signature: bytes = b"") -> Callable[[Opener], Opener]:
+    """Registers a function as the way to open files with these suffixes, and nameless ones with this signature."""
 
     def register(opener: Opener) -> Opener:
         OPENERS.update(dict.fromkeys(suffixes, opener))
+        if signature:
+            SIGNATURES[signature] = suffixes[0]
         return opener
 
     return register
@@ -85,6 +126,19 @@ def numbered(chunks: Iterator[dict[str, Cells]], first: int = 0) -> Iterator[Cel
 def fold(name: str) -> str:
     """What is left of a name or label when letter case, stray spaces and Unicode spelling are ignored."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def loose(name: str) -> str:
+    """A column's name, also without what parts its words: Next State, nextState and next_state are one."""
+    return re.sub(r'[ _.\-"\[\]]', "", fold(name))
+
+
+def flattened(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested dicts, by paths such as observations/goal."""
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= flattened(value, f"{prefix}{key}/") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
 
 
 def natural_order(name: str) -> list[Any]:

@@ -1,0 +1,278 @@
+"""Accounts for every column and every reward. Where a log may not be read as it was meant, reading stops and asks."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tdstream.data.numbers import Array
+from tdstream.errors import InputError
+from tdstream.files.cells.numbers import Numbers, flags
+from tdstream.files.cells.text import as_numpy, plain
+from tdstream.files.roles import ENDINGS, Header, Roles
+from tdstream.files.rows import NamedArrays, join, successors, take
+from tdstream.files.sources.table import FILE_COLUMN, CellChunk, Cells, Table, loose
+from tdstream.mapping import ColumnMapping
+
+# What a column may mean, by its loose name.
+_NUMBERED = r"s?(id|idx|index|no|nr|num|number|name|key)?s?"
+_ENDING = re.compile(
+    r"(.*/)?(is|episode|ep|timelimit)?(done|terminal|terminated?|termination|term|truncated?|truncation|trunc|timeout"
+    r"|absorbing|last|laststep|end|ended|endofepisode|finished|gameover|over)s?(flag)?"
+)
+_GOING_ON = re.compile(r"(mask|notdone|notterminal|nonterminal|continue|discount)s?")
+_START = re.compile(r"(is|episode|ep)?(first|firststep|start|reset|newepisode)s?")
+_EPISODE = re.compile(rf"(episode|ep|eps|traj|trajectory|rollout|env){_NUMBERED}")
+_RUN = re.compile(rf"(run|seed|env|worker){_NUMBERED}")
+_SUBJECT = re.compile(
+    rf"(trial|game|match|session|user|customer|client|visitor|member|account|patient|subject|case|device){_NUMBERED}|id"
+)
+_STEP = re.compile(rf"t|(time|episode)?step{_NUMBERED}")
+_LEAVING = re.compile(r"(is|has)?(churn|churned|left|lost|cancell?ed|closed|died|dead|death|converted)")
+_NEXT_STATE = ("next{}", "{}next", "new{}", "{}new", "{}'", "{}prime", "{}tp1", "{}after")
+_ARRIVAL = {"from": "to", "start": "end", "current": "next", "old": "new", "prev": "next", "before": "after"}
+
+_MOST_UNNAMED = 32  # other columns are looked into, to see whether they are flags
+_TELLING_LAST_ROWS = 10  # a flag at so many ends of trajectories, and at no start, is no coincidence
+
+
+class UnusedColumns:
+    """Watches the columns with no role that could have one. It asks only if the rows show that this matters."""
+
+    def __init__(self, table: Table, header: Header, roles: Roles, columns: ColumnMapping, traces: bool) -> None:
+        self._roles, self._columns = roles, columns
+        self._chained = "next_state" not in roles or bool(columns.time_unit)
+        explained = {name for names in roles.values() for name in names}
+        explained |= {name for role in columns.switched_off() for name in header.known(role)}
+        unused = [name for name in header.names if name not in explained and header.names.count(name) == 1]
+        self._ask_about_next_states(unused)
+        meanings = {name: self._meaning(name, table, traces) for name in unused}
+        unnamed = [name for name in unused if not meanings[name]][: _MOST_UNNAMED * self._may_hide_endings()]
+        meanings |= dict.fromkeys(unnamed, "flag")
+        self._watched = {
+            name: meanings[name]
+            for name, cells in _first_cells(table, roles, [name for name in unused if meanings[name]])
+            if _fits(meanings[name], cells) or name == FILE_COLUMN
+        }
+        self._last_rows = dict.fromkeys(self._watched, 0)
+        self._previous: tuple[NamedArrays, dict[str, Cells]] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._watched)
+
+    def _ask_about_next_states(self, unused: list[str]) -> None:
+        columns, states = self._columns, list(map(loose, self._roles.get("state", ())))
+        if "next_state" in self._roles or columns.next_state is False or columns.silence or not states:
+            return
+        spelled = {loose(name): name for name in unused}
+        guesses = [[pattern.format(state) for state in states] for pattern in _NEXT_STATE]
+        guesses += [[state.replace(old, new, 1) for state in states] for old, new in _ARRIVAL.items()]
+        guesses += [[f"{state}2" for state in states]] if states in (["s"], ["obs"], ["state"]) else []
+        for place, guess in enumerate(guesses):
+            found = [spelled[name] for name in guess if name in spelled]
+            if len(found) == len(states) or (found and place < 2):
+                listed = ", ".join(f'"{name}"' for name in found) + (", ..." if len(found) < len(states) else "")
+                raise InputError(
+                    f"it may hold the next state: add next_state = [{listed}] to [columns], or next_state = false to"
+                    " take that from the next row",
+                    column=found[0],
+                )
+
+    def _meaning(self, name: str, table: Table, traces: bool) -> str | None:
+        key, columns = loose(name), self._columns
+        if columns.terminated is not False and columns.done is not False:
+            if _ENDING.fullmatch(key):
+                return "ending"
+            if _GOING_ON.fullmatch(key):
+                return "going on"
+        if not (self._chained or traces):  # each row then stands alone
+            return None
+        if _START.fullmatch(key) and "start" not in self._roles and columns.start is None:
+            return "start"
+        if _STEP.fullmatch(key) and "time" not in self._roles and columns.time is None:
+            return "step"
+        if columns.trajectory is not None:
+            return None
+        if "trajectory" in self._roles:
+            return "label" if _RUN.fullmatch(key) else None
+        is_file = name == FILE_COLUMN and not table.one_data_set and "time" not in self._roles
+        is_subject = is_file or _SUBJECT.fullmatch(key) or _RUN.fullmatch(key)
+        return "label" if _EPISODE.fullmatch(key) or (self._chained and is_subject) else None
+
+    def _may_hide_endings(self) -> bool:
+        columns = self._columns
+        said = columns.terminated is False or columns.time_limit or columns.last_row or columns.silence
+        return "trajectory" in self._roles and not said and not {"terminated", "done"} & self._roles.keys()
+
+    def check(self, chunk: CellChunk, rows: NamedArrays) -> None:
+        """Takes the chunks of one pass, in the order of the file."""
+        cells = {name: plain(chunk.cells[name]) for name in self._watched}
+        for name, meaning in list(self._watched.items()):
+            if meaning in ("ending", "going on"):
+                self._check_ending(name, cells.pop(name), rows)
+        if not cells:
+            return
+        rows = {
+            role: rows[role]
+            for role in ("row", "trajectory", "terminated", "truncated", "start", "time")
+            if role in rows
+        }
+        latest = take(rows, np.array([-1])), {name: column[-1:] for name, column in cells.items()}
+        self._check_pairs(rows, cells)
+        if self._previous and all(self._previous[1][name].type == cells[name].type for name in cells):
+            seam = {name: pa.concat_arrays([self._previous[1][name], column[:1]]) for name, column in cells.items()}
+            self._check_pairs(join([self._previous[0], take(rows, np.array([0]))]), seam)
+        self._previous = latest
+
+    def _check_ending(self, name: str, cells: Cells, rows: NamedArrays) -> None:
+        if (raised := self._read(name, cells)) is None:
+            return
+        if self._watched[name] == "going on":
+            raised = ~raised & as_numpy(cells.is_valid())
+            cure = "give the log a flag that is true at them, and name it as terminated in [columns]"
+        elif ENDINGS.isdisjoint(self._roles):
+            cure = f'add terminated = "{name}" or truncated = "{name}" to [columns]'
+        else:
+            cure = f'add done = "{name}" to [columns] if it marks endings of both kinds'
+        _ask(raised & ~(rows["terminated"] | rows["truncated"]), rows["row"], name, "may mark endings", cure)
+
+    def _check_pairs(self, rows: NamedArrays, cells: dict[str, Cells]) -> None:
+        """Looks at each row with the next of its trajectory, where no flag parts them."""
+        following = successors(rows["trajectory"])
+        joined = (following >= 0) & ~(rows["terminated"] | rows["truncated"])
+        if "start" in rows:
+            joined &= ~rows["start"].take(following)
+        for name, column in cells.items():
+            meaning, after = self._watched.get(name), np.where(joined, following, 0)
+            if meaning == "label":
+                changes = as_numpy(pc.not_equal(column, column.take(after)).fill_null(False))
+                labels = ", ".join(f'"{label}"' for label in [name, *self._roles.get("trajectory", ())])
+                cure = f"add trajectory = [{labels}] to [columns]"
+                _ask(
+                    joined & changes, rows["row"], name, "changes after this row, and may tell trajectories apart", cure
+                )
+            elif meaning == "step":
+                if (steps := self._read(name, column)) is not None:
+                    cure = (
+                        f'add time = "{name}" to [columns], with time_order = "restarts" if it counts within episodes'
+                    )
+                    _ask(joined & (steps.take(after) < steps), rows["row"], name, "goes back after this row", cure)
+            elif meaning and (raised := self._read(name, column)) is not None:
+                if meaning == "start":
+                    cure = f'add start = "{name}" to [columns]'
+                    _ask(joined & raised.take(after), rows["row"].take(after), name, "may mark episodes' starts", cure)
+                else:
+                    self._note_flag(name, raised, np.flatnonzero(joined), following, rows)
+
+    def _note_flag(self, name: str, raised: Array, earlier: Array, following: Array, rows: NamedArrays) -> None:
+        later = following.take(earlier)
+        if "time" in rows:
+            gaps = rows["time"].take(later) - rows["time"].take(earlier)
+            earlier, later = np.where(gaps > 0, (earlier, later), (later, earlier))[:, gaps != 0]
+        if raised.take(earlier).any():
+            del self._watched[name]
+        self._last_rows[name] += int(np.count_nonzero(raised.take(later)))
+
+    def _read(self, name: str, cells: Cells) -> Array | None:
+        """None, and no more watching, if the cells are not of the kind that the name suggests."""
+        try:
+            return Numbers()(cells) if self._watched[name] == "step" else flags(cells)
+        except (InputError, pa.ArrowException):
+            del self._watched[name]
+            return None
+
+    def finish(self) -> None:
+        for name, meaning in self._watched.items():
+            if meaning == "flag" and self._last_rows[name] >= (
+                1 if _LEAVING.fullmatch(loose(name)) else _TELLING_LAST_ROWS
+            ):
+                raise InputError(
+                    f'it is set only on the last rows of trajectories, and may end them: add terminated = "{name}" to'
+                    f' [columns], or ignore = ["{name}"]',
+                    column=name,
+                )
+
+
+def _ask(where: Array, row_numbers: Array, name: str, problem: str, cure: str) -> None:
+    if where.any():
+        row = int(row_numbers[where.argmax()])
+        raise InputError(f'it {problem}: {cure}, or ignore = ["{name}"]', row=row, column=name)
+
+
+def _first_cells(table: Table, roles: Roles, names: list[str]) -> Iterator[tuple[str, Cells]]:
+    """The first chunk of each column that has a row for each of the log's, and can be read."""
+    try:
+        chunk = next(table.scan([*next(iter(roles.values())), *names])) if names else None
+    except InputError:
+        for name in names if len(names) > 1 else ():
+            yield from _first_cells(table, roles, [name])
+    else:
+        yield from ((name, plain(chunk.cells[name])) for name in names if chunk)
+
+
+def _fits(meaning: str | None, cells: Cells) -> bool:
+    if pa.types.is_nested(cells.type):
+        return False
+    if meaning == "label":  # one that never repeats only numbers the rows
+        return bool(pc.count_distinct(cells).as_py() < len(cells))
+    with suppress(InputError, pa.ArrowException):
+        (Numbers() if meaning == "step" else flags)(cells[:1000])
+        return True
+    return False
+
+
+class DroppedRewards:
+    """A row with no successor gives no transition. That is harmless only if its reward is like those that are kept."""
+
+    _LEAST_SHARE = 0.05
+
+    def __init__(self) -> None:
+        self._kept: Array = np.zeros((4, 1))
+        self._dropped: Array = np.zeros((4, 1))
+        self._example: int | None = None
+
+    def note(self, kept: Array, dropped: Array, row_numbers: Array) -> None:
+        self._kept = self._kept + _moments(kept)
+        self._dropped = self._dropped + _moments(dropped := np.nan_to_num(dropped, posinf=0, neginf=0))
+        if self._example is None and dropped.any():
+            self._example = int(row_numbers[np.argwhere(dropped)[0, 0]])
+
+    def finish(self, roles: Roles) -> None:
+        if self._example is None or not self._kept[0, 0]:
+            return
+        if not any(map(self._are_unlike, self._kept.T.tolist(), self._dropped.T.tolist())):
+            return
+        flagged = "".join(f", truncated = false if {name} marks no real break" for name in roles.get("truncated", ()))
+        raise InputError(
+            f"{int(self._dropped[0, 0]):,} rows such as this have no next state, so their rewards would be left out,"
+            ' and those are unlike the rest. Add to [columns] last_row = "terminated" if a trajectory ends with its'
+            f' last row{flagged}, or last_row = "truncated" to leave them out',
+            row=self._example,
+            column=", ".join(roles.get("reward", ())) or None,
+        )
+
+    def _are_unlike(self, kept: list[float], dropped: list[float]) -> bool:
+        """They hold a fair share of all reward, and differ from the kept ones by much and beyond chance."""
+        (kept_rows, kept_sum, kept_squares, kept_size), (rows, total, squares, size) = kept, dropped
+        if size <= self._LEAST_SHARE * (size + kept_size):
+            return False
+        if not kept_size:
+            return True
+        kept_mean, mean = kept_sum / kept_rows, total / rows
+        kept_variance, variance = max(0, kept_squares / kept_rows - kept_mean**2), max(0, squares / rows - mean**2)
+        gap, chance = abs(mean - kept_mean), math.sqrt((variance + kept_variance) / rows + kept_variance / kept_rows)
+        by_much = gap > 2 * math.sqrt(kept_variance) or size / rows > 3 * kept_size / kept_rows
+        return min(rows, kept_rows) > 1 and by_much and gap > 3 * chance + 1e-6 * abs(kept_mean)
+
+
+def _moments(rewards: Array) -> Array:
+    """For each signal: the count, the sum, the sum of squares and the sum of magnitudes."""
+    table = np.asarray(rewards, np.float64).reshape(len(rewards), math.prod(rewards.shape[1:]))
+    with np.errstate(all="ignore"):  # a bad reward is named by the check that follows
+        sums = table.sum(0), np.einsum("ij,ij->j", table, table), np.abs(table).sum(0)
+    return np.stack([np.full(table.shape[1], len(table)), *sums])

@@ -1,0 +1,151 @@
+"""The data sets of offline RL: HDF5 as D4RL, d3rlpy and Minari write it, and Minari's folders of Arrow or Parquet."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tdstream.data.numbers import Array
+from tdstream.errors import InputError
+from tdstream.files.sources.arrays import from_arrays, gathered
+from tdstream.files.sources.columnar import leaf, leaves
+from tdstream.files.sources.table import Cells, Request, Table, natural_order, numbered, opens, reading
+
+
+@opens(".hdf5", ".h5", ".hdf", signature=b"\x89HDF")
+def open_hdf5(path: Path, request: Request) -> Table:
+    @contextmanager
+    def flat() -> Iterator[Mapping[str, Any]]:
+        with _opened(path) as file:
+            yield _datasets(file)
+
+    with _opened(path) as file:
+        if "num_episodes" in file and "rewards_0" in file:
+            return _d3rlpy(path, file)
+        if any("pandas_type" in item.attrs for item in islice(file.values(), 8)):
+            raise InputError(f"{path.name} is a pandas HDF store, which may hold pickles: save it with to_parquet")
+        groups = [int(found[1]) for name in file if (found := re.fullmatch(r"episode_(\d+)", name))]
+        if not (groups and hasattr(file[f"episode_{groups[0]}"], "visititems")):
+            return from_arrays(flat, request)
+        first = _datasets(file[f"episode_{groups[0]}"])
+        names, steps = list(first), len(first.get("rewards", ()))
+
+    def episodes(wanted: list[str]) -> Iterator[dict[str, Array]]:
+        with _opened(path) as file:
+            for number in sorted(groups):
+                yield _minari_steps(partial(_whole, file[f"episode_{number}"]), number, wanted, padded=False)
+
+    return _minari_table(names, steps * len(groups), episodes)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        import h5py
+    except ImportError:
+        raise InputError("reading HDF5 needs h5py: pip install 'tdstream[hdf5]'") from None
+    with reading(path, OSError, KeyError, ValueError), h5py.File(path, "r") as file:
+        yield file
+
+
+def _datasets(group: Any) -> dict[str, Any]:
+    """Every array under the group, by its path, such as infos/qpos."""
+    found: dict[str, Any] = {}
+    group.visititems(found.__setitem__)
+    return {name: item for name, item in found.items() if hasattr(item, "shape")}
+
+
+def _whole(group: Any, name: str) -> Array:
+    return np.asarray(group[name][()])
+
+
+def _d3rlpy(path: Path, file: Any) -> Table:
+    """Episode 7 is rewards_7, terminated_7 and so on. The parts of a tuple are observations_7_0, observations_7_1."""
+    count = int(file["num_episodes"][()])
+    matches = filter(None, (re.fullmatch(r"([a-z_]+)_0(?:_(\d+))?", name) for name in file))
+    patterns = {f"{m[1]}/{m[2]}" if m[2] else m[1]: m[1] + "_{}" + (f"_{m[2]}" if m[2] else "") for m in matches}
+
+    def episodes(names: list[str]) -> Iterator[dict[str, Array]]:
+        with _opened(path) as file:
+            for number in range(count):
+                steps = len(file[f"rewards_{number}"])
+                arrays = {name: _whole(file, patterns[name].format(number)) for name in names if name in patterns}
+                if "terminated" in arrays:  # one flag for the whole episode
+                    arrays["terminated"] = (np.arange(steps) == steps - 1) & bool(arrays["terminated"])
+                yield _of_length(arrays | {"episode": np.full(steps, number)}, steps, number)
+
+    length = count * len(file["rewards_0"])
+    return Table([*patterns, "episode"], length, lambda names: numbered(gathered(episodes(names), names)))
+
+
+def open_minari(folder: Path, request: Request) -> Table | None:
+    """None if the folder is no Minari data set."""
+    data = folder / "data" if (folder / "data").is_dir() else folder
+    if (data / "main_data.hdf5").is_file():
+        return open_hdf5(data / "main_data.hdf5", request)
+    if not (data / "metadata.json").is_file() or not (data / "0" / "metadata.json").is_file():
+        return None
+    with reading(folder, OSError, ValueError, KeyError):
+        facts = json.loads((data / "metadata.json").read_bytes())
+        kind, count, length = facts["data_format"], facts["total_episodes"], facts["total_steps"]
+    load = pq.read_table if kind == "parquet" else lambda path: pa.ipc.open_file(path.read_bytes()).read_all()
+
+    def episode(number: int) -> Any:
+        parts = sorted((data / str(number)).glob("part-*"), key=lambda part: natural_order(part.name))
+        with reading(data / str(number), pa.ArrowException, OSError):
+            return pa.concat_tables(map(load, parts))
+
+    paths = dict(leaves(episode(0).schema))
+
+    def column(table: Any, name: str) -> Array:
+        return _as_rows(leaf(table, paths[name]).combine_chunks())
+
+    def episodes(names: list[str]) -> Iterator[dict[str, Array]]:
+        with reading(folder, KeyError, ValueError):
+            for number in range(count):
+                yield _minari_steps(partial(column, episode(number)), number, names, padded=True)
+
+    return _minari_table(list(paths), length, episodes)
+
+
+def _as_rows(cells: Cells) -> Array:
+    if pa.types.is_fixed_size_list(cells.type):
+        return _as_rows(cells.flatten()).reshape(len(cells), -1)
+    return np.asarray(cells.to_numpy(zero_copy_only=False))
+
+
+def _is_observation(name: str) -> bool:
+    return name.partition("/")[0] == "observations"
+
+
+def _minari_table(stored: list[str], length: int, episodes: Callable[[list[str]], Iterator[dict[str, Array]]]) -> Table:
+    names = [*stored, *(f"next_{name}" for name in stored if _is_observation(name)), "episode"]
+    return Table(names, length, lambda names: numbered(gathered(episodes(names), names)))
+
+
+def _minari_steps(load: Callable[[str], Array], number: int, names: list[str], padded: bool) -> dict[str, Array]:
+    """An episode of T steps has T + 1 observations. In Arrow and Parquet, all else is `padded` to that length."""
+    stored = {name: load(name) for name in {name.removeprefix("next_") for name in names} - {"episode"} | {"rewards"}}
+    steps = len(stored["rewards"]) - padded
+    arrays = {"episode": np.full(steps, number)}
+    for name, array in stored.items():
+        if _is_observation(name):
+            arrays |= {name: array[:-1], f"next_{name}": array[1:]}
+        else:
+            arrays[name] = array[:steps] if padded or name.startswith("infos/") else array
+    return _of_length(arrays, steps, number)
+
+
+def _of_length(arrays: dict[str, Array], steps: int, number: int) -> dict[str, Array]:
+    for name, array in arrays.items():
+        if array.shape[:1] != (steps,):
+            raise InputError(f"episode {number} has too many or too few of them for its {steps} rewards", column=name)
+    return arrays
