@@ -32,7 +32,7 @@ def facts(estimate: Estimate) -> dict[str, Any]:
 
 def caption(estimate: Estimate) -> str:
     """Where an answer comes from, and anything that it leaves out."""
-    parts = [f"{estimate.algorithm.upper()} on {counted(estimate.transitions, 'transition')}"]
+    parts = [f"{estimate.algorithm.upper().replace('_', ' ')} on {counted(estimate.transitions, 'transition')}"]
     if isinstance(estimate, Policy) and estimate.outcome:
         parts.append(f"{OUTCOMES[estimate.outcome]} {counted(estimate.iterations, 'iteration')}")
     if estimate.age is not None:
@@ -49,7 +49,8 @@ def gaps(coverage: dict[str, Any]) -> list[str]:
 
 def coefficient_table(estimate: Estimate) -> str:
     count = estimate.features.count
-    names = list(estimate.labels if estimate.labels and estimate.features.states else map(str, range(count)))
+    is_named = estimate.features.states == count and estimate.schema.label_numbers
+    names = list(estimate.schema.label_numbers if is_named else map(str, range(count)))
     keys: dict[str, list[Any]] = {"feature": names}
     if isinstance(estimate, Policy):
         keys = {"action": np.arange(estimate.actions).repeat(count).tolist(), "feature": names * estimate.actions}

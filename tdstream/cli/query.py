@@ -110,7 +110,7 @@ def _names(words: Sequence[str], schema: Schema) -> list[str]:
     if not words:
         if schema.states is None or schema.states > MOST_LISTED:
             raise click.UsageError(f"give one or more states, such as {','.join('0' * min(schema.width, 8))}")
-        return list(schema.labels or map(str, range(schema.states)))
+        return list(schema.labels or map(str, schema.all_states))
     if list(words) == ["-"]:
         return [line.strip() for line in sys.stdin if line.strip()]
     if len(words) == schema.width > 1 and all(len(_pieces(word)) == 1 for word in words):

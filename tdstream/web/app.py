@@ -63,7 +63,7 @@ def _guarded_app(routers: Iterable[APIRouter], token: str | None) -> FastAPI:
 @contextmanager
 def serving(client: Client, served: str | None, listener: socket.socket, token: str | None = None) -> Iterator[str]:
     """Answers for every stream on the client's server until the block ends. Yields the URL."""
-    import numba  # noqa: F401 (so that features compile as an estimate is first loaded, and not during a query)
+    import tdstream.jit.compiler  # noqa: F401 (so that features compile as an estimate is loaded, not in a query)
 
     watcher = Watcher(client, served)
     with watcher.running(), running(create_app(watcher, token), listener) as url:

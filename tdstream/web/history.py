@@ -77,6 +77,8 @@ def _measure(estimate: Estimate, previous: Estimate | None, held_out: dict[str, 
 def _probes(estimate: Estimate) -> Array:
     """States spread over the range that the model has seen, the same ones while that range holds."""
     schema = estimate.schema
+    if schema.codes:
+        return schema.all_states[:: 1 + len(schema.codes) // _PROBES]
     low, high = estimate.state_range or (np.zeros(schema.width), np.full(schema.width, (schema.states or 1) - 1))
     if schema.states:
         return np.unique(np.linspace(low[0], high[0], _PROBES).round()).astype(np.int64)

@@ -87,6 +87,7 @@ class ModelFacts(BaseModel):
     lam: float | None = Field(alias="lambda")
     features: str
     has_q: bool
+    has_intervals: bool = Field(description="Whether it may have them; an estimate says whether it does.")
 
 
 class StreamFacts(BaseModel):
@@ -95,6 +96,7 @@ class StreamFacts(BaseModel):
     revision: str = Field(description="Changes when the stream is made anew, or gains or loses a model.")
     states: int | None
     labels: list[str] | None
+    codes: list[int] | None = Field(description="The states, where the spec lists them as whole numbers.")
     state_size: int | None
     actions: int | None
     rewards: list[str] | None

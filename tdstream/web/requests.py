@@ -79,8 +79,8 @@ async def _read_body(request: Request) -> bytes:
 
 def _cells(types: list[str]) -> WithJsonSchema:
     """Documents a column's cells but does not check them: the core does that on arrays, many times faster."""
-    items = {"type": types} | ({"items": {"type": "number"}} if "array" in types else {})
-    return WithJsonSchema({"type": "array", "items": items, "maxItems": MOST_ROWS})
+    kinds = [{"type": kind, "items": {"type": "number"}} if kind == "array" else {"type": kind} for kind in types]
+    return WithJsonSchema({"type": "array", "items": {"anyOf": kinds}, "maxItems": MOST_ROWS})
 
 
 Cells = Annotated[list[Any], Field(max_length=MOST_ROWS)]

@@ -44,7 +44,8 @@ async def stream_facts(request: Request, name: StreamName) -> Response:
             "id": watched.plan.record.id,
             "revision": watched.revision,
             "states": schema.states,
-            "labels": schema.labels,
+            "labels": list(schema.label_numbers) or None,
+            "codes": schema.codes,
             "state_size": schema.state_size,
             "actions": schema.actions,
             "rewards": schema.signal_names,
@@ -54,14 +55,15 @@ async def stream_facts(request: Request, name: StreamName) -> Response:
 
 
 def _model_facts(name: str, model: ModelSpec) -> dict[str, Any]:
-    has_q = model.algorithm in ("lstdq", "lspi")
+    takes, options = model.estimator.takes, model.options
     return {
         "name": name,
         "algorithm": model.algorithm,
         "gamma": model.gamma,
-        "lambda": None if has_q else model.options.lam,
+        "lambda": options.lam if "lam" in takes else None,
         "features": model.features["kind"].lower(),
-        "has_q": has_q,
+        "has_q": model.estimator.learns_actions,
+        "has_intervals": "intervals" in takes and options.intervals is not False,
     }
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import tdstream
@@ -138,3 +139,13 @@ def test_code_in_a_saved_estimate_runs_only_when_allowed(saved):
     assert refused.returncode == 1
     assert f"--allow {function}" in refused.stderr
     assert subprocess.check_output([*command, "--allow", function], text=True, cwd=ROOT).split()[5] == "12"
+
+
+def test_states_that_are_codes_are_listed_and_asked_by_them(cli, tmp_path):
+    spec = {"name": "coded", "states": [20, 10], "models": {"m": {"gamma": 0.5, "features": {"kind": "tabular"}}}}
+    log = {"state": [10, 20], "reward": [1, 2], "next_state": [10, 20], "terminated": [True, True]}
+    tdstream.fit(spec, pa.table(log))["m"].save(saved := tmp_path / "coded.npz")
+    listed = cli("value", saved, "--json")
+    assert (listed["states"], listed["values"]) == ([20, 10], pytest.approx([2, 1]))
+    assert cli("value", saved, 10, "--json")["values"] == pytest.approx([1])
+    assert cli("coefficients", saved).stdout.split()[2:] == ["20", "2", "10", "1"]

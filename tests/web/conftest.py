@@ -18,6 +18,10 @@ SPECS = {
         "rewards": ["cost", "<i>sales</i>"],
         "models": {"lstd": TABULAR},
     },
+    "coded": {
+        "states": [30, 10, 20, 70, 50],
+        "models": {"lstd": TABULAR, "td": TABULAR | {"algorithm": "emphatic_td"}},
+    },
     "cube": {"state_size": 3, "models": {"lstd": FOURIER}},
     "control": {
         "states": 5,
@@ -32,7 +36,9 @@ SPECS = {
 
 def experience(schema, rng):
     """No discrete stream ever visits its last state."""
-    states = rng.integers(4, size=ROWS + 1) if schema.states else rng.random((ROWS + 1, schema.width))
+    states = (
+        schema.all_states[rng.integers(4, size=ROWS + 1)] if schema.states else rng.random((ROWS + 1, schema.width))
+    )
     rewards = rng.normal(size=(ROWS, schema.signals) if schema.signals else ROWS)
     actions = rng.integers(2, size=ROWS) if schema.actions else None
     return Transitions(states[:-1], rewards, states[1:], rng.random(ROWS) < 0.2, action=actions)

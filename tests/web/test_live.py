@@ -34,6 +34,7 @@ def test_every_column_arrives_as_it_was_posted(client, name, http):
         "action": [1, 0, 1],
         "duration": [0, 2.5, 1],
         "ratio": [1, 0.5, 2],
+        "weight": [3, 1, 0.25],
     }
     lanes = [2**63, 2**63 + 1, "text"]
     assert post(http, stream.name, next_state=[[6, 7], None, [8, 9]], trajectory=lanes, **columns).status_code == 200

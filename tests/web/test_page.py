@@ -98,6 +98,10 @@ def test_slices_signals_and_actions(page, site):
     query(page, "unseen")
     expect(page.locator("#answer")).to_contain_text("no data")
 
+    page.get_by_label("Stream").select_option("coded")
+    until_plotted(page, f"last.y?.[1] === {site.client.open('coded').estimate('td').value([10])[0]}")
+    expect(page.locator("#values .xtick")).to_have_text(["30", "10", "20", "70", "50"])
+
     page.get_by_label("Stream").select_option("control")
     page.get_by_label("What to plot").select_option("Greedy action")
     greedy = site.client.open("control").estimate("lstdq").greedy(range(4)).tolist()

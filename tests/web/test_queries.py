@@ -5,6 +5,7 @@ from tdstream.features import Tabular
 from tdstream.web import replies
 from tdstream.web.requests import MOST_BODY_BYTES, MOST_ROWS
 from tests import reference
+from tests.web.conftest import SPECS
 from tests.web.helpers import answer, ask
 
 VALUES = "/streams/table/models/lstd/values"
@@ -71,7 +72,7 @@ def test_coefficients_whole_and_in_parts(site):
 
 
 def test_streams_describe_themselves(site):
-    assert site.http.get("/streams").json()["streams"] == ["control", "cube", "empty", "plans", "table"]
+    assert site.http.get("/streams").json()["streams"] == sorted([*SPECS, "empty"])
     assert site.http.get("/streams/plans").json()["labels"][1] == "<b>paid</b>"
     assert site.http.get("/streams/cube/status").json()["models"][0]["transitions"] == 600
     seen = site.batches["cube"].state

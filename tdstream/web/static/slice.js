@@ -30,7 +30,8 @@ export class Slice {
     const [from, to] = (!isMap && this.zoom) || [low[this.x], high[this.x]];
     if (stream.states) {
       const x = wholeNumbers(Math.max(0, Math.floor(from)), Math.min(stream.states - 1, Math.ceil(to)));
-      return { x, states: x, sampled: x.at(-1) - x[0] >= x.length };
+      const states = stream.codes ? x.map((place) => stream.codes[place]) : x;
+      return { x, states, sampled: x.at(-1) - x[0] >= x.length };
     }
     const held = low.map((start, dimension) => start + (high[dimension] - start) * (this.#held.get(dimension) ?? 0.5));
     for (const [dimension, readout] of this.#readouts) readout.value = number(held[dimension], 3);

@@ -67,7 +67,7 @@ function modelRow(model, stream) {
   return [
     modelName(model),
     [span(`badge ${HEALTH_TONES[model.health]}`, model.health), small(model.problem, "bad"), small(skipped, "warn")],
-    `${model.algorithm.toUpperCase()}, γ ${model.gamma}${lambda}`,
+    `${model.algorithm.toUpperCase().replaceAll("_", " ")}, γ ${model.gamma}${lambda}`,
     model.features,
     count(model.transitions),
     heldOut(model, stream),

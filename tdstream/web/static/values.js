@@ -106,9 +106,9 @@ function nothingYet({ name, models, status }) {
 }
 
 /** The box around all that the models have seen. A short list of discrete states is shown whole. */
-function seenRange(described, { states }) {
+function seenRange(described, { states, codes }) {
   const ranges = described.map((estimate) => estimate.state_range).filter(Boolean);
-  if (states && (states <= 1000 || !ranges.length)) return [[0], [states - 1]];
+  if (states && (states <= 1000 || codes || !ranges.length)) return [[0], [states - 1]];
   if (!ranges.length) return null;
   const outermost = (side, most) => ranges[0][side].map((_, at) => most(...ranges.map((range) => range[side][at])));
   return [outermost(0, Math.min), outermost(1, Math.max)];

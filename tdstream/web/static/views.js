@@ -20,7 +20,7 @@ export const VIEWS = {
   margin: {
     label: "95% margin",
     route: "values",
-    suits: (model) => model.algorithm !== "td",
+    suits: (model) => model.has_intervals,
     level: () => LEVEL,
     series({ model, values, low }, { ofSignal }) {
       const margin = (bound, index) => (bound === null ? null : ofSignal(values[index]) - bound);
