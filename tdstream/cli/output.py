@@ -125,11 +125,15 @@ def log_to_stderr() -> None:
 
 @contextmanager
 def errors_as_lines() -> Iterator[None]:
-    """Our own errors and the file system's end the command with one line and status 1."""
+    """Our own errors, the file system's and a missing library end the command with one line and status 1."""
     try:
         yield
     except BrokenPipeError:
         raise  # click ends quietly, as `| head` expects
+    except ModuleNotFoundError as error:  # as on a simulator's machine
+        raise click.ClickException(
+            f"this needs {error.name}; install tdstream in full, with `pip install .`"
+        ) from error
     except (TdstreamError, OSError) as error:
         message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
         raise click.ClickException(cell(" ".join(message.splitlines()))) from error

@@ -20,7 +20,13 @@ def server_program() -> str:
     for name in ("valkey-server", "redis-server"):
         if (path := shutil.which(name)) and _is_recent(path):
             return path
-    return _installed()
+    try:
+        return _installed()
+    except Exception as error:  # rattler's errors share no base class
+        raise UnavailableError(
+            f"could not install a local server ({error}); put valkey-server or redis-server "
+            f"{OLDEST_MAJOR_VERSION}+ on PATH, or give a server's URL"
+        ) from error
 
 
 def _is_recent(path: str) -> bool:
@@ -41,14 +47,8 @@ def _installed() -> str:
         if not (complete.exists() and program.exists()):
             log.info("installing Valkey into %s", prefix)
             shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted install left
-            try:
-                with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop, as in a notebook
-                    thread.submit(asyncio.run, _install(str(prefix))).result()
-            except Exception as error:  # rattler's errors share no base class
-                raise UnavailableError(
-                    f"could not install a local server ({error}); put valkey-server or redis-server "
-                    f"{OLDEST_MAJOR_VERSION}+ on PATH, or give a server's URL"
-                ) from error
+            with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop, as in a notebook
+                thread.submit(asyncio.run, _install(str(prefix))).result()
             complete.touch()
     return str(program)
 
