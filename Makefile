@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint floors bench
 
 demo: .venv/run-ready
 	$(BIN)/tdstream demo
@@ -14,6 +14,16 @@ lint: .venv/dev-ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# With the lowest version of each dependency that pyproject.toml allows. Its own cache makes it install a server too.
+floors: .venv/dev-ready
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/floors
+	$(BIN)/uv pip compile --quiet --python $(BIN)/python --resolution lowest-direct --extra gym --extra hdf5 \
+		pyproject.toml > .venv/floors/pins.txt
+	$(BIN)/uv pip install --quiet --python .venv/floors -r .venv/floors/pins.txt --editable . \
+		httpx pytest pytest-timeout xlsxwriter
+	XDG_CACHE_HOME=$(CURDIR)/.venv/floors/cache NUMBA_CACHE_DIR=$(CURDIR)/.venv/floors/cache/numba \
+		.venv/floors/bin/pytest tests/install/test_smoke.py
 
 bench: .venv/dev-ready
 	$(BIN)/python -m benchmarks

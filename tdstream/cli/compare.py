@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tdstream.sim.experiments import Experiment
 
 BLUE, ORANGE, GREEN = "#0072b2", "#d55e00", "#009e73"  # distinct to colour-blind readers too
+TICKS = [digit * 10.0**power for power in range(-4, 5) for digit in (1, 2, 5)]
 
 
 @click.command()
@@ -68,7 +69,7 @@ def _figure(results: Sequence[Experiment], runs: int) -> Any:
             line = {"color": colour, "dash": dash}
             figure.add_scatter(x=result.x, y=curve, name=name, line=line, legend=legend, **place)
         figure.update_xaxes(type="log", title=result.x_label, tickvals=result.x, **place)
-        figure.update_yaxes(type="log", title=result.y_label, dtick="D2", minorloglabels="complete", **place)
+        figure.update_yaxes(type="log", title=result.y_label, tickvals=TICKS, **place)
         axes, at_top = (
             figure.get_subplot(**place),
             result.x_label != "episodes",
