@@ -7,8 +7,9 @@ import time
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from tdstream import errors
 from tdstream.data.archive import unpack
-from tdstream.errors import FormatError
+from tdstream.errors import CapacityError, FormatError, ServiceError, TdstreamError
 from tdstream.store.checkpoints import Checkpoints, Commit
 from tdstream.store.chunks import Blob
 from tdstream.store.log import Entry, Position
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 RECENT = 20
 MARKS = 64  # retention is exact to one part in this many
 _LISTED_BYTES = 64  # about what naming one more blob adds to a manifest
@@ -46,6 +47,7 @@ class Ledger:
     reached: Mark = field(default_factory=Mark)
     trimmed: Mark = field(default_factory=Mark)  # the log is kept after this
     marks: list[Mark] = field(default_factory=list)  # where it can be trimmed later
+    breaks: list[Mark] = field(default_factory=list)  # the latest few places after which entries were lost
     seen: int = 0  # entries read or known to be lost
     duplicates: int = 0
     lost_entries: int = 0
@@ -58,28 +60,49 @@ class Ledger:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         ends: dict[str, Any] = {name: Mark.from_json(fields[name]) for name in ("reached", "trimmed")}
-        return replace(cls(**fields | ends), marks=[Mark.from_json(mark) for mark in fields["marks"]])
+        lists: dict[str, Any] = {name: list(map(Mark.from_json, fields.get(name, ()))) for name in ("marks", "breaks")}
+        return cls(**fields | ends | lists)
 
     @property
     def position(self) -> Position:
         return self.reached.position
 
     def advance(self, position: Position, size: int, rows: int, retain_bytes: int) -> None:
-        """Moves on, and lets go of what the newest `retain_bytes` no longer include."""
         self.reached = Mark(position, self.reached.size + size, self.reached.rows + rows)
         if self.reached.size - (self.marks[-1] if self.marks else self.trimmed).size >= retain_bytes // MARKS:
             self.marks.append(self.reached)
-        while self.marks and self.reached.size - self.marks[0].size >= retain_bytes:
-            self.trimmed = self.marks.pop(0)
+
+    def release(self, retain_bytes: int, needed: Position, stalled: Position, lag_bytes: int) -> None:
+        """Keeps only the newest `retain_bytes`, all after `needed`, and the newest `lag_bytes` after `stalled`."""
+        for mark in self.marks:
+            kept = self.reached.size - mark.size
+            if kept < retain_bytes or mark.position > needed or (mark.position > stalled and kept < lag_bytes):
+                break
+            self.trimmed = mark
+        self.marks = [mark for mark in self.marks if mark.position > self.trimmed.position]
+        if len(self.marks) > 2 * MARKS:  # keep the last one of each step
+            step = 1 + (self.reached.size - self.trimmed.size) // MARKS
+            self.marks = list({mark.size // step: mark for mark in self.marks}.values())
 
     def note_trimmed(self, entries: int) -> None:
         self.seen += entries
         self.lost_entries += entries
+        self.breaks = [*self.breaks, self.reached][-RECENT:]
         self._note_loss("trimmed", entries, f"{entries:,} entries were removed from the log before they were learned")
 
     def note_gap(self, writer: bytes, batches: int) -> None:
+        """A writer has one note, which goes away if its late batches all come: for those, `batches` is negative."""
         self.missing_batches += batches
-        self._note_loss("gap", batches, f"{batches:,} batches of writer {_printable(writer)} never arrived")
+        whose = f" batches of writer {_printable(writer)} have not arrived"
+        earlier = [note for note in self.recent_losses if note["detail"].endswith(whose)]
+        self.recent_losses = [note for note in self.recent_losses if note not in earlier]
+        if (count := batches + sum(note["count"] for note in earlier)) > 0:
+            self._note_loss("gap", count, f"{count:,}{whose}")
+
+    def note_unchecked(self, writer: bytes, batches: int) -> None:
+        self.missing_batches += batches
+        detail = f"{batches:,} batches of writer {_printable(writer)} were taken for resends, and may have been new"
+        self._note_loss("gap", batches, detail)
 
     def note_rollback(self, entries: int) -> None:
         self.rollbacks += 1
@@ -123,15 +146,60 @@ def extended(chain: Chain, full: bool, data: bytes, new: NewBlobs) -> Chain:
     return [new[-1][0]] if full else [*chain, new[-1][0]]
 
 
-@dataclass
+class Bookmark(NamedTuple):
+    """The place of a model that reads the log by itself."""
+
+    reached: Mark
+    sequences: Chain  # the writers' numbers as of there
+    time: float  # when it got there
+
+
+class Stall(NamedTuple):
+    """An error that keeps a model from learning or solving, in a form that can be stored and raised elsewhere."""
+
+    error: str  # the name of its class
+    reason: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        if isinstance(error, MemoryError):
+            error = CapacityError("it has outgrown the memory that its learner may use")
+        kind = type(error).__name__
+        return cls(kind, (str(error) if isinstance(error, TdstreamError) else f"{kind}: {error}")[:500])
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether it is worth waiting for."""
+        return self.error in ("UserCodeError", "DeadlineError")
+
+    def as_error(self, context: str = "") -> TdstreamError:
+        kind = getattr(errors, self.error, None)
+        is_ours = isinstance(kind, type) and issubclass(kind, TdstreamError)
+        error: TdstreamError = (kind if kind and is_ours else ServiceError)(context + self.reason)
+        return error
+
+
+@dataclass(frozen=True)
 class SavedModel:
     chain: Chain = field(default_factory=list)
-    missed: int = 0  # rows that had left the log before the model was added
+    missed: int = 0  # rows that left the log before the model read them
     skipped: int = 0
     skip_reason: str | None = None
     transitions: int = 0
     counts: dict[str, int] = field(default_factory=dict)
-    stopped: str | None = None
+    stopped: str | None = None  # for good
+    stall: Stall | None = None
+    bookmark: Bookmark | None = None  # None when it is at the shard's position
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        stall, bookmark = fields.get("stall"), fields.get("bookmark")
+        return replace(
+            cls(**fields),
+            chain=_chain(fields["chain"]),
+            stall=stall and Stall(*stall),
+            bookmark=bookmark and Bookmark(Mark.from_json(bookmark[0]), _chain(bookmark[1]), *bookmark[2:]),
+        )
 
 
 @dataclass
@@ -144,9 +212,17 @@ class Manifest:
     written_bytes: int = 0
     rate: float = 0.0
     writers: int = 0
+    lease: str = ""  # the token under which it was committed
+
+    def bookmark_of(self, model_id: str) -> Bookmark:
+        """The model's own, or else the shard's."""
+        saved = self.models.get(model_id)
+        return (saved and saved.bookmark) or Bookmark(self.progress.reached, self.sequences, self.time)
 
     def blobs(self) -> list[Blob]:
-        return [*self.sequences, *(blob for model in self.models.values() for blob in model.chain)]
+        chains = [self.sequences, *(model.chain for model in self.models.values())]
+        chains += [model.bookmark.sequences for model in self.models.values() if model.bookmark]
+        return list({blob.id: blob for chain in chains for blob in chain}.values())
 
     def commit(self, commit_id: str, previous: str, new: NewBlobs, learned_bytes: int) -> Commit:
         progress = self.progress
@@ -163,7 +239,7 @@ class Manifest:
         fields = dict(stored)
         if (version := fields.pop("format")) > FORMAT:
             raise FormatError(f"the checkpoint has format {version}, from a later release; upgrade tdstream")
-        saved = {key: SavedModel(**each | {"chain": _chain(each["chain"])}) for key, each in fields["models"].items()}
+        saved = {key: SavedModel.from_json(each) for key, each in fields["models"].items()}
         fields.update(progress=Ledger.from_json(fields["progress"]), sequences=_chain(fields["sequences"]))
         fields.update(models=saved)
         return Manifest(**fields)

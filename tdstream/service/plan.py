@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tdstream.errors import NotFoundError
 from tdstream.features.code import UserFunction
@@ -44,9 +45,15 @@ class Plan:
         return self.record.backlog_bytes // self.record.shards
 
     @property
+    def lag_bytes(self) -> int:
+        """How far behind its shard a model may be, and still find all its rows in the log."""
+        return self.retain_bytes + self.backlog_bytes
+
+    @property
     def learned_models(self) -> dict[str, str]:
         """The names, by id, of the models that keep statistics. LSPI works from the retained samples instead."""
-        return {model.id: name for name, model in self.record.models.items() if model.algorithm != "lspi"}
+        learned = self.algorithms(lambda estimator: not estimator.needs_all_samples)
+        return {model.id: name for name, model in self.record.models.items() if model.algorithm in learned}
 
     def model_name(self, name: str | None, *algorithms: str) -> str:
         """`name`, or else the first model, preferring `algorithms` in their order and allowing no others."""
@@ -59,13 +66,26 @@ class Plan:
         have = ", ".join(f"{key} ({model.algorithm})" for key, model in models.items()) or "none"
         raise NotFoundError(f"stream {self.record.name} has no {wanted}; its models: {have}")
 
+    def algorithms(self, fits: Callable[[type[Model]], bool]) -> list[str]:
+        """Those that fit, with the ones that improve a policy first."""
+        from tdstream.estimators.registry import ESTIMATORS
+
+        fitting = (name for name, estimator in ESTIMATORS.items() if fits(estimator))
+        return sorted(fitting, key=lambda name: not ESTIMATORS[name].needs_all_samples)
+
+    def runs_user_code(self, name: str) -> bool:
+        """Whether it may: through a function, a class of features, or the features of a policy that it follows."""
+        return any({"function", "estimate"} & part.keys() or ":" in str(part.get("kind")) for part in self._parts(name))
+
     def build(self, name: str) -> Model:
         """An empty model that is sure to be able to learn here: any function of the user's is imported now."""
-        model = self.spec.models[name]
-        for part in (model.features, model.options.policy):
-            if isinstance(part, dict) and "function" in part:
+        for part in self._parts(name):
+            if "function" in part:
                 UserFunction(part["function"]).resolve()
         return self.spec.build(name)
+
+    def _parts(self, name: str) -> list[dict[str, Any]]:
+        return [part for _, part in self.spec.models[name] if isinstance(part, dict)]
 
     def latest(self) -> Plan:
         record = self.catalog.get(self.record.name)

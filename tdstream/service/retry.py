@@ -8,14 +8,12 @@ from tdstream.errors import UnavailableError
 
 Result = TypeVar("Result")
 
-LONGEST_PAUSE = 0.2
 
-
-def pauses() -> Iterator[float]:
-    pause = 0.005
+def pauses(first: float = 0.005, longest: float = 0.2) -> Iterator[float]:
+    pause = first
     while True:
         yield pause
-        pause = min(2 * pause, LONGEST_PAUSE)
+        pause = min(2 * pause, longest)
 
 
 def patiently(attempt: Callable[[], Result], give_up: Callable[[], bool]) -> Result:

@@ -64,7 +64,7 @@ class Stream:
         return writer
 
     def send(self, batch: Transitions, writer: str, sequence: int, *, timeout: float = TIMEOUT_SECONDS) -> None:
-        """One batch from a caller that numbers its own, in rising order. Sending a number again changes nothing."""
+        """One batch from a caller that numbers its own. Sending the same number and rows again changes nothing."""
         from tdstream.service.producer.delivery import send
 
         send(self.plan, batch, writer, sequence, timeout)
@@ -82,12 +82,12 @@ class Stream:
         claim_file(self.plan, Path(path))
 
     def estimate(self, model: str | None = None, *, fresh: bool = False, timeout: float = TIMEOUT_SECONDS) -> Estimate:
-        """The latest published estimate of `model`, by default the first.
+        """The latest published estimate of `model`, by default the first. Its `coverage` says whether it is stale.
 
         A fresh one covers all that was acknowledged before the call, and all that this object's writers were given.
         """
         if not fresh:
-            return self._subscribed(model, Subscription.latest)
+            return self._subscribed(model, Subscription.judged)
         for outbox in list(self._outboxes):
             outbox.flush(timeout)
         return self._subscribed(model, lambda subscription: subscription.fresh(timeout))
@@ -95,6 +95,10 @@ class Stream:
     def version(self, model: str | None = None) -> int:
         """Of the latest estimate; 0 before the first."""
         return self._subscribed(model, lambda subscription: subscription.estimates.posted().version)
+
+    def stale_reason(self, model: str | None = None) -> str | None:
+        """Why the model's estimate has stopped following the stream, or None. It costs a few small reads a shard."""
+        return self._subscribed(model, Subscription.stale_reason)
 
     def has_learner(self) -> bool:
         """One live learner is enough: it takes over any shard that has none."""
@@ -138,7 +142,7 @@ class Stream:
         from tdstream.service.publishing.solvers import CheckpointedShare, summed
 
         plan = self._refreshed()
-        name = plan.model_name(model, *(plan.record.models[name].algorithm for name in plan.learned_models.values()))
+        name = plan.model_name(model, *plan.algorithms(lambda estimator: not estimator.needs_all_samples))
         return summed(plan, name, [CheckpointedShare(plan, shard, name).share() for shard in plan.shards])
 
     def improve(self, model: str | None = None) -> Policy:
@@ -146,7 +150,7 @@ class Stream:
         from tdstream.service.publishing.solvers import PolicySolver
 
         plan = self._refreshed()
-        name = plan.model_name(model, "lspi")
+        name = plan.model_name(model, *plan.algorithms(lambda estimator: estimator.needs_all_samples))
         policy, coverage = PolicySolver(plan, name).solve()
         published: Policy = stamped(policy, publish(self._subscription(name).estimates, "", policy, coverage))
         return published
@@ -154,7 +158,8 @@ class Stream:
     def follow(self, model: str | None = None, epsilon: float = 0.1, seed: int | None = None) -> Follower:
         from tdstream.service.publishing.follower import Follower
 
-        name = self._refreshed().model_name(model, "lspi", "lstdq")
+        plan = self._refreshed()
+        name = plan.model_name(model, *plan.algorithms(lambda estimator: estimator.learns_actions))
         return Follower(self._subscription(name), self.spec.schema, epsilon, seed)
 
     def _refreshed(self) -> Plan:

@@ -1,11 +1,13 @@
 """The streams on a server, each described by one record that only ever changes by compare-and-swap."""
 
 import json
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
-from tdstream.errors import FormatError, UnavailableError
+from tdstream.errors import FormatError, ServiceError, UnavailableError
 from tdstream.store.estimates import model_kind
 from tdstream.store.log import Log
 from tdstream.store.server import Server, random_id
@@ -13,6 +15,8 @@ from tdstream.store.shard import KINDS, Shard, key_of
 
 FORMAT = 1
 NAMES_KEY = "tdstream:streams"
+PROBED_SHARDS = 2
+SCANNED_KEYS = 5000
 
 
 class ModelRecord(NamedTuple):
@@ -71,9 +75,24 @@ class Catalog:
     def shards(self, record: Record) -> list[Shard]:
         return [Shard(self.server, record.name, record.id, index) for index in range(record.shards)]
 
-    def has_entries(self, record: Record) -> bool:
-        """Whether plain producers have written to the stream's logs, which they can do before it exists."""
-        return any(self.server.call("EXISTS", shard.key("transitions")) for shard in self.shards(record))
+    def strays(self, name: str, shards: int) -> dict[int, int]:
+        """How many entries plain producers have written to each log from number `shards` on, where they have any.
+
+        It looks at the next few numbers, and at as much of the server's keys as one short scan covers.
+        """
+        if not re.fullmatch(r"[\w.-]+", name, re.ASCII):  # it is no stream's name, and must not act as a pattern
+            return {}
+        numbers = set(range(shards, shards + PROBED_SHARDS))
+        before, after = key_of(name, -1, "transitions").rsplit("-1}", 1)
+        with suppress(ServiceError):  # the user may not be allowed to scan, or a node that we do not need is down
+            for key in self.server.call("SCAN", 0, "MATCH", f"{before}*}}{after}", "COUNT", SCANNED_KEYS)[1]:
+                if (number := key[len(before) : -len(after) - 1]).isdigit() and int(number) >= shards:
+                    numbers.add(int(number))
+        found = {}
+        for index in sorted(numbers):
+            with suppress(ServiceError):
+                found[index] = self.server.call("XLEN", key_of(name, index, "transitions"))
+        return {index: entries for index, entries in found.items() if entries}
 
     def furnish(self, record: Record) -> None:
         """Makes the keys that a new stream needs. Entries that plain producers sent early are kept."""
@@ -98,15 +117,19 @@ class Catalog:
         except UnavailableError:
             return int(random_id(), 16)
 
-    def delete(self, name: str) -> bool:
-        """False if there is no such stream. The record goes last, so an interrupted delete can be run again."""
+    def delete(self, name: str, keep_logs: bool = False) -> bool:
+        """False if there was nothing of that name. The record goes last, so an interrupted delete can be run again."""
         while (record := self.get(name)) and not self.swap(name, record, replace(record, state="deleting")):
             pass
+        strays = {} if keep_logs else self.strays(name, record.shards if record else 0)
+        for index in strays:
+            self.server.call("UNLINK", key_of(name, index, "transitions"))
         if record is None:
-            return False
+            return bool(strays)
         for shard in self.shards(record):
             for kind in KINDS:  # the head is first, and without it no script writes
-                self.server.call("UNLINK", shard.key(kind))
+                if kind != "transitions" or not keep_logs or not self.server.call("XLEN", shard.key(kind)):
+                    self.server.call("UNLINK", shard.key(kind))
         self.drop_models(name, record.models.values())
         self.server.call("SREM", NAMES_KEY, name)
         self.swap(name, replace(record, state="deleting"), None)

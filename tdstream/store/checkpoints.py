@@ -57,7 +57,7 @@ class Checkpoints:
             " ".join(blob.id for blob in commit.live),
             str(commit.position),
             commit.seen,
-            str(Position(commit.trim_through.milliseconds, commit.trim_through.number + 1)),
+            str(commit.trim_through.next),
             commit.learned_bytes,
             staged.written,
             *staged.rest,

@@ -1,7 +1,7 @@
 """A shard's log of entries, and the requests for fresh estimates that travel beside it."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +11,7 @@ from tdstream.store.shard import Shard
 PAGE_BYTES = 4 * 2**20
 MOST_PAGE_ENTRIES = 1024
 MOST_REQUESTS = 256
+MOST_SCRIPT_WORDS = 4000  # Lua can pass about 8,000 values to one command
 NO_MODEL = ""  # a request that names no model asks for a checkpoint
 
 Fields = dict[bytes, bytes]
@@ -31,6 +32,13 @@ class Position(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.milliseconds}-{self.number}"
+
+    @property
+    def next(self) -> "Position":
+        return Position(self.milliseconds, self.number + 1)
+
+
+END = Position(2**63)  # after every entry
 
 
 class View(NamedTuple):
@@ -92,13 +100,20 @@ class Log:
         return bool(held), LogEnd(added, Position.parse(newest), loads)
 
     def refill(self, entries: Sequence[Entry]) -> None:
-        """Adds entries under their own ids."""
-        arguments = chain.from_iterable((at, len(words), *words) for at, words in entries)
-        self.shard.run("refill", ("transitions",), *arguments)
+        """Adds entries under their own ids to a log on the side, since plain producers may be writing to this one."""
+        for is_wide, alike in groupby(entries, lambda entry: len(entry[1]) > MOST_SCRIPT_WORDS):
+            if is_wide:
+                for at, words in alike:
+                    self._call("XADD", self.shard.key("refill"), at, *words)
+            else:
+                arguments = chain.from_iterable((at, len(words), *words) for at, words in list(alike))
+                self.shard.run("refill", ("refill",), *arguments)
 
-    def extend_to(self, end: LogEnd) -> None:
-        """Gives a refilled log the counters of its original."""
-        while not self.align("", self.look(), end.newest, end.added):
+    def finish_refill(self, end: LogEnd) -> None:
+        """Makes the refilled log this one, with the counters of its original. What was here goes on its end."""
+        kinds, moved = ("refill", "transitions"), "0-0"
+        self.shard.run("extend", ("refill",), str(end.newest), end.added)
+        while moved := self.shard.run("refill_end", kinds, moved, MOST_SCRIPT_WORDS):
             pass
         for key, value in end.pushes.items():
             self._call("HSET", self.shard.key("pushes"), key, value)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tdstream.errors import NotFoundError
 from tdstream.store.server import Argument, Server
 
-KINDS = ("head", "transitions", "checkpoint", "requests", "pushes", "learners", "news", "turn")
+KINDS = ("head", "transitions", "checkpoint", "requests", "pushes", "learners", "news", "turn", "refill")
 
 
 def key_of(stream: str, shard: int, kind: str) -> str:
@@ -23,6 +24,10 @@ class Shard:
 
     def key(self, kind: str) -> str:
         return key_of(self.stream, self.index, kind)
+
+    def check_exists(self) -> None:
+        if self.server.call("HGET", self.key("head"), "stream") != self.stream_id.encode():
+            raise NotFoundError("the stream has been deleted")
 
     def run(self, script: str, kinds: tuple[str, ...], *arguments: Argument) -> Any:
         """Runs a script on the head and the other given keys; NotFoundError once the stream is deleted."""

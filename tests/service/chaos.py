@@ -128,7 +128,7 @@ def main():
     logging.disable(logging.WARNING)
     shard.COMMIT_SECONDS, shard.WORK_PER_COMMIT = 0, 1  # so that many kills land inside a commit
     if options.keep_duplicates:
-        numbering.Numbering.admit = lambda *_: numbering.Admitted(run=1, missing=0)
+        numbering.Numbering.admit_stamped = numbering.Numbering.admit_named = lambda *_: numbering.Admitted(salt=1)
     acknowledged = FORK.Array("q", WRITERS + options.kills // 3 + 1, lock=False)
     with tempfile.TemporaryDirectory() as folder, LocalServer(folder) as server:
         client = tdstream.connect(server.url)

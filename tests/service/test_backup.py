@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+import tdstream
 from tdstream.errors import ConflictError, FormatError
 from tdstream.service.client import Client
+from tdstream.store.local import LocalServer
 from tests.service.helpers import (
     Meddled,
     assert_learned,
@@ -11,6 +13,7 @@ from tests.service.helpers import (
     key,
     raw,
     spec,
+    step,
     take_over,
     walk,
     write,
@@ -60,13 +63,55 @@ def test_a_backup_is_whole_although_the_learner_commits_meanwhile(client, name, 
     assert_learned(copy, *batches[: status.transitions // 120])
 
 
-def test_restoring_overwrites_nothing(client, name, tmp_path):
+def test_restoring_overwrites_no_stream(client, name, tmp_path):
     client.create(spec(name)).backup(tmp_path / "empty.zip")
-    raw(client).xadd(key(f"{name}-early"), {"state": 0, "reward": 1, "terminated": 1})
-    for taken in (None, f"{name}-early"):
-        with pytest.raises(ConflictError, match="exists"):
-            client.restore(tmp_path / "empty.zip", taken)
-    assert raw(client).xlen(key(f"{name}-early")) == 1
+    with pytest.raises(ConflictError, match="exists"):
+        client.restore(tmp_path / "empty.zip")
+
+
+ENDING = {"state": 0, "reward": 1, "terminated": 1}
+
+
+def test_after_flushall_a_restore_keeps_what_plain_producers_sent_meanwhile(tmp_path):
+    with LocalServer(tmp_path / "server") as server, tdstream.connect(server.url) as client:
+        stream, connection = client.create(spec("walk")), raw(client)
+        write(stream, walk(0))
+        drain(client, "walk")
+        write(stream, walk(1))
+        stream.backup(tmp_path / "walk.zip")
+        connection.flushall()
+        with connection.pipeline(transaction=False) as pipeline:
+            for _ in range(2001):
+                pipeline.xadd(key("walk"), ENDING)
+            pipeline.execute()
+        restored = client.restore(tmp_path / "walk.zip")
+        status = drain(client, "walk")
+        assert (status.losses, status.set_aside) == ([], 0)
+        assert_learned(restored, walk(0), walk(1), *[step(0, 1.0, 0, terminated=True)] * 2001)
+
+
+def test_a_log_without_a_stream_is_named_by_restore_and_removed_by_delete(client, name, tmp_path):
+    raw(client).xadd(key(f"{name}-old"), ENDING)
+    stream = client.create(spec(name))
+    write(stream, walk(0), walk(1))
+    stream.backup(tmp_path / "walk.zip")
+    with pytest.raises(ConflictError, match=f"could count twice.*tdstream delete {name}-old"):
+        client.restore(tmp_path / "walk.zip", f"{name}-old")
+    assert raw(client).keys(f"*{name}-old*") == [key(f"{name}-old").encode()]
+    client.delete(f"{name}-old")
+    assert sum(map(len, client.restore(tmp_path / "walk.zip", f"{name}-old").retained())) == 240
+
+
+def test_a_backup_with_a_very_wide_entry_is_restored_whole(client, name, tmp_path):
+    stream = client.create(spec(name))
+    write(stream, walk(0))
+    raw(client).xadd(key(name), {f"field{number}": number for number in range(4100)})
+    write(stream, walk(1))
+    stream.backup(tmp_path / "wide.zip")
+    copy = client.restore(tmp_path / "wide.zip", f"{name}-copy")
+    assert raw(client).xrange(key(copy.name))[1] == raw(client).xrange(key(name))[1]
+    assert drain(client, copy.name).set_aside == 1
+    assert_learned(copy, walk(0), walk(1))
 
 
 @pytest.mark.parametrize("damage", ["cut short", "flipped bit", "other file"])

@@ -5,11 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import tdstream
 from tdstream import Learner, Transitions
 from tdstream.errors import CapacityError, ConflictError, NotFoundError, SpecError, UntrustedCodeError
+from tdstream.features import Tabular
 from tdstream.spec import Spec
 from tests.service.helpers import (
+    GAMMA,
+    LAMBDA,
     LSTD,
+    STATES,
     assert_learned,
     catch_up,
     drain,
@@ -170,5 +175,17 @@ def test_stored_data_cannot_make_a_learner_import_code(client, name):
         assert stream.estimate("lstd", fresh=True).transitions == 240
     write(stream, walk(2))
     with pytest.raises(UntrustedCodeError, match="this:s"):
-        Learner(client, name).run()
-    assert stream.status().lag_entries == 1
+        Learner(client, name).run(burst=True)
+    assert stream.estimate("lstd").transitions == 360
+
+
+def test_a_new_ridge_is_solved_with_and_nothing_is_relearned(client, name):
+    stream, batch = client.create(spec(name, shards=2, publish_seconds=3600)), walk(0)
+    write(stream, batch)
+    for ridge, change in [(50.0, client.update), (2.0, client.create)]:
+        expected = tdstream.LSTD(Tabular(STATES), GAMMA, LAMBDA, ridge=ridge)
+        expected.learn_many(batch)
+        with learning(client, name):
+            stream.estimate(fresh=True)
+            change(spec(name, shards=2, publish_seconds=3600, models={"lstd": LSTD | {"ridge": ridge}}))
+            np.testing.assert_allclose(stream.estimate(fresh=True).coefficients, expected.estimate().coefficients)

@@ -20,6 +20,7 @@ def test_the_chaos_check_fails_without_deduplication():
 
 def test_writers_and_lanes_that_never_say_goodbye_leave_the_checkpoint_flat(client, name, monkeypatch):
     monkeypatch.setattr(numbering, "MOST_WRITERS", 40)
+    monkeypatch.setattr(numbering, "MOST_RECEIPTS", 40)
     stream = client.create(spec(name, models={"lstd": LSTD | {"lanes": 40, "intervals": False}}))
     held, sizes = take_over(stream), []
     for visit in range(40):

@@ -120,3 +120,29 @@ def test_set_aside_entries_are_counted_but_only_a_few_are_kept(client, name):
     status = drain(client, name)
     assert (status.set_aside, len(status.set_aside_entries)) == (300, 20)
     assert raw(client).xlen(key(name)) == 0
+
+
+def test_entries_for_a_shard_that_does_not_exist_are_reported(client, name):
+    stream = client.create(spec(name, shards=2))
+    for shard in (2, 700, 700):
+        raw(client).xadd(key(name, shard=shard), GOOD)
+    status = stream.status()
+    assert [(loss.kind, loss.shard, loss.count) for loss in status.losses] == [("stray", 2, 1), ("stray", 700, 2)]
+    assert status.stray_entries == 3
+    client.delete(name)
+    assert raw(client).keys(f"*{name}*") == []
+
+
+@pytest.mark.parametrize(("given", "kept"), [("[5,6]", [5, 6]), (None, [3, 4]), ("null", [3, 4]), ("[7]", [3, 4])])
+def test_a_next_state_after_a_termination_is_kept_if_it_can_be_read(client, name, given, kept):
+    stream, row = client.create({"name": name, "state_size": 2}), {"state": "[1,2]", "reward": 1, "next_state": "[3,4]"}
+    add(client, name, row, {"state": "[3,4]", "reward": 1, "terminated": 1} | ({"next_state": given} if given else {}))
+    assert Transitions.concatenate(list(stream.retained())).next_state.tolist() == [[3, 4], kept]
+
+
+def test_weights_travel_in_plain_entries_and_in_frames(client, name):
+    stream, weighted = client.create(spec(name, retain_mb=1)), step().replace(weight=[3.0])
+    add(client, name, GOOD | {"weight": 2}, GOOD)
+    write(stream, weighted, step())
+    assert Transitions.concatenate(list(stream.retained())).weight.tolist() == [2, 1, 3, 1]
+    assert [fields[b"batch"][3] for _, fields in raw(client).xrange(key(name))[2:]] == [2, 1]  # the frames' formats

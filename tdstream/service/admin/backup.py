@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from tdstream.store.server import random_id
 from tdstream.store.settings import check_servers
 from tdstream.store.shard import Shard
 
-FORMAT = 1
+FORMAT = 2
 INDEX = "backup.json"
 HOLD_SECONDS = 10
 
@@ -98,35 +99,56 @@ def _restore(catalog: Catalog, archive: zipfile.ZipFile, name: str | None) -> Pl
     if index["format"] > FORMAT:
         raise FormatError(f"the backup has format {index['format']}, from a later release; upgrade tdstream")
     record = Record.from_text(index["record"])
+    original = record.id
     spec = Spec.from_stored(json.dumps(json.loads(record.spec) | {"name": record.name if name is None else name}))
     record = replace(record, name=spec.name, id=random_id(), spec=spec.to_stored(), state="restoring")
     plan = Plan(catalog, record)
     check_servers(plan.shards)
-    if catalog.has_entries(record) or not catalog.swap(record.name, None, record):
+    if not catalog.swap(record.name, None, record):
         raise ConflictError(f"stream {record.name} exists; restore under another name, or delete it first")
     try:
         catalog.furnish(record)
-        for shard, saved in zip(plan.shards, index["shards"], strict=True):
-            _restore_shard(archive, shard, saved)
+        ends = [
+            LogEnd(added, Position(*newest), pushes)
+            for added, newest, pushes in map(itemgetter("extent"), index["shards"])
+        ]
+        for shard, saved, end in zip(plan.shards, index["shards"], ends, strict=True):
+            _refuse_overlap(Log(shard), end)
+            _restore_shard(archive, shard, saved, original)
         for model_id, posted in index["estimates"].items():
             _restore_estimate(archive, Estimates(plan.shards[0], model_id), f"estimates/{model_id}.npz", posted)
+        for shard, end in zip(plan.shards, ends, strict=True):
+            Log(shard).finish_refill(end)
     except BaseException:
-        catalog.delete(record.name)
+        catalog.delete(record.name, keep_logs=True)
         raise
     catalog.swap(record.name, record, replace(record, state="ready"))
     return plan.latest()
 
 
-def _restore_shard(archive: zipfile.ZipFile, shard: Shard, saved: dict[str, Any]) -> None:
-    log = Log(shard)
+def _refuse_overlap(log: Log, end: LogEnd) -> None:
+    """Entries that plain producers sent while there was no stream are kept, unless the backup may have them too."""
+    if (first := log.first_after(Position())) and first <= end.newest:
+        name = log.shard.stream
+        raise ConflictError(
+            f"there is no stream {name}, but its log holds entries as old as the backup's, which could count twice; "
+            f"restore under another name, or remove them with `tdstream delete {name}`"
+        )
+
+
+def _restore_shard(archive: zipfile.ZipFile, shard: Shard, saved: dict[str, Any], original: str) -> None:
+    log, renamed = Log(shard), {original.encode(): shard.stream_id.encode()}
     for page in range(saved["pages"]):
-        log.refill(list(_unpack_entries(archive.read(f"{shard.index}/log/{page}.npz"))))
-    added, newest, pushes = saved["extent"]
-    log.extend_to(LogEnd(added, Position(*newest), pushes))
+        entries = list(_unpack_entries(archive.read(f"{shard.index}/log/{page}.npz")))
+        for _, words in entries:
+            if words[0] == b"stream":
+                words[1] = renamed.get(words[1], words[1])
+        log.refill(entries)
     if saved["manifest"]:
         manifest = Manifest.from_json(saved["manifest"])
         blobs = [(blob, archive.read(f"{shard.index}/blobs/{blob.id}")) for blob in manifest.blobs()]
-        Checkpoints(shard).commit("", manifest.commit(random_id(), "", blobs, 0))
+        commit = manifest.commit(random_id(), "", blobs, 0)
+        Checkpoints(shard).commit("", replace(commit, trim_through=Position()))  # the refilled log is not in place yet
 
 
 def _restore_estimate(archive: zipfile.ZipFile, estimates: Estimates, member: str, posted: dict[str, Any]) -> None:

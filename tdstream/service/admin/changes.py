@@ -3,14 +3,18 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tdstream.errors import ConflictError
+from tdstream.errors import ConflictError, ServiceError
+from tdstream.service.manifest import Stall
 from tdstream.service.plan import MEGABYTE, Plan
+from tdstream.service.publishing.subscription import note_failure
 from tdstream.spec import Spec
 from tdstream.store.catalog import Catalog, ModelRecord, Record
+from tdstream.store.estimates import Estimates
+from tdstream.store.log import Position
 from tdstream.store.server import random_id
 from tdstream.store.settings import check_servers
 
-_FIXED = ("states", "state_size", "actions", "rewards", "shards")
+_FIXED = ("states", "terminal_states", "state_size", "actions", "rewards", "shards")
 
 
 def create(catalog: Catalog, spec: Spec) -> Plan:
@@ -35,8 +39,13 @@ def create(catalog: Catalog, spec: Spec) -> Plan:
 
 
 def _preferences(spec: Spec) -> dict[str, object]:
-    """The settings that no stored data depends on."""
-    return {"columns": spec.columns, "backlog_mb": spec.backlog_mb, "publish_seconds": spec.publish_seconds}
+    """The settings that no stored data depends on. By now the models can differ only in their ridge."""
+    return {
+        "columns": spec.columns,
+        "backlog_mb": spec.backlog_mb,
+        "publish_seconds": spec.publish_seconds,
+        "models": spec.models,
+    }
 
 
 def change(plan: Plan, edit: Callable[[Spec], Spec]) -> Plan:
@@ -53,8 +62,18 @@ def change(plan: Plan, edit: Callable[[Spec], Spec]) -> Plan:
         catalog.add_models(old.name, added)
         if catalog.swap(old.name, old, new):
             catalog.drop_models(old.name, set(old.models.values()) - set(new.models.values()))
+            _outdate_estimates(plan, spec)
             return Plan(catalog, new)
         catalog.drop_models(old.name, added)
+
+
+def _outdate_estimates(plan: Plan, spec: Spec) -> None:
+    """A failure that answers no request makes a learner solve again, and meanwhile marks the estimate as stale."""
+    for name in plan.spec.models.keys() & spec.models.keys():
+        estimates = Estimates(plan.shards[0], plan.record.models[name].id)
+        if plan.spec.models[name].options.ridge != spec.models[name].options.ridge and estimates.posted().version:
+            stall = Stall.of(ServiceError("its ridge has changed, and it has not been solved since"))
+            note_failure(estimates, "", stall, [Position()] * len(plan.shards))
 
 
 def _check_compatible(stored: Spec, spec: Spec) -> None:
@@ -67,7 +86,7 @@ def _check_compatible(stored: Spec, spec: Spec) -> None:
     given = Spec.from_stored(spec.to_stored()).models  # compared as stored: a tuple comes back as a list
     for name in stored.models.keys() & given.keys():
         old, new = (models[name].model_dump(by_alias=True) for models in (stored.models, given))
-        for key in (key for key in old if old[key] != new[key]):
+        for key in (key for key in old if old[key] != new[key] and key != "ridge"):
             raise ConflictError(
                 f"models.{name}.{key}: stream {spec.name} has learned this model with {old[key]!r:.80}; "
                 "give the changed model a new name, or remove the old one first"

@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tdstream.service.entries.numbering import ACTIVE_SECONDS
-from tdstream.service.manifest import RECENT, Manifest, latest_manifest
+from tdstream.service.manifest import RECENT
 from tdstream.service.plan import Plan
+from tdstream.service.publishing.staleness import ShardReading, stale_reason, stop_reason
 from tdstream.store import settings
-from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
 from tdstream.store.leases import attend
-from tdstream.store.log import Log, Position
-from tdstream.store.shard import Shard
+from tdstream.store.log import Position
 
 RATE_LIFETIME_SECONDS = 3.0
 
@@ -39,7 +38,7 @@ class Loss:
 
     shard: int
     time: float
-    kind: str  # "trimmed", "gap" or "rollback"
+    kind: str  # "trimmed", "gap", "rollback" or "stray"
     count: int
     detail: str
 
@@ -63,9 +62,13 @@ class ShardStatus:
 class ModelStatus:
     name: str
     algorithm: str
-    health: str  # "waiting" (nothing published), "ok", "stopped" (diverged) or "failing" (the latest solve failed)
-    problem: str | None
+    health: str  # "waiting" (nothing published), "ok", "stopped" (learning), "failing" (solving), or else "stale"
+    problem: str | None  # the same as `stale_reason`
+    stale: bool  # it has stopped, is failing, or is not advancing while rows wait
+    stale_reason: str | None
     transitions: int  # learned; for LSPI, the samples behind the latest policy
+    waiting: int  # rows that the stream has read and keeps for this model, which is behind
+    missed: int  # rows that left the log before this model read them
     skipped: int  # rows that this model alone refused
     skip_reason: str | None
     counts: dict[str, int]  # episodes, cuts, evicted, clipped, lanes
@@ -99,7 +102,8 @@ class StreamStatus:
     learners: list[str]  # live ones, standbys included
     duplicates: int  # resent entries that were dropped
     lost_entries: int  # removed from the log before they were learned
-    missing_batches: int  # numbers that writers' sequences skipped; a lost entry can show in both counts
+    missing_batches: int  # numbers that writers have skipped so far; a lost entry can show in both counts
+    stray_entries: int  # written to a shard that the stream does not have
     rollbacks: int
     losses: list[Loss]  # the latest few
     cuts: int  # traces ended because a state was not its lane's previous next state
@@ -111,11 +115,15 @@ class StreamStatus:
 
 
 def status(plan: Plan) -> StreamStatus:
-    manifests = [latest_manifest(Checkpoints(shard)) for shard in plan.shards]
-    shards = [_shard(shard, manifest) for shard, manifest in zip(plan.shards, manifests, strict=True)]
-    models = [_model(plan, name, manifests) for name in plan.record.models]
+    learners, readings = attend(plan.shards[0]), list(map(ShardReading, plan.shards))
+    manifests, shards = [reading.manifest for reading in readings], list(map(_shard, readings))
+    models = [_model(plan, name, readings, bool(learners)) for name in plan.record.models]
     progress = [manifest.progress for manifest in manifests]
     losses = [Loss(index, **note) for index, each in enumerate(progress) for note in each.recent_losses]
+    strays = plan.catalog.strays(plan.record.name, plan.record.shards)
+    for index, entries in strays.items():
+        detail = f"{entries:,} entries were written to shard {index}, and the last shard is {plan.record.shards - 1}"
+        losses.append(Loss(index, time.time(), "stray", entries, detail))
     set_aside = [SetAside(index, **note) for index, each in enumerate(progress) for note in each.recent_set_aside]
     return StreamStatus(
         name=plan.record.name,
@@ -127,10 +135,11 @@ def status(plan: Plan) -> StreamStatus:
         backlog_limit_bytes=plan.record.backlog_bytes,
         retained=sum(each.reached.rows - each.trimmed.rows for each in progress),
         writers=sum(manifest.writers for manifest in manifests if time.time() - manifest.time < ACTIVE_SECONDS),
-        learners=[learner.partition(" ")[2] for learner in attend(plan.shards[0])],
+        learners=[learner.partition(" ")[2] for learner in learners],
         duplicates=sum(each.duplicates for each in progress),
         lost_entries=sum(each.lost_entries for each in progress),
         missing_batches=sum(each.missing_batches for each in progress),
+        stray_entries=sum(strays.values()),
         rollbacks=sum(each.rollbacks for each in progress),
         losses=sorted(losses, key=lambda loss: loss.time)[-RECENT:],
         cuts=max((model.counts.get("cuts", 0) for model in models), default=0),
@@ -142,19 +151,17 @@ def status(plan: Plan) -> StreamStatus:
     )
 
 
-def _shard(shard: Shard, manifest: Manifest) -> ShardStatus:
-    log, progress = Log(shard), manifest.progress
-    view = log.look()
+def _shard(reading: ShardReading) -> ShardStatus:
+    manifest, progress, view = reading.manifest, reading.manifest.progress, reading.view
     lag = max(0, view.added - progress.seen)
-    oldest = log.first_after(progress.position) if lag else None
     is_busy = time.time() - manifest.time < RATE_LIFETIME_SECONDS or (lag and view.owner)
     return ShardStatus(
-        shard=shard.index,
+        shard=reading.shard.index,
         owner=view.owner,
         transitions=progress.reached.rows,
         rate=manifest.rate if is_busy else 0.0,
         lag_entries=lag,
-        lag_seconds=max(0.0, view.now - oldest.milliseconds / 1000) if oldest else 0.0,
+        lag_seconds=reading.seconds_waiting(progress.position) if lag else 0.0,
         backlog_bytes=view.backlog_bytes if lag else 0,
         checkpoints=manifest.number,
         checkpoint_time=manifest.time or None,
@@ -163,21 +170,29 @@ def _shard(shard: Shard, manifest: Manifest) -> ShardStatus:
     )
 
 
-def _model(plan: Plan, name: str, manifests: Sequence[Manifest]) -> ModelStatus:
+def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner: bool) -> ModelStatus:
+    manifests = [reading.manifest for reading in readings]
     model_id, algorithm = plan.record.models[name]
     saved = [manifest.models[model_id] for manifest in manifests if model_id in manifest.models]
     posted = Estimates(plan.shards[0], model_id).posted()
     record = posted.record or {}
     coverage, published = record.get("coverage", {}), record.get("published")
-    stopped = next((each.stopped for each in saved if each.stopped), None)
+    reason = stale_reason(model_id, readings, posted, has_learner)
+    ailing = "stopped" if stop_reason(model_id, readings) else "failing" if posted.failure else None
+    places = [(manifest.bookmark_of(model_id).reached.rows, manifest.progress) for manifest in manifests]
+    overrun = sum(max(0, ledger.trimmed.rows - rows) for rows, ledger in places)
     counts: Counter[str] = Counter()
     for each in saved:
         counts.update(each.counts)
     return ModelStatus(
         name=name,
         algorithm=algorithm,
-        health="stopped" if stopped else "failing" if posted.failure else "ok" if record else "waiting",
-        problem=stopped or (posted.failure["problem"] if posted.failure else None),
+        health=ailing or ("waiting" if not record else "stale" if reason else "ok"),
+        problem=reason,
+        stale=reason is not None,
+        stale_reason=reason,
+        waiting=sum(max(0, ledger.reached.rows - rows) for rows, ledger in places) - overrun,
+        missed=sum(each.missed for each in saved) + overrun,
         transitions=sum(each.transitions for each in saved) if saved else coverage.get("transitions", 0),
         skipped=sum(each.skipped for each in saved) if saved else coverage.get("skipped", 0),
         skip_reason=next((each.skip_reason for each in saved if each.skip_reason), None),

@@ -1,7 +1,6 @@
 """Turns a shard's entries into checked batches: drops resends, sets aside the malformed, and keeps lanes apart."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from itertools import chain, repeat
 from operator import itemgetter
 from typing import TypeVar
@@ -9,12 +8,13 @@ from typing import TypeVar
 import numpy as np
 
 from tdstream.data.schema import Schema
-from tdstream.data.transitions import Transitions, lane_id
-from tdstream.errors import InputError
+from tdstream.data.transitions import Transitions
+from tdstream.errors import InputError, UserCodeError
 from tdstream.service.entries import plain, wire
-from tdstream.service.entries.numbering import Numbering
+from tdstream.service.entries.numbering import Numbering, salt_of
 from tdstream.service.manifest import Ledger
 from tdstream.store.log import Entry, Fields, Position, fields_of
+from tdstream.store.shard import Shard
 
 JOINED_BYTES = 2**19
 LONGEST_WRITER_NAME = 128
@@ -35,6 +35,8 @@ def sift(whole: Part, take: Callable[[Part], Result], refuse: Callable[[Part, In
         part = parts.pop()
         try:
             result = take(part)
+        except UserCodeError:
+            raise  # it may pass, so it is no reason to refuse a row
         except InputError as error:
             if error.row is None and len(part) > 1:
                 before, rest = part[:0], part
@@ -48,18 +50,28 @@ def sift(whole: Part, take: Callable[[Part], Result], refuse: Callable[[Part, In
             yield result
 
 
+def blaming_rows_only(take: Callable[[Transitions], Result]) -> Callable[[Transitions], Result]:
+    """For checked rows, an InputError that names none is the fault of the user's code, as when it returns None."""
+
+    def taking(batch: Transitions) -> Result:
+        try:
+            return take(batch)
+        except InputError as error:
+            raise error if error.row is not None else UserCodeError(str(error)) from error.__cause__
+
+    return taking
+
+
 class Decoder:
-    """A replay of the log passes the learner's table as `live`, so that its traces join those of later entries."""
+    """Only the shard's learner gives a `ledger`. Other readers of the log find the same faults, and note nothing."""
 
-    def __init__(self, schema: Schema, numbering: Numbering, ledger: Ledger, live: Numbering | None = None) -> None:
+    def __init__(
+        self, shard: Shard, schema: Schema, numbering: Numbering | None = None, ledger: Ledger | None = None
+    ) -> None:
+        self._stream_id = shard.stream_id.encode()
         self._schema = schema
-        self._numbering = numbering
-        self._ledger = ledger
-        self._live = live
-
-    @classmethod
-    def for_replay(cls, schema: Schema, live: Numbering | None = None) -> "Decoder":
-        return cls(schema, Numbering(), Ledger(), live)
+        self._numbering = numbering or Numbering()
+        self._ledger = ledger or Ledger()
 
     def batches(self, entries: Sequence[Entry]) -> Iterator[Transitions]:
         for run in self._runs(entries):
@@ -112,18 +124,27 @@ class Decoder:
     def _salt_if_new(self, at: bytes, fields: Fields) -> int | None:
         if b"writer" not in fields and b"sequence" not in fields:
             return 0
+        if b"batch" in fields and fields.get(b"stream", self._stream_id) != self._stream_id:
+            raise InputError("it was written for an earlier stream of this name, which has been deleted")
         writer = fields.get(b"writer", b"")
         if not 0 < len(writer) <= LONGEST_WRITER_NAME:
             raise InputError(f"expected a name of 1 to {LONGEST_WRITER_NAME} bytes", column="writer")
         if b"sequence" not in fields:
-            return _salt(writer, -1, False)
+            return salt_of(writer, -1)
         sequence, stamp = _numbers(fields)
-        if not (admitted := self._numbering.admit(writer, sequence, stamp, at)):
+        if stamp is None:
+            # Sorted, because a client that keeps fields in a map may resend them in another order.
+            content = fields.get(b"batch") or b"\0".join(chain.from_iterable(sorted(fields.items())))
+            admitted = self._numbering.admit_named(writer, sequence, content, at.decode())
+        else:
+            admitted = self._numbering.admit_stamped(writer, sequence, stamp, at.decode())
+        if admitted is None:
             return None
         if admitted.missing:
             self._ledger.note_gap(writer, admitted.missing)
-        live = self._live and self._live.get(writer, stamp is not None)
-        return _salt(writer, live.run if live and sequence >= live.run else admitted.run, stamp is not None)
+        if admitted.unchecked:
+            self._ledger.note_unchecked(writer, admitted.unchecked)
+        return admitted.salt
 
 
 def _numbers(fields: Fields) -> tuple[int, Position | None]:
@@ -133,9 +154,3 @@ def _numbers(fields: Fields) -> tuple[int, Position | None]:
         return sequence, Position.parse(fields[b"after"]) if b"after" in fields else None
     except ValueError:
         raise InputError(f"expected a whole number from 0 to {LARGEST_SEQUENCE}", column="sequence") from None
-
-
-@lru_cache(maxsize=1024)
-def _salt(writer: bytes, run: int, stamped: bool) -> int:
-    # Plain labels cannot start with a byte that is not UTF-8 by accident, so they never hash to a writer's salt.
-    return lane_id(b"\xff%d %d %b" % (stamped, run, writer))

@@ -36,14 +36,22 @@ _FLAGS = {
 def parse(entries: Sequence[Words], schema: Schema) -> Transitions:
     """Still to be checked against the shape. The error describes one entry exactly only when given one."""
     texts, absent = _by_field(entries), [None] * len(entries)
-    if "terminated" in texts:
-        states, following = texts.get("state", absent), list(texts.get("next_state", absent))
-        for row in np.flatnonzero(_flags(texts["terminated"], "terminated")).tolist():
-            following[row] = states[row]
-        texts["next_state"] = following
-    wanted = (column for column in COLUMNS.values() if column.name in texts or column.default is None)
-    readers = ((column.name, _reader(column, schema)) for column in wanted)
-    return Transitions(**{name: read(texts.get(name, absent), name) for name, read in readers if read})
+    readers = {name: _reader(c, schema) for name, c in COLUMNS.items() if name in texts or c.default is None}
+    read_next = readers.pop("next_state")
+    columns = {name: read(texts.get(name, absent), name) for name, read in readers.items() if read}
+    ended = np.flatnonzero(columns.get("terminated", False)).tolist()
+    following = list(texts.get("next_state", absent))
+    assert read_next
+    # After a termination, the state stands in for a next state that is absent, or else for all if one is unreadable.
+    for row in ended:
+        following[row] = following[row] or texts["state"][row]
+    with suppress(InputError):
+        found = read_next(following, "next_state")
+        if found.shape == columns["state"].shape and (found == found).all():
+            return Transitions(next_state=found, **columns)
+    for row in ended:
+        following[row] = texts["state"][row]
+    return Transitions(next_state=read_next(following, "next_state"), **columns)
 
 
 def _reader(column: Column, schema: Schema) -> Callable[[Texts, str], Array] | None:

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING
 
 from tdstream.errors import ServiceError, UnavailableError
 from tdstream.service.learner.shard import Footprint, ShardThread
-from tdstream.service.manifest import latest_manifest
-from tdstream.service.publishing.subscription import answered_through, ask, covers
+from tdstream.service.manifest import Stall, latest_manifest
+from tdstream.service.plan import Plan
+from tdstream.service.publishing.staleness import ShardReading, covers
+from tdstream.service.publishing.subscription import ask, has_answered, hindrance
 from tdstream.service.retry import after, patiently
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
@@ -65,7 +67,10 @@ class Learner:
         return sorted(self._held)
 
     def run(self, stop: threading.Event | None = None, burst: bool = False) -> None:
-        """Until `stop` is set or, with `burst`, until what is in the log now has been learned and published."""
+        """Until `stop` is set or, with `burst`, until what is in the log now has been learned and published.
+
+        If a model cannot get there, a burst finishes the others and then raises that model's error.
+        """
         check_servers(self._plan.shards)
         try:
             attend(self._plan.shards[0], self._id, self._lease_seconds)  # before the slow imports
@@ -73,36 +78,26 @@ class Learner:
             from threadpoolctl import threadpool_limits
 
             with threadpool_limits(self._blas_threads, "blas"):
+                goal = BurstGoal(self._plan) if burst else None
                 try:
-                    self._supervise(stop or threading.Event(), self._burst() if burst else None)
+                    self._supervise(stop or threading.Event(), goal)
                 finally:
                     self._hand_back()
+                if goal:
+                    goal.raise_if_missed()
         finally:
             with suppress(ServiceError):
                 attend(self._plan.shards[0], self._id, 0)
 
-    def _supervise(self, stop: threading.Event, is_drained: Callable[[], bool] | None) -> None:
+    def _supervise(self, stop: threading.Event, goal: BurstGoal | None) -> None:
         beat_is_due = after(0)
         while not stop.is_set():
             if self._reap() or beat_is_due():
                 beat_is_due = after(self._lease_seconds / BEATS_PER_LEASE)
                 self._beat()
-            if is_drained and patiently(is_drained, after(BURST_PATIENCE_SECONDS)):
+            if goal and patiently(lambda: goal.is_reached(self._plan), after(BURST_PATIENCE_SECONDS)):
                 return
-            stop.wait(TICK_SECONDS / 5 if is_drained else TICK_SECONDS)
-
-    def _burst(self) -> Callable[[], bool]:
-        shards = self._plan.shards
-        targets = {model.id: ask(shards, model.id) for model in self._plan.record.models.values()}
-        ends = ask(shards, NO_MODEL)
-
-        def is_drained() -> bool:
-            current = [model.id for model in self._plan.record.models.values() if model.id in targets]
-            if not all(covers(answered_through(Estimates(shards[0], key).posted()), targets[key]) for key in current):
-                return False
-            return covers([latest_manifest(Checkpoints(shard)).progress.position for shard in shards], ends)
-
-        return is_drained
+            stop.wait(TICK_SECONDS / 5 if goal else TICK_SECONDS)
 
     def _beat(self) -> None:
         try:
@@ -163,6 +158,37 @@ class Learner:
                 with suppress(ServiceError):
                     self._renew()
         self._reap()
+
+
+class BurstGoal:
+    """Estimates and checkpoints that cover what is in the logs now."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._targets = {model.id: ask(plan.shards, model.id) for model in plan.record.models.values()}
+        self._ends = ask(plan.shards, NO_MODEL)
+        self._out_of_patience: dict[str, Callable[[], bool]] = {}
+        self._given_up: dict[str, Stall] = {}  # by name
+
+    def is_reached(self, plan: Plan) -> bool:
+        if not covers([latest_manifest(Checkpoints(shard)).progress.position for shard in plan.shards], self._ends):
+            return False
+        self._given_up = {}
+        models = [(name, model.id) for name, model in plan.record.models.items() if model.id in self._targets]
+        return all([self._is_settled(plan, *model) for model in models])  # noqa: C419 (each model's clock must run)
+
+    def _is_settled(self, plan: Plan, name: str, model_id: str) -> bool:
+        posted = Estimates(plan.shards[0], model_id).posted()
+        if has_answered(posted, self._targets[model_id]):
+            return True
+        if not (stall := hindrance(model_id, list(map(ShardReading, plan.shards)), posted)):
+            self._out_of_patience.pop(model_id, None)
+        elif not stall.may_pass or self._out_of_patience.setdefault(model_id, after(BURST_PATIENCE_SECONDS))():
+            self._given_up[name] = stall
+        return name in self._given_up
+
+    def raise_if_missed(self) -> None:
+        for name, stall in self._given_up.items():
+            raise stall.as_error(f"model {name} has stopped, and its rows are kept: ")
 
 
 def _usable_cores() -> int:

@@ -1,79 +1,376 @@
-"""One model of one shard, as its learner holds it."""
+"""One model of one shard, as its learner holds it.
+
+A model is usually in step: the shard's thread feeds it each page. It reads the log by itself, on a thread and from a
+position of its own, while it is catching up, after it has failed, and always if it calls the user's code. So nothing
+that one model does can stop the others.
+"""
 
 from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tdstream.data.archive import pack
 from tdstream.data.transitions import Transitions
-from tdstream.errors import DivergedError, InputError
-from tdstream.service.entries.decoder import sift
-from tdstream.service.manifest import Ledger, NewBlobs, SavedModel, extended, outgrown
-from tdstream.service.publishing.solvers import Share
-from tdstream.store.log import Position
+from tdstream.errors import DeadlineError, DivergedError, InputError, TdstreamError, UnavailableError, UserCodeError
+from tdstream.service.entries.decoder import Decoder, blaming_rows_only, sift
+from tdstream.service.entries.numbering import Numbering
+from tdstream.service.manifest import (
+    Bookmark,
+    Ledger,
+    Mark,
+    NewBlobs,
+    SavedModel,
+    Stall,
+    extended,
+    outgrown,
+    restore_model,
+)
+from tdstream.service.plan import Plan
+from tdstream.service.publishing.solvers import NotReadyError, Share
+from tdstream.service.retry import Result, after, patiently, pauses
+from tdstream.store.checkpoints import Checkpoints
+from tdstream.store.log import END, PAGE_BYTES, Log, Position, size_of
 
 if TYPE_CHECKING:
     from tdstream.estimators.model import Model
 
 log = logging.getLogger(__name__)
 
+COMMIT_SECONDS = 1.0
+QUIET_SECONDS = 0.05  # a pause in the traffic this long brings a commit forward
+WORK_PER_COMMIT = 5  # committing takes at most about one part in this many of the time
+HANG_SECONDS = 10.0
+CALL_SECONDS = 0.5  # the user's code is given about as many rows at a time as it takes this long for
+FIRST_CALL_ROWS = 64
+USER_PAGE_BYTES = 2**18  # a model is saved and solved only between pages, and the user's code may be slow
+LONGEST_RETRY_SECONDS = 2.0
+LONGEST_RELOAD_SECONDS = 300.0
+REJOIN_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a shard's models learn from. Only the shard's thread changes it."""
+
+    checkpoints: Checkpoints
+    ledger: Ledger
+    numbering: Numbering
+
 
 class LiveModel:
-    """The shard's thread changes it, holding `lock`. A publisher may ask for its `share`."""
+    """The shard's thread calls it, except that a publisher asks for its `position` and `share`, and that its reader,
+    while it has one, does the learning and saving."""
 
-    def __init__(self, name: str, model: Model, saved: SavedModel, ledger: Ledger, lock: threading.Lock) -> None:
-        self.name, self.model, self.saved = name, model, saved
-        self.changed = not saved.chain
-        self._ledger, self._lock = ledger, lock
+    def __init__(self, plan: Plan, name: str, source: Source) -> None:
+        self.name = name
+        self.lock = threading.RLock()  # held while the model is part way through a page
+        self.model: Model | None = None
+        self.saved = SavedModel()  # as of the latest save, which may not be committed yet
+        self.reached = Mark()
+        self.reader: LogReader | None = None
+        self.source, self.plan = source, plan
+        self.runs_user_code = plan.runs_user_code(name)
+        self._changed = False
+        self._missed, self._skipped, self._skip_reason = 0, 0, self.saved.skip_reason
+        self._unwritten: NewBlobs = []
+        self._saving = threading.Lock()
+        self._stall: Stall | None = None
+        self._stalled_at, self._stalled_since = Position(), 0.0
+        self._reload_pauses = pauses(1.0, LONGEST_RELOAD_SECONDS)
+        self._may_log = after(0)
 
-    def position(self) -> Position:
-        return self._ledger.position
+    def resume(self, saved: SavedModel, delay: float = 0.0) -> None:
+        """Drops what is in memory, and goes on from a committed state by reading the log after its bookmark."""
+        assert saved.bookmark
+        with self.lock:
+            self._start_from(saved, saved.bookmark.reached)
+        self.reader = LogReader(self, saved.bookmark, delay)
+        self.reader.start()
 
-    def share(self) -> Share:
-        with self._lock:
-            return Share.of(self.model.copy(), self.saved, self._ledger)
+    def resume_in_step(self, saved: SavedModel) -> None:
+        self._start_from(saved, self.source.ledger.reached)
+        self.load()
 
-    def learn(self, batches: Iterable[Transitions]) -> None:
-        if self.model.stopped:
+    def _start_from(self, saved: SavedModel, reached: Mark) -> None:
+        self.model, self.saved, self.reached, self._unwritten, self._changed = None, saved, reached, [], False
+        self._missed, self._skipped, self._skip_reason = saved.missed, saved.skipped, saved.skip_reason
+
+    def load(self, build: Callable[[], Model] | None = None) -> None:
+        model = build() if build else self.plan.build(self.name)
+        restore_model(model, self.source.checkpoints, self.saved.chain)
+        self.model, self._changed = model, not self.saved.chain
+
+    def learn(self, batch: Transitions, call: Callable[[Callable[[], None]], None] = lambda work: work()) -> None:
+        """Skips the rows that are bad for this model. After any error, the model must go back to its checkpoint."""
+        model = self.model
+        assert model
+        if model.stopped:
             return
-        self.changed = True
+        self._changed = True
+        learn_many = blaming_rows_only(model.learn_many)
         try:
-            for batch in batches:
-                list(sift(batch, self.model.learn_many, self._skip))
+            list(sift(batch, lambda part: call(partial(learn_many, part)), self._skip))
         except DivergedError as error:
             log.warning("model %s has stopped: %s", self.name, error)
 
     def _skip(self, _row: Transitions, error: InputError) -> None:
         reason = str(error.at_row(None))[:300]
-        if not self.saved.skipped:
+        if not self._skipped:
             log.warning("model %s skips rows that it cannot learn; status counts them: %s", self.name, reason)
-        self.saved.skipped, self.saved.skip_reason = self.saved.skipped + 1, reason
+        self._skipped, self._skip_reason = self._skipped + 1, reason
 
     def end_traces(self) -> None:
+        assert self.model
         self.model.end_traces()
-        self.changed = True
+        self._changed = True
 
-    def save(self, new: NewBlobs) -> SavedModel:
-        if self.changed:
-            full, model, saved = outgrown(self.saved.chain), self.model, self.saved
-            with self._lock:
+    def pass_over(self, rows: int) -> None:
+        """Those rows left the log before this model read them."""
+        self._missed += max(0, rows)
+        self.end_traces()
+
+    def save(self, bookmark: Bookmark | None = None, new: NewBlobs | None = None) -> None:
+        """Readies what has changed for the next commit. The model counts its changes from here."""
+        model = self.model
+        assert model
+        new = new or []
+        saved = replace(
+            self.saved, bookmark=bookmark, missed=self._missed, skipped=self._skipped, skip_reason=self._skip_reason
+        )
+        if self._changed:
+            full = outgrown(saved.chain)
+            with self.lock:
                 arrays = model.checkpoint(full)
-                saved.transitions, saved.counts, saved.stopped = model.transitions, model.counts, model.stopped
-            saved.chain, self.changed = extended(saved.chain, full, pack(arrays), new), False
-        return self.saved
+                saved = replace(saved, transitions=model.transitions, counts=model.counts, stopped=model.stopped)
+            saved, self._changed = replace(saved, chain=extended(saved.chain, full, pack(arrays), new)), False
+        with self._saving:
+            self.saved, self._unwritten = saved, self._unwritten + new
 
+    def take_saved(self, new: NewBlobs) -> SavedModel:
+        """For a commit, which must write the blobs that this adds to `new`."""
+        with self._saving:
+            new += self._unwritten
+            self._unwritten = []
+            return self.to_commit
 
-class RefusedModel:
-    """Stands for a model that cannot be built here, so that those who ask for its estimate hear why."""
+    @property
+    def to_commit(self) -> SavedModel:
+        return replace(self.saved, stall=self.stall)
 
-    def __init__(self, error: Exception, ledger: Ledger) -> None:
-        self.error, self._ledger = error, ledger
+    @property
+    def stall(self) -> Stall | None:
+        """Why the model cannot go on at present."""
+        if (reader := self.reader) and reader.call_seconds > HANG_SECONDS:
+            return Stall.of(DeadlineError(f"its function has not returned for over {HANG_SECONDS:g} s"))
+        return self._stall
+
+    @property
+    def is_left_behind(self) -> bool:
+        """Whether the shard goes on without it however far behind it falls. A short stall is only a delay."""
+        if not (stall := self.stall):
+            return False
+        return stall is not self._stall or not stall.may_pass or time.monotonic() - self._stalled_since > HANG_SECONDS
+
+    def note_stall(self, error: Exception) -> None:
+        stall = Stall.of(error)
+        if not self._stall:
+            self._stalled_since = time.monotonic()
+            if self._may_log():
+                is_known, self._may_log = isinstance(error, TdstreamError | MemoryError), after(HANG_SECONDS)
+                trace = None if is_known else error
+                log.error("model %s has stopped, and will try again: %s", self.name, stall.reason, exc_info=trace)
+        self._stall, self._stalled_at = stall, max(self._stalled_at, self.reached.position)
+
+    def note_progress(self, position: Position | None) -> None:
+        """None stands for one call that worked. A model that went back to its checkpoint needs more than that: it has
+        recovered only once it passes the place where it failed."""
+        if self._stall and (self._stall.may_pass if position is None else position > self._stalled_at):
+            self._stall = None
+            if position is not None:
+                self._reload_pauses = pauses(1.0, LONGEST_RELOAD_SECONDS)
+
+    def go_back(self, saved: SavedModel) -> None:
+        """After a failure. Each try costs a load, so the tries grow rare."""
+        self.resume(saved, next(self._reload_pauses))
+
+    def try_to_rejoin(self) -> None:
+        """A reader can only follow the shard, so the shard waits a moment for one that is close."""
+        reader, end = self.reader, self.source.ledger.reached
+        if not reader or self.runs_user_code or not self.model or end.size - self.reached.size > 2 * PAGE_BYTES:
+            return
+        if reader.is_level.wait(REJOIN_SECONDS) and self.reached == end:
+            reader.stop(save=False)
+            reader.join()
+            if not reader.failed:
+                self.reader = None
 
     def position(self) -> Position:
-        return self._ledger.position
+        return self.reached.position
 
     def share(self) -> Share:
-        raise self.error.with_traceback(None)
+        while not self.stall and self.model:
+            if self.lock.acquire(timeout=QUIET_SECONDS):
+                try:
+                    if self.model and not self.stall:
+                        lost = self.source.ledger.lost_entries
+                        return Share(self.model.copy(), self.position(), self._missed, self._skipped, lost)
+                finally:
+                    self.lock.release()
+        raise NotReadyError
+
+
+class LogReader(threading.Thread):
+    """Feeds one model the entries between its bookmark and the shard's position. It ends if the model `failed`."""
+
+    def __init__(self, live: LiveModel, bookmark: Bookmark, delay: float) -> None:
+        super().__init__(name=f"tdstream-model-{live.name}", daemon=True)
+        self.failed = False
+        self.is_level = threading.Event()
+        self._live, self._bookmark, self._delay = live, bookmark, delay
+        self._ledger = live.source.ledger
+        self._log = Log(live.source.checkpoints.shard)
+        self._log.page_bytes = USER_PAGE_BYTES if live.runs_user_code else PAGE_BYTES
+        self._numbering = Numbering(ahead=live.source.numbering)
+        self._decoder = Decoder(self._log.shard, live.plan.spec.schema, self._numbering)
+        self._wake, self._stopping = threading.Event(), threading.Event()
+        self._last_save = True
+        self._call_began: float | None = None
+        self._call_rows = FIRST_CALL_ROWS
+        self._saved_at, self._save_seconds = time.monotonic(), 0.0
+
+    @property
+    def call_seconds(self) -> float:
+        """How long the user's code has been running, if it is."""
+        began = self._call_began
+        return 0.0 if began is None else time.monotonic() - began
+
+    @property
+    def has_work(self) -> bool:
+        return self._bookmark.reached != self._ledger.reached
+
+    def nudge(self) -> None:
+        """The shard has moved on."""
+        self.is_level.clear()
+        self._wake.set()
+
+    def stop(self, save: bool) -> None:
+        self._last_save = save
+        self._stopping.set()
+        self._wake.set()
+
+    def run(self) -> None:
+        try:
+            if not self._stopping.wait(self._delay):
+                patiently(self._load, self._stopping.is_set)
+                self._follow()
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self.failed, self._live.model = True, None
+        if not self._stopping.is_set():
+            self._live.note_stall(error)
+
+    def _load(self) -> None:
+        live = self._live
+        for blob in self._bookmark.sequences:
+            self._numbering.restore(live.source.checkpoints.chunks.read(blob))
+        live.load(lambda: self._timed(partial(live.plan.build, live.name)))
+
+    def _follow(self) -> None:
+        live, is_quiet = self._live, False
+        while not self._stopping.is_set():
+            waited = time.monotonic() - self._saved_at
+            if waited >= WORK_PER_COMMIT * self._save_seconds and (is_quiet or waited >= COMMIT_SECONDS):
+                self._save()
+            self._wake.clear()
+            if live.reached != self._ledger.reached:
+                is_quiet = False
+                self._learn_page()
+                live.note_progress(live.reached.position)
+            else:
+                live.note_progress(END)
+                self.is_level.set()
+                is_quiet = self._stopping.is_set() or not self._wake.wait(QUIET_SECONDS if self.has_work else 1)
+        self._end_traces_at_break()
+        if self._last_save:
+            self._save()
+
+    def _end_traces_at_break(self) -> None:
+        if any(mark.position == self._live.reached.position for mark in self._ledger.breaks):
+            with self._live.lock:
+                self._live.end_traces()
+
+    def _learn_page(self) -> None:
+        live, ledger, start = self._live, self._ledger, self._live.reached
+        end = ledger.reached
+        end = min([end, *(mark for mark in ledger.breaks if mark.position > start.position)])
+        self._end_traces_at_break()
+        page = patiently(lambda: next(self._log.pages(start.position, end.position), []), self._stopping.is_set)
+        with live.lock:
+            try:
+                if (trimmed := ledger.trimmed).position > start.position:  # it fell further behind than the log is kept
+                    live.pass_over(trimmed.rows - start.rows)
+                    live.reached = trimmed
+                    return
+                rows = start.rows + sum(map(self._learn, self._decoder.batches(page)))
+                reached = Mark(Position.parse(page[-1][0]), start.size + size_of(page), rows) if page else start
+                if not page or reached.position == end.position:
+                    if reached.size != end.size:  # someone removed entries that the shard had read
+                        live.pass_over(end.rows - reached.rows)
+                    reached = end
+                live.reached = reached
+            except Exception:
+                live.model = None  # it is part way through the page, and no publisher may see that
+                raise
+
+    def _learn(self, batch: Transitions) -> int:
+        if not self._live.runs_user_code:
+            self._live.learn(batch, self._until_it_passes)
+            return len(batch)
+        done = 0
+        while done < len(batch):  # in parts, so that a slow function is not taken for one that hangs
+            part, began = batch[done : done + self._call_rows], time.monotonic()
+            self._live.learn(part, self._until_it_passes)
+            fitting = int(len(part) * CALL_SECONDS / max(time.monotonic() - began, 1e-6))
+            self._call_rows = max(1, min(fitting, 4 * self._call_rows, 2**20))
+            done += len(part)
+        return done
+
+    def _until_it_passes(self, work: Callable[[], None]) -> None:
+        """An error in the user's code changes nothing, so the same rows can be tried again."""
+        for pause in pauses(0.01, LONGEST_RETRY_SECONDS):
+            if self._stopping.is_set() and not self._last_save:
+                break
+            try:
+                self._timed(work)
+                return self._live.note_progress(None)
+            except UserCodeError as error:
+                self._live.note_stall(error)
+            if self._stopping.wait(pause):
+                break
+        raise UnavailableError("the learner is stopping")
+
+    def _timed(self, work: Callable[[], Result]) -> Result:
+        self._call_began = time.monotonic() if self._live.runs_user_code else None
+        try:
+            return work()
+        finally:
+            self._call_began = None
+
+    def _save(self) -> None:
+        live, before, began = self._live, self._bookmark, time.monotonic()
+        if live.reached != before.reached or not live.saved.chain:
+            new: NewBlobs = []
+            full = outgrown(before.sequences)
+            numbers = self._numbering.checkpoint(None if full else before.reached.position)
+            bookmark = Bookmark(live.reached, extended(before.sequences, full, numbers, new), time.time())
+            live.save(bookmark, new)
+            self._bookmark, self._save_seconds = bookmark, time.monotonic() - began
+            self._saved_at = time.monotonic()

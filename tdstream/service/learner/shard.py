@@ -3,29 +3,29 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from operator import methodcaller
 from typing import NamedTuple
 
-from tdstream.errors import FormatError, ServiceError, SpecError, UnavailableError, UntrustedCodeError
+from tdstream.errors import FormatError, ServiceError, UnavailableError
 from tdstream.service.entries.decoder import Decoder
 from tdstream.service.entries.numbering import ACTIVE_SECONDS, Numbering
-from tdstream.service.learner.models import LiveModel, RefusedModel
-from tdstream.service.manifest import MARKS, Manifest, NewBlobs, SavedModel, extended, outgrown, restore_model
+from tdstream.service.learner.models import COMMIT_SECONDS, QUIET_SECONDS, WORK_PER_COMMIT, LiveModel, Source
+from tdstream.service.manifest import MARKS, Bookmark, Manifest, NewBlobs, SavedModel, extended, outgrown
 from tdstream.service.plan import Plan
 from tdstream.service.publishing.publisher import Publishers
 from tdstream.service.retry import patiently
 from tdstream.store.checkpoints import Checkpoints, Commit
 from tdstream.store.leases import Lease
-from tdstream.store.log import MOST_REQUESTS, NO_MODEL, PAGE_BYTES, Entry, Log, Position, Request, View, size_of
+from tdstream.store.log import END, MOST_REQUESTS, NO_MODEL, PAGE_BYTES, Entry, Log, Position, Request, View, size_of
 from tdstream.store.server import FencedError, RolledBackError, random_id
 
 log = logging.getLogger(__name__)
 
-COMMIT_SECONDS = 1.0
-QUIET_SECONDS = 0.05  # a pause in the traffic this long brings a commit forward
 IDLE_SECONDS = 0.5
-WORK_PER_COMMIT = 5  # committing takes at most about one part in this many of the time
+LAST_PAGE_SECONDS = 5.0
 SMALLEST_PAGE_BYTES = 2**16
 
 
@@ -45,18 +45,19 @@ class ShardLearner:
     def __init__(self, plan: Plan, lease: Lease, give_up: Callable[[], bool]) -> None:
         self.plan = plan
         self.models: dict[str, LiveModel] = {}  # by id
-        self.refused: dict[str, RefusedModel] = {}
         self._lease = lease
         self._give_up = give_up
         self._log = Log(lease.shard)
         self._checkpoints = Checkpoints(lease.shard)
-        self._lock = threading.Lock()
         self._view = self._log.look()
-        self._changed = False
+        self.has_begun = self._changed = False
         self._committed_at, self._commit_seconds = time.monotonic(), 0.0
         try:
             self._load()
-        except FormatError as error:
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, FormatError):
+                raise
             self._check_lease(self._log.look())  # a successor's commit also makes chunks vanish
             raise FormatError(
                 f"the checkpoint of {plan.record.name}, shard {lease.shard.index}, cannot be loaded: "
@@ -66,16 +67,13 @@ class ShardLearner:
     def _load(self) -> None:
         self._commit_id, stored = self._checkpoints.latest()
         self._manifest = Manifest.from_json(stored)
-        self.ledger = self._manifest.progress
-        self._committed = self.ledger.reached
+        self.ledger = replace(self._manifest.progress, marks=self._manifest.progress.marks[:])
         self._numbering = Numbering()
         for blob in self._manifest.sequences:
             self._numbering.restore(self._checkpoints.chunks.read(blob))
-        self._decoder = Decoder(self.plan.spec.schema, self._numbering, self.ledger)
-        for model_id, name in self.plan.learned_models.items():
-            if saved := self._manifest.models.get(model_id):
-                self.models[model_id] = LiveModel(name, self.plan.build(name), saved, self.ledger, self._lock)
-                restore_model(self.models[model_id].model, self._checkpoints, saved.chain)
+        self._decoder = Decoder(self._lease.shard, self.plan.spec.schema, self._numbering, self.ledger)
+        self._changed = any(saved.stall for saved in self._manifest.models.values())  # this learner tries afresh
+        self.adopt(self.plan)
 
     def footprint(self) -> Footprint:
         return Footprint(max(self._view.added, self.ledger.seen), self._manifest.number)
@@ -91,75 +89,146 @@ class ShardLearner:
             unlearned = sum(map(len, self._log.pages(ledger.position, view.newest)))
             self._log.align(self._lease.token, view, ledger.position, max(view.length, ledger.seen + unlearned))
             view = self._log.look()
-        self._view = view
-        self.adopt(self.plan)
-        for refused in self.refused.values():
-            raise refused.error  # at the start there is time to mend it before the log is trimmed
+        self._view, self.has_begun = view, True
 
     def adopt(self, plan: Plan) -> None:
-        """Takes up added models, from what the log has retained, and drops removed ones."""
+        """Takes up the plan's models, from their checkpoints or from what the log has retained, and drops others."""
         self.plan, wanted = plan, plan.learned_models
         retention_step = max(SMALLEST_PAGE_BYTES, plan.retain_bytes // MARKS)
         self._log.page_bytes = min(PAGE_BYTES, retention_step) if plan.retain_bytes else PAGE_BYTES
-        self._changed |= self.models.keys() != wanted.keys()
         for model_id in self.models.keys() - wanted.keys():
-            del self.models[model_id]
+            if reader := self.models.pop(model_id).reader:
+                reader.stop(save=False)
         for model_id in wanted.keys() - self.models.keys():
-            try:
-                self.models[model_id] = self._caught_up(wanted[model_id])
-            except (SpecError, UntrustedCodeError) as error:
-                self.refused[model_id] = RefusedModel(error, self.ledger)
+            self._take_up(
+                model_id, LiveModel(plan, wanted[model_id], Source(self._checkpoints, self.ledger, self._numbering))
+            )
+        self._changed |= self.models.keys() != self._manifest.models.keys()
 
-    def _caught_up(self, name: str) -> LiveModel:
-        live = LiveModel(name, self.plan.build(name), SavedModel(), self.ledger, self._lock)
-        decoder, rows = Decoder.for_replay(self.plan.spec.schema, self._numbering), 0
-        for page in self._log.pages(self.ledger.trimmed.position, self.ledger.position):
-            if self._give_up():
-                raise UnavailableError("stopped while a new model was catching up")
-            live.learn(batches := list(decoder.batches(page)))
-            rows += sum(map(len, batches))
-        live.saved.missed = max(0, self.ledger.reached.rows - rows)
-        return live
+    def _take_up(self, model_id: str, live: LiveModel) -> None:
+        saved = self._committed_state(model_id)
+        assert saved.bookmark
+        if live.runs_user_code or saved.bookmark.reached != self.ledger.reached or saved.stall:
+            live.resume(saved)
+        else:
+            try:
+                live.resume_in_step(saved)
+            except (FormatError, UnavailableError):
+                raise
+            except Exception as error:
+                self._send_back(model_id, live, error)
+        self.models[model_id] = live
+
+    def _committed_state(self, model_id: str) -> SavedModel:
+        """Always with a bookmark. A model that has no checkpoint starts with what the log has retained."""
+        if saved := self._manifest.models.get(model_id):
+            return replace(saved, bookmark=self._manifest.bookmark_of(model_id))
+        return SavedModel(missed=self.ledger.trimmed.rows, bookmark=Bookmark(self.ledger.trimmed, [], time.time()))
+
+    def _send_back(self, model_id: str, live: LiveModel, error: Exception) -> None:
+        """What the model holds in memory can no longer be trusted."""
+        live.model = None
+        live.note_stall(error)
+        live.go_back(self._committed_state(model_id))
+
+    def _in_step(self, work: Callable[[LiveModel], None]) -> None:
+        """Runs `work` on each model that is in step. One that fails leaves the step, and the others go on."""
+        for model_id, live in self.models.items():
+            if not live.reader:
+                try:
+                    work(live)
+                except Exception as error:
+                    self._send_back(model_id, live, error)
 
     def read(self) -> tuple[int, list[Request]]:
         """Learns the next entries, waiting briefly for some. Returns the rows learned and any new requests."""
         before, ledger = self._view, self.ledger
-        seconds = QUIET_SECONDS if self._changed else IDLE_SECONDS
-        entries, requests = patiently(lambda: self._log.wait(ledger.position, seconds), self._give_up)
+        is_busy, must_wait = self._tend_readers()
+        after, seconds = END if must_wait else ledger.position, QUIET_SECONDS if is_busy else IDLE_SECONDS
+        entries, requests = patiently(lambda: self._log.wait(after, seconds), self._give_up)
         self._view = view = self._checked(patiently(self._log.look, self._give_up))
         if (lost := view.added - view.length - ledger.seen) > 0:
             self._lose(lost)  # what was just read may be among them, so read again
             return 0, requests
         rows = self.learn(entries) if entries else 0
-        if not entries and before.newest > ledger.position:  # the newest entries were deleted
-            ledger.advance(before.newest, 0, 0, self.plan.retain_bytes)
-            self._changed = True
+        if not entries and not must_wait and before.newest > ledger.position:  # the newest entries were deleted
+            self._advance(before.newest, 0, 0)
         if ledger.position == view.newest and view.added > ledger.seen:  # some were deleted from the middle
             self._lose(view.added - ledger.seen)
         if self._commit_is_due(quiet=not entries and not requests):
             self.commit()
         return rows, requests
 
+    def _tend_readers(self) -> tuple[bool, bool]:
+        """Says whether a commit will soon be due, and whether the shard must wait for a model that is merely slow."""
+        is_busy = must_wait = False
+        for model_id, live in self.models.items():
+            if reader := live.reader:
+                live.try_to_rejoin()
+                if reader.failed and not reader.is_alive():
+                    live.go_back(self._committed_state(model_id))
+                self._changed |= not live.reader or live.to_commit != self._manifest.models.get(model_id)
+                if not live.is_left_behind:
+                    is_busy |= reader.has_work
+                    must_wait |= self.ledger.reached.size - live.reached.size > self.plan.lag_bytes
+        return is_busy or self._changed, must_wait
+
     def learn(self, entries: Sequence[Entry]) -> int:
         """Returns how many rows the entries held."""
         rows = 0
-        with self._lock:
+        with self._holding_models():
             for batch in self._decoder.batches(entries):
                 rows += len(batch)
-                for live in self.models.values():
-                    live.learn([batch])
+                self._in_step(methodcaller("learn", batch))
             self.ledger.seen += len(entries)
-            self.ledger.advance(Position.parse(entries[-1][0]), size_of(entries), rows, self.plan.retain_bytes)
-        self._changed = True
+            self._advance(Position.parse(entries[-1][0]), size_of(entries), rows)
         return rows
+
+    def _advance(self, position: Position, size: int, rows: int) -> None:
+        self.ledger.advance(position, size, rows, self.plan.retain_bytes)
+        self._changed = True
+        for live in self.models.values():
+            if live.reader:
+                live.reader.nudge()
+            else:
+                live.reached = self.ledger.reached
 
     def _lose(self, entries: int) -> None:
         """Nobody knows whose entries they were, so every trace ends."""
-        with self._lock:
+        with self._holding_models():
             self.ledger.note_trimmed(entries)
-            for live in self.models.values():
-                live.end_traces()
+            self._in_step(LiveModel.end_traces)
         self._changed = True
+
+    @contextmanager
+    def _holding_models(self) -> Iterator[None]:
+        with ExitStack() as locks:
+            for live in self.models.values():
+                if not live.reader:
+                    locks.enter_context(live.lock)
+            try:
+                yield
+            except BaseException:
+                for live in self.models.values():  # they are part way through a page, and no publisher may see that
+                    if not live.reader:
+                        live.model = None
+                raise
+
+    def finish(self) -> None:
+        """Lets the models that read by themselves save what they have, and commits."""
+        deadline = time.monotonic() + LAST_PAGE_SECONDS
+        readers = {live.reader: live for live in self.models.values() if live.reader}
+        for reader in readers:
+            reader.stop(save=True)
+        for reader, live in readers.items():
+            reader.join(0 if live.stall else max(0, deadline - time.monotonic()))
+        self._changed |= any(live.to_commit != self._manifest.models.get(key) for key, live in self.models.items())
+        self.commit()
+
+    def close(self) -> None:
+        for live in self.models.values():
+            if live.reader:
+                live.reader.stop(save=False)
 
     def _checked(self, view: View) -> View:
         self._check_lease(view)
@@ -174,7 +243,9 @@ class ShardLearner:
     def _commit_is_due(self, quiet: bool) -> bool:
         waited = time.monotonic() - self._committed_at
         affordable = waited >= WORK_PER_COMMIT * self._commit_seconds
-        writers_may_wait = self.ledger.reached.size - self._committed.size > self.plan.backlog_bytes // 4
+        writers_may_wait = (
+            self.ledger.reached.size - self._manifest.progress.reached.size > self.plan.backlog_bytes // 4
+        )
         return writers_may_wait or (affordable and (quiet or waited >= COMMIT_SECONDS))
 
     def commit(self) -> None:
@@ -185,25 +256,44 @@ class ShardLearner:
         began, previous, ledger = time.monotonic(), self._manifest, self.ledger
         new: NewBlobs = []
 
-        # 1. Save what has changed in each model.
-        models = {model_id: live.save(new) for model_id, live in self.models.items()}
+        # 1. Save what has changed in the models that are in step. The others have saved themselves, at their bookmarks.
+        self._in_step(LiveModel.save)
+        models = {model_id: live.take_saved(new) for model_id, live in self.models.items()}
 
         # 2. Save the writers' numbers as of the same position.
         full = outgrown(previous.sequences)
-        numbers = self._numbering.checkpoint(Position() if full else self._committed.position)
+        numbers = self._numbering.checkpoint(None if full else previous.progress.position)
         sequences = extended(previous.sequences, full, numbers, new)
 
-        # 3. Name those blobs and the position in a manifest.
-        written, writers = sum(blob.size for blob, _ in new), self._active_writers()
-        manifest = Manifest(ledger, sequences, models, previous.number + 1, time.time(), written, self._rate(), writers)
-        commit = manifest.commit(random_id(), self._commit_id, new, ledger.reached.size - self._committed.size)
+        # 3. Let go of the entries that are neither retained nor needed by a model that is behind.
+        needed, stalled = [END], [END]
+        for model_id, saved in models.items():
+            if saved.bookmark:
+                (stalled if self.models[model_id].is_left_behind else needed).append(saved.bookmark.reached.position)
+        ledger.release(self.plan.retain_bytes, min(needed), min(stalled), self.plan.lag_bytes)
+
+        # 4. Name the blobs and the positions in a manifest.
+        manifest = Manifest(
+            progress=replace(ledger),
+            sequences=sequences,
+            models=models,
+            number=previous.number + 1,
+            time=time.time(),
+            written_bytes=sum(blob.size for blob, _ in new),
+            rate=self._rate(),
+            writers=self._active_writers(),
+            lease=self._lease.token,
+        )
+        commit = manifest.commit(
+            random_id(), self._commit_id, new, ledger.reached.size - previous.progress.reached.size
+        )
         preparing = time.monotonic() - began
 
-        # 4. Stage the blobs. One script then checks the lease, switches to the manifest and trims the log behind it.
+        # 5. Stage the blobs. One script then checks the lease, switches to the manifest and trims the log behind it.
         self._commit_seconds = preparing + patiently(lambda: self._timed_commit(commit), self._give_up)
 
-        # 5. Only now count it as made.
-        self._manifest, self._commit_id, self._committed = manifest, commit.id, ledger.reached
+        # 6. Only now count it as made.
+        self._manifest, self._commit_id = manifest, commit.id
         self._committed_at, self._changed = time.monotonic(), False
         ledger.log_news(self.plan.record.name, previous.time)
 
@@ -215,7 +305,10 @@ class ShardLearner:
     def _rate(self) -> float:
         elapsed = max(1e-6, time.monotonic() - self._committed_at)
         weight = min(1.0, elapsed)  # a short interval says little about the rate
-        return weight * (self.ledger.reached.rows - self._committed.rows) / elapsed + (1 - weight) * self._manifest.rate
+        return (
+            weight * (self.ledger.reached.rows - self._manifest.progress.reached.rows) / elapsed
+            + (1 - weight) * self._manifest.rate
+        )
 
     def _active_writers(self) -> int:
         return self._numbering.count_since(Position(max(0, self.ledger.position.milliseconds - 1000 * ACTIVE_SECONDS)))
@@ -248,26 +341,28 @@ class ShardThread(threading.Thread):
         shard = self.lease.shard
         try:
             self._serve(ShardLearner(self.plan, self.lease, lambda: self.ending))
-        except (FencedError, RolledBackError, UnavailableError) as error:
-            log.warning("%s, shard %d: %s; the last checkpoint stands", shard.stream, shard.index, error)
+        except (FencedError, RolledBackError, UnavailableError, MemoryError) as error:
+            reason = "out of memory" if isinstance(error, MemoryError) else error
+            log.warning("%s, shard %d: %s; the last checkpoint stands", shard.stream, shard.index, reason)
         except BaseException as error:
             self.error = error
         with suppress(ServiceError):
             self.lease.release()
 
     def _serve(self, learner: ShardLearner) -> None:
-        learner.begin(self.footprint)
         try:
+            learner.begin(self.footprint)
             while not self.ending:
                 plan = self.plan
                 learner.adopt(plan)
                 if self._publishers:
-                    self._publishers.match(plan, {**learner.refused, **learner.models})
+                    self._publishers.match(plan, learner.models)
                 while not self.ending and self.plan is plan:
                     self._step(learner)
-            learner.commit()
+            learner.finish()
         finally:
-            self.footprint = learner.footprint()
+            learner.close()
+            self.footprint = learner.footprint() if learner.has_begun else self.footprint
             if self._publishers:
                 self._publishers.stop(last_turn=self.ending)
 

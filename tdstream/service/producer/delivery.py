@@ -44,8 +44,14 @@ class Gate:
         self._spent += size
 
     def add(self, fields: Fields) -> None:
-        while (added := self.log.add(fields)) is None:
+        """A plain XADD is quick, but cannot check that the log is still this stream's and not a namesake's.
+
+        So the entry carries the stream's id, which the learner checks, and the writer looks afterwards.
+        """
+        shard = self.log.shard
+        while (added := self.log.add({b"stream": shard.stream_id.encode(), **fields})) is None:
             self.log.look()  # raises if the stream was deleted; makes the log again if only that was
+        shard.check_exists()
         self.newest = added
 
 

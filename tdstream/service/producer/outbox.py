@@ -5,10 +5,8 @@ by one append to a list. Only the sender removes them, and only once the server 
 """
 
 import logging
-import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -21,6 +19,7 @@ from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import DeadlineError, ServiceError, UnavailableError
 from tdstream.service.entries import wire
+from tdstream.service.producer import exits
 from tdstream.service.producer.delivery import Delivery, Gate
 from tdstream.service.retry import after, patiently
 from tdstream.store.shard import Shard
@@ -58,7 +57,7 @@ class Outbox:
         self._unpack = RowPacker(schema).unpack
         self._shard, self._backlog_bytes = shard, backlog_bytes
         self.reset()
-        _OUTBOXES.add(self)
+        exits.watch(self)
 
     def reset(self) -> None:
         """Also runs in a forked child, which must not send its parent's rows or use its parent's numbers."""
@@ -72,6 +71,7 @@ class Outbox:
         self._delivery = Delivery(Gate(self._shard, self._backlog_bytes))
         self._parcel: _Parcel | None = None
         self._started = self._progressed = time.monotonic()
+        self._patience = self.timeout  # of the caller that started the sender
         self._trouble: Exception | None = None
 
     @property
@@ -115,12 +115,19 @@ class Outbox:
         self.flush(timeout)
         self.closed = True
         self._wake.put(None)
+        exits.unwatch()
+
+    def stop_gathering(self) -> None:
+        """Makes every call look whether it is the last moment."""
+        self.frame_rows = self._rows_to_frame = 1
 
     def _hand_over(self) -> None:
         if self._rows_to_frame <= 0:
             self._rows_to_frame = self.frame_rows
             self._wake.put(None)
-        if not (self._sending.locked() and self._has_room()):
+        if exits.is_last_moment():
+            self.flush()
+        elif not (self._sending.locked() and self._has_room()):
             self._wait(self._has_room)
 
     def _has_room(self) -> bool:
@@ -134,7 +141,7 @@ class Outbox:
             self._waiting.append(progress)
             while True:
                 if self._queue and not self._sending.locked():
-                    self._start()
+                    self._start(timeout)
                 if done():
                     return
                 if (left := max(began, self._progressed) + timeout - time.monotonic()) <= 0:
@@ -148,13 +155,19 @@ class Outbox:
             with suppress(ValueError):
                 self._waiting.remove(progress)
 
-    def _start(self) -> None:
+    def _start(self, timeout: float) -> None:
         trouble, self._trouble = self._trouble, None
         if trouble and not isinstance(trouble, UnavailableError):
             raise trouble
-        self._started = time.monotonic()
-        # Not a daemon: a program that ends without closing its writer still delivers its rows.
-        threading.Thread(target=self._send, name="tdstream-writer", daemon=False).start()
+        self._started, self._patience = time.monotonic(), timeout
+        if threading.current_thread() is threading.main_thread() and exits.program_has_ended():
+            return self._send()
+        exits.watch(self)  # again, for a forked child or a writer that was opened on another thread
+        try:
+            # Not a daemon: a program that ends without closing its writer still delivers its rows.
+            threading.Thread(target=self._send, name="tdstream-writer", daemon=False).start()
+        except RuntimeError:  # from 3.12 on, Python starts no threads while it shuts down
+            self._send()
 
     def _send(self) -> None:
         # A caller that found the lock held has left its rows to this thread, so look again after letting go.
@@ -171,7 +184,7 @@ class Outbox:
 
     def _send_until_idle(self) -> None:
         is_idle = after(IDLE_SECONDS)
-        while self._queue or not (self.closed or is_idle() or _program_has_ended()):
+        while self._queue or not (self.closed or is_idle() or exits.program_has_ended()):
             with suppress(Empty):
                 self._wake.get(timeout=LINGER_SECONDS)
                 while True:
@@ -229,7 +242,7 @@ class Outbox:
 
     def _is_abandoned(self) -> bool:
         """Only once the program has ended: until then the rows may yet get through."""
-        return _program_has_ended() and time.monotonic() - max(self._started, self._progressed) > self.timeout
+        return exits.program_has_ended() and time.monotonic() - max(self._started, self._progressed) > self._patience
 
     def _tell_waiting(self) -> None:
         for progress in self._waiting[:]:
@@ -238,18 +251,3 @@ class Outbox:
 
 def _rows_in(item: Any) -> int:
     return len(item) if isinstance(item, Transitions) else getattr(item, "rows", isinstance(item, bytes))
-
-
-def _program_has_ended() -> bool:
-    return not threading.main_thread().is_alive()
-
-
-_OUTBOXES: weakref.WeakSet[Outbox] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for outbox in _OUTBOXES:
-        outbox.reset()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -7,10 +7,13 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from tdstream.errors import NotFoundError, TdstreamError, UnavailableError
+from tdstream.errors import DeadlineError, NotFoundError, ServiceError, TdstreamError, UnavailableError
+from tdstream.service.manifest import Stall
 from tdstream.service.plan import Plan
-from tdstream.service.publishing.solvers import PolicySolver, ShareSource, Solver, StatisticsSolver
-from tdstream.service.publishing.subscription import answered_through, covers, note_failure, publish
+from tdstream.service.publishing.solvers import NotReadyError, PolicySolver, ShareSource, Solver, StatisticsSolver
+from tdstream.service.publishing.staleness import answered_through, covers
+from tdstream.service.publishing.subscription import failure_of, is_answer, note_failure, publish
+from tdstream.service.retry import after, pauses
 from tdstream.store.estimates import Estimates
 from tdstream.store.log import MOST_REQUESTS, Position, Request
 from tdstream.store.server import FencedError
@@ -18,15 +21,20 @@ from tdstream.store.server import FencedError
 log = logging.getLogger(__name__)
 
 REST_PER_SOLVE = 2  # unasked solves take at most a third of a core
-OTHER_SHARDS_POLL_SECONDS = 0.01
+QUICKEST_POLL_SECONDS = 0.005
 QUICK_SOLVE_SECONDS = 2.0
 LAST_TURN_SECONDS = 5.0
+OVERDUE_SECONDS = 30.0
+LONGEST_RETRY_SECONDS = 5.0
 
 Targets = deque[tuple[Position, ...]]
 
 
 class Publisher:
-    def __init__(self, name: str, solver: Solver, estimates: Estimates, token: str, wanted: Targets) -> None:
+    def __init__(
+        self, name: str, solver: Solver, estimates: Estimates, token: str, wanted: Targets, shards: int
+    ) -> None:
+        self._shards = shards
         self.interval = 1.0
         self.wake = threading.Event()
         self._name = name
@@ -35,13 +43,28 @@ class Publisher:
         self._token = token
         self._arriving = wanted
         self._waiting: Targets = deque(maxlen=MOST_REQUESTS)
-        self._solve_seconds = 0.0
+        self._solve_seconds = self._asked_at = 0.0
+        self._turn_began: float | None = None
+        self._retry_pauses, self._may_retry = pauses(0.1, LONGEST_RETRY_SECONDS), after(0)
+        self._is_failing = False
         self._stopping = self._last_turn = False
         self.thread = threading.Thread(target=self._run, name=f"tdstream-publish-{name}", daemon=True)
 
     @property
     def is_wanted(self) -> bool:
         return bool(self._arriving or self._waiting)
+
+    def report_if_overdue(self) -> None:
+        """Called from another thread, because a solve that hangs cannot say so itself."""
+        began, limit = self._turn_began, max(OVERDUE_SECONDS, 3 * self._solve_seconds)
+        if began is not None and time.monotonic() - began > limit:
+            self._turn_began = None
+            self._report(DeadlineError(f"its solve has not finished after {limit:.0f} s"))
+
+    def _report(self, error: Exception) -> None:
+        """A failure that answers no request."""
+        with suppress(ServiceError):
+            note_failure(self._estimates, self._token, Stall.of(error), [Position()] * self._shards)
 
     def stop(self, last_turn: bool = False) -> None:
         """A last turn publishes what has been learned since the one before, if solves are quick."""
@@ -61,33 +84,42 @@ class Publisher:
 
     def _sleep(self, until: float) -> bool:
         """Returns whether to go on."""
-        awaits_other_shards = self._waiting and len(self._waiting[0]) > 1
-        self.wake.wait(OTHER_SHARDS_POLL_SECONDS if awaits_other_shards else min(60, until - time.monotonic()))
+        longest = 0.1 if self._is_failing else 60
+        if self._waiting:  # for another shard's checkpoint or a model that is behind; less often as the request ages
+            longest = min(longest, max(QUICKEST_POLL_SECONDS, (time.monotonic() - self._asked_at) / 10))
+        self.wake.wait(min(longest, until - time.monotonic()))
         self.wake.clear()
         return not self._stopping
 
     def _guarded_turn(self, is_due: bool) -> None:
+        self._turn_began = time.monotonic()
         try:
             self._turn(is_due)
         except (FencedError, NotFoundError):
             raise
         except Exception as error:
-            if not isinstance(error, UnavailableError):
+            if not isinstance(error, UnavailableError | NotReadyError):
+                self._report(error)
                 log.error(
                     "model %s cannot publish: %s", self._name, error, exc_info=not isinstance(error, TdstreamError)
                 )
             if not self._stopping:
                 time.sleep(0.2)
                 self.wake.set()
+        finally:
+            self._turn_began = None
 
     def _turn(self, is_due: bool) -> None:
         """One solve answers every request that the data has reached."""
         while self._arriving:
             self._waiting.append(self._arriving.popleft())
-        answered, reached = answered_through(self._estimates.posted()), self._solver.positions()
+            self._asked_at = time.monotonic()
+        posted, reached = self._estimates.posted(), self._solver.positions()
+        answered, self._is_failing = answered_through(posted), not is_answer(failure_of(posted))
         self._waiting = deque((each for each in self._waiting if not covers(answered, each)), MOST_REQUESTS)
         is_news = reached != (answered or [Position()] * len(reached))
-        if (is_due and is_news) or any(covers(reached, targets) for targets in self._waiting):
+        is_asked = any(covers(reached, targets) for targets in self._waiting)
+        if (is_due and is_news) or is_asked or (self._is_failing and self._may_retry()):
             self._solve(reached)
             self._waiting = deque((each for each in self._waiting if not covers(reached, each)), MOST_REQUESTS)
         if is_due and (score := self._solver.held_out()):
@@ -97,14 +129,17 @@ class Publisher:
         began = time.monotonic()
         try:
             estimate, coverage = self._solver.solve()
-        except (UnavailableError, NotFoundError):
+        except (UnavailableError, NotFoundError, NotReadyError):
             raise
         except Exception as error:  # whatever it is, those who wait must hear of it
             if self._estimates.posted().failure is None:
                 log.warning("model %s has no estimate: %s", self._name, error)
-            note_failure(self._estimates, self._token, error, reached)
+            note_failure(self._estimates, self._token, Stall.of(error), reached)
+            rest = REST_PER_SOLVE * (time.monotonic() - began)
+            self._is_failing, self._may_retry = True, after(max(rest, next(self._retry_pauses)))
         else:
             publish(self._estimates, self._token, estimate, coverage)
+            self._retry_pauses, self._may_retry = pauses(0.1, LONGEST_RETRY_SECONDS), after(0)
         self._solve_seconds = time.monotonic() - began
 
 
@@ -128,7 +163,7 @@ class Publishers:
             if model_id not in self._running:
                 solver = StatisticsSolver(plan, name, live[model_id]) if model_id in live else PolicySolver(plan, name)
                 estimates, wanted = Estimates(plan.shards[0], model_id), self._wanted[model_id]
-                self._running[model_id] = Publisher(name, solver, estimates, self._token, wanted)
+                self._running[model_id] = Publisher(name, solver, estimates, self._token, wanted, self._shards)
             publisher = self._running[model_id]
             publisher.interval = plan.spec.publish_seconds
             if publisher.thread.ident is None:
@@ -141,6 +176,7 @@ class Publishers:
             if len(request.through) == self._shards:
                 self._wanted[request.model_id].append(request.through)
         for publisher in self._running.values():
+            publisher.report_if_overdue()
             if publisher.is_wanted:
                 publisher.wake.set()
 

@@ -13,7 +13,7 @@ from tdstream.store.shard import Shard
 
 
 def retained(shard: Shard, schema: Schema) -> Iterator[Transitions]:
-    log, decoder = Log(shard), Decoder.for_replay(schema)
+    log, decoder = Log(shard), Decoder(shard, schema)
     start = latest_manifest(Checkpoints(shard)).progress.trimmed.position
     for page in log.pages(start, log.look().newest):
         yield from decoder.batches(page)
@@ -22,7 +22,7 @@ def retained(shard: Shard, schema: Schema) -> Iterator[Transitions]:
 class SampleWindow:
     """The newest `limit` retained rows of a shard, kept in memory so that each refresh reads only what is new."""
 
-    def __init__(self, shard: Shard, schema: Schema, limit: int) -> None:
+    def __init__(self, shard: Shard, schema: Schema) -> None:
         self.batches: deque[Transitions] = deque()
         self.position = Position()
         self.rows = 0
@@ -30,13 +30,14 @@ class SampleWindow:
         self.aged_out = 0
         self._log = Log(shard)
         self._checkpoints = Checkpoints(shard)
-        self._decoder = Decoder.for_replay(schema)
-        self._limit = limit
+        self._decoder = Decoder(shard, schema)
+        self._limit = 0
 
     def newest(self) -> Position:
         return self._log.look().newest
 
-    def refresh(self) -> None:
+    def refresh(self, limit: int) -> None:
+        self._limit = limit
         progress = latest_manifest(self._checkpoints).progress
         if self.position < progress.trimmed.position:
             self._keep(0)

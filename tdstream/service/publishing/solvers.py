@@ -6,14 +6,17 @@ import operator
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
+
+from tdstream.data.numbers import as_table
 from tdstream.data.transitions import Transitions
-from tdstream.errors import FormatError, InputError, NoEstimateError
+from tdstream.errors import FormatError, InputError, NoEstimateError, NotFoundError, ServiceError, UserCodeError
 from tdstream.estimators.estimate import Estimate, Policy
-from tdstream.service.entries.decoder import sift
-from tdstream.service.manifest import Chain, Ledger, Manifest, SavedModel, latest_manifest, restore_model
+from tdstream.service.entries.decoder import blaming_rows_only, sift
+from tdstream.service.manifest import Chain, Manifest, latest_manifest, restore_model
 from tdstream.service.plan import Plan
 from tdstream.service.publishing.samples import SampleWindow
 from tdstream.store.checkpoints import Checkpoints
@@ -27,6 +30,10 @@ if TYPE_CHECKING:
 Solved = tuple[Estimate, dict[str, Any]]  # with its coverage
 
 
+class NotReadyError(ServiceError):
+    """The model is loading, or has stalled, which its checkpoint reports."""
+
+
 @dataclass(frozen=True)
 class Share:
     """One shard's part of a model. It is empty where the shard has not taken up the model yet."""
@@ -36,10 +43,6 @@ class Share:
     missed: int = 0
     skipped: int = 0
     lost_entries: int = 0
-
-    @staticmethod
-    def of(model: Model, saved: SavedModel, progress: Ledger) -> Share:
-        return Share(model, progress.position, saved.missed, saved.skipped, progress.lost_entries)
 
 
 class ShareSource(Protocol):
@@ -62,8 +65,10 @@ class CheckpointedShare:
         self._chain: Chain = []
 
     def position(self) -> Position:
-        manifest = latest_manifest(self._checkpoints)
-        return manifest.progress.position if self._id in manifest.models else Position()
+        return self._position(latest_manifest(self._checkpoints))
+
+    def _position(self, manifest: Manifest) -> Position:
+        return manifest.bookmark_of(self._id).reached.position if self._id in manifest.models else Position()
 
     def share(self) -> Share:
         manifest = latest_manifest(self._checkpoints)
@@ -83,12 +88,22 @@ class CheckpointedShare:
             model, self._chain = self._plan.spec.build(self._name), []
         restore_model(model, self._checkpoints, saved.chain[len(self._chain) :])
         self._model, self._chain = model, saved.chain
-        return Share.of(model, saved, manifest.progress)
+        return Share(model, self._position(manifest), saved.missed, saved.skipped, manifest.progress.lost_entries)
 
 
 def summed(plan: Plan, name: str, shares: Sequence[Share]) -> Model:
+    """With the plan's ridge, which may have changed since the shares' models were built."""
+    ridge = plan.spec.models[name].options.ridge
     models = [share.model for share in shares if share.model is not None]
+    models = [model if model.options.ridge == ridge else model.with_ridge(ridge) for model in models]
     return reduce(operator.add, models) if models else plan.spec.build(name)
+
+
+def _latest(plan: Plan, name: str) -> Plan:
+    latest = plan.latest()
+    if latest.record.models.get(name) != plan.record.models[name]:
+        raise NotFoundError("the model has been removed")
+    return latest
 
 
 class Solver(Protocol):
@@ -116,6 +131,7 @@ class StatisticsSolver:
     def solve(self) -> Solved:
         self._unscored = None
         shares = [source.share() for source in self._sources]
+        self._plan = _latest(self._plan, self._name)
         model = summed(self._plan, self._name, shares)
         estimate = model.estimate()
         self._unscored = model, estimate
@@ -132,25 +148,31 @@ class PolicySolver:
     """LSPI, started from the latest published policy."""
 
     def __init__(self, plan: Plan, name: str) -> None:
-        self._spec = plan.spec
+        self._plan = plan
         self._name = name
         self._estimates = Estimates(plan.shards[0], plan.record.models[name].id)
-        limit = -(-plan.spec.sample_limit(name) // len(plan.shards))
-        self._windows = [SampleWindow(shard, plan.spec.schema, limit) for shard in plan.shards]
+        self._windows = [SampleWindow(shard, plan.spec.schema) for shard in plan.shards]
 
     def positions(self) -> list[Position]:
         return [window.newest() for window in self._windows]
 
     def solve(self) -> Solved:
+        self._plan = _latest(self._plan, self._name)
         for window in self._windows:
-            window.refresh()
+            window.refresh(-(-self._plan.spec.sample_limit(self._name) // len(self._windows)))
         if not (batches := [batch for window in self._windows for batch in window.batches]):
             raise NoEstimateError(
-                f"stream {self._spec.name} has no retained samples; send some, and keep retain_mb above 0"
+                f"stream {self._plan.spec.name} has no retained samples; send some, and keep retain_mb above 0"
             )
         offered = Transitions.concatenate(batches)
-        samples = self._acceptable(offered)
-        policy = self._spec.improve(self._name, samples, self._published())
+        improve = blaming_rows_only(partial(self._plan.spec.improve, self._name, start=self._published()))
+        samples = self._acceptable(offered, with_features=False)
+        try:
+            policy = improve(samples)
+        except UserCodeError:
+            raise
+        except InputError:  # the user's function gave bad features for some row; finding those costs a second pass
+            policy = improve(samples := self._acceptable(samples, with_features=True))
         aged_out = sum(window.aged_out for window in self._windows)
         unused = sum(window.total for window in self._windows) - aged_out - len(offered)
         counts = {
@@ -161,11 +183,23 @@ class PolicySolver:
         }
         return policy, _coverage([window.position for window in self._windows], len(samples), counts)
 
-    def _acceptable(self, samples: Transitions) -> Transitions:
+    def _acceptable(self, samples: Transitions, with_features: bool) -> Transitions:
         """Without the rows whose states this model's features refuse."""
-        schema, features = self._spec.schema, self._spec.features(self._name)
+        schema, features = self._plan.spec.schema, self._plan.spec.features(self._name)
+
+        def checked(part: Transitions) -> Transitions:
+            part = schema.check(part, features.check)
+            if with_features:
+                going_on = np.flatnonzero(~part.terminated)
+                features.rows(as_table(part.state))
+                try:
+                    features.rows(as_table(part.next_state[going_on]))
+                except InputError as error:
+                    raise error if error.row is None else error.at_row(int(going_on[error.row])) from error.__cause__
+            return part
+
         reasons: list[InputError] = []
-        kept = list(sift(samples, lambda part: schema.check(part, features.check), lambda _, why: reasons.append(why)))
+        kept = list(sift(samples, blaming_rows_only(checked), lambda _, why: reasons.append(why)))
         if not kept:
             raise NoEstimateError(f"model {self._name} refuses every retained sample: {reasons[-1].at_row(None)}")
         return Transitions.concatenate(kept)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tdstream import errors
-from tdstream.errors import DeadlineError, NoEstimateError, NoLearnerError, ServiceError, TdstreamError
+from tdstream.errors import DeadlineError, FormatError, NoEstimateError, NoLearnerError, UnavailableError
 from tdstream.estimators.estimate import Estimate
+from tdstream.service.manifest import Stall
+from tdstream.service.publishing.staleness import ShardReading, answered_through, covers, stale_reason, stop_reason
 from tdstream.service.retry import after, patiently
 from tdstream.store.estimates import Estimates, Posted
 from tdstream.store.leases import attend
@@ -29,19 +30,30 @@ def stamped(estimate: Estimate, posted: Posted) -> Any:
     return estimate.replace(version=posted.version, published=record["published"], coverage=record["coverage"])
 
 
-def note_failure(estimates: Estimates, token: str, error: Exception, positions: Sequence[Position]) -> None:
-    failure = {"error": type(error).__name__, "problem": str(error)[:500], "positions": list(map(str, positions))}
+def note_failure(estimates: Estimates, token: str, stall: Stall, positions: Sequence[Position]) -> None:
+    failure = {"error": stall.error, "problem": stall.reason, "positions": list(map(str, positions)), "lease": token}
     estimates.note(token, "failure", failure)
 
 
-def answered_through(posted: Posted) -> list[Position] | None:
-    """The positions behind the latest solve, whether it gave an estimate or an error."""
-    latest = posted.failure or (posted.record and posted.record["coverage"])
-    return [Position.parse(text) for text in latest["positions"]] if latest else None
+def failure_of(posted: Posted) -> Stall | None:
+    return Stall(posted.failure["error"], posted.failure["problem"]) if posted.failure else None
 
 
-def covers(positions: Sequence[Position] | None, targets: Sequence[Position]) -> bool:
-    return positions is not None and all(reached >= target for reached, target in zip(positions, targets, strict=True))
+def is_answer(failure: Stall | None) -> bool:
+    """Whether the data decided the outcome of a solve, so that only new data could change it."""
+    return failure is None or failure.error in ("NoValueError", "NoEstimateError")
+
+
+def hindrance(model_id: str, readings: Sequence[ShardReading], posted: Posted) -> Stall | None:
+    """What keeps the present learners from bringing the model's estimate up to date."""
+    stalls = [reading.stall(model_id) for reading in readings]
+    if posted.failure and not is_answer(failure_of(posted)) and readings[0].is_current(posted.failure.get("lease")):
+        stalls.append(failure_of(posted))
+    return next(filter(None, stalls), None)
+
+
+def has_answered(posted: Posted, targets: Sequence[Position]) -> bool:
+    return is_answer(failure_of(posted)) and covers(answered_through(posted), targets)
 
 
 def ask(shards: Sequence[Shard], model_id: str) -> list[Position]:
@@ -51,7 +63,7 @@ def ask(shards: Sequence[Shard], model_id: str) -> list[Position]:
 
 
 class Subscription:
-    """A client's view of one model's estimates. It keeps the latest, so asking again costs one small read."""
+    """A client's view of one model's estimates. It keeps the latest, so asking again costs only small reads."""
 
     def __init__(self, shards: Sequence[Shard], name: str, model_id: str) -> None:
         self.estimates = Estimates(shards[0], model_id)
@@ -59,13 +71,41 @@ class Subscription:
         self._name = name
         self._model_id = model_id
         self._kept: tuple[Any, Estimate] | None = None
+        self._last_marked: tuple[Estimate, Estimate] | None = None
 
     def latest(self) -> Estimate:
+        return self._latest(self.estimates.posted())
+
+    def judged(self) -> Estimate:
+        """The latest estimate, with `stale` and `stale_reason` in its coverage."""
         posted = self.estimates.posted()
+        return self._marked(self._latest(posted), self.stale_reason(posted))
+
+    def stale_reason(self, posted: Posted | None = None) -> str | None:
+        posted = posted or self.estimates.posted()
+        try:
+            return stale_reason(self._model_id, self._readings(), posted, bool(attend(self._shards[0])))
+        except (UnavailableError, FormatError) as error:  # the estimate itself may still be there
+            return str(error)
+
+    def _readings(self) -> list[ShardReading]:
+        return list(map(ShardReading, self._shards))
+
+    def _marked(self, estimate: Estimate, reason: str | None) -> Estimate:
+        """The same object as last time if nothing has changed, since an estimate keeps what it has worked out."""
+        marked = self._last_marked
+        if marked is None or marked[0] is not estimate or marked[1].coverage["stale_reason"] != reason:
+            coverage = estimate.coverage | {"stale": reason is not None, "stale_reason": reason}
+            marked = self._last_marked = estimate, estimate.replace(coverage=coverage)
+        return marked[1]
+
+    def _latest(self, posted: Posted) -> Estimate:
         if posted.record is not None:
             return self._read(posted)
-        if posted.failure:
-            raise _error(posted.failure)
+        if failure := failure_of(posted):
+            raise failure.as_error()
+        if reason := stop_reason(self._model_id, self._readings()):
+            raise NoEstimateError(f"model {self._name} has published nothing, and has stopped: {reason}")
         stream = self._shards[0].stream
         raise NoEstimateError(
             f"model {self._name} of {stream} has published nothing yet; it needs transitions and a learner "
@@ -75,19 +115,29 @@ class Subscription:
     def fresh(self, timeout: float) -> Estimate:
         deadline = time.monotonic() + timeout
         posted = self._await_answer(deadline, timeout)
-        if posted.failure:
-            raise _error(posted.failure)
-        return self._read(posted)
+        if failure := failure_of(posted):
+            raise failure.as_error()
+        estimate = self._read(posted)
+        return self._marked(estimate, estimate.diagnostics.get("stopped"))
 
     def _await_answer(self, deadline: float, timeout: float) -> Posted:
         grace = min(timeout, GRACE_SECONDS)
-        past_grace, stream, news = after(grace), self._shards[0].stream, b"0-0"
+        past_grace, is_slow, stream, news = after(grace), after(CHECK_SECONDS), self._shards[0].stream, b"0-0"
         targets = patiently(lambda: ask(self._shards, self._model_id), past_grace)
-        while not covers(answered_through(posted := patiently(self.estimates.posted, after(grace))), targets):
+        while not has_answered(posted := patiently(self.estimates.posted, after(grace)), targets):
             if past_grace() and not patiently(lambda: attend(self._shards[0]), after(grace)):
                 raise NoLearnerError(f"no learner is running for {stream}; start one with `tdstream learn {stream}`")
-            if (left := deadline - time.monotonic()) <= 0:
-                raise DeadlineError(f"no fresh estimate within {timeout:g} s; `tdstream status {stream}` shows the lag")
+            left, stall = deadline - time.monotonic(), None
+            if is_slow() or left <= 0:
+                is_slow = after(CHECK_SECONDS)
+                stall = hindrance(self._model_id, patiently(self._readings, after(grace)), posted)
+            if stall and not stall.may_pass:
+                raise stall.as_error(f"model {self._name} has stopped: ")
+            if left <= 0:
+                why = f"model {self._name} has stopped: {stall.reason}" if stall else None
+                raise DeadlineError(
+                    f"no fresh estimate within {timeout:g} s; {why or f'`tdstream status {stream}` shows the lag'}"
+                )
             news = patiently(partial(self.estimates.await_news, news, min(left, CHECK_SECONDS)), after(grace))
         return posted
 
@@ -97,8 +147,3 @@ class Subscription:
             posted, data = self.estimates.read(posted)
             kept = self._kept = posted.record, stamped(Estimate.from_bytes(data), posted)
         return kept[1]
-
-
-def _error(failure: dict[str, Any]) -> TdstreamError:
-    kind = getattr(errors, failure["error"], ServiceError)
-    return (kind if isinstance(kind, type) and issubclass(kind, TdstreamError) else ServiceError)(failure["problem"])

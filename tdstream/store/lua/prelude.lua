@@ -20,7 +20,8 @@ local function log_counts(log)
     redis.call('XGROUP', 'CREATE', log, 'create', '$', 'MKSTREAM')
     redis.call('XGROUP', 'DESTROY', log, 'create')
   end
-  local reply, info = redis.call('XINFO', 'STREAM', log, 'FULL', 'COUNT', 1), {}
+  local reply, info = redis.pcall('XINFO', 'STREAM', log, 'FULL', 'COUNT', 1), {}
+  if reply.err then reply = redis.call('XINFO', 'STREAM', log) end -- fakeredis; this form copies two entries
   for i = 1, #reply, 2 do info[reply[i]] = reply[i + 1] end
   return info['length'], info['entries-added'], info['last-generated-id']
 end

@@ -1,0 +1,167 @@
+"""What becomes of writers' unsent rows when their process forks, ends or is told to end."""
+
+import atexit
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import weakref
+from contextlib import suppress
+from functools import cache
+from typing import Protocol
+
+from tdstream.errors import ServiceError
+
+log = logging.getLogger(__name__)
+
+SIGTERM_SECONDS = 8.0  # Docker follows with SIGKILL after ten
+EXIT_SECONDS = 1.0
+REPEAT_SECONDS = 0.2
+
+
+class HoldsRows(Protocol):
+    closed: bool
+
+    @property
+    def unsent(self) -> int: ...
+    def flush(self, timeout: float | None = None) -> None: ...
+    def stop_gathering(self) -> None: ...
+    def reset(self) -> None: ...
+
+
+_holders: weakref.WeakSet[HoldsRows] = weakref.WeakSet()
+_terminating = False
+_wakeup_pipe: tuple[int, int] | None = None
+
+
+def program_has_ended() -> bool:
+    return not threading.main_thread().is_alive()
+
+
+def is_last_moment() -> bool:
+    """Whether nothing will wait for a background thread any more, as in an `atexit` function."""
+    return _terminating or (_is_main_thread() and program_has_ended())
+
+
+def watch(holder: HoldsRows) -> None:
+    """By default SIGTERM ends a process at once, and it is how a `multiprocessing.Pool` ends its workers.
+
+    A program that handles the signal itself leaves by its `with` blocks or by the ordinary exit, which both deliver.
+    """
+    _holders.add(holder)
+    if os.name == "nt" and multiprocessing.parent_process():
+        _warn("Windows ends a pool's workers without notice; close the writer before each task returns")
+    if _terminating or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        return
+    if not _is_main_thread():
+        _warn("only the main thread can watch for SIGTERM; keep a writer open there, or handle the signal")
+        return
+    if multiprocessing.parent_process() and hasattr(signal, "pthread_kill"):
+        _repeat_missed_signals()
+    signal.signal(signal.SIGTERM, _on_sigterm)
+
+
+def unwatch() -> None:
+    """Gives SIGTERM its default action back once no writer is open."""
+    if _is_main_thread() and _is_watching() and all(holder.closed for holder in _all_holders()):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _on_sigterm(number: int, _frame: object) -> None:
+    """Delivers what the writers hold, then lets the signal do what it would have done."""
+    global _terminating
+    if not _is_watching():  # a later handler has passed the signal on, and decides for itself whether to exit
+        return _deliver(SIGTERM_SECONDS)
+    if _terminating:
+        return None
+    _terminating = True
+    try:
+        for holder in _all_holders():
+            holder.stop_gathering()
+        _deliver(SIGTERM_SECONDS)
+    finally:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        os._exit(128 + number)  # a container's first process is spared the default action
+
+
+def _deliver(seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for holder in _all_holders():
+        try:
+            with suppress(ServiceError):
+                holder.flush(max(0.1, deadline - time.monotonic()))
+        finally:
+            if unsent := holder.unsent:
+                log.error("the process is ending, and a writer's last %d rows were not acknowledged", unsent)
+
+
+def _repeat_missed_signals() -> None:
+    """Python misses a signal that comes just as the main thread starts to wait, and a pool would then never close."""
+    global _wakeup_pipe
+
+    def repeat(pipe: int) -> None:
+        while True:
+            if signal.SIGTERM in os.read(pipe, 64):
+                time.sleep(REPEAT_SECONDS)
+                if _is_watching() and not _terminating:
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    if _wakeup_pipe is None:
+        _wakeup_pipe = os.pipe()
+        os.set_blocking(_wakeup_pipe[1], False)
+        if (event_loops := signal.set_wakeup_fd(_wakeup_pipe[1])) != -1:
+            signal.set_wakeup_fd(event_loops)  # it wakes the main thread already
+        else:
+            threading.Thread(target=repeat, args=_wakeup_pipe[:1], name="tdstream-signals", daemon=True).start()
+
+
+def _all_holders() -> list[HoldsRows]:
+    while True:
+        with suppress(RuntimeError):  # another thread has just opened a writer
+            return list(_holders)
+
+
+def _is_watching() -> bool:
+    return signal.getsignal(signal.SIGTERM) is _on_sigterm
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@cache
+def _warn(advice: str) -> None:
+    log.warning("a writer would lose its unsent rows if this process were terminated: %s", advice)
+
+
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """A child forgets the signals that reach a handler in its first moments, so they are held back until it is set."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+    global _wakeup_pipe, _terminating
+    if _is_watching():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if _wakeup_pipe and (other := signal.set_wakeup_fd(-1)) != _wakeup_pipe[1]:
+        signal.set_wakeup_fd(other)
+    _wakeup_pipe, _terminating = None, False
+    for holder in _holders:
+        holder.reset()
+    _after_fork()
+
+
+# The senders are not daemons, so by now they have finished or given up, unless Ctrl-C cut the wait for them short.
+atexit.register(_deliver, EXIT_SECONDS)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)

@@ -1,0 +1,71 @@
+"""Whether a model's estimate has stopped following its stream, and why. Status and every answer ask here."""
+
+import time
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from tdstream.service.manifest import Manifest, Stall, latest_manifest
+from tdstream.store.checkpoints import Checkpoints
+from tdstream.store.estimates import Posted
+from tdstream.store.log import Log, Position
+from tdstream.store.shard import Shard
+
+STALE_SECONDS = 10.0  # longer than a standby needs to take over
+
+
+class ShardReading:
+    """A shard's checkpoint, and its log just after."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self.manifest: Manifest = latest_manifest(Checkpoints(shard))
+        self.view = Log(shard).look()
+        self._first_after = cache(Log(shard).first_after)
+
+    def seconds_waiting(self, position: Position) -> float:
+        """The age of the oldest entry after `position`."""
+        oldest = self._first_after(position) if position < self.view.newest else None
+        return max(0.0, self.view.now - oldest.milliseconds / 1000) if oldest else 0.0
+
+    def stall(self, model_id: str) -> Stall | None:
+        """As the shard's present owner has found it. An earlier learner's trouble may not be this one's."""
+        saved = self.manifest.models.get(model_id)
+        return saved.stall if saved and self.is_current(self.manifest.lease) else None
+
+    def is_current(self, lease: Any) -> bool:
+        return self.view.owner is not None and lease == self.view.token
+
+
+def answered_through(posted: Posted) -> list[Position] | None:
+    """The positions behind the latest solve, whether it gave an estimate or an error."""
+    latest = posted.failure or (posted.record and posted.record["coverage"])
+    return [Position.parse(text) for text in latest["positions"]] if latest else None
+
+
+def covers(positions: Sequence[Position] | None, targets: Sequence[Position]) -> bool:
+    return positions is not None and all(reached >= target for reached, target in zip(positions, targets, strict=True))
+
+
+def stop_reason(model_id: str, readings: Sequence[ShardReading]) -> str | None:
+    """Why the model has stopped learning on some shard, if it has."""
+    for reading in readings:
+        if (saved := reading.manifest.models.get(model_id)) and (saved.stopped or saved.stall):
+            return saved.stall.reason if saved.stall else saved.stopped
+    return None
+
+
+def stale_reason(model_id: str, readings: Sequence[ShardReading], posted: Posted, has_learner: bool) -> str | None:
+    if reason := stop_reason(model_id, readings):
+        return reason
+    if posted.failure:
+        return str(posted.failure["problem"])
+    answered = answered_through(posted) or [Position()] * len(readings)
+    if not has_learner and not covers(answered, [reading.view.newest for reading in readings]):
+        return "rows are waiting, and no learner is running"
+    for reading in readings:
+        bookmark = reading.manifest.bookmark_of(model_id)
+        is_idle = time.time() - bookmark.time > STALE_SECONDS
+        if has_learner and is_idle and reading.seconds_waiting(bookmark.reached.position) > STALE_SECONDS:
+            return f"rows have waited over {STALE_SECONDS:g} s on shard {reading.shard.index}, and none were learned"
+    return None
