@@ -161,7 +161,7 @@ class Stall(NamedTuple):
     reason: str
 
     @classmethod
-    def of(cls, error: Exception) -> Self:
+    def of(cls, error: BaseException) -> Self:
         if isinstance(error, MemoryError):
             error = CapacityError("it has outgrown the memory that its learner may use")
         kind = type(error).__name__

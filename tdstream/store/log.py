@@ -136,14 +136,19 @@ class Log:
     def pages(self, after: Position, through: Position) -> Iterator[list[Entry]]:
         while after < through:
             page = self._call("XRANGE", self._key, f"({after}", str(through), "COUNT", self._page_entries)
-            if not page:
+            if page:
+                yield self._sized(page)
+                after = Position.parse(page[-1][0])
+            elif self.is_empty(after, through):
                 return
-            yield self._sized(page)
-            after = Position.parse(page[-1][0])
+
+    def is_empty(self, after: Position, through: Position) -> bool:
+        """A read that finds nothing does not show this: after a failover, it may have gone to a replica that lags."""
+        return (self.first_after(after) or END) > through
 
     def first_after(self, position: Position) -> Position | None:
-        page = self._call("XRANGE", self._key, f"({position}", "+", "COUNT", 1)
-        return Position.parse(page[0][0]) if page else None
+        first = self.shard.run("first", ("transitions",), str(position))
+        return Position.parse(first) if first else None
 
     def align(self, token: str, view: View, position: Position, added: int) -> bool:
         """Moves the log's counters forward. False if it has changed since `view`."""

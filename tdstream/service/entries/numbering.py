@@ -29,6 +29,7 @@ MOST_RECEIPTS = 200_000
 OPENING_BATCHES = 16  # the first of a life keep their digests, since a producer that starts again starts there
 EARLIER_LIVES = 3
 CHANCE_BYTES = 1024  # up to this size, two runs of a producer may well send equal batches by chance
+MOST_IN_FLIGHT = 64
 ACTIVE_SECONDS = 60
 
 _ANY_DIGEST = 0  # format 1 kept no digests
@@ -61,7 +62,9 @@ class NamedWriter:
     salt: int = 0  # of `highest`
     began: str = "0-0"  # the entry that first had that salt
     resent: int = _NO_NUMBER  # the number of its latest entry, if that was a resend
+    resent_life: int = 0  # the life that it repeated
     unchecked: int = 0
+    is_unordered: bool = False  # whether this name has ever sent a number late, as threads do
     opening: dict[int, int] = field(default_factory=dict)
 
 
@@ -103,13 +106,15 @@ class Numbering:
         digest, unchecked = crc32(content) or 1, 0
         writer = self._named.get(name) or NamedWriter(sequence, sequence - 1)
         known = self._digest_of(name, writer, sequence)
-        if self._is_resend(name, writer, sequence, known, digest, len(content)):
-            writer.resent, writer.entry = sequence, entry
+        if (life := self._life_repeated(name, writer, sequence, known, digest, len(content))) is not None:
+            writer.resent, writer.resent_life, writer.entry = sequence, life, entry
             _remember(self._named, name, writer)
             return None
         if known is not None:
-            unchecked = writer.unchecked
-            writer = NamedWriter(sequence, sequence - 1, life=writer.life + 1, earlier_highest=writer.highest)
+            unchecked, earlier = writer.unchecked, writer
+            writer = NamedWriter(sequence, sequence - 1, life=earlier.life + 1, earlier_highest=earlier.highest)
+            writer.is_unordered = earlier.is_unordered
+        writer.is_unordered |= sequence < writer.highest
         salt = self._salt(name, writer, sequence, entry)
         if sequence > writer.highest:
             missing = sequence - writer.highest - 1
@@ -133,23 +138,24 @@ class Numbering:
             return receipt & 0xFFFFFFFF
         return writer.digest if sequence == writer.highest else writer.opening.get(sequence)
 
-    def _is_resend(
+    def _life_repeated(
         self, name: bytes, writer: NamedWriter, sequence: int, known: int | None, digest: int, size: int
-    ) -> bool:
+    ) -> int | None:
+        """The life that has sent this batch already, or None if it is new."""
         if known == digest:
-            return True
+            return writer.life
         if known == _ANY_DIGEST:  # its last batch under 0.1, unless the writer has been through its numbers again
-            return _key(name, writer.life, sequence - 1) not in self._receipts
-        is_replaying = sequence == writer.resent + 1
-        if known is None and is_replaying and sequence < writer.highest and not writer.missing:
+            return None if _key(name, writer.life, sequence - 1) in self._receipts else writer.life
+        replaying = writer.resent_life if sequence == writer.resent + 1 else None
+        if known is None and replaying == writer.life and sequence < writer.highest and not writer.missing:
             writer.unchecked += 1  # it repeats its batches in order, and has reached those whose digests are gone
-            return True
+            return writer.life
+        may_be_chance = known is None and size <= CHANCE_BYTES and _is_due(writer, sequence)
         for life in range(max(0, writer.life - EARLIER_LIVES), writer.life):
-            if self._receipts.get(_key(name, life, sequence), 0) & 0xFFFFFFFF == digest:
-                fits_this_life = known is None and writer.lowest < sequence <= writer.highest + 1
-                may_be_in_flight = sequence == writer.earlier_highest and len(writer.opening) < OPENING_BATCHES
-                return not fits_this_life or may_be_in_flight or is_replaying or size > CHANCE_BYTES
-        return False
+            is_equal = self._receipts.get(_key(name, life, sequence), 0) & 0xFFFFFFFF == digest
+            if is_equal and (replaying == life or not may_be_chance):
+                return life
+        return None
 
     def _salt(self, name: bytes, writer: NamedWriter, sequence: int, entry: str) -> int:
         """A batch continues the traces of the number before it, if that has come."""
@@ -202,6 +208,15 @@ class Numbering:
             self._keep_receipt(_key(name, 0, sequence), writer.salt, _ANY_DIGEST)
         self._forgotten_through = Position(*saved["forgotten_through"])
         self._unsaved_receipts = 0
+
+
+def _is_due(writer: NamedWriter, sequence: int) -> bool:
+    """Whether this life is due to send that number, and the life before can no longer have it in flight."""
+    if writer.is_unordered:
+        may_be_in_flight = abs(writer.earlier_highest - sequence) < MOST_IN_FLIGHT
+    else:
+        may_be_in_flight = sequence == writer.earlier_highest and len(writer.opening) < OPENING_BATCHES
+    return writer.lowest < sequence <= writer.highest + 1 and not may_be_in_flight
 
 
 @lru_cache(maxsize=4096)

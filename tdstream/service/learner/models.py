@@ -54,6 +54,12 @@ LONGEST_RELOAD_SECONDS = 300.0
 REJOIN_SECONDS = 0.1
 
 
+def save_is_due(plan: Plan, unsaved_bytes: int, waited: float, last_took: float, is_quiet: bool) -> bool:
+    """Soon, if saving is cheap; and in any case before the writers would have to wait for it."""
+    is_affordable = waited >= WORK_PER_COMMIT * last_took
+    return unsaved_bytes > plan.backlog_bytes // 4 or (is_affordable and (is_quiet or waited >= COMMIT_SECONDS))
+
+
 @dataclass(frozen=True)
 class Source:
     """What a shard's models learn from. Only the shard's thread changes it."""
@@ -177,7 +183,7 @@ class LiveModel:
             return False
         return stall is not self._stall or not stall.may_pass or time.monotonic() - self._stalled_since > HANG_SECONDS
 
-    def note_stall(self, error: Exception) -> None:
+    def note_stall(self, error: BaseException) -> None:
         stall = Stall.of(error)
         if not self._stall:
             self._stalled_since = time.monotonic()
@@ -269,10 +275,10 @@ class LogReader(threading.Thread):
             if not self._stopping.wait(self._delay):
                 patiently(self._load, self._stopping.is_set)
                 self._follow()
-        except Exception as error:
+        except BaseException as error:  # the user's code may even call sys.exit
             self._fail(error)
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         self.failed, self._live.model = True, None
         if not self._stopping.is_set():
             self._live.note_stall(error)
@@ -286,8 +292,8 @@ class LogReader(threading.Thread):
     def _follow(self) -> None:
         live, is_quiet = self._live, False
         while not self._stopping.is_set():
-            waited = time.monotonic() - self._saved_at
-            if waited >= WORK_PER_COMMIT * self._save_seconds and (is_quiet or waited >= COMMIT_SECONDS):
+            waited, unsaved = time.monotonic() - self._saved_at, live.reached.size - self._bookmark.reached.size
+            if save_is_due(live.plan, unsaved, waited, self._save_seconds, is_quiet):
                 self._save()
             self._wake.clear()
             if live.reached != self._ledger.reached:
@@ -326,7 +332,7 @@ class LogReader(threading.Thread):
                         live.pass_over(end.rows - reached.rows)
                     reached = end
                 live.reached = reached
-            except Exception:
+            except BaseException:
                 live.model = None  # it is part way through the page, and no publisher may see that
                 raise
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from tdstream.errors import FormatError, ServiceError, UnavailableError
 from tdstream.service.entries.decoder import Decoder
 from tdstream.service.entries.numbering import ACTIVE_SECONDS, Numbering
-from tdstream.service.learner.models import COMMIT_SECONDS, QUIET_SECONDS, WORK_PER_COMMIT, LiveModel, Source
-from tdstream.service.manifest import MARKS, Bookmark, Manifest, NewBlobs, SavedModel, extended, outgrown
+from tdstream.service.learner.models import QUIET_SECONDS, LiveModel, Source, save_is_due
+from tdstream.service.manifest import MARKS, Bookmark, Manifest, Mark, NewBlobs, SavedModel, extended, outgrown
 from tdstream.service.plan import Plan
 from tdstream.service.publishing.publisher import Publishers
 from tdstream.service.retry import patiently
@@ -74,6 +74,10 @@ class ShardLearner:
         self._decoder = Decoder(self._lease.shard, self.plan.spec.schema, self._numbering, self.ledger)
         self._changed = any(saved.stall for saved in self._manifest.models.values())  # this learner tries afresh
         self.adopt(self.plan)
+
+    @property
+    def _committed(self) -> Mark:
+        return self._manifest.progress.reached
 
     def footprint(self) -> Footprint:
         return Footprint(max(self._view.added, self.ledger.seen), self._manifest.number)
@@ -151,11 +155,13 @@ class ShardLearner:
             self._lose(lost)  # what was just read may be among them, so read again
             return 0, requests
         rows = self.learn(entries) if entries else 0
-        if not entries and not must_wait and before.newest > ledger.position:  # the newest entries were deleted
-            self._advance(before.newest, 0, 0)
+        found_none = not entries and not must_wait and before.newest > ledger.position
+        if found_none and patiently(lambda: self._log.is_empty(ledger.position, before.newest), self._give_up):
+            self._advance(before.newest, 0, 0)  # the newest entries were deleted
         if ledger.position == view.newest and view.added > ledger.seen:  # some were deleted from the middle
             self._lose(view.added - ledger.seen)
-        if self._commit_is_due(quiet=not entries and not requests):
+        waited, unsaved = time.monotonic() - self._committed_at, ledger.reached.size - self._committed.size
+        if save_is_due(self.plan, unsaved, waited, self._commit_seconds, is_quiet=not entries and not requests):
             self.commit()
         return rows, requests
 
@@ -240,14 +246,6 @@ class ShardLearner:
         if view.token != self._lease.token:
             raise FencedError("another learner has the shard")
 
-    def _commit_is_due(self, quiet: bool) -> bool:
-        waited = time.monotonic() - self._committed_at
-        affordable = waited >= WORK_PER_COMMIT * self._commit_seconds
-        writers_may_wait = (
-            self.ledger.reached.size - self._manifest.progress.reached.size > self.plan.backlog_bytes // 4
-        )
-        return writers_may_wait or (affordable and (quiet or waited >= COMMIT_SECONDS))
-
     def commit(self) -> None:
         """Makes all that has been learned durable. The models count their changes from here, so if this fails, the
         learner must be dropped."""
@@ -284,9 +282,7 @@ class ShardLearner:
             writers=self._active_writers(),
             lease=self._lease.token,
         )
-        commit = manifest.commit(
-            random_id(), self._commit_id, new, ledger.reached.size - previous.progress.reached.size
-        )
+        commit = manifest.commit(random_id(), self._commit_id, new, ledger.reached.size - self._committed.size)
         preparing = time.monotonic() - began
 
         # 5. Stage the blobs. One script then checks the lease, switches to the manifest and trims the log behind it.
@@ -305,10 +301,7 @@ class ShardLearner:
     def _rate(self) -> float:
         elapsed = max(1e-6, time.monotonic() - self._committed_at)
         weight = min(1.0, elapsed)  # a short interval says little about the rate
-        return (
-            weight * (self.ledger.reached.rows - self._manifest.progress.reached.rows) / elapsed
-            + (1 - weight) * self._manifest.rate
-        )
+        return weight * (self.ledger.reached.rows - self._committed.rows) / elapsed + (1 - weight) * self._manifest.rate
 
     def _active_writers(self) -> int:
         return self._numbering.count_since(Position(max(0, self.ledger.position.milliseconds - 1000 * ACTIVE_SECONDS)))

@@ -23,6 +23,7 @@ REPEAT_SECONDS = 0.2
 
 class HoldsRows(Protocol):
     closed: bool
+    timeout: float
 
     @property
     def unsent(self) -> int: ...
@@ -92,7 +93,7 @@ def _deliver(seconds: float) -> None:
     for holder in _all_holders():
         try:
             with suppress(ServiceError):
-                holder.flush(max(0.1, deadline - time.monotonic()))
+                holder.flush(max(0.1, min(holder.timeout, deadline - time.monotonic())))
         finally:
             if unsent := holder.unsent:
                 log.error("the process is ending, and a writer's last %d rows were not acknowledged", unsent)
