@@ -1,16 +1,23 @@
-"""Kills writers, learners and the server at random, then checks that every acknowledged row counted exactly once.
+"""Kills, interrupts and fails over at random, then checks that every acknowledged row counted exactly once.
 
-python -m tests.service.chaos --kills 240 --seed 1
+python -m tests.service.chaos --faults 1000 --seed 1
 """
 
 import argparse
+import http.client
 import itertools
+import json
 import logging
 import multiprocessing
+import os
+import random
+import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 
@@ -18,43 +25,105 @@ import tdstream
 from tdstream import Transitions
 from tdstream.errors import UnavailableError
 from tdstream.service.entries import numbering
-from tdstream.service.learner import shard
-from tdstream.store.local import LocalServer
+from tdstream.service.learner import models
+from tdstream.web.app import create_app
+from tdstream.web.server import listen, running
+from tdstream.web.watch import Watcher
 from tests.estimators.samples import dense
-from tests.service.helpers import STATES, drain, meddled, spec, sums, walk, write
+from tests.service.failover import Pair
+from tests.service.helpers import LSTD, STATES, drain, eventually, meddled, spec, sums, walk, write
 
-WRITERS, LEARNERS, SHARDS = 3, 2, 2
-BATCH_ROWS, MOST_BATCHES = 20, 5000
+WRITERS, LEARNERS, POSTING_THREADS, SHARDS = 3, 2, 3, 2
+BATCH_ROWS, MOST_BATCHES, PAUSE_SECONDS = 10, 5000, 0.02
 FORK = multiprocessing.get_context("fork")  # children start at once, with the kernels already loaded
 
 
-def experience(life):
-    """The rows of one writer process: two lanes whose traces run on from batch to batch."""
-    rng, rows = np.random.default_rng(life), BATCH_ROWS * MOST_BATCHES
-    path = rng.integers(STATES, size=rows + 2)
-    return Transitions(path[:-2], rng.normal(size=rows), path[2:], rng.random(rows) < 0.03, None, np.arange(rows) % 2)
+class Tally:
+    """For each life of a writer or a posting thread: the batches that it has begun, and those that must count."""
+
+    def __init__(self, lives):
+        self.begun, self.owed, self.posts = (FORK.Array("q", lives, lock=False) for _ in range(3))
+        self._lives = itertools.count()
+
+    def new_life(self, posts=False):
+        life = next(self._lives)
+        self.posts[life] = posts
+        return life
+
+    def rows(self, life):
+        """Two lanes. A writer's traces run on from batch to batch; posts may come in any order, so theirs do not."""
+        rng, rows = np.random.default_rng(life), np.arange(BATCH_ROWS * MOST_BATCHES)
+        path, ends = rng.integers(STATES, size=len(rows) + 2), rng.random(len(rows)) < 0.03
+        cut = (rows % BATCH_ROWS >= BATCH_ROWS - 2) & bool(self.posts[life])
+        return Transitions(path[:-2], rng.normal(size=len(rows)), path[2:], ends, cut, rows % 2)
+
+    def batches(self, life):
+        """Each also pays 1 into a state of this life's own, which tells afterwards how many were learned."""
+        rows, own = self.rows(life), Transitions([STATES + life], [1.0], [0], [True], trajectory=[2])
+        for start in range(0, len(rows), BATCH_ROWS):
+            time.sleep(PAUSE_SECONDS)
+            self.begun[life] += 1
+            yield Transitions.concatenate([rows[start : start + BATCH_ROWS], own])
 
 
-def run_writer(client, life, acknowledged):
-    """Each batch also pays 1 into a state of this life's own, which tells afterwards how many were learned."""
-    (server, flaky), rng, rows = meddled(client), np.random.default_rng(life), experience(life)
-    tally = Transitions([STATES + life], [1.0], [0], [True], trajectory=[2])
+def flaky_features(states):
+    if random.random() < 0.05:
+        raise ConnectionError("the database is away")
+    return states
+
+
+def run_writer(url, tally, life, given):
+    (server, flaky), rng = meddled(tdstream.connect(url)), np.random.default_rng(life)
 
     def lose_some_replies(what):
         if what == "XADD" and rng.random() < 0.05:
             raise UnavailableError("lost reply")
 
     server.after = lose_some_replies
-    writer = until_reached(lambda: flaky.open("chaos")).writer(shard=life % SHARDS)
-    for start in range(0, len(rows), BATCH_ROWS):
-        writer.extend(Transitions.concatenate([rows[start : start + BATCH_ROWS], tally]))
-        writer.flush()
-        acknowledged[life] += 1
-        time.sleep(0.005)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), until_reached(lambda: flaky.open("chaos")).writer(shard=life % SHARDS) as writer:
+        for count, batch in enumerate(tally.batches(life), 1):
+            writer.extend(batch)
+            given.value = count
+            if count % 5 == 0:
+                writer.flush()
+                tally.owed[life] = count
 
 
-def run_learner(client):
-    until_reached(lambda: tdstream.Learner(client, "chaos", lease_seconds=0.3).run())
+def run_poster(port, tally, lives):
+    """Every run has the same name and starts its numbers again. Its threads share them."""
+    numbers = itertools.count(1)
+
+    def post_all(life):
+        for batch in tally.batches(life):
+            columns = {name: values.tolist() for name, values in batch.columns().items()}
+            body = json.dumps(columns | {"writer": "poster", "sequence": next(numbers)})
+            while not is_posted(port, body) or random.random() < 0.05:  # as if the reply were lost
+                time.sleep(PAUSE_SECONDS)
+            tally.owed[life] += 1
+
+    for thread in [threading.Thread(target=post_all, args=(life,)) for life in lives]:
+        thread.start()
+
+
+def is_posted(port, body):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+    try:
+        connection.request("POST", "/streams/chaos/transitions", body, {"Content-Type": "application/json"})
+        return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False
+    finally:
+        connection.close()
+
+
+def run_http(url, listener):
+    with running(create_app(Watcher(tdstream.connect(url))), listener):
+        threading.Event().wait()
+
+
+def run_learner(url):
+    until_reached(lambda: tdstream.Learner(tdstream.connect(url), "chaos", lease_seconds=0.3).run())
 
 
 def until_reached(action):
@@ -71,77 +140,155 @@ def started(target, *arguments):
     return process
 
 
-def end(process):
+def kill(process):
     if not process.is_alive():
         sys.exit(f"a process ended by itself, with code {process.exitcode}")
     process.kill()
     process.join()
+    process.close()
 
 
-def storm(server, client, kills, rng, acknowledged):
-    lives = itertools.count()
-    start = {
-        "writer": lambda: started(run_writer, client, next(lives), acknowledged),
-        "learner": lambda: started(run_learner, client),
-    }
-    running = {
-        kind: [start[kind]() for _ in range(count)] for kind, count in [("writer", WRITERS), ("learner", LEARNERS)]
-    }
-    victims = rng.permutation(np.resize(["writer", "learner", "server"], kills)).tolist()
-    for kind in victims:
-        time.sleep(rng.uniform(0.02, 0.5))
-        if kind == "server":
-            server.kill()
-            server.start()
-        else:
-            end(running[kind].pop(rng.integers(len(running[kind]))))
-            running[kind].append(start[kind]())
-    for process in itertools.chain(*running.values()):
-        end(process)
-    return Counter(victims)
+class Storm:
+    """The running processes. Each method in `FAULTS` does one kind of harm, and replaces what it ended."""
+
+    FAULTS = (
+        "kill_writer",
+        "interrupt_writer",
+        "terminate_writer",
+        "restart_poster",
+        "kill_http",
+        "kill_learner",
+        "kill_server",
+        "fail_over",
+    )
+
+    def __init__(self, pair, tally, rng):
+        self._pair, self._tally, self._rng = pair, tally, rng
+        self._listener = listen("127.0.0.1", 0)
+        self._http = started(run_http, pair.url, self._listener)
+        self._learners = [started(run_learner, pair.url) for _ in range(LEARNERS)]
+        self._writers = [self._new_writer() for _ in range(WRITERS)]
+        self._poster = self._new_poster()
+
+    def _new_writer(self):
+        life, given = self._tally.new_life(), FORK.Value("q", lock=False)
+        return started(run_writer, self._pair.url, self._tally, life, given), life, given
+
+    def _new_poster(self):
+        lives = [self._tally.new_life(posts=True) for _ in range(POSTING_THREADS)]
+        return started(run_poster, self._listener.getsockname()[1], self._tally, lives)
+
+    def _replace_writer(self):
+        self._writers.append(self._new_writer())
+        return self._writers.pop(self._rng.integers(WRITERS))
+
+    def kill_writer(self):
+        kill(self._replace_writer()[0])
+
+    def interrupt_writer(self, number=signal.SIGINT, code=0):
+        """All that it was given must count, flushed or not."""
+        process, life, given = self._replace_writer()
+        eventually(lambda: given.value)
+        os.kill(process.pid, number)
+        process.join(60)
+        if process.exitcode != code:
+            sys.exit(f"a writer ended with code {process.exitcode} after {number.name}")
+        self._tally.owed[life] = given.value
+        process.close()
+
+    def terminate_writer(self):
+        self.interrupt_writer(signal.SIGTERM, -signal.SIGTERM)
+
+    def restart_poster(self):
+        kill(self._poster)
+        self._poster = self._new_poster()
+
+    def kill_http(self):
+        kill(self._http)
+        self._http = started(run_http, self._pair.url, self._listener)
+
+    def kill_learner(self):
+        kill(self._learners.pop(self._rng.integers(LEARNERS)))
+        self._learners.append(started(run_learner, self._pair.url))
+
+    def kill_server(self):
+        self._pair.servers[0].kill()
+        self._pair.servers[0].start()
+
+    def fail_over(self):
+        """A replica that has just synced has nothing on disk until it has rewritten its log, so that comes first."""
+        self._pair.await_replica()
+        replica = self._pair.nodes[1]
+        eventually(lambda: not any(map(replica.info().get, ("aof_rewrite_in_progress", "aof_rewrite_scheduled"))))
+        self._pair.fail_over()
+
+    def end(self):
+        for process in [self._poster, self._http, *self._learners, *(writer for writer, _, _ in self._writers)]:
+            kill(process)
 
 
-def faults(stream, acknowledged):
-    model, status = stream.statistics(), stream.status()
-    learned = model.b[STATES:].round().astype(int)
-    # A killed writer's last batch may have arrived without its acknowledgement.
-    if not np.isin(learned - acknowledged, (0, 1)).all():
-        yield f"batches learned: {learned}, but acknowledged: {list(acknowledged)}"
-    if not status.transitions == model.transitions == learned.sum() * (BATCH_ROWS + 1):
-        yield f"{model.transitions} transitions were learned, not {learned.sum() * (BATCH_ROWS + 1)}"
-    a, b = sums(*(experience(life)[: count * BATCH_ROWS] for life, count in enumerate(learned)))
-    for label, ours, expected in [("A", dense(model.A)[:STATES, :STATES], a), ("b", model.b[:STATES], b)]:
-        error = np.abs(ours - expected).max() / np.abs(expected).max()
-        print(f"{label} differs from the reference by {error:.1e}")
-        if not error < 1e-9:
-            yield f"{label} is wrong"
-    if status.losses or status.set_aside:
-        yield f"losses were reported: {status.losses} {status.set_aside_entries}"
+def mistakes(stream, tally):
+    status, expected = stream.status(), {}
+    for name in stream.model_names:
+        model = stream.statistics(name)
+        learned = model.b[STATES:].round().astype(int)
+        # The batches that were under way at a kill may or may not have arrived.
+        for life in np.flatnonzero((learned < tally.owed) | (learned > tally.begun)):
+            yield f"{name}: life {life} has {learned[life]} batches, not {tally.owed[life]} to {tally.begun[life]}"
+        if not status.transitions == model.transitions == learned.sum() * (BATCH_ROWS + 1):
+            yield f"{name}: {model.transitions} transitions were learned, not {learned.sum() * (BATCH_ROWS + 1)}"
+        if (counts := tuple(learned)) not in expected:
+            lives = (tally.rows(life)[: count * BATCH_ROWS] for life, count in enumerate(counts) if count)
+            expected[counts] = sums(*lives)
+        ours = dense(model.A)[:STATES, :STATES], model.b[:STATES]
+        for label, found, right in zip("Ab", ours, expected[counts], strict=True):
+            error = np.abs(found - right).max() / np.abs(right).max()
+            print(f"{name}: {label} differs from the reference by {error:.1e}")
+            if not error < 1e-9:
+                yield f"{name}: {label} is wrong"
+    # A poster that is killed leaves the numbers that its threads had taken, and those are rightly reported.
+    if (losses := [loss for loss in status.losses if "poster have not arrived" not in loss.detail]) or status.set_aside:
+        yield f"losses were reported: {losses} {status.set_aside_entries}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=240)
+    parser.add_argument("--faults", type=int, default=240)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep-duplicates", action="store_true", help="switch de-duplication off, to see a failure")
     options = parser.parse_args()
-    logging.disable(logging.WARNING)
-    shard.COMMIT_SECONDS, shard.WORK_PER_COMMIT = 0, 1  # so that many kills land inside a commit
+    logging.disable(logging.ERROR)
+    models.COMMIT_SECONDS, models.WORK_PER_COMMIT = 0, 1  # so that many kills land inside a commit
     if options.keep_duplicates:
         numbering.Numbering.admit_stamped = numbering.Numbering.admit_named = lambda *_: numbering.Admitted(salt=1)
-    acknowledged = FORK.Array("q", WRITERS + options.kills // 3 + 1, lock=False)
-    with tempfile.TemporaryDirectory() as folder, LocalServer(folder) as server:
-        client = tdstream.connect(server.url)
-        write(client.create(spec("warm-up", shards=SHARDS)), walk(0))
-        drain(client, "warm-up")
-        drain(client, "warm-up")
-        stream = client.create(spec("chaos", states=STATES + len(acknowledged), shards=SHARDS, backlog_mb=0.2))
-        victims = storm(server, client, options.kills, np.random.default_rng(options.seed), acknowledged)
-        commits = sum(each.checkpoints for each in stream.status().shards)
+    rng = np.random.default_rng(options.seed)
+    faults = rng.permutation(np.resize(Storm.FAULTS, options.faults)).tolist()
+    lives = WRITERS + sum(fault.endswith("writer") for fault in faults)
+    tally = Tally(lives + POSTING_THREADS * (1 + faults.count("restart_poster")))
+    states = STATES + len(tally.owed)
+    # The second model calls a function that sometimes fails, so it reads the log by itself.
+    function = {"kind": "function", "function": f"{__name__}:flaky_features", "size": states, "active": 1}
+    both = {"lstd": LSTD | {"intervals": False}, "flaky": LSTD | {"features": function, "intervals": False}}
+    with tempfile.TemporaryDirectory() as folder, Pair(folder) as pair:
+        with tdstream.connect(pair.url) as client:
+            write(client.create(spec("warm-up", states=states, shards=SHARDS, models=both)), walk(0))
+            drain(client, "warm-up")
+            drain(client, "warm-up")
+            client.delete("warm-up")
+            client.create(spec("chaos", states=states, shards=SHARDS, models=both, backlog_mb=0.5))
+        storm = Storm(pair, tally, rng)
+        for fault in faults:
+            time.sleep(rng.uniform(0.02, 0.4))
+            getattr(storm, fault)()
+        storm.end()
+        client = tdstream.connect(pair.url)
+        stream = client.open("chaos")
+        commits = sum(shard.checkpoints for shard in stream.status().shards)
         status = drain(client, "chaos")
-        print(f"kills: {dict(victims)}; {commits} commits among them")
-        print(f"{status.transitions:,} transitions, {status.duplicates} resent batches dropped")
-        sys.exit("\n".join(faults(stream, acknowledged)) or 0)
+        print(f"faults: {dict(Counter(faults))}; {commits} commits among them")
+        posted = sum(count for count, posts in zip(tally.owed, tally.posts, strict=True) if posts)
+        print(f"{status.transitions:,} transitions, {posted:,} posts, {status.duplicates} resent batches dropped")
+        sys.exit("\n".join(mistakes(stream, tally)) or 0)
 
 
 if __name__ == "__main__":

@@ -9,13 +9,13 @@ def chaos(*options):
     return subprocess.run([sys.executable, "-m", "tests.service.chaos", *options], capture_output=True, text=True)
 
 
-def test_random_kills_leave_the_exact_count_and_sums():
-    result = chaos("--kills", "18")
+def test_random_faults_leave_the_exact_count_and_sums():
+    result = chaos("--faults", "24")
     assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_the_chaos_check_fails_without_deduplication():
-    assert "A is wrong" in chaos("--kills", "3", "--keep-duplicates").stderr
+    assert "A is wrong" in chaos("--faults", "3", "--keep-duplicates").stderr
 
 
 def test_writers_and_lanes_that_never_say_goodbye_leave_the_checkpoint_flat(client, name, monkeypatch):

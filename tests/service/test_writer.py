@@ -158,3 +158,18 @@ def test_an_interrupted_push_resumes_whatever_the_batching(client, name):
     assert stream.push("log.csv", [batch]) == (0, 300)
     drain(client, name)
     assert_learned(stream, batch)
+
+
+def test_a_writer_of_a_deleted_stream_adds_nothing_to_its_namesake(client, name, tune):
+    tune("producer.delivery.CREDIT_SECONDS", 3600)
+    writer = client.create(spec(name)).writer()
+    for _ in range(3):  # enough for it to have room in hand
+        writer.extend(walk(0))
+        writer.flush()
+    client.delete(name)
+    namesake = client.create(spec(name))
+    writer.extend(step())
+    with pytest.raises(NotFoundError, match="deleted"):
+        writer.flush()
+    assert list(namesake.retained()) == []
+    assert drain(client, name).transitions == 0
