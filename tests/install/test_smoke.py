@@ -74,6 +74,7 @@ def write_xlsx(path):
 WRITERS = {
     "csv": write_csv,
     "hdf5": write_hdf5,
+    "xlsx": write_xlsx,
     "parquet": lambda path: pq.write_table(pa.table(ROWS), path),
 }
 

@@ -6,6 +6,7 @@ import subprocess
 import traceback
 from contextlib import ExitStack
 
+import fakeredis
 import pytest
 import redis
 import redis.asyncio
@@ -190,6 +191,21 @@ def test_the_users_retry_settings_never_resend_a_command(port, name, by_url):
 def test_anything_else_is_refused_by_name(mistake):
     with pytest.raises(ServiceError, match=f"master_for.*not a .*{type(mistake).__name__}"):
         tdstream.connect(mistake)
+
+
+@pytest.mark.parametrize("options", [{}, {"decode_responses": True, "protocol": 2}])
+def test_a_unit_test_can_run_on_fakeredis(options):
+    client = tdstream.connect(fakeredis.FakeRedis(**options))
+    assert_works(client, "walk")
+    stream = client.open("walk")
+    with learning(client, "walk"):
+        write(stream, walk(1))
+        stream.push("log", [walk(2)])
+        assert stream.estimate(fresh=True).transitions == 360
+    assert_learned(stream, walk(0), walk(1), walk(2))
+    assert tdstream.connect(fakeredis.FakeRedis()).names() == []
+    client.delete("walk")
+    assert client.names() == []
 
 
 def test_writers_and_learners_follow_planned_failovers_behind_a_fixed_address(tmp_path):
