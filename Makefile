@@ -36,5 +36,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dev-ready: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ .venv/run-ready
