@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 OUTCOMES = {"converged": "converged after", "cycling": "found cycling after", "cap": "stopped at its cap of"}
 GAPS = {
-    "missed": "transitions came before this model",
+    "missed": "transitions left the log before this model read them",
     "skipped": "rows were refused by this model",
     "lost_entries": "entries were lost",
     "aged_out": "samples had aged out",
@@ -26,8 +26,15 @@ GAPS = {
 
 
 def facts(estimate: Estimate) -> dict[str, Any]:
+    """Where an answer comes from, for JSON."""
     names = ("algorithm", "version", "age", "transitions", "coverage", "signals", "diagnostics")
-    return {name: getattr(estimate, name) for name in names}
+    reason = _stale_reason(estimate)
+    return {name: getattr(estimate, name) for name in names} | {"stale": bool(reason), "stale_reason": reason}
+
+
+def _stale_reason(estimate: Estimate) -> str | None:
+    reason: str | None = estimate.coverage.get("stale_reason") or estimate.diagnostics.get("stopped")
+    return reason
 
 
 def caption(estimate: Estimate) -> str:
@@ -38,12 +45,13 @@ def caption(estimate: Estimate) -> str:
     if estimate.age is not None:
         parts.append(f"version {estimate.version}, published {span(estimate.age)} ago")
     parts += gaps(estimate.coverage)
-    if stopped := estimate.diagnostics.get("stopped"):
-        parts.append(f"STOPPED: {stopped}")
+    if reason := _stale_reason(estimate):
+        parts.append(f"{'STOPPED' if estimate.diagnostics.get('stopped') else 'STALE'}: {reason}")
     return cell("; ".join(parts))
 
 
 def gaps(coverage: dict[str, Any]) -> list[str]:
+    """What an estimate leaves out, in words."""
     return [f"{coverage[key]:,} {words}" for key, words in GAPS.items() if coverage.get(key)]
 
 

@@ -89,10 +89,13 @@ def _summary(report: StreamStatus) -> dict[str, str]:
     losses = [
         report.lost_entries and _entries(report.lost_entries),
         report.missing_batches and counted(report.missing_batches, "missing batch", "missing batches"),
+        report.stray_entries and f"{_entries(report.stray_entries)} for a shard that does not exist",
         report.rollbacks and counted(report.rollbacks, "rollback"),
     ]
+    stale = [model.name for model in report.models if model.stale]
     return {
         "stream": report.name,
+        "health": f"STALE: {', '.join(stale)}" if stale else "ok",
         "learned": f"{report.transitions:,} transitions, {report.rate:,.0f} a second; {report.retained:,} retained",
         "lag": lag if report.lag_entries else "none",
         "learners": learners or f"none: start one with `tdstream learn {report.name}`",
@@ -124,11 +127,13 @@ def _scores(scores: float | list[float] | None) -> Any:
 
 
 def _remarks(model: ModelStatus) -> Iterator[str]:
-    if model.problem:
-        yield model.problem
+    if model.stale:
+        yield f"STALE: {model.stale_reason}"
+    if model.waiting:
+        yield f"{counted(model.waiting, 'row')} waiting for this model"
     if model.skipped:
         yield f"refused {model.skipped:,} rows; the latest: {model.skip_reason}"
-    yield from gaps(model.coverage | {"skipped": 0, "lost_entries": 0})
+    yield from gaps(model.coverage | {"missed": model.missed, "skipped": 0, "lost_entries": 0})
     if clipped := model.counts.get("clipped"):
         yield f"{clipped:,} states were outside the features' bounds, and clipped"
     if evicted := model.counts.get("evicted"):

@@ -69,7 +69,8 @@ def list_streams(client: Client, as_json: bool) -> None:
         rows = (
             [
                 each["name"],
-                each.get("problem") or ", ".join(each["models"]),
+                each.get("problem")
+                or ", ".join(name + " (stale)" * (name in each["stale"]) for name in each["models"]),
                 each.get("transitions"),
                 each.get("learners"),
             ]
@@ -87,7 +88,9 @@ def _overview(client: Client, name: str) -> dict[str, Any]:
     except (NotFoundError, FormatError) as error:
         return {"name": name, "problem": str(error)}
     models = [model.name for model in status.models]
-    return {"name": name, "models": models, "transitions": status.transitions, "learners": len(status.learners)}
+    stale = [model.name for model in status.models if model.stale]
+    counts = {"transitions": status.transitions, "learners": len(status.learners)}
+    return {"name": name, "models": models, "stale": stale, **counts}
 
 
 @click.command()

@@ -28,15 +28,19 @@ async def healthz() -> dict[str, str]:
 
 
 @_readiness.get("/readyz")
-async def readyz(request: Request) -> dict[str, str]:
-    """Ready while there is an estimate to answer from, or the server can be reached."""
+async def readyz(request: Request, allow_stale: bool = False) -> dict[str, str | bool]:
+    """Ready while it can answer, and no model of the served stream has stopped or stalled (unless `allow_stale`)."""
+    # This route needs no token, so its refusals name no server, model or cause.
     watcher = watcher_of(request)
+    served = watcher.streams.get(watcher.served or "")
+    if served and not allow_stale and any(model.problem for model in served.models.values()):
+        raise UnavailableError("a model is stale; the stream's status says which, and why")
     if not any(model.estimate for watched in list(watcher.streams.values()) for model in watched.models.values()):
         try:
             await run_in_threadpool(watcher.client.ping)
-        except TdstreamError:  # the cause names the server, and this route needs no token
+        except TdstreamError:
             raise UnavailableError("there is no estimate to answer from, and the server is away") from None
-    return {"status": "ready"}
+    return {"status": "ready", "stale": bool(served and served.stale_reason())}
 
 
 def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:

@@ -38,7 +38,7 @@ class History:
         self._previous: Estimate | None = None
 
     def record(self, estimate: Estimate, held_out: dict[str, Any] | None) -> None:
-        if estimate is self._previous or not estimate.transitions:
+        if not estimate.transitions or (self._previous and self._previous.published == estimate.published):
             return
         previous, self._previous = self._previous, estimate
         # A model may refuse made-up states: sparse indices, or ones that the user's function does not expect.

@@ -19,18 +19,20 @@ from tdstream.service.client import Client
 
 
 class Measure(NamedTuple):
-    """A name that ends in _total is a counter. `read` gives None where there is nothing to report."""
+    """A name that ends in _total is a counter, unless it `may_fall`. `read` may give None, for no sample."""
 
     name: str
     help: str
     read: Callable[[Any], float | None]
+    may_fall: bool = False
 
 
 _OF_STREAM = [
     Measure("transitions_total", "Transitions learned, each once.", lambda s: s.transitions),
     Measure("duplicates_total", "Resent entries that were dropped.", lambda s: s.duplicates),
     Measure("lost_entries_total", "Entries removed before they were learned.", lambda s: s.lost_entries),
-    Measure("missing_batches_total", "Numbers that writers' sequences skipped.", lambda s: s.missing_batches),
+    Measure("missing_batches_total", "Batch numbers that have not come.", lambda s: s.missing_batches, may_fall=True),
+    Measure("stray_entries", "Entries under a shard number that the stream lacks.", lambda s: s.stray_entries),
     Measure("rollbacks_total", "Times the server lost acknowledged writes.", lambda s: s.rollbacks),
     Measure("set_aside_total", "Malformed entries.", lambda s: s.set_aside),
     Measure("cuts_total", "Traces cut because a state did not follow on.", lambda s: s.cuts),
@@ -48,7 +50,10 @@ _OF_SHARD = [
     Measure("checkpoint_bytes", "The stored checkpoint's size.", lambda s: s.checkpoint_bytes),
 ]
 _OF_MODEL = [
-    Measure("model_healthy", "0 if it diverged or its latest solve failed.", lambda m: m.problem is None),
+    Measure("model_healthy", "0 while the model is stale.", lambda m: not m.stale),
+    Measure("model_stale", "1 if it has stopped, is failing, or is not advancing while rows wait.", lambda m: m.stale),
+    Measure("model_waiting", "Rows that are kept for this model, which is behind.", lambda m: m.waiting),
+    Measure("model_missed", "Rows that left the log before this model read them.", lambda m: m.missed),
     Measure("model_transitions", "Transitions that the model has learned.", lambda m: m.transitions),
     Measure("model_skipped_total", "Rows that this model alone refused.", lambda m: m.skipped),
     Measure("estimate_version", "The latest estimate's version.", lambda m: m.version),
@@ -86,7 +91,7 @@ def _families(
     measures: Iterable[Measure], labels: list[str], subjects: list[tuple[list[str], Any]]
 ) -> Iterator[Metric]:
     for measure in measures:
-        kind = CounterMetricFamily if measure.name.endswith("_total") else GaugeMetricFamily
+        kind = CounterMetricFamily if measure.name.endswith("_total") and not measure.may_fall else GaugeMetricFamily
         family = kind(f"tdstream_{measure.name}", measure.help, labels=labels)
         for label_values, subject in subjects:
             if (value := measure.read(subject)) is not None:

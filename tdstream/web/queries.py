@@ -11,7 +11,7 @@ from tdstream.estimators.estimate import Estimate, Policy
 from tdstream.web import replies, requests
 from tdstream.web.replies import JsonReply, staleness
 from tdstream.web.requests import JsonRoute, ModelName, StreamName, column_array
-from tdstream.web.watch import watcher_of
+from tdstream.web.watch import may_run_user_code, watcher_of
 
 Fields = dict[str, Any]
 
@@ -60,7 +60,7 @@ async def weighted_sum(request: Request, body: requests.SumQuery, name: StreamNa
 @router.get("", response_model=replies.EstimateFacts)
 async def estimate_facts(request: Request, name: StreamName, model: ModelName, fresh: bool = False) -> Response:
     """What the model's estimate covers, and its diagnostics."""
-    estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
+    _, estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
     names = ("algorithm", "gamma", "has_intervals", "state_range", "diagnostics")
     facts = {name: getattr(estimate, name) for name in names}
     return _reply(facts | {"features": estimate.features.count}, estimate, stale_reason)
@@ -76,7 +76,7 @@ async def coefficients(
     limit: Annotated[int | None, Parameter(ge=0, lt=2**63)] = None,
 ) -> Response:
     """All the coefficients, or `limit` of them from `offset`."""
-    estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
+    _, estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
     part = estimate.coefficients[offset:][:limit]
     _check_size(part.size, "fetch them in parts, with offset and limit")
     return _reply({"coefficients": part, "offset": offset, "count": len(estimate.weights)}, estimate, stale_reason)
@@ -85,7 +85,7 @@ async def coefficients(
 async def _query(
     request: Request, body: requests.Query, name: str, model: str, answer: Callable[[Estimate, Any], Fields]
 ) -> Response:
-    estimate, stale_reason = await watcher_of(request).estimate(name, model, body.fresh)
+    watched, estimate, stale_reason = await watcher_of(request).estimate(name, model, body.fresh)
     features = estimate.features
     size = len(body.states) * estimate.weights.size // features.count
     _check_size(size, "ask about fewer states at a time")
@@ -93,9 +93,10 @@ async def _query(
     def reply() -> Response:
         return _reply(answer(estimate, column_array(body.states, "state")), estimate, stale_reason)
 
+    if may_run_user_code(estimate):
+        return await watched.run_user_code(reply)
     products = size * features.per_state * (_INTERVAL_COST if body.level else 1)
-    may_run_user_code = features.fallible or estimate.algorithm == "lstdq"
-    return await asyncio.to_thread(reply) if products > _BRIEF_PRODUCTS or may_run_user_code else reply()
+    return await asyncio.to_thread(reply) if products > _BRIEF_PRODUCTS else reply()
 
 
 def _check_size(numbers: int, cure: str) -> None:
@@ -108,11 +109,12 @@ def _bounds(low: Any, high: Any) -> Fields:
 
 
 def _reply(fields: Fields, estimate: Estimate, stale_reason: str | None) -> Response:
+    stale = staleness(stale_reason)
     provenance = {
         "version": estimate.version,
         "age": estimate.age,
         "transitions": estimate.transitions,
-        "coverage": estimate.coverage,
+        "coverage": estimate.coverage | stale,
         "signals": estimate.signals,
     }
-    return JsonReply(fields | provenance | staleness(stale_reason))
+    return JsonReply(fields | provenance | stale)

@@ -87,7 +87,7 @@ async def history(request: Request, name: StreamName, signal: Annotated[int, Que
 
 @router.post("/{name}/transitions", response_model=replies.Receipt)
 async def transitions(request: Request, body: PostedBatch, name: StreamName) -> Response:
-    """Adds a batch. After any failure, post the same one again: a writer's `sequence` counts once."""
+    """Adds a batch. After any failure, post it again: the same `writer`, `sequence` and rows count once."""
     watcher = watcher_of(request)
     if watched := watcher.streams.get(name):
         with suppress(NotFoundError):  # the name may belong to a new stream by now

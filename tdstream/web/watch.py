@@ -8,13 +8,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from tdstream.errors import NoEstimateError, NotFoundError, TdstreamError, UnavailableError
+from tdstream.errors import DeadlineError, NoEstimateError, NotFoundError, TdstreamError, UnavailableError
 from tdstream.estimators.estimate import Estimate
 from tdstream.service.admin.status import ModelStatus
 from tdstream.service.client import Client
@@ -27,6 +28,8 @@ POLL_SECONDS = 0.5
 OVERDUE_SECONDS = 5.0  # a server that hangs gives no error for a good while
 INTAKE_SAMPLES = 600
 FRESH_WAIT_SECONDS = 30.0
+USER_CODE_SECONDS = 30.0
+USER_CODE_THREADS = 4  # for each model
 
 Result = TypeVar("Result")
 
@@ -53,6 +56,34 @@ class SharedCall(Generic[Result]):
             return await run_in_threadpool(self._call)
 
 
+def _on_own_thread(work: Callable[[], Result]) -> Future[Result]:
+    """For work that may never return. On a pool's thread it would hold up other work, and the process's exit."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=run, name="user code", daemon=True).start()
+    return future
+
+
+def may_run_user_code(estimate: Estimate) -> bool:
+    """Whether answering may call the user's own feature function or policy."""
+    return estimate.features.fallible or estimate.algorithm == "lstdq"
+
+
+class ModelReading(NamedTuple):
+    """An estimate to answer from, and why it is stale if it is."""
+
+    model: WatchedModel
+    estimate: Estimate
+    stale_reason: str | None
+
+
 class WatchedModel:
     """One model's latest estimate, its history, and whether it is kept up to date."""
 
@@ -65,25 +96,45 @@ class WatchedModel:
         self._stream = stream
         self._name = name
         self._replacing = threading.Lock()
+        self._measuring: Future[None] | None = None
+        self._user_code_turns = asyncio.Semaphore(USER_CODE_THREADS)
 
     def update(self, status: ModelStatus) -> None:
-        self.problem = status.problem
+        problem = status.stale_reason
         try:
-            self.history.record(self.load(), status.held_out)
+            self._measure(self.load(), status)
         except (UnavailableError, NotFoundError):
             raise
         except NoEstimateError:
             pass
         except TdstreamError as error:  # one model's trouble is not the stream's
-            self.problem = str(error)
+            problem = str(error)
+        self.problem = problem
+
+    def _measure(self, estimate: Estimate, status: ModelStatus) -> None:
+        if not may_run_user_code(estimate):
+            self.history.record(estimate, status.held_out)
+        elif self._measuring is None or self._measuring.done():
+            self._measuring = _on_own_thread(lambda: self.history.record(estimate, status.held_out))
+
+    async def run_user_code(self, work: Callable[[], Result]) -> Result:
+        """A function that hangs uses up only this model's threads."""
+        try:
+            async with asyncio.timeout(USER_CODE_SECONDS):
+                await self._user_code_turns.acquire()
+                running = asyncio.wrap_future(_on_own_thread(work))
+                running.add_done_callback(lambda _: self._user_code_turns.release())
+                return await asyncio.shield(running)
+        except TimeoutError:
+            raise DeadlineError(f"model {self._name}'s function has not returned in {USER_CODE_SECONDS:g} s") from None
 
     def load(self) -> Estimate:
         return self._keep(lambda: self._stream.estimate(self._name))
 
-    def _solve(self) -> tuple[Estimate, str | None]:
+    def _solve(self) -> ModelReading:
         """Even a fresh answer is stale if its model has diverged, because it is the last good one."""
         estimate = self._keep(lambda: self._stream.estimate(self._name, fresh=True, timeout=FRESH_WAIT_SECONDS))
-        return estimate, estimate.diagnostics.get("stopped")
+        return ModelReading(self, estimate, estimate.coverage["stale_reason"])
 
     def _keep(self, fetch: Callable[[], Estimate]) -> Estimate:
         """A slow fetch must not undo a quicker, later one. Otherwise the server is right, even if it rolled back."""
@@ -124,11 +175,10 @@ class WatchedStream:
         return self.failure or ("the server is slow to answer" if is_overdue else None)
 
     def stale_reason(self, model: WatchedModel | None = None) -> str | None:
-        if outage := self.outage:
-            return outage
-        if not self.status.learners:
-            return "no learner is running"
-        return model.problem if model else None
+        """Why a model's answers are not kept up to date; with no model, why any of the stream's are not."""
+        named = (f"model {name}: {each.problem}" for name, each in self.models.items() if each.problem)
+        problem = model.problem if model else next(named, None)
+        return self.outage or problem or (None if self.status.learners else "no learner is running")
 
     def update(self) -> None:
         self.status, self.polled = self.stream.status(), time.monotonic()
@@ -163,19 +213,20 @@ class Watcher:
     async def look_again(self, name: str) -> WatchedStream:
         return await run_in_threadpool(self.poll, name)
 
-    async def estimate(self, name: str, model: str, fresh: bool) -> tuple[Estimate, str | None]:
-        """An estimate, and why it is stale if it is."""
+    async def estimate(self, name: str, model: str, fresh: bool) -> ModelReading:
         watched = self.streams.get(name)
         if watched and (cached := watched.models.get(model)) and cached.estimate:
             if not fresh:
-                return cached.estimate, watched.stale_reason(cached)
+                return ModelReading(cached, cached.estimate, watched.stale_reason(cached))
             with suppress(NotFoundError):  # the name may belong to a new stream by now
                 return await cached.fresh()
         watched = await self.look_again(name)
         cached = watched.models[watched.plan.model_name(model)]
         if fresh:
             return await cached.fresh()
-        return cached.estimate or await run_in_threadpool(cached.load), watched.stale_reason(cached)
+        return ModelReading(
+            cached, cached.estimate or await run_in_threadpool(cached.load), watched.stale_reason(cached)
+        )
 
     def poll(self, name: str) -> WatchedStream:
         with self._polling:

@@ -2,9 +2,12 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import httpx
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from tdstream.web.app import serving
@@ -71,3 +74,26 @@ def scrape(http):
     families = text_string_to_metric_families(http.get("/metrics").text)
     samples = (sample for family in families for sample in family.samples)
     return {(each.name, *(value for _, value in sorted(each.labels.items()))): each.value for each in samples}
+
+
+database = SimpleNamespace(is_away=False, answering=threading.Event())
+
+
+def looked_up(states):
+    """One-hot features from a database that can be away for the learner, or keep the web server waiting."""
+    if threading.current_thread().name.startswith(("user code", "watcher", "asyncio", "AnyIO")):
+        database.answering.wait(60)
+    if database.is_away and threading.current_thread().name not in ("user code", "MainThread"):
+        raise ConnectionError("the database is away")
+    return np.eye(2)[np.ravel(states).astype(int)]
+
+
+@contextmanager
+def with_database(client, name):
+    """A stream with a plain model, `lstd`, and one, `mine`, whose features come from `database`."""
+    features = {"kind": "function", "function": "tests.web.helpers:looked_up", "size": 2}
+    models = {"lstd": TABULAR, "mine": TABULAR | {"features": features}}
+    database.is_away = False
+    database.answering.set()
+    yield client.create({"name": name, "states": 2, "publish_seconds": 0.1, "models": models})
+    client.delete(name)

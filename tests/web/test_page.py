@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tdstream import Transitions
 from tests.service.helpers import drain, eventually, key, learning, raw, write
-from tests.web.helpers import TABULAR, scrape, served
+from tests.web.helpers import TABULAR, answer, database, ending, post, scrape, served, with_database
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
@@ -75,6 +75,24 @@ def test_the_page_follows_workers_and_answers_a_query(page, client, name):
                 worker.terminate()
                 worker.wait()
     expect(page.locator("#pulse")).to_have_text("offline")
+
+
+def test_a_stale_model_is_marked_wherever_it_shows(page, client, name):
+    with with_database(client, name), learning(client, name), served(client, name) as http:
+        post(http, name, 1, **ending(0, 1))
+        answer(http, name, [0], "mine", fresh=True)
+        page.goto(str(http.base_url))
+        expect(page.locator("#pulse")).to_have_text("live")
+        query(page, "0")
+        database.is_away = True
+        post(http, name, 2, **ending(1, 5))
+        expect(page.locator("#pulse")).to_have_text("stale", timeout=30_000)
+        for part in ("#notice", "#models tr:has-text('mine')", "#answer tr:has-text('mine')"):
+            expect(page.locator(part)).to_contain_text("the database is away")
+        expect(page.locator("#values-note")).to_contain_text("mine is stale")
+        expect(page.locator("#answer tr:has-text('lstd')")).not_to_contain_text("stale")
+        database.is_away = False
+        expect(page.locator("#pulse")).to_have_text("live")
 
 
 def test_slices_signals_and_actions(page, site):

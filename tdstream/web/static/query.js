@@ -1,7 +1,7 @@
 // The box that asks every model about one state, and keeps the answer current.
 
 import { askEach, call, modelPath } from "./api.js";
-import { byId, element, fill, modelName, span, table } from "./dom.js";
+import { byId, element, fill, modelName, small, span, table } from "./dom.js";
 import { number } from "./format.js";
 
 const LEVEL = 0.95;
@@ -56,17 +56,18 @@ function parse(text, { labels, states }) {
   return states && values.length === 1 ? values[0] : values;
 }
 
-function answerRows({ model, error, values, q, greedy, low, high }, { ofSignal }) {
+function answerRows({ model, error, stale_reason, values, q, greedy, low, high }, { ofSignal }) {
   const cells = (value, ...bounds) => {
     const [from, to] = bounds.map(ofSignal);
     const interval = from == null || to == null ? "–" : `${number(from)} to ${number(to)}`;
     return [number(ofSignal(value), 5), span("muted", interval)];
   };
   if (error) return [[modelName(model), span("bad", error), ""]];
-  if (!q) return [[modelName(model), ...cells(values[0], low[0], high[0])]];
+  const stale = () => small(stale_reason && `stale: ${stale_reason}`, "warn");
+  if (!q) return [[[modelName(model), stale()], ...cells(values[0], low[0], high[0])]];
   return q[0].map((value, action) => {
     const isGreedy = action === greedy[0] && ofSignal(value) !== null;
     const label = isGreedy ? span("good", ` action ${action} ✓`) : span("muted", ` action ${action}`);
-    return [[modelName(model), label], ...cells(value, low[0][action], high[0][action])];
+    return [[modelName(model), label, action ? "" : stale()], ...cells(value, low[0][action], high[0][action])];
   });
 }

@@ -3,7 +3,7 @@
 import { byId, element, fill, modelName, small, span, table } from "./dom.js";
 import { bytes, clock, compact, count, duration, number, plural } from "./format.js";
 
-const HEALTH_TONES = { ok: "good", waiting: "muted", stopped: "bad", failing: "bad" };
+const HEALTH_TONES = { ok: "good", waiting: "muted", stale: "warn", stopped: "bad", failing: "bad" };
 
 export function showSummary(stream) {
   fill(byId("tiles"), ...tiles(stream.status));
@@ -33,7 +33,7 @@ function tile(label, figure, detail, tone = "") {
 function tiles(status) {
   const { transitions, lag_entries, lag_seconds, backlog_bytes, backlog_limit_bytes, lost_entries } = status;
   const crowded = backlog_bytes > backlog_limit_bytes / 2;
-  const lost = lost_entries + status.missing_batches + status.rollbacks > 0;
+  const lost = lost_entries + status.missing_batches + status.rollbacks + status.stray_entries > 0;
   const waiting = `${plural(lag_entries, "entry", "entries")}, ${duration(lag_seconds)} behind`;
   const otherLosses = `${plural(status.missing_batches, "gap")}, ${plural(status.rollbacks, "rollback")}`;
   return [
@@ -63,10 +63,19 @@ function solve({ rank, condition, outcome, iterations }) {
 
 function modelRow(model, stream) {
   const skipped = model.skipped ? `${plural(model.skipped, "row")} skipped: ${model.skip_reason}` : null;
+  const behind = [
+    model.waiting && `${plural(model.waiting, "row")} waiting`,
+    model.missed && `${plural(model.missed, "row")} missed`,
+  ].filter(Boolean);
   const lambda = model.lambda == null ? "" : `, λ ${model.lambda}`;
   return [
     modelName(model),
-    [span(`badge ${HEALTH_TONES[model.health]}`, model.health), small(model.problem, "bad"), small(skipped, "warn")],
+    [
+      span(`badge ${HEALTH_TONES[model.health]}`, model.health),
+      small(model.stale_reason, "bad"),
+      small(behind.join(", "), "warn"),
+      small(skipped, "warn"),
+    ],
     `${model.algorithm.toUpperCase().replaceAll("_", " ")}, γ ${model.gamma}${lambda}`,
     model.features,
     count(model.transitions),

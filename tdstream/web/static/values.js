@@ -24,7 +24,7 @@ export class ValuePlot {
   }
 
   async show(stream) {
-    const wanted = JSON.stringify([stream.signal, stream.models.map((model) => [model.name, model.published])]);
+    const wanted = JSON.stringify([stream.signal, stream.models.map((m) => [m.name, m.published, m.stale])]);
     if (wanted === this.#drawn) return;
     const views = Object.entries(VIEWS).filter(([, view]) => suited(view, stream.models).length);
     offer(byId("view"), views.map(([key, view]) => [key, view.label]));
@@ -59,6 +59,7 @@ export class ValuePlot {
       series.some((one) => one.low?.some((bound) => bound !== null)) && "with 95% intervals",
       grid.sampled && `${count(grid.x.length)} evenly spaced states; drag to zoom`,
       view.note?.(stream),
+      ...models.map((model) => model.stale && `${model.name} is stale`),
       ...answers.map(({ model, error }) => error && `${model.name}: ${error}`),
     ];
     return { charts: grid.y ? this.#maps(series, grid) : [this.#curve(series, grid, stream)], notes };
