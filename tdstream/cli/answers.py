@@ -56,6 +56,7 @@ def gaps(coverage: dict[str, Any]) -> list[str]:
 
 
 def coefficient_table(estimate: Estimate) -> str:
+    """One row for each feature, and for a policy each action."""
     count = estimate.features.count
     is_named = estimate.features.states == count and estimate.schema.label_numbers
     names = list(estimate.schema.label_numbers if is_named else map(str, range(count)))
@@ -78,6 +79,7 @@ def answer(estimate: Estimate, states: Array, level: float) -> dict[str, Array]:
 
 
 def answer_table(estimate: Estimate, names: Sequence[str], columns: dict[str, Array], level: float) -> str:
+    """The columns that `answer` gave, with one row for each state and signal."""
     headers = ["state", *["signal"] * bool(estimate.signals)]
     text_columns = len(headers)
     headers += ["value", *[f"{level * 100:g}% interval"] * estimate.has_intervals]

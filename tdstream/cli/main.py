@@ -29,6 +29,8 @@ COMMANDS = {name: home for section in SECTIONS.values() for name, home in sectio
 
 
 class LazyGroup(click.Group):
+    """Lists the commands by section, and imports each only when it is asked for."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

@@ -59,6 +59,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: i
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: int = 1) -> None:
+    """Prints a `table`."""
     click.echo(table(headers, rows, text_columns))
 
 

@@ -54,6 +54,7 @@ class Experiment:
 
 
 def compare(runs: int, seed: int, after_run: Callable[[], None]) -> list[Experiment]:
+    """The four experiments that `tdstream compare` shows. `after_run` is called after each of the runs."""
     rng = np.random.default_rng(seed)
     walk, boyan, by_size = [], [], []
     _measure(random_walk(), Tabular(5), BY_SIZE, [1], rng)  # so that compiling is not timed

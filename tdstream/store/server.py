@@ -155,6 +155,7 @@ class _ScriptFlagsError(ServiceError):
 
 
 def random_id() -> str:
+    """16 random hexadecimal digits."""
     return os.urandom(8).hex()
 
 

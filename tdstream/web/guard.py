@@ -25,6 +25,7 @@ def is_loopback(host: str) -> bool:
 
 
 def check_exposure(host: str, token: str | None) -> None:
+    """Refuses a malformed token, and an address beyond loopback that has no token."""
     if token and not re.fullmatch(r"[!-~]+", token):
         raise ServiceError("a token is made of printable ASCII characters, with no spaces")
     if not token and not is_loopback(host):
@@ -32,6 +33,8 @@ def check_exposure(host: str, token: str | None) -> None:
 
 
 class Guard:
+    """Middleware that refuses a request before any route sees it."""
+
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app = app
         self._token = token.encode() if token else None

@@ -126,6 +126,7 @@ class RequestTimer:
 
 
 def metrics_router(registry: CollectorRegistry, client: Client, names: Sequence[str] | None = None) -> APIRouter:
+    """The /metrics route, for the named streams or else for all."""
     registry.register(StatusCollector(client, names))
     router = APIRouter()
 

@@ -17,23 +17,31 @@ Value = float | list[float | None] | None  # a list where the stream has several
 
 
 class Receipt(BaseModel):
+    """The server has the whole batch."""
+
     writer: str
     sequence: int
     rows: int
 
 
 class Refusal(BaseModel):
+    """Why a request was refused, and the bad cell if there is one."""
+
     detail: str
     row: int | None = None
     column: str | None = None
 
 
 class Staleness(BaseModel):
+    """Whether a reply is kept up to date."""
+
     stale: bool = Field(description="Whether this is the last that is known, and no longer kept up to date.")
     stale_reason: str | None
 
 
 class Answer(Staleness):
+    """Which estimate an answer comes from."""
+
     version: int
     age: float = Field(description="Seconds since the estimate was published.")
     transitions: int
@@ -42,12 +50,16 @@ class Answer(Staleness):
 
 
 class ValuesAnswer(Answer):
+    """One value for each state."""
+
     values: list[Value] = Field(description="null where there is no data.")
     low: list[Value] | None = Field(None, description="With `level`; null where the interval is unbounded.")
     high: list[Value] | None = None
 
 
 class ActionValuesAnswer(Answer):
+    """Each state's action values and best action."""
+
     q: list[list[Value]] = Field(description="For each state, each action's value; null where there is no data.")
     greedy: list[int]
     low: list[list[Value]] | None = None
@@ -55,18 +67,24 @@ class ActionValuesAnswer(Answer):
 
 
 class SumAnswer(Answer):
+    """A weighted sum of values, with its interval."""
+
     value: Value
     low: Value
     high: Value
 
 
 class CoefficientsAnswer(Answer):
+    """Some or all of an estimate's coefficients."""
+
     coefficients: list[Value]
     offset: int
     count: int = Field(description="How many the model has in all.")
 
 
 class EstimateFacts(Answer):
+    """What an estimate is, and its diagnostics."""
+
     algorithm: str
     gamma: float
     features: int
@@ -76,11 +94,15 @@ class EstimateFacts(Answer):
 
 
 class StreamList(Staleness):
+    """The streams, and the one that this process was started for."""
+
     streams: list[str]
     served: str | None
 
 
 class ModelFacts(BaseModel):
+    """A model's settings."""
+
     name: str
     algorithm: str
     gamma: float
@@ -91,6 +113,8 @@ class ModelFacts(BaseModel):
 
 
 class StreamFacts(BaseModel):
+    """The shape of a stream's rows, and its models."""
+
     name: str
     id: str
     revision: str = Field(description="Changes when the stream is made anew, or gains or loses a model.")
@@ -114,6 +138,8 @@ class StatusReply(StreamStatus):
 
 
 class StreamHistory(BaseModel):
+    """The series behind the charts of intake and convergence."""
+
     intake: list[dict[str, float]]
     models: dict[str, list[dict[str, float | None]]]
 

@@ -18,6 +18,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than common proxies keep theirs, so that it i
 
 
 def listen(host: str, port: int, token: str | None = None) -> socket.socket:
+    """An open socket for `running`, if the address is safe to serve on."""
     check_exposure(host, token)
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

@@ -275,5 +275,6 @@ class Watcher:
 
 
 def watcher_of(request: Request) -> Watcher:
+    """The watcher of the application that got the request."""
     watcher: Watcher = request.app.state.watcher
     return watcher

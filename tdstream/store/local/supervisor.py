@@ -43,6 +43,8 @@ def is_held(path: Path) -> bool:
 
 
 class Supervisor:
+    """Starts the server whenever it is not running, and stops it when nobody needs it."""
+
     def __init__(self, folder: Path, command: list[str]) -> None:
         self.folder = folder
         self.command = command
@@ -102,6 +104,7 @@ class Supervisor:
 
 
 def main(folder: Path, linger: float, command: list[str]) -> None:
+    """Supervises the folder, unless another process already does."""
     if not (supervising := try_lock(folder / "supervisor.lock")):
         return
     os.ftruncate(sys.stdout.fileno(), 0)  # the log of an earlier run
