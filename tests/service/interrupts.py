@@ -25,7 +25,8 @@ CALLS = (1, 1, 1, 50, 20_000)  # rows a call, by run: `append`, and `extend` wit
 
 def give_rows(stream, rows, given):
     """Each row's reward is its number."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job may start with these ignored
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     with suppress(KeyboardInterrupt), stream.writer() as writer:
         while True:
             if rows == 1:

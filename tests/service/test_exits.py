@@ -29,7 +29,7 @@ def run(client, name, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
 def test_a_signal_at_a_random_moment_loses_no_row(client, number):
     assert interrupts.faults(client, 5, number) == []
 

@@ -86,6 +86,15 @@ def test_backups(folder, rows, client, name):
     assert_resumes(client, stream, rows)
 
 
+def test_a_writer_that_0_1_knew_may_start_its_numbers_again(client, name):
+    folder = FOLDERS[0]
+    stream, rows = client.restore(folder / "backup.zip", name), Transitions(**np.load(folder / "rows.npz"))
+    for number in (1, 2, 3):
+        stream.send(rows[290 + 10 * number : 300 + 10 * number], "writer", number)
+    status = drain(client, name)
+    assert (status.transitions, status.duplicates, status.losses) == (330, 0, [])
+
+
 def test_a_later_releases_stream_is_refused_not_misread(client, name):
     client.create(spec(name))
     record = json.loads(raw(client).get(key(name, "record")))

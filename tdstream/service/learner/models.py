@@ -7,6 +7,7 @@ that one model does can stop the others.
 
 from __future__ import annotations
 
+import gc
 import logging
 import threading
 import time
@@ -61,7 +62,7 @@ def save_is_due(plan: Plan, unsaved_bytes: int, waited: float, last_took: float,
 
 
 @dataclass(frozen=True)
-class Source:
+class ShardSource:
     """What a shard's models learn from. Only the shard's thread changes it."""
 
     checkpoints: Checkpoints
@@ -70,10 +71,13 @@ class Source:
 
 
 class LiveModel:
-    """The shard's thread calls it, except that a publisher asks for its `position` and `share`, and that its reader,
-    while it has one, does the learning and saving."""
+    """A model, with its place in the log and its latest save.
 
-    def __init__(self, plan: Plan, name: str, source: Source) -> None:
+    It is learned and saved by its `reader` while it has one, and else by the shard's thread. A publisher may ask for
+    its `position` and `share` at any time.
+    """
+
+    def __init__(self, plan: Plan, name: str, source: ShardSource) -> None:
         self.name = name
         self.lock = threading.RLock()  # held while the model is part way through a page
         self.model: Model | None = None
@@ -157,6 +161,8 @@ class LiveModel:
             saved, self._changed = replace(saved, chain=extended(saved.chain, full, pack(arrays), new)), False
         with self._saving:
             self.saved, self._unwritten = saved, self._unwritten + new
+        if not self._stall and self.reached.position > self._stalled_at:
+            self._reload_pauses = pauses(1.0, LONGEST_RELOAD_SECONDS)
 
     def take_saved(self, new: NewBlobs) -> SavedModel:
         """For a commit, which must write the blobs that this adds to `new`."""
@@ -198,17 +204,18 @@ class LiveModel:
         recovered only once it passes the place where it failed."""
         if self._stall and (self._stall.may_pass if position is None else position > self._stalled_at):
             self._stall = None
-            if position is not None:
-                self._reload_pauses = pauses(1.0, LONGEST_RELOAD_SECONDS)
 
     def go_back(self, saved: SavedModel) -> None:
         """After a failure. Each try costs a load, so the tries grow rare."""
+        self.model = None
+        gc.collect()  # a model refers to itself, and the others may need its memory now
         self.resume(saved, next(self._reload_pauses))
 
     def try_to_rejoin(self) -> None:
         """A reader can only follow the shard, so the shard waits a moment for one that is close."""
         reader, end = self.reader, self.source.ledger.reached
-        if not reader or self.runs_user_code or not self.model or end.size - self.reached.size > 2 * PAGE_BYTES:
+        is_close = self.model and not self._stall and end.size - self.reached.size <= 2 * PAGE_BYTES
+        if not reader or self.runs_user_code or not is_close:
             return
         if reader.is_level.wait(REJOIN_SECONDS) and self.reached == end:
             reader.stop(save=False)

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from tdstream.errors import FormatError, ServiceError, UnavailableError
 from tdstream.service.entries.decoder import Decoder
 from tdstream.service.entries.numbering import ACTIVE_SECONDS, Numbering
-from tdstream.service.learner.models import QUIET_SECONDS, LiveModel, Source, save_is_due
+from tdstream.service.learner.models import QUIET_SECONDS, LiveModel, ShardSource, save_is_due
 from tdstream.service.manifest import MARKS, Bookmark, Manifest, Mark, NewBlobs, SavedModel, extended, outgrown
 from tdstream.service.plan import Plan
 from tdstream.service.publishing.publisher import Publishers
@@ -103,10 +104,9 @@ class ShardLearner:
         for model_id in self.models.keys() - wanted.keys():
             if reader := self.models.pop(model_id).reader:
                 reader.stop(save=False)
+        source = ShardSource(self._checkpoints, self.ledger, self._numbering)
         for model_id in wanted.keys() - self.models.keys():
-            self._take_up(
-                model_id, LiveModel(plan, wanted[model_id], Source(self._checkpoints, self.ledger, self._numbering))
-            )
+            self._take_up(model_id, LiveModel(plan, wanted[model_id], source))
         self._changed |= self.models.keys() != self._manifest.models.keys()
 
     def _take_up(self, model_id: str, live: LiveModel) -> None:
@@ -133,6 +133,7 @@ class ShardLearner:
         """What the model holds in memory can no longer be trusted."""
         live.model = None
         live.note_stall(error)
+        traceback.clear_frames(error.__traceback__)  # they hold on to the model
         live.go_back(self._committed_state(model_id))
 
     def _in_step(self, work: Callable[[LiveModel], None]) -> None:

@@ -10,15 +10,17 @@ import time
 import weakref
 from contextlib import suppress
 from functools import cache
-from typing import Protocol
+from typing import Any, Protocol
 
 from tdstream.errors import ServiceError
 
 log = logging.getLogger(__name__)
 
-SIGTERM_SECONDS = 8.0  # Docker follows with SIGKILL after ten
+SIGNAL_SECONDS = 8.0  # Docker follows with SIGKILL after ten
 EXIT_SECONDS = 1.0
 REPEAT_SECONDS = 0.2
+
+_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
 
 
 class HoldsRows(Protocol):
@@ -47,41 +49,48 @@ def is_last_moment() -> bool:
 
 
 def watch(holder: HoldsRows) -> None:
-    """By default SIGTERM ends a process at once, and it is how a `multiprocessing.Pool` ends its workers.
+    """By default SIGTERM and SIGHUP end a process at once, and the first is how a pool ends its workers.
 
-    A program that handles the signal itself leaves by its `with` blocks or by the ordinary exit, which both deliver.
+    A program that handles a signal itself leaves by its `with` blocks or by the ordinary exit, which both deliver.
     """
     _holders.add(holder)
     if os.name == "nt" and multiprocessing.parent_process():
         _warn("Windows ends a pool's workers without notice; close the writer before each task returns")
-    if _terminating or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+    if _terminating:
         return
     if not _is_main_thread():
-        _warn("only the main thread can watch for SIGTERM; keep a writer open there, or handle the signal")
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            _warn("only the main thread can watch for SIGTERM; keep a writer open there, or handle the signal")
         return
-    if multiprocessing.parent_process() and hasattr(signal, "pthread_kill"):
+    _replace_handler(signal.SIG_DFL, _on_signal)
+    if multiprocessing.parent_process() and hasattr(signal, "pthread_kill") and _is_watching(signal.SIGTERM):
         _repeat_missed_signals()
-    signal.signal(signal.SIGTERM, _on_sigterm)
 
 
 def unwatch() -> None:
-    """Gives SIGTERM its default action back once no writer is open."""
-    if _is_main_thread() and _is_watching() and all(holder.closed for holder in _all_holders()):
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    """Gives the signals their default action back once no writer is open."""
+    if _is_main_thread() and all(holder.closed for holder in _all_holders()):
+        _replace_handler(_on_signal, signal.SIG_DFL)
 
 
-def _on_sigterm(number: int, _frame: object) -> None:
+def _replace_handler(old: Any, new: Any) -> None:
+    for number in _SIGNALS:
+        if signal.getsignal(number) is old:
+            signal.signal(number, new)
+
+
+def _on_signal(number: int, _frame: object) -> None:
     """Delivers what the writers hold, then lets the signal do what it would have done."""
     global _terminating
-    if not _is_watching():  # a later handler has passed the signal on, and decides for itself whether to exit
-        return _deliver(SIGTERM_SECONDS)
+    if not _is_watching(number):  # a later handler has passed the signal on, and decides for itself whether to exit
+        return _deliver(SIGNAL_SECONDS)
     if _terminating:
         return None
     _terminating = True
     try:
         for holder in _all_holders():
             holder.stop_gathering()
-        _deliver(SIGTERM_SECONDS)
+        _deliver(SIGNAL_SECONDS)
     finally:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
@@ -107,7 +116,7 @@ def _repeat_missed_signals() -> None:
         while True:
             if signal.SIGTERM in os.read(pipe, 64):
                 time.sleep(REPEAT_SECONDS)
-                if _is_watching() and not _terminating:
+                if _is_watching(signal.SIGTERM) and not _terminating:
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     if _wakeup_pipe is None:
@@ -125,8 +134,8 @@ def _all_holders() -> list[HoldsRows]:
             return list(_holders)
 
 
-def _is_watching() -> bool:
-    return signal.getsignal(signal.SIGTERM) is _on_sigterm
+def _is_watching(number: int) -> bool:
+    return signal.getsignal(number) is _on_signal
 
 
 def _is_main_thread() -> bool:
@@ -143,7 +152,7 @@ _forking = threading.local()
 
 def _before_fork() -> None:
     """A child forgets the signals that reach a handler in its first moments, so they are held back until it is set."""
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
 
 def _after_fork() -> None:
@@ -152,8 +161,7 @@ def _after_fork() -> None:
 
 def _after_fork_in_child() -> None:
     global _wakeup_pipe, _terminating
-    if _is_watching():
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _replace_handler(_on_signal, signal.SIG_DFL)
     if _wakeup_pipe and (other := signal.set_wakeup_fd(-1)) != _wakeup_pipe[1]:
         signal.set_wakeup_fd(other)
     _wakeup_pipe, _terminating = None, False
