@@ -127,17 +127,23 @@ def _described(summary: ReadSummary) -> str:
 @click.argument("name")
 @_log_argument
 @click.option("--spec", type=_PATH, help="Take [columns] from this spec.  [default: the stream's own]")
+@click.option(
+    "--overlap",
+    type=click.Choice(["new", "grown"]),
+    help="When push asks: the rows are all new, or this is an earlier log that has grown.",
+)
 @json_option
 @pass_client
-def push(client: Client, name: str, logs: tuple[Path, ...], spec: Path | None, as_json: bool) -> None:
+def push(client: Client, name: str, logs: tuple[Path, ...], spec: Path | None, overlap: Any, as_json: bool) -> None:
     """Send a file's transitions to a stream.
 
-    Nothing is sent unless the whole file is good. Running it again, also after an interruption, counts nothing twice.
+    Nothing is sent unless the whole file is good. After an interruption, or when the log has grown, run it again: it
+    sends only what the stream does not have.
     """
     from tdstream import files
 
     with progress(f"Pushing {logs[0].name}", 1) as advance:
-        pushed = files.push(client.open(name), logs, spec, progress=advance)
+        pushed = files.push(client.open(name), logs, spec, overlap=overlap, progress=advance)
     if as_json:
         print_json(dataclasses.asdict(pushed.summary) | {"sent": pushed.sent, "skipped": pushed.skipped})
         return

@@ -29,6 +29,20 @@ def join(parts: list[NamedArrays]) -> NamedArrays:
     return filled[0] if len(filled) == 1 else {role: np.concatenate([p[role] for p in filled]) for role in parts[0]}
 
 
+def evenly(chunks: Iterable[NamedArrays], size: int) -> Iterator[NamedArrays]:
+    """The same rows in chunks of one size, however the file happened to be read."""
+    rest: list[NamedArrays] = []
+    for chunk in chunks:
+        rest.append(chunk)
+        if sum(map(count, rest)) >= size:
+            rows = join(rest)
+            whole = count(rows) // size * size
+            for start in range(0, whole, size):
+                yield {role: column[start : start + size] for role, column in rows.items()}
+            rest = [{role: column[whole:] for role, column in rows.items()}]
+    yield from filter(count, [join(rest)] if rest else [])
+
+
 def lane_order(lanes: Array) -> Array:
     """The permutation that brings each lane's rows together and keeps their order."""
     if np.all(lanes[1:] >= lanes[:-1]):

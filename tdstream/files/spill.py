@@ -1,6 +1,6 @@
 """Rows on disk, for jobs that must see them all before acting on the first: a spool, and a sort."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -47,10 +47,15 @@ class Spool:
             self.kinds[role] = np.promote_types(earlier, column.dtype), column.shape[1:]
 
     def __iter__(self) -> Iterator[NamedArrays]:
+        return self.chunks(self.kinds)
+
+    def chunks(self, wanted: Collection[str]) -> Iterator[NamedArrays]:
+        """Those of the wanted columns that there are."""
+        kinds = {role: kind for role, (kind, _) in self.kinds.items() if role in wanted}
         for places in self._places:
-            rows = {role: self._load(place) for role, place in places.items()}
-            rows |= {role: np.full(count(rows), COLUMNS[role].default) for role in self.kinds if role not in rows}
-            yield {role: rows[role].astype(kind, copy=False) for role, (kind, _) in self.kinds.items()}
+            rows = {role: self._load(place) for role, place in places.items() if role in kinds}
+            rows |= {role: np.full(count(rows), COLUMNS[role].default) for role in kinds if role not in rows}
+            yield {role: rows[role].astype(kind, copy=False) for role, kind in kinds.items()}
 
     def _load(self, place: int) -> Array:
         self._file.seek(place)

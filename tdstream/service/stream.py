@@ -19,7 +19,7 @@ from tdstream.store.leases import attend
 if TYPE_CHECKING:
     from tdstream.estimators.model import Model
     from tdstream.service.admin.status import StreamStatus
-    from tdstream.service.producer.bulk import Pushed
+    from tdstream.service.producer.bulk import Pushed, PushLedger
     from tdstream.service.producer.outbox import Outbox
     from tdstream.service.producer.writer import Writer
     from tdstream.service.publishing.follower import Follower
@@ -70,16 +70,19 @@ class Stream:
         send(self.plan, batch, writer, sequence, timeout)
 
     def push(self, key: str, batches: Iterable[Transitions], *, timeout: float = TIMEOUT_SECONDS) -> Pushed:
-        """A bulk load. With the same key and rows again, at any time, it sends only those not yet sent."""
+        """A bulk load. With the same key again, at any time, it sends only the rows after those that it has sent.
+
+        ConflictError if the batches do not start with those rows.
+        """
         from tdstream.service.producer.bulk import push
 
         return push(self.plan, key, batches, timeout)
 
-    def claim_file(self, path: str | os.PathLike[str]) -> None:
-        """Note that a file is being pushed. ConflictError if it is one that was pushed before and has grown since."""
-        from tdstream.service.producer.bulk import claim_file
+    def push_ledger(self, *, timeout: float = TIMEOUT_SECONDS) -> PushLedger:
+        """What the stream remembers of its bulk loads, by which `tdstream.push` knows a log again."""
+        from tdstream.service.producer.bulk import PushLedger
 
-        claim_file(self.plan, Path(path))
+        return PushLedger(self.plan, timeout)
 
     def estimate(self, model: str | None = None, *, fresh: bool = False, timeout: float = TIMEOUT_SECONDS) -> Estimate:
         """The latest published estimate of `model`, by default the first. Its `coverage` says whether it is stale.

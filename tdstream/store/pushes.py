@@ -1,11 +1,31 @@
-"""How far each bulk load into a shard has come."""
+"""How far each bulk load into a shard has come. The first shard also has a note on each log that was pushed."""
 
+from collections.abc import Iterable
 from itertools import chain
+from typing import NamedTuple, Self
 
 from tdstream.store.log import Fields
 from tdstream.store.shard import Shard
 
-_FILE = "file-"
+LOAD, NOTE, FILE, REVISION = "push-", "log-", "file-", "notes"  # the fields of the hash, or how they start
+
+
+class LoadTally(NamedTuple):
+    """The rows that a load has sent, and the sum of their digests. Format 1 kept no sum."""
+
+    rows: int = 0
+    checksum: int | None = 0
+    from_format_1: bool = False
+
+    @classmethod
+    def parse(cls, text: bytes | None) -> Self:
+        rows, *rest = (text or b"0 0").split()
+        return cls(int(rows), int(rest[0], 16) if rest else None, len(rest) != 1)
+
+    def __str__(self) -> str:
+        if self.checksum is None:
+            return str(self.rows)
+        return f"{self.rows} {self.checksum:x}{' 1' * self.from_format_1}" if self.rows else ""
 
 
 class Pushes:
@@ -14,18 +34,27 @@ class Pushes:
         self._call = shard.server.call
         self._key = shard.key("pushes")
 
-    def add(self, key: str, first: int, last: int, fields: Fields) -> int:
-        """Adds rows `first` to `last` of a bulk load if it stands at `first`. Returns where it stands."""
+    def add(self, load: str, before: LoadTally, after: LoadTally, fields: Fields) -> LoadTally:
+        """Adds an entry of a bulk load if the load stands at `before`. Returns where it stands."""
         words = chain.from_iterable(fields.items())
-        return int(self._shard.run("push", ("transitions", "pushes"), key, first, last, *words))
+        return LoadTally.parse(
+            self._shard.run("push", ("transitions", "pushes"), load, str(before), str(after), *words)
+        )
 
-    def rows(self, key: str) -> int:
-        return int(self._call("HGET", self._key, key) or 0)
+    def tally(self, load: str) -> LoadTally:
+        return LoadTally.parse(self._call("HGET", self._key, load))
 
-    def files(self) -> dict[str, int]:
-        """The size of each file that was pushed, by its digest."""
-        noted = ((name.decode(), size) for name, size in self._call("HGETALL", self._key).items())
-        return {name.removeprefix(_FILE): int(size) for name, size in noted if name.startswith(_FILE)}
+    def fields(self) -> dict[str, bytes]:
+        """All of them. The revision is read first, so that it is never later than the notes."""
+        revision, found, cursor = self._call("HGET", self._key, REVISION) or b"0", dict[str, bytes](), 0
+        while True:
+            cursor, page = self._call("HSCAN", self._key, cursor, "COUNT", 256)
+            found |= {name.decode(): value for name, value in page.items()}
+            if not cursor:
+                return found | {REVISION: revision}
 
-    def note_file(self, digest: str, size: int) -> None:
-        self._call("HSET", self._key, _FILE + digest, size)
+    def note(self, revision: int, key: str, text: str, dropped: Iterable[str]) -> bool:
+        """False if another note has been stored since `revision`."""
+        return bool(
+            self._shard.run("push_note", ("pushes",), revision, NOTE + key, text, *(NOTE + old for old in dropped))
+        )

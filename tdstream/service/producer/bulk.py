@@ -1,18 +1,18 @@
-"""Bulk loads, whose rows the server counts as it adds them."""
+"""Bulk loads. The server tallies a load's rows as it adds them, so no learner has to remember this writer."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
+from tdstream.data.digests import added, row_digests
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import ConflictError, InputError, ServiceError
 from tdstream.service.entries import wire
 from tdstream.service.plan import Plan
 from tdstream.service.producer.delivery import gate_for, within
-from tdstream.store.pushes import Pushes
+from tdstream.store.pushes import FILE, LOAD, NOTE, REVISION, LoadTally, Pushes
 
 
 class Pushed(NamedTuple):
@@ -21,45 +21,79 @@ class Pushed(NamedTuple):
 
 
 def push(plan: Plan, key: str, batches: Iterable[Transitions], timeout: float) -> Pushed:
-    """The server counts the load's rows as it adds them, so no learner has to remember this writer."""
-    load = "push-" + hashlib.blake2b(key.encode(errors="backslashreplace"), digest_size=16).hexdigest()
+    """Passes over the rows that the key has sent, checks that they are the same ones, and sends the rest."""
+    load = _load_name(key)
     gate = gate_for(plan, load.encode())
     pushes = Pushes(gate.log.shard)
-    done, sent, total = pushes.rows(load), 0, 0
-    for first, batch in _checked(plan.spec.schema, batches):
-        total = first + len(batch)
-        while done < total:
-            if done < first:
+    stored = within(timeout, partial(pushes.tally, load))
+    rows = checksum = sent = 0  # of those given so far
+    for batch in _checked(plan.spec.schema, batches):
+        digests, first = row_digests(batch), rows
+        while (start := rows - first) < len(batch):
+            if rows == stored.rows:
+                frame = next(wire.frames(batch[start:]))
+                checksum_after = added(checksum, digests[start : start + frame.rows])
+                wanted = stored._replace(rows=rows + frame.rows, checksum=checksum_after)
+                within(timeout, partial(gate.admit, len(frame.data)))
+                fields = {b"writer": load.encode(), b"batch": frame.data}
+                stored = within(timeout, partial(pushes.add, load, stored, wanted, fields))
+                sent += frame.rows * (stored == wanted)
+            if stored.rows < rows:
                 raise ServiceError("the server lost rows that it had acknowledged; run the same push again")
-            frame = next(wire.frames(batch[done - first :]))
-            fields, end = {b"writer": load.encode(), b"batch": frame.data}, done + frame.rows
-            within(timeout, partial(gate.admit, len(frame.data)))
-            done = within(timeout, partial(pushes.add, load, done, end, fields))
-            sent += frame.rows if done == end else 0
-    return Pushed(sent, total - sent)
+            known = digests[start : stored.rows - first]
+            rows, checksum = rows + len(known), added(checksum, known)
+            if rows == stored.rows and stored.checksum not in (None, checksum):
+                raise _reused(key, f"its first {rows:,} rows were other ones")
+    if 0 < rows < stored.rows and stored.checksum is not None:
+        raise _reused(key, f"it has sent {stored.rows:,} rows, and these are only {rows:,}")
+    return Pushed(sent, rows - sent)
 
 
-def claim_file(plan: Plan, path: Path) -> None:
-    pushes, digest, size = Pushes(plan.shards[0]), hashlib.sha256(), path.stat().st_size
-    earlier = pushes.files()
-    with path.open("rb") as file:
-        for end in sorted({size, *(length for length in earlier.values() if length < size)}):
-            while block := file.read(min(end - file.tell(), 2**20)):
-                digest.update(block)
-            if end < size and digest.hexdigest()[:32] in earlier:
-                raise ConflictError(
-                    f"the first {end:,} bytes of {path.name} were pushed to {plan.record.name} before, and would "
-                    "count twice; put the rows that are new in a file of their own, and push that"
-                )
-    pushes.note_file(digest.hexdigest()[:32], size)
+def _reused(key: str, how: str) -> ConflictError:
+    return ConflictError(f"the key {key!r:.60} was used for another load: {how}. Give new rows a key of their own")
 
 
-def _checked(schema: Schema, batches: Iterable[Transitions]) -> Iterator[tuple[int, Transitions]]:
+def _load_name(key: str) -> str:
+    return LOAD + hashlib.blake2b(key.encode(errors="backslashreplace"), digest_size=16).hexdigest()
+
+
+def _checked(schema: Schema, batches: Iterable[Transitions]) -> Iterator[Transitions]:
     first = 0
     for batch in batches:
         try:
             checked = schema.check(batch)
         except InputError as error:
             raise error.at_row(None if error.row is None else first + error.row) from None
-        yield first, checked
+        yield checked
         first += len(checked)
+
+
+class PushLedger:
+    """What a stream remembers of its bulk loads, as of one look.
+
+    `notes` are by the load's key. `files` has the size of each file that format 1 pushed, by its digest.
+    """
+
+    def __init__(self, plan: Plan, timeout: float) -> None:
+        self._first, self._timeout = Pushes(plan.shards[0]), timeout
+        shards = [within(timeout, Pushes(shard).fields) for shard in plan.shards]
+        self.revision = int(shards[0][REVISION])
+        self.notes = {key: text.decode() for key, text in _under(NOTE, shards[0])}
+        self.files = {digest: int(size) for digest, size in _under(FILE, shards[0])}
+        self._tallies = {LOAD + name: LoadTally.parse(text) for fields in shards for name, text in _under(LOAD, fields)}
+
+    def tally(self, key: str) -> LoadTally:
+        return self._tallies.get(_load_name(key), LoadTally())
+
+    def unnoted_loads(self) -> set[int]:
+        """The lengths of the loads that format 1 began, and that no note describes."""
+        noted = set(map(_load_name, self.notes))
+        return {tally.rows for name, tally in self._tallies.items() if tally.from_format_1 and name not in noted}
+
+    def note(self, key: str, text: str, dropped: Iterable[str]) -> bool:
+        """False if someone else has stored a note since the look."""
+        return within(self._timeout, partial(self._first.note, self.revision, key, text, list(dropped)))
+
+
+def _under(prefix: str, fields: dict[str, bytes]) -> Iterator[tuple[str, bytes]]:
+    return ((name.removeprefix(prefix), value) for name, value in fields.items() if name.startswith(prefix))

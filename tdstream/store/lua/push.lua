@@ -1,7 +1,7 @@
--- Adds one entry of a bulk load if it starts where the load stands. Returns the rows that the load has so far.
-local log, pushes, key, first, last = KEYS[2], KEYS[3], ARGV[2], ARGV[3], ARGV[4]
-local done = redis.call('HGET', pushes, key) or '0'
-if done ~= first then return done end
+-- Adds one entry of a bulk load if the load stands where the entry starts. Returns where the load stands.
+local log, pushes, load, before, after = KEYS[2], KEYS[3], ARGV[2], ARGV[3], ARGV[4]
+local tally = redis.call('HGET', pushes, load) or ''
+if tally ~= before then return tally end
 redis.call('XADD', log, '*', unpack(ARGV, 5))
-redis.call('HSET', pushes, key, last)
-return last
+redis.call('HSET', pushes, load, after)
+return after

@@ -8,7 +8,7 @@ import pytest
 
 import tdstream
 from tdstream import Transitions, files
-from tdstream.errors import ConflictError, FormatError, InputError
+from tdstream.errors import FormatError
 from tests.files.helpers import TABULAR, by_lane, read_all, run, spec_of, steps, walks
 
 MODELS = {"lstd": {"gamma": 1.0, "lambda": 0.5, "features": TABULAR}}
@@ -50,41 +50,6 @@ def test_push_and_the_learner_give_what_fit_gives(client, stream, server_url, sa
     assert values["value"].to_numpy() == pytest.approx(expected["lstd"].value(range(5)))
     assert (values["low"] < values["value"]).all() and (values["value"] < values["high"]).all()
     assert steps(read_all(tmp_path / "t.csv", stream.spec)) == steps(read_all(log, stream.spec))
-
-
-def test_a_file_that_has_grown_is_refused_and_its_new_part_is_not(stream, saved):
-    log = walks(20)
-    old = int(np.flatnonzero(log["terminated"])[9]) + 1
-    assert files.push(stream, saved(log[:old].to_csv())).sent == old
-    with pytest.raises(ConflictError, match="would count twice"):
-        files.push(stream, saved(log.to_csv()))
-    assert files.push(stream, saved(log[old:].to_csv())).sent == len(log) - old
-    assert sum(map(len, stream.retained())) == len(log)
-
-
-def test_a_bad_cell_at_the_end_pushes_nothing(stream, small_chunks):
-    log = walks(20)
-    log.loc[len(log) - 1, "state"] = 5
-    with pytest.raises(InputError, match=f"row {len(log) - 1}, column state"):
-        files.push(stream, log)
-    assert not list(stream.retained())
-
-
-def test_an_interrupted_push_can_be_run_again(client, stream, small_chunks):
-    log, shares = walks(20), []
-
-    def interrupt(share):
-        shares.append(share)
-        if sum(shares) > 0.8:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        files.push(stream, log, progress=interrupt)
-    pushed = files.push(stream, log)
-    assert pushed.sent and pushed.skipped and pushed.sent + pushed.skipped == len(log)
-    estimate = drain(client, stream)
-    assert estimate.transitions == len(log)
-    assert estimate.coefficients == pytest.approx(tdstream.fit(stream.spec, log)["lstd"].coefficients, rel=1e-12)
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

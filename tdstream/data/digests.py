@@ -1,0 +1,47 @@
+"""A 64-bit digest of each transition, by which a bulk load knows its rows again. Servers store sums of these."""
+
+import numpy as np
+
+from tdstream.data.columns import COLUMNS
+from tdstream.data.numbers import Array
+from tdstream.data.transitions import Transitions, lane_id
+
+MODULUS = 2**64
+
+
+def row_digests(batch: Transitions) -> Array:
+    """Of a checked batch. They do not depend on how the rows were stored, or on where their log stopped.
+
+    So numbers count at single precision, an absent column is its default, and `truncated` does not count.
+    """
+    total = np.full(len(batch), 1, np.uint64)
+    for name, values in batch.columns().items():
+        column = COLUMNS[name]
+        if name == "truncated":
+            continue
+        if column.type in ("reward", "number") or values.ndim == 2:
+            words = float_bits(values) - float_bits(np.array([column.default or 0]))
+        else:
+            words = scrambled(values.astype(np.int64).view(np.uint64))
+        words = words.reshape(len(batch), -1 if len(batch) else 1)
+        factors = scrambled(np.uint64(lane_id(name) % MODULUS) + np.arange(words.shape[1], dtype=np.uint64)) | 1
+        total += words @ factors * ~batch.terminated if name == "next_state" else words @ factors
+    return scrambled(total)
+
+
+def float_bits(values: Array) -> Array:
+    with np.errstate(over="ignore"):
+        bits: Array = (values.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)  # -0.0 is 0.0
+    return bits
+
+
+def scrambled(words: Array) -> Array:
+    """SplitMix64's output function: one to one, and 0 stays 0."""
+    words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)
+    mixed: Array = words ^ (words >> 31)
+    return mixed
+
+
+def added(checksum: int, digests: Array) -> int:
+    return (checksum + int(digests.sum())) % MODULUS

@@ -1,0 +1,276 @@
+"""Finds the transitions of a log that an earlier push has sent, from a note of a few kilobytes.
+
+Each transition has a *mark*: a digest of its columns and its time. A note lists the *editions* of a log that were
+pushed. An edition has the sum of its marks, and how far it reached in each of a few orders in which logs grow. Those
+transitions of a later export that lie within that reach are the edition if their marks have the same sum. A note also
+has a sample of marks, which shows an overlap that no order explains.
+"""
+
+import base64
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from tdstream.data.digests import added, scrambled
+from tdstream.data.numbers import Array
+from tdstream.errors import FormatError
+from tdstream.files.rows import NamedArrays, count
+
+FORMAT = 2
+MOST_EDITIONS = 32
+_MOST_TIES = 256
+_SAMPLED_MARKS, _SAMPLED_PASSAGES, _AT_EACH_END = 128, 32, 8
+_PASSAGE_DOUBLINGS = 6  # a passage is 64 runs of equal transitions
+_TELLING = 32  # logs with so many different marks do not agree by chance
+
+# A pass over a log, in chunks that are the same each time. They hold the `digest` and the `mark` of each transition,
+# and its key in each of the orders.
+Passes = Callable[[], Iterator[NamedArrays]]
+# Rows are added at the end of the file or at its top, or are known by when they end, when they start, or their episode.
+ORDERS = ("from_top", "from_end", "next_time", "time", "trajectory")
+
+
+@dataclass(frozen=True)
+class Edition:
+    """`in_order` is a sum that also depends on the order. `ties` are the marks that end at the latest time, if few."""
+
+    rows: int
+    total: int
+    in_order: int
+    reach: dict[str, float]
+    ties: str = ""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some of a log's marks or passages: the least, and those at its ends. `once` are those that occur only once."""
+
+    least: str = ""
+    ends: str = ""
+    once: str = ""
+
+    @property
+    def words(self) -> Array:
+        return np.union1d(_unpacked(self.least), _unpacked(self.ends))
+
+
+@dataclass(frozen=True)
+class LogNote:
+    """What a stream remembers of a log. All but the `editions` is of the latest."""
+
+    editions: list[Edition]
+    marks: Sample
+    passages: Sample
+    source: str  # a digest of its paths
+    has_vectors: bool
+    dates: tuple[float, float] | None = None
+    revision: int = field(default=0, compare=False)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        fields = json.loads(text)
+        if (version := fields.pop("format")) > FORMAT:
+            raise FormatError(f"a push to this stream has format {version}, and this release reads {FORMAT}: upgrade")
+        editions = [Edition(**_known(Edition, edition)) for edition in fields["editions"]]
+        samples = {name: Sample(**_known(Sample, fields[name])) for name in ("marks", "passages")}
+        fields |= samples | {"editions": editions}
+        return cls(**_known(cls, fields))
+
+    def __str__(self) -> str:
+        return json.dumps({"format": FORMAT} | asdict(self), separators=(",", ":"))
+
+    def after(self, earlier: list[Edition]) -> Self:
+        """This note with earlier editions of the log before its own."""
+        kept = [edition for edition in earlier if edition.rows < self.editions[-1].rows][1 - MOST_EDITIONS :]
+        kept[:-2] = [replace(edition, ties="") for edition in kept[:-2]]  # only the last two are looked for
+        return replace(self, editions=[*kept, self.editions[-1]])
+
+    @property
+    def is_distinctive(self) -> bool:
+        """Whether the same transitions, in any order, can only be the same log."""
+        return self.dates is not None or len(_unpacked(self.marks.least)) >= _TELLING
+
+    @property
+    def is_varied(self) -> bool:
+        """Whether the same transitions, in the same order, can only be the same log."""
+        return len(_once(self.passages)) >= _TELLING // 2
+
+
+def _known(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name in kind.__annotations__}
+
+
+def _packed(words: Array) -> str:
+    return base64.b64encode(words.astype("<u8").tobytes()).decode()
+
+
+def _unpacked(text: str) -> Array:
+    return np.frombuffer(base64.b64decode(text), "<u8")
+
+
+def _passages(marks: Array) -> Array:
+    """A digest of each stretch of the log. Even where the same few transitions recur, a long stretch does not."""
+    starts = np.flatnonzero(np.append(True, marks[1:] != marks[:-1]))
+    words = scrambled(marks.take(starts) + np.diff(starts, append=len(marks)).astype(np.uint64))
+    for doubling in range(_PASSAGE_DOUBLINGS):
+        words = (
+            words[: -(1 << doubling)] * np.uint64(pow(0x9E3779B97F4A7C15, 1 << doubling, 2**64))
+            + words[1 << doubling :]
+        )
+    return words
+
+
+class _Sampler:
+    """Keeps the least words with their counts, and those that come first and last by a key."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._least = size, Counter[int]()
+        self._ends = np.empty(0, np.uint64), np.empty(0)
+
+    def add(self, words: Array, keys: Array) -> None:
+        low = words[words <= max(self._least)] if len(self._least) == self._size else words
+        values, counts = np.unique(low, return_counts=True)
+        self._least.update(dict(zip(values[: self._size].tolist(), counts.tolist(), strict=False)))
+        self._least = Counter(dict(sorted(self._least.items())[: self._size]))
+        words, keys = np.append(self._ends[0], words), np.append(self._ends[1], keys)
+        if len(keys) > 2 * _AT_EACH_END:
+            order = np.argsort(keys, kind="stable")
+            ends = np.append(order[:_AT_EACH_END], order[-_AT_EACH_END:])
+            words, keys = words.take(ends), keys.take(ends)
+        self._ends = words, keys
+
+    def sample(self, counts: Counter[int]) -> Sample:
+        once = [word for word in self.words.tolist() if counts[word] == 1]
+        flags = np.packbits(np.isin(self.words, np.array(once, np.uint64)))
+        return Sample(_packed(np.array(list(self._least), np.uint64)), _packed(self._ends[0]), flags.tobytes().hex())
+
+    @property
+    def words(self) -> Array:
+        return np.union1d(np.array(list(self._least), np.uint64), self._ends[0])
+
+
+def _counts(chunks: Iterable[Array], wanted: Array) -> Counter[int]:
+    """How often each of the wanted words occurs."""
+    counts, sieve = Counter[int](), np.zeros(1 << 20, bool)
+    sieve[wanted & 0xFFFFF] = True
+    for words in chunks:
+        words = words[sieve.take((words & 0xFFFFF).view(np.int64))]
+        values, found = np.unique(words[np.isin(words, wanted)], return_counts=True)
+        counts.update(dict(zip(values.tolist(), found.tolist(), strict=True)))
+    return counts
+
+
+class MarkedLog:
+    """A log that is about to be pushed: its own `note`, and how it stands to the notes of earlier ones."""
+
+    def __init__(self, passes: Passes, source: str, dated: bool, has_vectors: bool) -> None:
+        self._passes = passes
+        marks, passages = _Sampler(_SAMPLED_MARKS), _Sampler(_SAMPLED_PASSAGES)
+        rows, earliest, reach = 0, np.inf, dict[str, float]()
+        for chunk in passes():
+            places = rows + np.arange(count(chunk), dtype=np.float64)
+            marks.add(chunk["mark"], chunk["time"] if dated else places)
+            passages.add(words := _passages(chunk["mark"]), places[: len(words)])
+            reach = {
+                order: max(chunk[order].max().item(), reach.get(order, -np.inf)) for order in ORDERS if order in chunk
+            }
+            rows, earliest = rows + count(chunk), min(earliest, chunk["time"].min()) if dated else earliest
+        edition = Edition(*_sums(chunk["mark"] for chunk in passes()), reach, self._ties(reach))
+        self._marks, self._passages = self._count(marks.words, passages.words)
+        dates = (float(earliest), reach["time"]) if dated else None
+        self.note = LogNote(
+            [edition], marks.sample(self._marks), passages.sample(self._passages), source, has_vectors, dates
+        )
+        self.edition = edition
+
+    def _ties(self, reach: dict[str, float]) -> str:
+        ties = np.empty(0, np.uint64)
+        for chunk in self._passes() if "next_time" in reach else ():
+            ties = np.append(ties, chunk["mark"][chunk["next_time"] == reach["next_time"]])[: _MOST_TIES + 1]
+        return _packed(ties) if len(ties) <= _MOST_TIES else ""
+
+    def _count(self, marks: Array, passages: Array) -> tuple[Counter[int], Counter[int]]:
+        return (
+            _counts((chunk["mark"] for chunk in self._passes()), marks),
+            _counts((_passages(chunk["mark"]) for chunk in self._passes()), passages),
+        )
+
+    def look_for(self, notes: list[LogNote]) -> None:
+        """Counts these notes' samples in this log, which the questions below need."""
+        if notes:
+            samples = (np.concatenate([getattr(note, kind).words for note in notes]) for kind in ("marks", "passages"))
+            self._marks, self._passages = self._count(*samples)
+
+    def shares_a_mark(self, note: LogNote) -> bool:
+        return any(self._marks[word] for word in note.marks.words.tolist())
+
+    def may_overlap(self, note: LogNote) -> bool:
+        """Whether it has more in common with that log than another log of the same process would."""
+        if note.dates and self.note.dates:
+            (first, last), (own_first, own_last) = note.dates, self.note.dates
+            least = _unpacked(note.marks.least)
+            # None of a small log's marks may be low enough to be in the sample, even if that log has them all.
+            unseen = len(least) == _SAMPLED_MARKS and _unpacked(self.note.marks.least)[0] > least[-1]
+            return self.shares_a_mark(note) or bool(unseen and own_first < last and first < own_last)
+        single, passages = _once(note.marks), _once(note.passages)
+        shared = sum(self._marks[word] == 1 for word in single)
+        all_differ = len(single) >= 0.9 * len(note.marks.words)
+        enough = 2 if note.has_vectors else max(2, len(single) / 2)
+        return (all_differ and shared >= enough) or any(self._passages[word] == 1 for word in passages)
+
+    def find(self, edition: Edition) -> tuple[list[Array], bool] | None:
+        """For each chunk, which transitions make up the edition, as packed bits; and whether they are in its order."""
+        if edition.rows > self.edition.rows:
+            return None
+        choices = [(order, "") for order in ORDERS if order in edition.reach and order in self.edition.reach]
+        choices += [("next_time", edition.ties)] if edition.ties and "next_time" in self.edition.reach else []
+        for order, ties in choices if edition.rows < self.edition.rows else [("", "")]:
+            chosen = list(map(np.packbits, self._within(edition, order, ties)))
+            marks = (
+                chunk["mark"][unpacked_bits(bits, chunk)] for chunk, bits in zip(self._passes(), chosen, strict=True)
+            )
+            rows, total, in_order = _sums(marks)
+            if (rows, total) == (edition.rows, edition.total):
+                return chosen, in_order == edition.in_order
+        return None
+
+    def _within(self, edition: Edition, order: str, ties: str) -> Iterator[Array]:
+        """All that comes before the edition's reach, and of what is level with it the `ties`, or else the first."""
+        if not order:
+            yield from (np.ones(count(chunk), bool) for chunk in self._passes())
+            return
+        reach, listed = edition.reach[order], Counter(_unpacked(ties).tolist())
+        room = max(0, edition.rows - sum(int(np.count_nonzero(chunk[order] < reach)) for chunk in self._passes()))
+        for chunk in self._passes():
+            chosen, level = chunk[order] < reach, np.flatnonzero(chunk[order] == reach)
+            if ties:
+                for place in level[np.isin(chunk["mark"].take(level), _unpacked(ties))]:
+                    chosen[place] = listed[mark := int(chunk["mark"][place])] > 0
+                    listed[mark] -= 1
+            else:
+                chosen[level[:room]] = True
+                room = max(0, room - len(level))
+            yield chosen
+
+
+def unpacked_bits(bits: Array, chunk: NamedArrays) -> Array:
+    return np.unpackbits(bits, count=count(chunk)).view(bool)
+
+
+def _once(sample: Sample) -> list[int]:
+    words = sample.words
+    return list(
+        words[np.unpackbits(np.frombuffer(bytes.fromhex(sample.once), np.uint8), count=len(words)) == 1].tolist()
+    )
+
+
+def _sums(chunks: Iterable[Array]) -> tuple[int, int, int]:
+    rows = total = in_order = 0
+    for marks in chunks:
+        in_order = added(in_order, scrambled(marks + np.arange(rows, rows + len(marks), dtype=np.uint64)))
+        rows, total = rows + len(marks), added(total, marks)
+    return rows, total, in_order

@@ -1,0 +1,246 @@
+"""Each transition of a log enters a stream once, however often and in whatever form the log is pushed."""
+
+import hashlib
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tdstream
+from tdstream import Transitions, files
+from tdstream.errors import ConflictError, InputError, UnavailableError
+from tdstream.files import pushing
+from tests.files.helpers import TABULAR, run, walks
+from tests.service.helpers import failing, key, meddled, raw
+
+MODELS = {"m": {"gamma": 0.9, "lambda": 0.8, "features": TABULAR}}
+DATED = {"trajectory": "customer", "time": "date", "time_unit": "days"}
+
+
+@pytest.fixture
+def create(client, name):
+    def created(columns=None, **more):
+        shape = {"states": 5, "retain_mb": 16, "models": MODELS, "columns": columns or {}}
+        return client.create({"name": name} | shape | more)
+
+    return created
+
+
+def orders(seed=0, rows=300):
+    """In date order, with many rows a day and rows that repeat exactly."""
+    random = np.random.default_rng(seed)
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.sort(random.integers(30, size=rows)), "D")
+    customers = np.char.add("c", random.integers(12, size=rows).astype(str))
+    log = {"customer": customers, "date": days, "state": random.integers(5, size=rows)}
+    log = pd.DataFrame(log | {"reward": (random.integers(3, size=rows) / 10).astype(np.float32)})
+    return log.loc[log.index.repeat(1 + 2 * (log.index % 20 == 0))].reset_index(drop=True)
+
+
+def held(stream):
+    return sum(map(len, stream.retained()))
+
+
+def assert_holds(client, stream, *logs):
+    """The stream has learned each log once, with every trace unbroken."""
+    tdstream.Learner(client, stream.name).run(burst=True)
+    learned, fits = stream.statistics(), [tdstream.fit(stream.spec, log) for log in logs]
+    assert held(stream) == sum(fit.summary.transitions for fit in fits)
+    assert pytest.approx(sum(fit.models["m"].A for fit in fits)) == learned.A
+    assert learned.b == pytest.approx(sum(fit.models["m"].b for fit in fits))
+
+
+def test_a_push_that_failed_is_not_recorded_as_done(client, create, saved):
+    stream, log = create(), walks(40)
+    server, other = meddled(client)
+    server.before = failing("push", KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        files.push(other.open(stream.name), saved(log[:150].to_csv()))
+    assert files.push(stream, saved(log.to_csv())).skipped == 0
+    assert_holds(client, stream, log)
+
+
+def test_the_same_rows_in_another_format_count_once(client, create, saved):
+    stream, log = create(DATED), orders()
+    assert files.push(stream, saved(log.to_csv())).skipped == 0
+    assert files.push(stream, saved(log.to_parquet(), "log.parquet")).sent == 0
+    assert_holds(client, stream, log)
+
+
+EXPORTS = {
+    "as it was written": lambda log: log,
+    "by customer": lambda log: log.sort_values("customer", kind="stable"),
+    "newest first": lambda log: log[::-1],
+}
+
+
+@pytest.mark.parametrize("first", EXPORTS)
+@pytest.mark.parametrize("second", EXPORTS)
+def test_a_longer_or_sorted_export_sends_just_the_new_rows(client, create, saved, first, second):
+    stream, log = create(DATED), orders()
+    sent = files.push(stream, saved(EXPORTS[first](log[:101]).to_csv())).sent
+    for length in 101, 215, len(log):
+        pushed = files.push(stream, saved(EXPORTS[second](log[:length]).to_parquet(), "log.parquet"))
+        assert pushed.skipped == sent
+        sent += pushed.sent
+    assert files.push(stream, log[:215]).sent == 0
+    assert_holds(client, stream, log)
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_an_episode_continues_when_its_file_grows(client, create, saved, labelled):
+    stream, log = create(shards=3), walks(40).drop(columns=[] if labelled else "episode")
+    for length in 3, 100, 101, len(log):
+        files.push(stream, saved(log[:length].to_csv()))
+    assert_holds(client, stream, log)
+
+
+def test_silence_goes_on_as_the_log_grows(client, create):
+    stream, log = create(DATED | {"silence": {"every": 2.5, "states": [0]}}), orders()
+    for day in 12, 20, 31:
+        files.push(stream, log[log["date"].dt.day <= day])
+    assert_holds(client, stream, log)
+
+
+def test_other_logs_of_the_same_process_all_count(client, create):
+    stream, random = create(), np.random.default_rng(0)
+    numbered = [part.assign(episode=part["episode"] % 30) for _, part in walks(240).groupby(lambda row: row // 300)]
+    coins = [{"state": [0] * 500, "reward": random.random(500) < 0.3, "terminated": [1] * 500} for _ in range(2)]
+    for log in *numbered[:6], *coins:
+        assert files.push(stream, log).skipped == 0
+    assert_holds(client, stream, *numbered[:6], *coins)
+
+
+def test_the_parts_of_a_log_all_count(client, create):
+    stream, log = create(DATED), orders()
+    parts = [part for _, part in log.groupby(log["date"].dt.day // 8)]
+    for part in parts:
+        files.push(stream, part)
+    assert_holds(client, stream, *parts)
+    with pytest.raises(ConflictError, match="seems to share rows"):
+        files.push(stream, log)
+
+
+CHANGES = {
+    "a window that moved on": lambda log: log[2990:],
+    "a row edited": lambda log: log.assign(reward=log["reward"] + (log.index == 1500)),
+    "a row removed": lambda log: log.drop(1500),
+    "a few of its rows": lambda log: log[1000:1100],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_overlap_that_cannot_be_settled_asks(create, change):
+    stream, log = create(DATED), orders(rows=4000)
+    log["date"] += pd.to_timedelta(log.index, "s")
+    before = files.push(stream, log[:3020]).sent
+    with pytest.raises(ConflictError, match=r"nothing was sent.*--overlap new"):
+        files.push(stream, CHANGES[change](log))
+    assert held(stream) == before
+    assert files.push(stream, CHANGES[change](log), overlap="new").skipped == 0
+    assert files.push(stream, CHANGES[change](log), overlap="new").sent == 0
+
+
+def test_an_overlap_of_undated_rows_asks(create):
+    stream, log = create(), walks(300).drop(columns="episode")
+    files.push(stream, log[:1500])
+    with pytest.raises(ConflictError, match="seems to share rows"):
+        files.push(stream, log[1300:])
+
+
+def test_rows_that_are_all_alike_ask_whether_the_log_has_grown(create, saved, server_url):
+    stream, rows = create(), "state,reward,terminated\n" + "0,1,1\n" * 100
+    files.push(stream, saved(rows, "monday.csv"))
+    longer = saved(rows + "0,1,1\n" * 50, "tuesday.csv")
+    assert "--overlap grown" in run("push", stream.name, longer, "--url", server_url).output
+    assert "Sent 50 " in run("push", stream.name, longer, "--url", server_url, "--overlap", "grown").output
+
+
+def test_a_key_that_is_reused_with_other_rows_is_refused(create):
+    stream, batch = create(), Transitions(state=[0, 1, 2], reward=[1, 2, 3], next_state=[1, 2, 3])
+    assert stream.push("monday", [batch[:2]]) == (2, 0)
+    for other in batch[1:], batch[:1], batch.replace(reward=7):
+        with pytest.raises(ConflictError, match="'monday' was used for another load"):
+            stream.push("monday", [other])
+    assert stream.push("monday", [batch[:1], batch[1:].replace(duration=1.0)]) == (1, 2)
+    assert held(stream) == 3
+
+
+def test_a_bad_cell_at_the_end_pushes_nothing(create, small_chunks):
+    stream, log = create(), walks(20)
+    log.loc[len(log) - 1, "state"] = 5
+    with pytest.raises(InputError, match=f"row {len(log) - 1}, column state"):
+        files.push(stream, log)
+    assert not held(stream)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_interruptions_at_any_point_while_the_log_grows(client, create, small_chunks, seed):
+    stream, log, random = create(DATED), orders(seed, 100), np.random.default_rng(seed)
+    server, other = meddled(client)
+    export = list(EXPORTS.values())[seed % 2]
+    for length in np.sort(random.integers(20, len(log), 6)):
+        error = random.choice([KeyboardInterrupt(), KeyboardInterrupt(), UnavailableError("lost reply")])
+        hook = failing(random.choice(["push", "push", "push_note"]), error, at=(int(random.integers(1, 3)),))
+        server.before, server.after = (hook, id) if random.random() < 0.5 else (id, hook)
+        with suppress(KeyboardInterrupt):
+            files.push(other.open(stream.name), export(log[:length]))
+    files.push(stream, export(log))
+    assert_holds(client, stream, log)
+
+
+def test_pushes_at_the_same_time(client, create, small_chunks):
+    stream, log = create(DATED), orders(rows=150)
+    files.push(stream, log[:50])
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: files.push(stream, log), range(3)))
+    assert_holds(client, stream, log)
+
+
+def test_the_server_keeps_a_bounded_note_of_a_bounded_number_of_logs(client, create, monkeypatch):
+    monkeypatch.setattr(pushing, "MOST_NOTES", 2)
+    stream, log = create(DATED), orders(rows=5000)
+    for days in 0, 50, 100:
+        files.push(stream, log.assign(date=log["date"] + pd.Timedelta(days=days)))
+    notes = [text for name, text in raw(client).hgetall(key(stream.name, "pushes")).items() if name.startswith(b"log-")]
+    assert len(notes) == 2 and max(map(len, notes)) < 8000
+    assert files.push(stream, log).sent == 0
+
+
+# Release 0.1 gave this key to the 7 transitions of this file.
+OLD_FILE = "customer,date,state,reward\n" + "".join(f"c{n % 2},2024-01-0{n + 1},{n % 5},{n}\n" for n in range(9))
+OLD_KEY = "23e39b717d3040af5aaa7f4a537993f2"
+MORE = "c0,2024-01-20,1,5\nc1,2024-01-21,2,5\n"
+
+
+def as_release_0_1_left_it(client, stream, rows):
+    """Its records for the file, without the entries."""
+    load = "push-" + hashlib.blake2b(OLD_KEY.encode(), digest_size=16).hexdigest()
+    raw(client).hset(
+        key(stream.name, "pushes"), "file-" + hashlib.sha256(OLD_FILE.encode()).hexdigest()[:32], len(OLD_FILE)
+    )
+    if rows:
+        raw(client).hset(key(stream.name, "pushes", zlib.crc32(load.encode()) % stream.spec.shards), load, rows)
+
+
+@pytest.mark.parametrize("rows", [0, 3, 7])
+@pytest.mark.parametrize("form", ["same", "parquet", "grown"])
+def test_pushes_of_release_0_1_are_honoured(client, create, saved, rows, form):
+    stream = create(DATED, shards=2)
+    as_release_0_1_left_it(client, stream, rows)
+    path = saved(OLD_FILE + MORE * (form == "grown"))
+    pushed = files.push(stream, saved(pd.read_csv(path).to_parquet(), "log.parquet") if form == "parquet" else path)
+    assert (pushed.skipped, pushed.sent) == (rows, 7 - rows + 2 * (form == "grown"))
+    files.push(stream, saved(OLD_FILE + MORE))
+    assert held(stream) == 9 - rows
+
+
+def test_a_file_that_release_0_1_read_differently_asks(client, create, saved):
+    stream = create(DATED | {"last_row": "terminated"})
+    as_release_0_1_left_it(client, stream, 7)
+    with pytest.raises(ConflictError, match=r"release 0\.1 began to push"):
+        files.push(stream, saved(OLD_FILE))
+    assert files.push(stream, saved(OLD_FILE), overlap="new").sent == 9
+    assert files.push(stream, saved(OLD_FILE)).sent == 0
