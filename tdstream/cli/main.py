@@ -1,5 +1,7 @@
 """The `tdstream` command. A subcommand's module is imported only when it runs, so that queries start quickly."""
 
+import io
+import sys
 from pkgutil import resolve_name
 from typing import Any
 
@@ -44,6 +46,8 @@ class LazyGroup(click.Group):
                 formatter.write_dl([(name.ljust(width), _load(name).get_short_help_str(100)) for name in names])
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot hold λ, or most labels
+            sys.stdout.reconfigure(errors="backslashreplace")
         with errors_as_lines():
             return super().invoke(ctx)
 

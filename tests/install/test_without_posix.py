@@ -24,11 +24,14 @@ for name in (
 
 from tests.install.windows import check
 
+sys.stdout.reconfigure(encoding="cp1252", errors="strict")
 check(sys.argv[1])
 """
 
 
 def test_fit_and_a_client_with_a_url_need_nothing_posix(server_url):
-    done = subprocess.run([sys.executable, "-c", WITHOUT_POSIX, server_url], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_POSIX, server_url], cwd=ROOT, capture_output=True, encoding="cp1252"
+    )
     assert done.returncode == 0, done.stderr
     assert "all passed" in done.stdout

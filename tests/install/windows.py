@@ -12,6 +12,7 @@ from tdstream.cli.main import main
 from tdstream.errors import ServiceError
 
 MODEL = {"gamma": 0.5, "features": {"kind": "tabular"}}
+SPEC = 'name = "labels"\nstates = ["λ", "é"]\n[models.lstd]\ngamma = 0.5\nfeatures = { kind = "tabular" }\n'
 VALUES = [2.0, 2.0]  # state 0 pays 1 and leads to state 1, which pays 2 and ends
 
 
@@ -23,6 +24,9 @@ def check(url):
         log.write_text("state,reward,next_state,terminated\n0,1,1,0\n1,2,0,1\n")
         tdstream.fit(spec, log)["lstd"].save(saved)
         np.testing.assert_allclose(tdstream.load(saved).value([0, 1]), VALUES)
+        (written := Path(folder, "spec.toml")).write_text(SPEC, "utf-8")
+        log.write_text("state,reward,next_state,terminated\nλ,1,é,0\né,2,λ,1\n", "utf-8")
+        main(["fit", str(written), str(log)], standalone_mode=False)
     print("fit, save and load work")
 
     with tdstream.connect(url) as client:
