@@ -1,9 +1,13 @@
 """`fit` against reading a file's columns, its memory on a long file, and every reader against its own library."""
 
+import gzip
+import io
+import json
 import multiprocessing
 import re
+import zipfile
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -11,13 +15,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import duckdb
+import fastexcel
 import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.feather
 import pyarrow.json
 import pyarrow.parquet as pq
+import xlsxwriter
 
 import tdstream
 from benchmarks.harness import Row, best_seconds
@@ -89,42 +96,90 @@ def reading(
     job: str, source: Any, described: dict[str, Any], rows: int, against: str, other: Callable[[], object]
 ) -> Row:
     ours = best_seconds(lambda: deque(tdstream.read(source, described), 0), 2)
-    return Row(f"read {job}, {rows:,} rows", rows / ours, rows / best_seconds(other, 2), "rows/s", against)
+    target = 1 / 3 if rows == MILLION else None
+    return Row(f"read {job}, {rows:,} rows", rows / ours, rows / best_seconds(other, 2), "rows/s", against, target)
 
 
 def wide() -> Iterator[Row]:
     with TemporaryDirectory() as folder:
         for rows in 1_000, MILLION:
             yield from formats(Path(folder), rows)
-        yield from minari(Path(folder, "minari.hdf5"), 100_000)
         yield from arrangements(Path(folder, "log.parquet"), 2 * MILLION)
         yield from customers(Path(folder, "customers.csv"), MILLION)
 
 
-def formats(folder: Path, rows: int) -> Iterator[Row]:
-    columns = steps(rows)
-    table, frame = pa.table(columns), pd.DataFrame(columns)
-    paths = {kind: folder / f"log.{kind}" for kind in ("parquet", "csv", "txt", "jsonl", "npz", "hdf5")}
-    pq.write_table(table, paths["parquet"])
-    pyarrow.csv.write_csv(table, paths["csv"])
-    paths["txt"].write_bytes(paths["csv"].read_bytes().replace(b",", b"  "))
-    duckdb.from_arrow(table).query("log", f"COPY log TO '{paths['jsonl']}'")
-    np.savez(paths["npz"], **columns)
-    with h5py.File(paths["hdf5"], "w") as file:
-        file.update(columns)
-    others = {
-        "parquet": ("pyarrow", pq.read_table),
-        "csv": ("pyarrow", pyarrow.csv.read_csv),
-        "txt": ("pandas", partial(pd.read_csv, sep=r"\s+")),
-        "jsonl": ("pyarrow", pyarrow.json.read_json),
-        "npz": ("numpy", lambda path: dict(np.load(path))),
-        "hdf5": ("h5py", load_hdf5),
-    }
-    for kind, (library, load) in others.items():
-        yield reading(kind, paths[kind], spec(), rows, library, partial(load, paths[kind]))
-    yield reading(
-        "a data frame", frame, spec(), rows, "groupby.shift", lambda: frame.groupby("episode")[STATE].shift(-1)
-    )
+def formats(folder: Path, rows: int, only: Sequence[str] = ()) -> Iterator[Row]:
+    """Each format against its usual library, which only parses it."""
+    table = pa.table(steps(rows))
+    for name, (write, library, load) in FORMATS.items():
+        if not only or name in only:
+            write(table, path := folder / f"{rows}.{name}")
+            described = spec(state="observations") if name.startswith(("minari", "d3rlpy", "rllib")) else spec()
+            yield reading(name, path, described, rows, library, partial(load, path))
+    if not only or "frame" in only:
+        frame = table.to_pandas()
+        shifted = lambda: frame.groupby("episode")[STATE].shift(-1)  # noqa: E731
+        yield reading("a data frame", frame, spec(), rows, "groupby.shift", shifted)
+
+
+def arrays_of(table: Any) -> dict[str, Any]:
+    return {name: table[name].to_numpy() for name in table.column_names}
+
+
+def text_of(table: Any) -> bytes:
+    pyarrow.csv.write_csv(table, text := io.BytesIO())
+    return text.getvalue()
+
+
+def episodes_of(table: Any) -> Iterator[dict[str, Any]]:
+    """As offline data sets have them: in episodes of 1,000 steps."""
+    columns = arrays_of(table)
+    states = np.column_stack([columns[name] for name in STATE])
+    for start in range(0, len(table), 1000):
+        part = slice(start, start + 1000)
+        yield {"observations": states[part], "rewards": columns["reward"][part], "terminations": np.arange(1000) == 999}
+
+
+def write_zip(table: Any, path: Path) -> None:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("log.csv", text_of(table))
+
+
+def write_json(table: Any, path: Path) -> None:
+    table.to_pandas().to_json(path, orient="records", lines=path.suffix == ".jsonl")
+
+
+def write_workbook(table: Any, path: Path) -> None:
+    with xlsxwriter.Workbook(path, {"constant_memory": True}) as book:
+        sheet = book.add_worksheet()
+        for place, row in enumerate([table.column_names, *zip(*table.to_pydict().values(), strict=True)]):
+            sheet.write_row(place, 0, row)
+
+
+def write_hdf5(table: Any, path: Path) -> None:
+    with h5py.File(path, "w") as file:
+        file.update(arrays_of(table))
+
+
+def write_minari(table: Any, path: Path) -> None:
+    with h5py.File(path, "w") as file:
+        for number, episode in enumerate(episodes_of(table)):
+            longer = np.pad(episode["observations"], ((0, 1), (0, 0)))
+            file.create_group(f"episode_{number}").update(episode | {"observations": longer})
+
+
+def write_d3rlpy(table: Any, path: Path) -> None:
+    with h5py.File(path, "w") as file:
+        file["num_episodes"] = len(table) // 1000
+        for number, episode in enumerate(episodes_of(table)):
+            file.update({f"{name}_{number}": episode[name] for name in ("observations", "rewards")})
+            file[f"terminated_{number}"] = True
+
+
+def write_rllib(table: Any, path: Path) -> None:
+    with path.open("w") as file:
+        for episode in episodes_of(table):
+            print(json.dumps({"type": "SampleBatch"} | {k: v.tolist() for k, v in episode.items()}), file=file)
 
 
 def load_hdf5(path: Path) -> None:
@@ -134,13 +189,32 @@ def load_hdf5(path: Path) -> None:
                 array[()]
 
 
-def minari(path: Path, rows: int) -> Iterator[Row]:
-    last = np.arange(EPISODE_ROWS) == EPISODE_ROWS - 1
-    episode = {"observations": np.ones((EPISODE_ROWS + 1, 4)), "rewards": last * 1.0, "terminations": last}
-    with h5py.File(path, "w") as file:
-        for number in range(rows // EPISODE_ROWS):
-            file.create_group(f"episode_{number}").update(episode)
-    yield reading("Minari", path, spec(state="observations"), rows, "h5py", partial(load_hdf5, path))
+# How to write each, and the library that users would parse it with.
+FORMATS: dict[str, tuple[Callable[[Any, Path], object], str, Callable[[Path], object]]] = {
+    "parquet": (pq.write_table, "pyarrow", pq.read_table),
+    "feather": (pyarrow.feather.write_feather, "pyarrow", pyarrow.feather.read_table),
+    "npz": (lambda table, path: np.savez(path, **arrays_of(table)), "numpy", lambda path: dict(np.load(path))),
+    "hdf5": (write_hdf5, "h5py", load_hdf5),
+    "minari.hdf5": (write_minari, "h5py", load_hdf5),
+    "d3rlpy.h5": (write_d3rlpy, "h5py", load_hdf5),
+    "csv": (pyarrow.csv.write_csv, "pyarrow", pyarrow.csv.read_csv),
+    "csv.gz": (lambda table, path: path.write_bytes(gzip.compress(text_of(table), 1)), "pyarrow", pyarrow.csv.read_csv),
+    "csv.zip": (write_zip, "pandas", pd.read_csv),
+    "utf-16.csv": (
+        lambda table, path: path.write_text(text_of(table).decode(), "utf-16"),
+        "pandas",
+        partial(pd.read_csv, encoding="utf-16"),
+    ),
+    "spaces.txt": (
+        lambda table, path: path.write_bytes(text_of(table).replace(b",", b"  ")),
+        "pandas",
+        partial(pd.read_csv, sep=r"\s+"),
+    ),
+    "jsonl": (write_json, "pyarrow", pyarrow.json.read_json),
+    "array.json": (write_json, "json.loads", lambda path: json.loads(path.read_bytes())),
+    "rllib.json": (write_rllib, "json.loads", lambda path: list(map(json.loads, path.read_bytes().splitlines()))),
+    "xlsx": (write_workbook, "fastexcel", lambda path: fastexcel.read_excel(path).load_sheet(0).to_arrow()),
+}
 
 
 def arrangements(path: Path, rows: int) -> Iterator[Row]:

@@ -1,6 +1,9 @@
 """Where each episode ends and how, and the transitions that its rows make."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -102,25 +105,57 @@ def _count_on(counts: Array, order: Array, stops: Array) -> Array:
 
 
 def linked(
-    chunks: Iterable[NamedArrays], ticks_in_unit: float | None, dropped: DroppedRewards
+    chunks: Iterable[NamedArrays], interleaved: bool, ticks_in_unit: float | None, dropped: DroppedRewards
 ) -> Iterator[NamedArrays]:
     """Takes from each row's successor what the row does not say itself: the next state, and how long the step took.
 
     A truncated row has no successor, so it only supplies the state that the row before it reached.
     """
-    for rows, following, settled in windows(chunks):
-        kept = np.flatnonzero(settled & ~rows["truncated"])
-        steps = take({role: rows[role] for role in rows if role not in _SPENT}, kept)
-        after = np.where(steps["terminated"], kept, following.take(kept))
-        steps |= {name: rows[role].take(after) for role, name in _FROM_SUCCESSOR.items() if role in rows}
+    for rows, kept, ends, of_successors in (_in_windows if interleaved else _in_runs)(chunks):
+        steps = {role: rows[role] for role in rows if role not in _SPENT}
+        steps = steps if len(kept) == count(rows) else take(steps, kept)
+        steps |= {name: of_successors(role) for role, name in _FROM_SUCCESSOR.items() if role in rows}
         if "next_state" not in steps:
-            steps["next_state"] = rows["state"].take(after, axis=0)
-            steps |= {"gap": steps["gap"] | rows["no_state"].take(after)} if "no_state" in rows else {}
+            steps["next_state"] = of_successors("state")
+            steps |= {"gap": steps["gap"] | of_successors("no_state")} if "no_state" in rows else {}
         if ticks_in_unit:
             steps["duration"] = (steps["next_time"] - steps["time"]) / ticks_in_unit
-        ends = np.flatnonzero(settled & rows["truncated"])
         dropped.note(steps["reward"], rows["reward"].take(ends, axis=0), rows["row"].take(ends))
         yield steps
+
+
+class _Links(NamedTuple):
+    """The places of the rows that make a step and of those that do not. A terminated row is its own successor."""
+
+    rows: NamedArrays
+    kept: Array
+    ends: Array
+    of_successors: Callable[[str], Array]
+
+
+def _in_windows(chunks: Iterable[NamedArrays]) -> Iterator[_Links]:
+    for rows, following, settled in windows(chunks):
+        kept = np.flatnonzero(settled & ~rows["truncated"])
+        after = np.where(rows["terminated"].take(kept), kept, following.take(kept))
+        yield _Links(rows, kept, np.flatnonzero(settled & rows["truncated"]), partial(_at, rows, after, {}))
+
+
+def _in_runs(chunks: Iterable[NamedArrays]) -> Iterator[_Links]:
+    """Where trajectories come whole, a successor is simply the next row, and chunks need not be joined."""
+    for rows, later in pairwise(chain(filter(count, chunks), [{}])):
+        kept = np.flatnonzero(~rows["truncated"])
+        after = kept + ~rows["terminated"].take(kept)
+        beyond = later if len(after) and after[-1] == count(rows) else {}
+        yield _Links(rows, kept, np.flatnonzero(rows["truncated"]), partial(_at, rows, after, beyond))
+
+
+def _at(rows: NamedArrays, places: Array, beyond: NamedArrays, role: str) -> Array:
+    """If there is a chunk `beyond`, the last place is its first row."""
+    values = rows[role].take(places, axis=0, mode="clip")
+    if beyond:
+        values = values.astype(np.promote_types(values.dtype, beyond[role].dtype), copy=False)
+        values[-1] = beyond[role][0]
+    return values
 
 
 def cut_at_gaps(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:

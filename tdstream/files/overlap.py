@@ -23,7 +23,7 @@ from tdstream.files.rows import NamedArrays, count
 FORMAT = 2
 MOST_EDITIONS = 32
 _MOST_TIES = 256
-_SAMPLED_MARKS, _SAMPLED_PASSAGES, _AT_EACH_END = 128, 32, 8
+_SAMPLED_MARKS, _SAMPLED_PASSAGES, _SAMPLED_LANES, _AT_EACH_END = 128, 32, 64, 8
 _PASSAGE_DOUBLINGS = 6  # a passage is 64 runs of equal transitions
 _TELLING = 32  # logs with so many different marks do not agree by chance
 
@@ -68,6 +68,7 @@ class LogNote:
     source: str  # a digest of its paths
     has_vectors: bool
     dates: tuple[float, float] | None = None
+    lanes: str = ""  # a sample of its trajectories, if it has dates
     revision: int = field(default=0, compare=False)
 
     @classmethod
@@ -110,6 +111,10 @@ def _packed(words: Array) -> str:
 
 def _unpacked(text: str) -> Array:
     return np.frombuffer(base64.b64decode(text), "<u8")
+
+
+def _lanes(chunk: NamedArrays) -> Array:
+    return scrambled(chunk.get("trajectory", np.zeros(1)).astype(np.int64).view(np.uint64))
 
 
 def _passages(marks: Array) -> Array:
@@ -168,13 +173,15 @@ class MarkedLog:
     """A log that is about to be pushed: its own `note`, and how it stands to the notes of earlier ones."""
 
     def __init__(self, passes: Passes, source: str, dated: bool, has_vectors: bool) -> None:
-        self._passes = passes
+        self._passes, self._lanes = passes, Counter[int]()
         marks, passages = _Sampler(_SAMPLED_MARKS), _Sampler(_SAMPLED_PASSAGES)
+        lanes = np.empty(0, np.uint64)
         rows, earliest, reach = 0, np.inf, dict[str, float]()
         for chunk in passes():
             places = rows + np.arange(count(chunk), dtype=np.float64)
             marks.add(chunk["mark"], chunk["time"] if dated else places)
             passages.add(words := _passages(chunk["mark"]), places[: len(words)])
+            lanes = np.union1d(lanes, _lanes(chunk))[:_SAMPLED_LANES] if dated else lanes
             reach = {
                 order: max(chunk[order].max().item(), reach.get(order, -np.inf)) for order in ORDERS if order in chunk
             }
@@ -183,7 +190,7 @@ class MarkedLog:
         self._marks, self._passages = self._count(marks.words, passages.words)
         dates = (float(earliest), reach["time"]) if dated else None
         self.note = LogNote(
-            [edition], marks.sample(self._marks), passages.sample(self._passages), source, has_vectors, dates
+            [edition], marks.sample(self._marks), passages.sample(self._passages), source, has_vectors, dates, _packed(lanes)
         )
         self.edition = edition
 
@@ -204,18 +211,24 @@ class MarkedLog:
         if notes:
             samples = (np.concatenate([getattr(note, kind).words for note in notes]) for kind in ("marks", "passages"))
             self._marks, self._passages = self._count(*samples)
+        if self.note.dates and notes:
+            self._lanes = _counts(map(_lanes, self._passes()), np.concatenate([_unpacked(n.lanes) for n in notes]))
 
     def shares_a_mark(self, note: LogNote) -> bool:
         return any(self._marks[word] for word in note.marks.words.tolist())
 
     def may_overlap(self, note: LogNote) -> bool:
-        """Whether it has more in common with that log than another log of the same process would."""
+        """Whether it has more in common with that log than another log of the same process would.
+
+        With dates, it is enough that the two have one trajectory over the same period.
+        """
         if note.dates and self.note.dates:
             (first, last), (own_first, own_last) = note.dates, self.note.dates
             least = _unpacked(note.marks.least)
             # None of a small log's marks may be low enough to be in the sample, even if that log has them all.
             unseen = len(least) == _SAMPLED_MARKS and _unpacked(self.note.marks.least)[0] > least[-1]
-            return self.shares_a_mark(note) or bool(unseen and own_first < last and first < own_last)
+            alike = unseen or any(self._lanes[word] for word in _unpacked(note.lanes).tolist())
+            return self.shares_a_mark(note) or bool(alike and own_first < last and first < own_last)
         single, passages = _once(note.marks), _once(note.passages)
         shared = sum(self._marks[word] == 1 for word in single)
         all_differ = len(single) >= 0.9 * len(note.marks.words)

@@ -148,9 +148,9 @@ class UnusedColumns:
         if "start" in rows:
             joined &= ~rows["start"].take(following)
         for name, column in cells.items():
-            meaning, after = self._watched.get(name), np.where(joined, following, 0)
+            meaning, after = self._watched.get(name), following
             if meaning == "label":
-                changes = as_numpy(pc.not_equal(column, column.take(after)).fill_null(False))
+                changes = as_numpy(pc.not_equal(column, column.take(np.maximum(after, 0))).fill_null(False))
                 labels = ", ".join(f'"{label}"' for label in [name, *self._roles.get("trajectory", ())])
                 cure = f"add trajectory = [{labels}] to [columns]"
                 _ask(
@@ -207,7 +207,7 @@ def _ask(where: Array, row_numbers: Array, name: str, problem: str, cure: str) -
 def _first_cells(table: Table, roles: Roles, names: list[str]) -> Iterator[tuple[str, Cells]]:
     """The first chunk of each column that has a row for each of the log's, and can be read."""
     try:
-        chunk = next(table.scan([*next(iter(roles.values())), *names])) if names else None
+        chunk = table.head([*next(iter(roles.values()), [])[:1], *names]) if names else None
     except InputError:
         for name in names if len(names) > 1 else ():
             yield from _first_cells(table, roles, [name])

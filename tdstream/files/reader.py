@@ -175,7 +175,7 @@ class LogReader:
             rows = with_silence(rows, silence.every * ticks_in_unit, states, self._observed_until(silence, scan))
         rows = (closed(chunk, columns.last_row) for chunk in rows)
         if self._needs_successors:
-            rows = linked(rows, ticks_in_unit, self._dropped)
+            rows = linked(rows, ordered.interleaved, ticks_in_unit, self._dropped)
         if self._has_gaps:
             rows = map(self._without_gaps, cut_at_gaps(rows))
         if self.forgets and not ordered.restarts and (silence or not is_chronological(scan(["time"]))):
@@ -203,8 +203,8 @@ class LogReader:
         return NumberedBatch(Transitions(**{role: steps[role] for role in roles}), steps)
 
 
-def _replay(spool: Spool, _roles: Collection[str] | None) -> Iterator[NamedArrays]:
-    return iter(spool)
+def _replay(spool: Spool, wanted: Collection[str] | None) -> Iterator[NamedArrays]:
+    return spool.chunks(spool.kinds if wanted is None else {*wanted, "row", "trajectory", "terminated", "truncated"})
 
 
 def _caution(roles: Roles, columns: ColumnMapping) -> str | None:

@@ -24,11 +24,11 @@ class Spool:
         self.length = 0
         self.kinds: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}  # each column's type, and a row's shape
         self._chunks = chunks
-        self._places: list[dict[str, int]] = []
+        self._places: list[dict[str, tuple[int, np.dtype[Any], tuple[int, ...]]]] = []  # offsets, types and shapes
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
-            self._file = cleanup.enter_context(TemporaryFile(buffering=0))
+            self._file = cleanup.enter_context(TemporaryFile())
             for rows in self._chunks:
                 self._park(rows)
             cleanup.pop_all()
@@ -41,8 +41,8 @@ class Spool:
         self.length += count(rows)
         self._places.append({})
         for role, column in rows.items():
-            self._places[-1][role] = self._file.tell()
-            np.save(self._file, column, allow_pickle=False)
+            self._places[-1][role] = self._file.tell(), column.dtype, column.shape
+            self._file.write(np.ascontiguousarray(column).reshape(-1).view(np.uint8).data)
             earlier = self.kinds.get(role, (column.dtype,))[0]
             self.kinds[role] = np.promote_types(earlier, column.dtype), column.shape[1:]
 
@@ -53,13 +53,14 @@ class Spool:
         """Those of the wanted columns that there are."""
         kinds = {role: kind for role, (kind, _) in self.kinds.items() if role in wanted}
         for places in self._places:
-            rows = {role: self._load(place) for role, place in places.items() if role in kinds}
+            rows = {role: self._load(*place) for role, place in places.items() if role in kinds}
             rows |= {role: np.full(count(rows), COLUMNS[role].default) for role in kinds if role not in rows}
             yield {role: rows[role].astype(kind, copy=False) for role, kind in kinds.items()}
 
-    def _load(self, place: int) -> Array:
-        self._file.seek(place)
-        column: Array = np.load(self._file)
+    def _load(self, offset: int, kind: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        column = np.empty(shape, kind)
+        self._file.seek(offset)
+        self._file.readinto(column.reshape(-1).view(np.uint8).data)
         return column
 
 

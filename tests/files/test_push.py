@@ -113,6 +113,13 @@ def test_other_logs_of_the_same_process_all_count(client, create):
     assert_holds(client, stream, *numbered[:6], *coins)
 
 
+def test_other_customers_over_the_same_days_all_count(client, create):
+    stream, logs = create(DATED), [orders(), orders(1).assign(customer=lambda log: "d" + log["customer"])]
+    for log in logs:
+        files.push(stream, log)
+    assert_holds(client, stream, *logs)
+
+
 def test_the_parts_of_a_log_all_count(client, create):
     stream, log = create(DATED), orders()
     parts = [part for _, part in log.groupby(log["date"].dt.day // 8)]
@@ -128,6 +135,7 @@ CHANGES = {
     "a row edited": lambda log: log.assign(reward=log["reward"] + (log.index == 1500)),
     "a row removed": lambda log: log.drop(1500),
     "a few of its rows": lambda log: log[1000:1100],
+    "a few of its rows among others": lambda log: pd.concat([log[1000:1014], log.assign(customer="d" + log["customer"])]),
 }
 
 

@@ -28,6 +28,7 @@ SAME = {
     "UTF-16": CUSTOMERS.encode("utf-16"),
     "Latin-1": CUSTOMERS.replace("bob", "zoë").encode("latin-1"),
     "euros": re.sub(r"(\d);(true|false)", "\\1\xa0€;\\2", SEMICOLONS.replace(".", ",")),
+    "full-width digits": CUSTOMERS.replace("0.5", "０．５"),
     "dollars": CUSTOMERS.replace("1200.25", '"$1,200.25"').replace("0.5", "$ 0.50"),
     "Excel's line for the separator": "sep=;\n" + SEMICOLONS,
     "semicolons": SEMICOLONS,

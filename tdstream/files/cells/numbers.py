@@ -40,6 +40,7 @@ def decimal_marks(samples: list[Cells], semicolons: bool) -> str:
 
 def _bare(text: Cells) -> Cells:
     """Without a currency or percent sign. In accounts, ($5) and 5- are negative, and $ - is nothing."""
+    text = pc.if_else(pc.match_substring_regex(text, "[０-９]"), pc.utf8_normalize(text, "NFKC"), text)
     text = pc.replace_substring_regex(pc.replace_substring(text, "−", "-"), rf"^({_UNIT}){_GAP}[-–]$", "0")
     text = pc.replace_substring_regex(text, rf"^([-+(]?){_GAP}(?:{_UNIT}){_GAP}([-(]?[\d.,])", r"\1\2")
     text = pc.replace_substring_regex(text, rf"(\d\)?){_GAP}(?:{_UNIT})(\)?)$", r"\1\2")

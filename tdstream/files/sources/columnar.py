@@ -13,22 +13,28 @@ from tdstream.errors import InputError
 from tdstream.files.sources.table import Cells, Request, Table, chunk_rows, numbered, opens, reading
 
 _BUFFER_BYTES = 1 << 20
+_HEAD_ROWS = 20_000
 _FEATHER = b"ARROW1"
 
 
 @opens(".parquet", ".pq", signature=b"PAR1")
 def open_parquet(path: Path, _request: Request) -> Table:
-    def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
+    def chunks(rows: int, names: list[str]) -> Iterator[dict[str, Cells]]:
         stored = list(dict.fromkeys(paths[name][0] for name in names))
         # With pre_buffer, every row group that has been read stays in memory.
         with _reading(path), pq.ParquetFile(path, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file:
-            for batch in file.iter_batches(chunk_rows(_numbers_a_row(file.metadata)), columns=stored):
+            for batch in file.iter_batches(rows, columns=stored):
                 yield {name: leaf(batch, paths[name]) for name in names}
 
     with _reading(path), pq.ParquetFile(path) as file:
-        fields, length = list(leaves(file.schema_arrow)), file.metadata.num_rows
-    paths = dict(fields)
-    return Table([name for name, _ in fields], length, lambda names: numbered(chunks(names)))
+        fields, metadata = list(leaves(file.schema_arrow)), file.metadata
+    paths, size = dict(fields), chunk_rows(_numbers_a_row(metadata))
+    return Table(
+        [name for name, _ in fields],
+        metadata.num_rows,
+        lambda names: numbered(chunks(size, names)),
+        lambda names: numbered(chunks(min(size, _HEAD_ROWS), names)),
+    )
 
 
 @opens(".feather", ".arrow", ".arrows", ".ipc", signature=_FEATHER)

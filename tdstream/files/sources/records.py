@@ -26,8 +26,8 @@ from tdstream.files.sources.text import DECOMPRESSORS, TextFile
 _LINES = "newline_delimited"
 _SAMPLE_RECORDS = 20_000
 _KEYS = "SELECT DISTINCT unnest(json_keys(json)) FROM (FROM read_json_objects(?, format = ?) LIMIT ?) ORDER BY 1"
-_VALUES = "FROM read_json(?, format = ?, columns = ?, records = true, hive_partitioning = false)"
-_NESTED_VALUES = "SELECT json_extract_string(json, $3) FROM read_json_objects($1, format = $2)"
+_VALUES = "FROM read_json(?, format = ?, columns = ?, records = true, hive_partitioning = false) LIMIT ?"
+_NESTED_VALUES = "SELECT json_extract_string(json, $3) FROM read_json_objects($1, format = $2) LIMIT $4"
 
 
 @opens(".json", ".jsonl", ".ndjson", signature=b"{")
@@ -68,15 +68,15 @@ def _records(text: TextFile, layout: str, request: Request) -> Table:
             found = [key for (key,) in connection.execute(_KEYS, [*file, records]).fetchall()]
         return [key for key in found if not any(name.startswith(f"{key}/") for name in nested)] + list(nested)
 
-    def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
+    def chunks(names: list[str], most: int | None = None) -> Iterator[dict[str, Cells]]:
         rows = chunk_rows(record_length // 8)
         with _connected(text, layout) as connection:
             if nested.keys().isdisjoint(names):
-                records = connection.sql(_VALUES, params=[*file, dict.fromkeys(names, "VARCHAR")])
+                records = connection.sql(_VALUES, params=[*file, dict.fromkeys(names, "VARCHAR"), most])
                 yield from (dict(zip(names, batch.columns, strict=True)) for batch in records.to_arrow_reader(rows))
                 return
             pointers = [nested.get(name) or "/" + name.replace("~", "~0").replace("/", "~1") for name in names]
-            for batch in connection.sql(_NESTED_VALUES, params=[*file, pointers]).to_arrow_reader(rows):
+            for batch in connection.sql(_NESTED_VALUES, params=[*file, pointers, most]).to_arrow_reader(rows):
                 yield {name: pc.list_element(batch[0], place) for place, name in enumerate(names)}
 
     names = keys(_SAMPLE_RECORDS)
@@ -88,6 +88,7 @@ def _records(text: TextFile, layout: str, request: Request) -> Table:
         names,
         text.size // max(1, record_length),
         lambda names: numbered(chunks(names), first=1),
+        head_chunks=lambda names: numbered(chunks(names, _SAMPLE_RECORDS), first=1),
         textual=True,
         guessed_encoding=text.guessed_encoding,
     )

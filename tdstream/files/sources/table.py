@@ -7,7 +7,7 @@ import unicodedata
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,6 +41,7 @@ class Table:
     names: list[str]
     length: int
     chunks: Callable[[list[str]], Iterator[CellChunk]]
+    head_chunks: Callable[[list[str]], Iterator[CellChunk]] | None = None  # a quicker way to the first rows
     textual: bool = False  # so a scan costs far more than a copy of its result
     semicolons: bool = False  # they go with decimal commas
     guessed_encoding: str | None = None
@@ -53,6 +54,10 @@ class Table:
         if (first := next(chunks, None)) is None:
             raise InputError("there are column names, but no rows of data")
         return chain([first], chunks)
+
+    def head(self, names: list[str]) -> CellChunk:
+        """Some of the first rows of these columns."""
+        return next(replace(self, chunks=self.head_chunks or self.chunks).scan(names))
 
     @contextmanager
     def naming_files(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """A sheet of an Excel or OpenDocument workbook. It is read whole, and its rows are numbered as the sheet shows them."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ import pyarrow as pa
 from tdstream.errors import InputError
 from tdstream.files.sources.grid import HEADER_ROWS, no_header, refuse_totals, without_blank_rows
 from tdstream.files.sources.table import CellChunk, Request, Table, chunk_rows, fold, opens, reading
+
+logging.getLogger("fastexcel").addHandler(logging.NullHandler())  # it warns of every empty column
 
 
 class _SheetHeader(NamedTuple):
