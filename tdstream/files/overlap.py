@@ -190,7 +190,13 @@ class MarkedLog:
         self._marks, self._passages = self._count(marks.words, passages.words)
         dates = (float(earliest), reach["time"]) if dated else None
         self.note = LogNote(
-            [edition], marks.sample(self._marks), passages.sample(self._passages), source, has_vectors, dates, _packed(lanes)
+            [edition],
+            marks.sample(self._marks),
+            passages.sample(self._passages),
+            source,
+            has_vectors,
+            dates,
+            _packed(lanes),
         )
         self.edition = edition
 

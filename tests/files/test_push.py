@@ -135,7 +135,9 @@ CHANGES = {
     "a row edited": lambda log: log.assign(reward=log["reward"] + (log.index == 1500)),
     "a row removed": lambda log: log.drop(1500),
     "a few of its rows": lambda log: log[1000:1100],
-    "a few of its rows among others": lambda log: pd.concat([log[1000:1014], log.assign(customer="d" + log["customer"])]),
+    "a few of its rows among others": lambda log: pd.concat(
+        [log[1000:1014], log.assign(customer="d" + log["customer"])]
+    ),
 }
 
 
