@@ -1,6 +1,7 @@
 """The private local server: sharing it, and what happens when its surroundings fail."""
 
 import os
+import shlex
 import shutil
 import signal
 import stat
@@ -14,7 +15,7 @@ import pytest
 
 import tdstream
 from tdstream.errors import UnavailableError
-from tdstream.store.local import PrivateServer, servers, supervisor
+from tdstream.store.local import PrivateServer, server_program, servers, supervisor
 from tests.service.helpers import eventually, spec, walk, write
 
 
@@ -90,6 +91,14 @@ def test_a_server_that_cannot_start_says_why(tmp_path):
 
 @pytest.mark.parametrize("variable", ["LANG", "LC_ALL", "LC_COLLATE"])
 def test_it_starts_when_the_users_locale_is_not_installed(home, monkeypatch, variable):
+    # Redis exits if it cannot set the locale. Valkey only warns, so a wrapper makes the check that Redis makes.
+    (home / "server").mkdir(parents=True)
+    (strict := home / "strict-server").write_text(
+        f"#!/bin/sh\n{shlex.quote(sys.executable)} -c 'import locale; locale.setlocale(locale.LC_COLLATE, \"\")' &&"
+        f' exec {shlex.quote(server_program())} "$@"\n'
+    )
+    strict.chmod(0o755)
+    (home / "server" / "server.program").symlink_to(strict)
     monkeypatch.delenv("LC_ALL", raising=False)
     monkeypatch.setenv(variable, "xx_YY.UTF-8")
     with tdstream.connect() as client:
