@@ -36,7 +36,7 @@ class RowParser:
         self._states = StateLabels(schema.labels, table.guessed_encoding) if schema.labels else None
         self._lanes = {name: TrajectoryLabels(columns) for name in roles.get("trajectory", ())}
         self._skipping = [role for role in ("trajectory", "time") if role in roles and columns.skips(role)]
-        first = self._cleaned(table.head(self._names(_NUMERIC)))
+        first = self._cleaned(table.head(self._names(_NUMERIC) or self._names(roles)))
         marks = self._decimal_marks(first)
         self._numbers = {name: Numbers(marks) for name in self._names(ROLES)}
         self._widths: dict[str, list[int]] = {

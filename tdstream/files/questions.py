@@ -29,7 +29,7 @@ _START = re.compile(r"(is|episode|ep)?(first|firststep|start|reset|newepisode)s?
 _EPISODE = re.compile(rf"(episode|ep|eps|traj|trajectory|rollout|env){_NUMBERED}")
 _RUN = re.compile(rf"(run|seed|env|worker){_NUMBERED}")
 _SUBJECT = re.compile(
-    rf"(trial|game|match|session|user|customer|client|visitor|member|account|patient|subject|case|device){_NUMBERED}|id"
+    rf"(trial|game|match|session|user|customer|client|visitor|member|account|patient|subject|case|device|line){_NUMBERED}|id"
 )
 _STEP = re.compile(rf"t|(time|episode)?step{_NUMBERED}")
 _LEAVING = re.compile(r"(is|has)?(churn|churned|left|lost|cancell?ed|closed|died|dead|death|converted)")
@@ -242,16 +242,18 @@ class DroppedRewards:
         if self._example is None and dropped.any():
             self._example = int(row_numbers[np.argwhere(dropped)[0, 0]])
 
-    def finish(self, roles: Roles) -> None:
+    def finish(self, roles: Roles, has_terminal_states: bool) -> None:
         if self._example is None or not self._kept[0, 0]:
             return
         if not any(map(self._are_unlike, self._kept.T.tolist(), self._dropped.T.tolist())):
             return
+        terminal = ". A state in terminal_states is worth 0, so its reward counts only if it is not listed there"
+        terminal = terminal if has_terminal_states else ""
         flagged = "".join(f", truncated = false if {name} marks no real break" for name in roles.get("truncated", ()))
         raise InputError(
             f"{int(self._dropped[0, 0]):,} rows such as this have no next state, so their rewards would be left out,"
             ' and those are unlike the rest. Add to [columns] last_row = "terminated" if a trajectory ends with its'
-            f' last row{flagged}, or last_row = "truncated" to leave them out',
+            f' last row{flagged}, or last_row = "truncated" to leave them out{terminal}',
             row=self._example,
             column=", ".join(roles.get("reward", ())) or None,
         )

@@ -124,7 +124,7 @@ class LogReader:
                 scan = partial(_replay, spool)
             yield from map(self._batch, filter(count, self._steps(scan)))
             if not (self.columns.last_row or self.columns.silence):
-                self._dropped.finish(self.roles)
+                self._dropped.finish(self.roles, bool(self._spec.schema.terminal))
         if not self.summary.transitions:
             cure = "a row needs a next state, a later row in its trajectory, or a terminated flag"
             cure = "all lie within silence.every of the end of observation" if self.columns.silence else cure

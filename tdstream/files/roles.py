@@ -100,6 +100,8 @@ def assign_roles(header: Header, columns: ColumnMapping, schema: Schema) -> Role
         raise _lacking("reward", header, ", or a constant such as reward = 1,")
     if "action" not in roles and schema.actions:
         raise _lacking("action", header)
+    if not roles:
+        raise _lacking("trajectory", header)
     for role, names in roles.items():
         if len(names) > 1 and ROLES[role] not in ("state", "reward", "label"):
             raise InputError(f"[columns] {role} comes to {len(names)} columns, but the spec calls for 1")

@@ -65,6 +65,13 @@ def test_rllib_pickles_are_refused_by_name(saved):
         read_all(saved('{"type": "MultiAgentBatch", "policy_batches": {}}', "log.json"), spec_of())
 
 
+def test_an_episode_a_line(saved):
+    path = saved('{"obs": [0, 1], "rewards": [1, 1]}\n{"obs": [5, 6], "rewards": [1, 1]}\n', "log.jsonl")
+    with pytest.raises(InputError, match=r'trajectory = \["line"\]'):
+        read_all(path, spec_of())
+    assert read_all(path, spec_of({"trajectory": "line"})).next_state.tolist() == [1, 6]
+
+
 def buffer(length, environments):
     states = 1 + np.arange(length)[:, None] + 100 * np.arange(environments)
     return {

@@ -102,6 +102,10 @@ REFUSED = {
         r'one cell more.*header = \["", "customer"',
     ),
     "two currencies": (CUSTOMERS.replace("19.99", "$19.99").replace("29.5", "€29.5"), "row 5, column amount: .*in \\$"),
+    "two encodings": (
+        CUSTOMERS.encode().replace(b"bob", b"Zo\xeb", 1).replace(b"bob", "Zoë".encode()),
+        "two encodings",
+    ),
     "rounded id": (CUSTOMERS.replace("bob", "4.11111E+15"), "row 3, column customer: .*a spreadsheet has rounded it"),
     "no date": (CUSTOMERS.replace("2024-02-15", "NULL"), 'row 4, column date: .*time = "skip"'),
     "missing column": (CUSTOMERS.replace("amount", "sum"), "reward names 'amount', but the file has only .*sum"),
@@ -153,6 +157,23 @@ def test_a_wrong_time_format_names_its_key(saved):
 def test_a_date_far_down_settles_day_and_month(saved, small_chunks):
     text = "when,state,reward\n" + "01/02/2024,0,0\n" * 200 + "13/02/2024,0,0\n"
     assert read_all(saved(text), spec_of({"time": "when", "time_unit": "days"})).duration.sum() == 12
+
+
+@pytest.mark.parametrize(
+    ("times", "columns"),
+    [
+        (["2024-10-27 01:30:00 +0100 BST", "2024-10-27 01:00:00 +0000 GMT"], {}),
+        (["2024-11-03 01:30:00EDT", "2024-11-03 01:00:00EST"], {}),
+        (["10/27/2024 2:30 AM CEST", "10/27/2024 2:00 AM CET"], {}),
+        (
+            ["Sun Oct 27 01:30:00 BST 2024", "Sun Oct 27 01:00:00 GMT 2024"],
+            {"time_format": "%a %b %d %H:%M:%S %Z %Y", "time_zones": {"BST": 1}},
+        ),
+    ],
+)
+def test_zone_names(times, columns):
+    spec = spec_of({"time": "when", "time_unit": "hours"} | columns)
+    assert read_all({"when": times, "state": [0, 1], "reward": [0, 0]}, spec).duration.tolist() == [0.5]
 
 
 def test_daylight_saving_is_no_jump(saved):

@@ -1,5 +1,6 @@
 """The time column: dates in their many spellings, or plain numbers."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -54,7 +55,8 @@ _FAMILIES = {name: [date + time for time in _TIMES_OF_DAY for date in dates] for
 
 
 _ISO_FORMATS = ["%Y-%m", *(date + time for date in ("%Y-%m-%d", "%Y/%m/%d") for time in _TIMES_OF_DAY if "%p" in time)]
-_ZONE = r"(?i)^(?P<time>.*:\d\d(?:\.\d+)?(?: ?[AP]M)?) +(?P<zone>[A-Z]{3,5})$"
+_ZONE = r"(?i)^(?P<time>.*:\d\d(?:\.\d+)?(?: ?[AP]M)?) *(?P<zone>[A-Z]{3,5})(?P<year> \d{4})?$"
+_NAME_AFTER_OFFSET = r"(:\d\d(?:\.\d+)?) ?([-+]\d\d:?\d\d) \(?[A-Z]{3,5}\)?$"
 # Hours east of UTC, for the names that have one meaning. BST, CST and IST, among others, have several.
 _ZONES = {"UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "MEZ": 1, "MESZ": 2, "EET": 2, "EEST": 3}
 _ZONES |= {"EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "AKST": -9, "AKDT": -8, "HST": -10}
@@ -68,7 +70,7 @@ class Clock:
     """Reads times as float64: microseconds since 1970 for dates, which is exact, and plain numbers as they are."""
 
     def __init__(self, columns: ColumnMapping, spelling: str = _NUMBER, marks: str = ".") -> None:
-        self._columns, self._spelling, self._numbers = columns, spelling.removesuffix(" %Z"), Numbers(marks)
+        self._columns, self._spelling, self._numbers = columns, re.sub(" ?%Z", "", spelling), Numbers(marks)
         self._zones = _ZONES | {name.upper(): hours for name, hours in (columns.time_zones or {}).items()}
         self._zones_seen: set[str] = set()
         self.is_dated = spelling != _NUMBER
@@ -134,8 +136,8 @@ def _as_text(cells: Cells) -> Cells:
 
 def _zone_parts(text: Cells) -> tuple[Cells, Cells]:
     """Each time without the name of its zone, which DuckDB would guess at, and that name."""
-    parts = pc.extract_regex(text, _ZONE)
-    return pc.coalesce(pc.struct_field(parts, 0), text), pc.struct_field(parts, 1)
+    text = pc.replace_substring_regex(text, _NAME_AFTER_OFFSET, r"\1\2")
+    return pc.replace_substring_regex(text, _ZONE, r"\1\3"), pc.struct_field(pc.extract_regex(text, _ZONE), 1)
 
 
 def _microseconds(cells: Cells) -> Array:

@@ -142,7 +142,15 @@ class TrajectoryLabels:
     def _lane(self, label: str, row: int) -> int:
         label = label if self._similar == "different" else _canonical(label)
         spelling, loose = unicodedata.normalize("NFC", label), fold(label).rstrip(".")
-        if self._similar is None and (other := self._spellings.setdefault(loose, spelling)) != spelling:
+        likeness = loose
+        if not label.isascii():
+            with suppress(UnicodeError):  # ZoÃ« is Zoë, in a file that two programs have written to
+                likeness = fold(label.encode("cp1252").decode()).rstrip(".")
+        if self._similar is None and (other := self._spellings.setdefault(likeness, spelling)) != spelling:
+            if fold(other).rstrip(".") != loose:
+                raise InputError(
+                    f"{label!r} and {other!r} are one label in two encodings: save the file in one", row=row
+                )
             raise InputError(
                 f'{label!r} and {other!r} may be one trajectory or two: add similar_labels = "same" or "different" to'
                 " [columns]",

@@ -38,7 +38,9 @@ def open_json(path: Path, request: Request) -> Table:
     with text.reading(RecursionError), text.open() as file:
         lines = filter(str.strip, file)
         first, second = _object(next(lines, "")), next(lines, "")
-        if first and first.get("type") in ("SampleBatch", "MultiAgentBatch"):
+        if first and (
+            first.get("type") in ("SampleBatch", "MultiAgentBatch") or (second and _is_batch(first, request))
+        ):
             return _batches(text, first)
         if first is None and not (second and _object(second)):  # one object, over many lines
             with text.open() as whole, suppress(json.JSONDecodeError):
@@ -132,24 +134,31 @@ def _lines(text: TextFile) -> Iterator[dict[str, Any]]:
             raise InputError(f"the lines of {text.path} end in a carriage return alone: save it with LF or CRLF")
 
 
+def _is_batch(line: dict[str, Any], request: Request) -> bool:
+    """A line with several rewards for its one signal holds several steps."""
+    rewards = [line.get(name) for name in request.columns.named().get("reward", ["reward", "rewards"])]
+    return not request.schema.signals and any(isinstance(values, list) and len(values) > 1 for values in rewards)
+
+
 def _batches(text: TextFile, first: dict[str, Any]) -> Table:
-    if first["type"] == "MultiAgentBatch":
+    if first.get("type") == "MultiAgentBatch":
         raise InputError(f"{text.path.name} holds RLlib's multi-agent batches: write one policy's SampleBatch a line")
 
     def arrays(names: list[str]) -> Iterator[dict[str, Array]]:
         with text.reading(ValueError):
             for number, batch in enumerate(map(flattened, _lines(text)), 1):
                 steps = max((len(value) for value in batch.values() if isinstance(value, list)), default=0)
+                batch.setdefault("line", number)
                 yield {name: _batch_column(batch.get(name), steps, number, name) for name in names}
 
-    names = [name for name in flattened(first) if name != "type"]
-    length = len(first.get("rewards", ())) * text.size // len(json.dumps(first))
+    names = list(flattened(first) | {"line": 0})
+    length = len(next((v for v in first.values() if isinstance(v, list)), ())) * text.size // len(json.dumps(first))
     return Table(names, length, lambda names: numbered(gathered(arrays(names), names)), textual=True)
 
 
 def _batch_column(values: Any, steps: int, batch: int, name: str) -> Array:
-    if isinstance(values, str):  # a compressed column, which is refused for the pickle that it is where cells are read
-        return np.full(steps, values[:80])
+    if isinstance(values, int | str):  # a label for the whole line, or a pickle, which its first characters give away
+        return np.full(steps, values[:200] if isinstance(values, str) else values)
     if not isinstance(values, list) or len(values) != steps:
         raise InputError(f"batch {batch} does not have one for each of its {steps} steps", column=name)
     return np.array(values)
