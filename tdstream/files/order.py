@@ -12,7 +12,7 @@ import numpy as np
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.roles import ENDINGS, Roles
-from tdstream.files.rows import NamedArrays, Scan, join, successors, take
+from tdstream.files.rows import NamedArrays, Scan, join, repeats, successors, take
 from tdstream.files.spill import sort
 from tdstream.numerics.layout import DEFAULT_LANES
 
@@ -116,19 +116,14 @@ def _is_grouped(chunks: Iterable[NamedArrays], drift: _ClockDrift) -> bool:
         lanes = rows["trajectory"]
         changes = lanes[1:] != lanes[:-1]
         seen.append(lanes[np.concatenate([[not previous], changes])])
-        if _repeats(seen[-1]):
+        if repeats(seen[-1]):
             return False
         if "time" in rows:
             drift.note(rows, np.append(np.where(changes, -1, np.arange(1, len(lanes))), -1))
             if drift.is_shuffled:
                 return False
         previous = [take(rows, np.array([-1]))]
-    return not (seen and _repeats(np.concatenate(seen)))
-
-
-def _repeats(lanes: Array) -> bool:
-    ordered = np.sort(lanes)
-    return bool(np.any(ordered[1:] == ordered[:-1]))
+    return not (seen and repeats(np.concatenate(seen)))
 
 
 def _last_rows(chunks: Iterable[NamedArrays], drift: _ClockDrift) -> Array | None:

@@ -14,7 +14,7 @@ from tdstream.errors import InputError
 from tdstream.files.cells.numbers import Numbers, flags
 from tdstream.files.cells.text import as_numpy, plain
 from tdstream.files.roles import ENDINGS, Header, Roles
-from tdstream.files.rows import NamedArrays, join, successors, take
+from tdstream.files.rows import NamedArrays, join, repeats, successors, take
 from tdstream.files.sources.table import FILE_COLUMN, CellChunk, Cells, Table, loose
 from tdstream.mapping import ColumnMapping
 
@@ -143,40 +143,38 @@ class UnusedColumns:
 
     def _check_pairs(self, rows: NamedArrays, cells: dict[str, Cells]) -> None:
         """Looks at each row with the next of its trajectory, where no flag parts them."""
-        following = successors(rows["trajectory"])
-        joined = (following >= 0) & ~(rows["terminated"] | rows["truncated"])
+        earlier, later = _pairs(rows["trajectory"])
+        joined = ~(rows["terminated"] | rows["truncated"])[earlier] & (
+            rows["trajectory"][earlier] == rows["trajectory"][later]
+        )
         if "start" in rows:
-            joined &= ~rows["start"].take(following)
+            joined &= ~rows["start"][later]
         for name, column in cells.items():
-            meaning, after = self._watched.get(name), following
+            meaning = self._watched.get(name)
             if meaning == "label":
-                changes = as_numpy(pc.not_equal(column, column.take(np.maximum(after, 0))).fill_null(False))
+                codes = as_numpy(pc.dictionary_encode(column, null_encoding="encode").indices)
                 labels = ", ".join(f'"{label}"' for label in [name, *self._roles.get("trajectory", ())])
+                problem = "changes after this row, and may tell trajectories apart"
                 cure = f"add trajectory = [{labels}] to [columns]"
-                _ask(
-                    joined & changes, rows["row"], name, "changes after this row, and may tell trajectories apart", cure
-                )
+                _ask(joined & (codes[earlier] != codes[later]), rows["row"][earlier], name, problem, cure)
+            elif not meaning or (values := self._read(name, column)) is None:
+                continue
             elif meaning == "step":
-                if (steps := self._read(name, column)) is not None:
-                    cure = (
-                        f'add time = "{name}" to [columns], with time_order = "restarts" if it counts within episodes'
-                    )
-                    _ask(joined & (steps.take(after) < steps), rows["row"], name, "goes back after this row", cure)
-            elif meaning and (raised := self._read(name, column)) is not None:
-                if meaning == "start":
-                    cure = f'add start = "{name}" to [columns]'
-                    _ask(joined & raised.take(after), rows["row"].take(after), name, "may mark episodes' starts", cure)
-                else:
-                    self._note_flag(name, raised, np.flatnonzero(joined), following, rows)
+                cure = f'add time = "{name}" to [columns], with time_order = "restarts" if it counts within episodes'
+                back = joined & (values[later] < values[earlier])
+                _ask(back, rows["row"][earlier], name, "goes back after this row", cure)
+            elif meaning == "start":
+                cure = f'add start = "{name}" to [columns]'
+                _ask(joined & values[later], rows["row"][later], name, "may mark episodes' starts", cure)
+            else:
+                gaps = rows["time"][later] - rows["time"][earlier] if "time" in rows else np.ones(1)
+                self._note_flag(name, values[earlier], values[later], joined & (gaps > 0), joined & (gaps < 0))
 
-    def _note_flag(self, name: str, raised: Array, earlier: Array, following: Array, rows: NamedArrays) -> None:
-        later = following.take(earlier)
-        if "time" in rows:
-            gaps = rows["time"].take(later) - rows["time"].take(earlier)
-            earlier, later = np.where(gaps > 0, (earlier, later), (later, earlier))[:, gaps != 0]
-        if raised.take(earlier).any():
+    def _note_flag(self, name: str, first: Array, second: Array, forward: Array, back: Array) -> None:
+        """A flag that is raised before a later row of its trajectory is no ending."""
+        if (first & forward).any() or (second & back).any():
             del self._watched[name]
-        self._last_rows[name] += int(np.count_nonzero(raised.take(later)))
+        self._last_rows[name] += int(np.count_nonzero(second & forward) + np.count_nonzero(first & back))
 
     def _read(self, name: str, cells: Cells) -> Array | None:
         """None, and no more watching, if the cells are not of the kind that the name suggests."""
@@ -196,6 +194,15 @@ class UnusedColumns:
                     f' [columns], or ignore = ["{name}"]',
                     column=name,
                 )
+
+
+def _pairs(lanes: Array) -> tuple[Array | slice, Array | slice]:
+    """The places of rows and of the next in their lanes. Where lanes come whole, all neighbours are quicker to give."""
+    runs = lanes[np.append(True, lanes[1:] != lanes[:-1])]
+    if not repeats(runs):
+        return slice(0, -1), slice(1, None)
+    earlier = np.flatnonzero((following := successors(lanes)) >= 0)
+    return earlier, following.take(earlier)
 
 
 def _ask(where: Array, row_numbers: Array, name: str, problem: str, cure: str) -> None:

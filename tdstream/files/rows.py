@@ -43,6 +43,11 @@ def evenly(chunks: Iterable[NamedArrays], size: int) -> Iterator[NamedArrays]:
     yield from filter(count, [join(rest)] if rest else [])
 
 
+def repeats(lanes: Array) -> bool:
+    ordered = np.sort(lanes)
+    return bool(np.any(ordered[1:] == ordered[:-1]))
+
+
 def lane_order(lanes: Array) -> Array:
     """The permutation that brings each lane's rows together and keeps their order."""
     if np.all(lanes[1:] >= lanes[:-1]):
