@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tdstream.data.transitions import Transitions
 from tdstream.errors import DivergedError, NoValueError, SpecError
 from tdstream.estimators.estimate import Estimate
-from tdstream.files.reader import LogReader, OnProgress, ReadSummary
+from tdstream.files.reader import OnProgress, ReadSummary, SourceReader
 from tdstream.files.roles import Roles
 from tdstream.spec import Spec, load_spec
 
@@ -62,7 +62,7 @@ def fit(spec: Any, source: Any, *, progress: OnProgress | None = None) -> Fit:
     if not spec.models:
         raise SpecError("models: there is nothing to fit; add a [models.NAME] table")
     spec.check_memory()
-    log = LogReader(source, spec, progress)
+    log = SourceReader(source, spec, progress)
     limits = {name: spec.sample_limit(name) for name, model in spec.models.items() if model.estimator.needs_all_samples}
     models = {name: spec.build(name) for name in spec.models if name not in limits}
     samples = _learn(log, list(models.values()), keep=max(limits.values(), default=0))
@@ -79,7 +79,7 @@ def fit(spec: Any, source: Any, *, progress: OnProgress | None = None) -> Fit:
     return result
 
 
-def _learn(log: LogReader, models: list[Model], keep: int) -> _Newest:
+def _learn(log: SourceReader, models: list[Model], keep: int) -> _Newest:
     samples = _Newest(keep)
     for batch in log.batches():
         if keep:

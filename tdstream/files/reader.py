@@ -35,7 +35,7 @@ def read(source: Any, spec: Any) -> Iterator[Transitions]:
 
     `spec` is a path, a dict or a Spec. A bad cell raises InputError when reading reaches it.
     """
-    log = LogReader(source, load_spec(spec))
+    log = SourceReader(source, load_spec(spec))
     return map(log.checked, log.batches())
 
 
@@ -75,7 +75,7 @@ class ReadSummary:
     caution: str | None = None
 
 
-class LogReader:
+class SourceReader:
     """A source, read as a spec says. Opening checks the columns; `batches` reads the rows, once.
 
     With `placing`, each step also has the `place` of its row in the source, counted from 0.

@@ -6,7 +6,7 @@ from itertools import count, takewhile
 
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError
-from tdstream.files.sources.table import Request, fold, loose, natural_order
+from tdstream.files.sources.table import TableRequest, fold, loose, natural_order
 from tdstream.mapping import ROLES, ColumnMapping
 
 Roles = dict[str, list[str]]  # the file's own names for each role's columns
@@ -32,8 +32,8 @@ ENDINGS = frozenset(("terminated", "truncated", "done"))
 _TAKEN_IN_PLAIN_LOGS = ("time", "duration", "ratio")
 
 
-def request_for(columns: ColumnMapping, schema: Schema) -> Request:
-    return Request(columns, schema, [EXPORT_MARK, *(name for names in KNOWN_NAMES.values() for name in names)])
+def request_for(columns: ColumnMapping, schema: Schema) -> TableRequest:
+    return TableRequest(columns, schema, [EXPORT_MARK, *(name for names in KNOWN_NAMES.values() for name in names)])
 
 
 class Header:
@@ -60,8 +60,8 @@ class Header:
 
     def find_all(self, wanted: Sequence[str]) -> list[str]:
         """Nothing, unless every one is there."""
-        found = [self.find(name) for name in wanted]
-        return [name for parts in found for name in parts] if all(found) else []
+        found = list(takewhile(bool, map(self.find, wanted)))
+        return [name for parts in found for name in parts] if len(found) == len(wanted) else []
 
     def known(self, role: str) -> list[str]:
         return next(filter(None, map(self.find, KNOWN_NAMES[role])), [])

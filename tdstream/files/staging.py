@@ -17,7 +17,7 @@ from tdstream.data.digests import float_bits, row_digests, scrambled
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
 from tdstream.files.overlap import ORDERS, MarkedLog, unpacked_bits
-from tdstream.files.reader import LogReader, OnProgress
+from tdstream.files.reader import OnProgress, SourceReader
 from tdstream.files.rows import NamedArrays, count, evenly, take
 from tdstream.files.sources.table import chunk_rows
 from tdstream.files.spill import Spool, sort
@@ -28,7 +28,7 @@ from tdstream.spec import Spec
 class StagedLog:
     """A checked log on disk. `as_read` has the reader's order, and `spool` one that no size of chunk can change."""
 
-    def __init__(self, reader: LogReader, as_read: Spool, spool: Spool, source: Any) -> None:
+    def __init__(self, reader: SourceReader, as_read: Spool, spool: Spool, source: Any) -> None:
         self.summary, self.as_read, self.spool = reader.summary, as_read, spool
         self._dated, self._has_vectors = reader.dated, bool(as_read.kinds["state"][1])
         names = [str(path.absolute()) for path in paths_of(source)]
@@ -66,7 +66,7 @@ class StagedLog:
 
 @contextmanager
 def staged(source: Any, spec: Spec, progress: OnProgress | None = None) -> Iterator[StagedLog]:
-    reader = LogReader(source, spec, progress, placing=True)
+    reader = SourceReader(source, spec, progress, placing=True)
     size = chunk_rows(2 * spec.schema.width + (spec.schema.signals or 1))
     with ExitStack() as cleanup:
         spool = as_read = cleanup.enter_context(Spool(evenly(_marked(reader), size)))
@@ -81,7 +81,7 @@ def paths_of(source: Any) -> list[Path]:
     return [Path(path).expanduser() for path in listed if isinstance(path, str | os.PathLike) and str(path) != "-"]
 
 
-def _marked(reader: LogReader) -> Iterator[NamedArrays]:
+def _marked(reader: SourceReader) -> Iterator[NamedArrays]:
     for batch in reader.batches():
         checked, steps = reader.checked(batch), batch.steps
         rows = checked.columns() | {"open": steps["open"] & ~checked.terminated, "digest": row_digests(checked)}

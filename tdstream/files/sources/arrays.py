@@ -16,14 +16,14 @@ from numpy.lib import format as npy
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.columnar import as_cells
-from tdstream.files.sources.table import Cells, Request, Table, chunk_rows, flattened, numbered, opens, reading
+from tdstream.files.sources.table import Cells, Table, TableRequest, chunk_rows, flattened, numbered, opens, reading
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError)
 _SCOPE_LENGTH = "step_per_trajectory"
 _UNLIKELY_ZEROS = 64  # steps in a row that stay in discrete state 0
 
 
-def from_mapping(columns: Mapping[Any, Any], request: Request) -> Table:
+def from_mapping(columns: Mapping[Any, Any], request: TableRequest) -> Table:
     arrays = {name: _sliceable(column) for name, column in flattened(columns).items()}
     return from_arrays(lambda: nullcontext(arrays), request)
 
@@ -34,7 +34,7 @@ def _sliceable(column: Any) -> Array:
 
 
 @opens(".npz")
-def open_npz(path: Path, request: Request) -> Table:
+def open_npz(path: Path, request: TableRequest) -> Table:
     @contextmanager
     def members() -> Iterator[Mapping[str, Any]]:
         with reading(path, *_DAMAGE), zipfile.ZipFile(path) as archive:
@@ -44,7 +44,7 @@ def open_npz(path: Path, request: Request) -> Table:
     return from_arrays(members, request)
 
 
-def from_arrays(opened: Callable[[], AbstractContextManager[Mapping[str, Any]]], request: Request) -> Table:
+def from_arrays(opened: Callable[[], AbstractContextManager[Mapping[str, Any]]], request: TableRequest) -> Table:
     """`opened` gives arrays that have a `shape` and can be sliced.
 
     Two layouts tell their trajectories by shape alone, and gain a column for them: Stable-Baselines3's buffers have an
@@ -79,7 +79,7 @@ def _is_sb3_buffer(shapes: dict[str, tuple[int, ...]]) -> bool:
     return observed and any(len(shapes.get(flag, ())) == 2 for flag in ("dones", "episode_starts"))
 
 
-def _environments(shapes: dict[str, tuple[int, ...]], request: Request) -> int:
+def _environments(shapes: dict[str, tuple[int, ...]], request: TableRequest) -> int:
     if request.columns.environments:
         return request.columns.environments
     if _is_sb3_buffer(shapes):

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tdstream.errors import InputError
-from tdstream.files.sources.table import Cells, Request, Table, chunk_rows, numbered, opens, reading
+from tdstream.files.sources.table import Cells, Table, TableRequest, chunk_rows, numbered, opens, reading
 
 _BUFFER_BYTES = 1 << 20
 _HEAD_ROWS = 20_000
@@ -18,7 +18,7 @@ _FEATHER = b"ARROW1"
 
 
 @opens(".parquet", ".pq", signature=b"PAR1")
-def open_parquet(path: Path, _request: Request) -> Table:
+def open_parquet(path: Path, _request: TableRequest) -> Table:
     def chunks(rows: int, names: list[str]) -> Iterator[dict[str, Cells]]:
         stored = list(dict.fromkeys(paths[name][0] for name in names))
         # With pre_buffer, every row group that has been read stays in memory.
@@ -38,7 +38,7 @@ def open_parquet(path: Path, _request: Request) -> Table:
 
 
 @opens(".feather", ".arrow", ".arrows", ".ipc", signature=_FEATHER)
-def open_feather(path: Path, _request: Request) -> Table:
+def open_feather(path: Path, _request: TableRequest) -> Table:
     def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
         with _record_batches(path) as (_, batches):
             for batch in batches:

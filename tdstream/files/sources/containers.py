@@ -20,8 +20,8 @@ from tdstream.files.sources.table import (
     PART_ROWS,
     SIGNATURES,
     CellChunk,
-    Request,
     Table,
+    TableRequest,
     fold,
     in_file,
     natural_order,
@@ -67,7 +67,7 @@ class _Part(NamedTuple):
     constants: dict[str, str | None]
 
 
-def open_paths(paths: list[Path], request: Request) -> Table:
+def open_paths(paths: list[Path], request: TableRequest) -> Table:
     if len(paths) == 1:
         return _open_path(paths[0], request)
     paths = [file for path in paths for file in (_log_files(path, request) if path.is_dir() else [path])]
@@ -76,7 +76,7 @@ def open_paths(paths: list[Path], request: Request) -> Table:
     return _joined({str(path): path for path in paths}, request)
 
 
-def _open_path(path: Path, request: Request) -> Table:
+def _open_path(path: Path, request: TableRequest) -> Table:
     if str(path) == "-":
         path = _copied(sys.stdin.buffer, request.scratch() / "standard input")
     elif path.is_dir():
@@ -123,7 +123,7 @@ def _kind(path: Path) -> str:
 
 
 @opens(".zip", signature=b"PK\x03\x04")
-def open_zip(path: Path, request: Request) -> Table:
+def open_zip(path: Path, request: TableRequest) -> Table:
     with (
         reading(path, zipfile.BadZipFile, RuntimeError, NotImplementedError, *DAMAGE),
         zipfile.ZipFile(path) as archive,
@@ -141,7 +141,7 @@ def open_zip(path: Path, request: Request) -> Table:
     return _open_folder(folder, request)
 
 
-def _open_folder(folder: Path, request: Request) -> Table:
+def _open_folder(folder: Path, request: TableRequest) -> Table:
     visible = [path for path in folder.iterdir() if not _is_hidden(path.name)]
     for candidate in [folder, *(visible if len(visible) == 1 and visible[0].is_dir() else [])]:
         if minari := open_minari(candidate, request):
@@ -152,7 +152,7 @@ def _open_folder(folder: Path, request: Request) -> Table:
     return _joined({path.relative_to(folder).as_posix(): path for path in files}, request)
 
 
-def _log_files(folder: Path, request: Request) -> list[Path]:
+def _log_files(folder: Path, request: TableRequest) -> list[Path]:
     """All the files of the one kind that holds the log. Those of other kinds, such as settings, are passed over."""
     for above in folder.resolve().parents:
         _refuse_table_format(above)
@@ -201,13 +201,13 @@ def _refuse_table_format(folder: Path) -> None:
                 )
 
 
-def _holds_a_log(path: Path, request: Request) -> bool:
+def _holds_a_log(path: Path, request: TableRequest) -> bool:
     with suppress(InputError):
         return sum(request.merit(_open_path(path, request).names)) > 1
     return False
 
 
-def _joined(paths: dict[str, Path], request: Request) -> Table:
+def _joined(paths: dict[str, Path], request: TableRequest) -> Table:
     """The files one after another. Each must have every column that is read, in any order."""
     parts = []
     for name, path in paths.items():
@@ -222,9 +222,9 @@ def _joined(paths: dict[str, Path], request: Request) -> Table:
             key: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, _, value in partitions
         }
         parts.append(_Part(table, constants | {FILE_COLUMN: name}))
-    names = list(parts[0].table.names)
-    for name in dict.fromkeys(name for part in parts for name in (*part.table.names, *part.constants)):
-        names += [] if fold(name) in map(fold, names) else [name]
+    later = {fold(name): name for part in parts for name in (*part.table.names, *part.constants)}
+    first = set(map(fold, parts[0].table.names))
+    names = parts[0].table.names + [name for key, name in later.items() if key not in first]
 
     def chunks(wanted: list[str]) -> Iterator[CellChunk]:
         for number, part in enumerate(parts, 1):
@@ -248,7 +248,8 @@ def _joined(paths: dict[str, Path], request: Request) -> Table:
 
 def _part_chunks(part: _Part, wanted: list[str], first_row: int) -> Iterator[CellChunk]:
     spellings = {fold(name): name for name in part.table.names}
-    own = {name: name if name in part.table.names else spellings.get(fold(name)) for name in wanted}
+    spellings |= {name: name for name in part.table.names}
+    own = {name: spellings.get(name, spellings.get(fold(name))) for name in wanted}
     if missing := [name for name in wanted if own[name] is None and name not in part.constants]:
         raise InputError("other files have this column, but this one does not", column=missing[0])
     for cells, rows in part.table.chunks([name for name in own.values() if name] or part.table.names[:1]):

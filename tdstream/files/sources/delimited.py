@@ -17,7 +17,7 @@ from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files import database
 from tdstream.files.sources.grid import HEADER_ROWS, last_cell, no_header, refuse_totals, without_blank_rows
-from tdstream.files.sources.table import CellChunk, Cells, Request, Table, fold, opens, reading
+from tdstream.files.sources.table import CellChunk, Cells, Table, TableRequest, fold, opens, reading
 from tdstream.files.sources.text import ENCODING_CURE, TextFile, open_bytes
 
 _SPACES = " "
@@ -34,7 +34,7 @@ class Dialect(NamedTuple):
 
 
 @opens(".csv", ".tsv", ".txt")
-def open_delimited(path: Path, request: Request) -> Table:
+def open_delimited(path: Path, request: TableRequest) -> Table:
     text = TextFile(path, request)
     lines = text.head.split("\n", HEADER_ROWS)[:HEADER_ROWS]
     with text.reading(csv.Error):
@@ -67,7 +67,7 @@ def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator), [])
 
 
-def _as_header(line: str, row: int, request: Request) -> Dialect:
+def _as_header(line: str, row: int, request: TableRequest) -> Dialect:
     line = line.removeprefix("#")  # NumPy writes a header as a comment
     separator = request.columns.separator or _sniffed_separator(line)
     if separator == _SPACES and request.merit([line]) > request.merit(line.split()):  # one column, with a long name
@@ -75,7 +75,7 @@ def _as_header(line: str, row: int, request: Request) -> Dialect:
     return Dialect(separator, [name.strip().strip('"') for name in _split(line, separator)], row + 1)
 
 
-def _found_header(lines: list[str], request: Request) -> Dialect:
+def _found_header(lines: list[str], request: TableRequest) -> Dialect:
     """The header is the line that shows most of the names we are looking for."""
     words = set(_words(" ".join([*request.named, *request.known])))
     mentions = {row: count for row, line in enumerate(lines) if (count := len(words.intersection(_words(line))))}
@@ -112,7 +112,7 @@ def _with_nameless(header: Dialect, lines: list[str]) -> list[str]:
     )
 
 
-def _given_header(lines: list[str], request: Request) -> Dialect:
+def _given_header(lines: list[str], request: TableRequest) -> Dialect:
     """The names in `[columns]` stand in for a missing header, or for one that is a cell short."""
     header = request.columns.header or []
     row, line = next(((row, line) for row, line in enumerate(lines) if line.strip()), (0, ""))

@@ -17,11 +17,11 @@ from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.arrays import from_arrays, gathered
 from tdstream.files.sources.columnar import leaf, leaves
-from tdstream.files.sources.table import Cells, Request, Table, natural_order, numbered, opens, reading
+from tdstream.files.sources.table import Cells, Table, TableRequest, natural_order, numbered, opens, reading
 
 
 @opens(".hdf5", ".h5", ".hdf", signature=b"\x89HDF")
-def open_hdf5(path: Path, request: Request) -> Table:
+def open_hdf5(path: Path, request: TableRequest) -> Table:
     @contextmanager
     def flat() -> Iterator[Mapping[str, Any]]:
         with _opened(path) as file:
@@ -86,7 +86,7 @@ def _d3rlpy(path: Path, file: Any) -> Table:
     return Table([*patterns, "episode"], length, lambda names: numbered(gathered(episodes(names), names)))
 
 
-def open_minari(folder: Path, request: Request) -> Table | None:
+def open_minari(folder: Path, request: TableRequest) -> Table | None:
     """None if the folder is no Minari data set."""
     data = folder / "data" if (folder / "data").is_dir() else folder
     if (data / "main_data.hdf5").is_file():

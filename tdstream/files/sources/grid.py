@@ -6,12 +6,12 @@ import pyarrow.compute as pc
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.sources.table import Cells, Request
+from tdstream.files.sources.table import Cells, TableRequest
 
 HEADER_ROWS = 100  # the header is among so many
 
 
-def no_header(first: str, request: Request) -> InputError:
+def no_header(first: str, request: TableRequest) -> InputError:
     return InputError(
         f"no line near the top names the columns ({', '.join(request.named or ['state', 'reward'])}); the file starts"
         f' with {first[:80]!r}. Name its columns under [columns], or if it has no header add header = ["...", ...]'

@@ -20,7 +20,7 @@ from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files import database
 from tdstream.files.sources.arrays import from_mapping, gathered
-from tdstream.files.sources.table import Cells, Request, Table, chunk_rows, flattened, loose, numbered, opens
+from tdstream.files.sources.table import Cells, Table, TableRequest, chunk_rows, flattened, loose, numbered, opens
 from tdstream.files.sources.text import DECOMPRESSORS, TextFile
 
 _LINES = "newline_delimited"
@@ -31,7 +31,7 @@ _NESTED_VALUES = "SELECT json_extract_string(json, $3) FROM read_json_objects($1
 
 
 @opens(".json", ".jsonl", ".ndjson", signature=b"{")
-def open_json(path: Path, request: Request) -> Table:
+def open_json(path: Path, request: TableRequest) -> Table:
     text = TextFile(path, request)
     if text.head.lstrip().startswith("["):
         return _records(text, "array", request)
@@ -57,7 +57,7 @@ def _object(line: str) -> dict[str, Any] | None:
     return None
 
 
-def _records(text: TextFile, layout: str, request: Request) -> Table:
+def _records(text: TextFile, layout: str, request: TableRequest) -> Table:
     file = [database.literal_path(_as_duckdb_reads(text, request)), layout]
     record_length = len(text.head) // max(1, len(re.findall(r"}\s*,?\s*{", text.head)))
     nested: dict[str, str] = {}  # JSON pointers, by name
@@ -96,7 +96,7 @@ def _records(text: TextFile, layout: str, request: Request) -> Table:
     )
 
 
-def _as_duckdb_reads(text: TextFile, request: Request) -> Path:
+def _as_duckdb_reads(text: TextFile, request: TableRequest) -> Path:
     """It takes UTF-8 with no byte order mark, plain or in two kinds of compression. All else is copied."""
     suffix = text.path.suffix
     if text.is_utf8 and not text.has_mark and (suffix in (".gz", ".zst") or suffix.lower() not in DECOMPRESSORS):
@@ -134,7 +134,7 @@ def _lines(text: TextFile) -> Iterator[dict[str, Any]]:
             raise InputError(f"the lines of {text.path} end in a carriage return alone: save it with LF or CRLF")
 
 
-def _is_batch(line: dict[str, Any], request: Request) -> bool:
+def _is_batch(line: dict[str, Any], request: TableRequest) -> bool:
     """A line with several rewards for its one signal holds several steps."""
     rewards = [line.get(name) for name in request.columns.named().get("reward", ["reward", "rewards"])]
     return not request.schema.signals and any(isinstance(values, list) and len(values) > 1 for values in rewards)
@@ -164,7 +164,7 @@ def _batch_column(values: Any, steps: int, batch: int, name: str) -> Array:
     return np.array(values)
 
 
-def _columns_in(document: dict[str, Any], request: Request) -> dict[str, Any]:
+def _columns_in(document: dict[str, Any], request: TableRequest) -> dict[str, Any]:
     """The table in an object: records under a key, a list a column, or one of pandas' orients."""
     flat = flattened(document)
     lists = {

@@ -75,7 +75,7 @@ def in_file(error: InputError, name: str) -> InputError:
     return InputError(f"{error.problem} (in {name})", row=error.row, column=error.column)
 
 
-class Request:
+class TableRequest:
     """What a source may use to find its table: the spec, and the column names that need no entry in `[columns]`."""
 
     def __init__(self, columns: ColumnMapping, schema: Schema, known: Iterable[str]) -> None:
@@ -98,7 +98,7 @@ class Request:
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
 
-Opener = Callable[[Path, Request], Table]
+Opener = Callable[[Path, TableRequest], Table]
 OPENERS: dict[str, Opener] = {}
 SIGNATURES: dict[bytes, str] = {}  # the suffix for a file that starts with these bytes
 

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from tdstream.errors import InputError
-from tdstream.files.sources.table import Request, reading
+from tdstream.files.sources.table import TableRequest, reading
 
 DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
@@ -36,7 +36,7 @@ def open_bytes(path: Path) -> Any:
 class TextFile:
     """`head` is the start of the text, and `size` about how long all of it is."""
 
-    def __init__(self, path: Path, request: Request) -> None:
+    def __init__(self, path: Path, request: TableRequest) -> None:
         import chardet
 
         with reading(path, *DAMAGE), open_bytes(path) as file:

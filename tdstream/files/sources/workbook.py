@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tdstream.errors import InputError
 from tdstream.files.sources.grid import HEADER_ROWS, no_header, refuse_totals, without_blank_rows
-from tdstream.files.sources.table import CellChunk, Request, Table, chunk_rows, fold, opens, reading
+from tdstream.files.sources.table import CellChunk, Table, TableRequest, chunk_rows, fold, opens, reading
 
 logging.getLogger("fastexcel").addHandler(logging.NullHandler())  # it warns of every empty column
 
@@ -22,7 +22,7 @@ class _SheetHeader(NamedTuple):
 
 
 @opens(".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", signature=b"\xd0\xcf\x11\xe0")
-def open_workbook(path: Path, request: Request) -> Table:
+def open_workbook(path: Path, request: TableRequest) -> Table:
     import fastexcel
 
     with reading(path, fastexcel.FastExcelError, pa.ArrowException):
@@ -47,7 +47,7 @@ def open_workbook(path: Path, request: Request) -> Table:
     return Table(header.names, len(rows), chunks)
 
 
-def _chosen_sheet(book: Any, request: Request) -> _SheetHeader:
+def _chosen_sheet(book: Any, request: TableRequest) -> _SheetHeader:
     sheets = [name for name in book.sheet_names if fold(request.columns.table or name) == fold(name)]
     if not sheets:
         raise InputError(f"[columns] table names no sheet: the workbook has {', '.join(book.sheet_names)}")
@@ -62,7 +62,7 @@ def _chosen_sheet(book: Any, request: Request) -> _SheetHeader:
     return first
 
 
-def _header(book: Any, sheet: str, request: Request) -> _SheetHeader | None:
+def _header(book: Any, sheet: str, request: TableRequest) -> _SheetHeader | None:
     """None for an empty sheet."""
     top = book.load_sheet(sheet, header_row=None, skip_rows=0, n_rows=HEADER_ROWS, dtypes="string").to_arrow()
     rows = [[(cell or "").strip() for cell in row.values()] for row in top.to_pylist()]
