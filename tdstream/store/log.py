@@ -62,7 +62,7 @@ class LogEnd(NamedTuple):
     pushes: dict[str, str]
 
 
-class Request(NamedTuple):
+class FreshRequest(NamedTuple):
     """Someone waits for a model's estimate to reach `through`: a position for this shard, then each later one."""
 
     model_id: str
@@ -123,7 +123,7 @@ class Log:
         others = "".join(f" {position}" for position in later_shards)
         return Position.parse(self.shard.run("ask", ("transitions", "requests"), model_id, others, MOST_REQUESTS))
 
-    def wait(self, after: Position, seconds: float) -> tuple[list[Entry], list[Request]]:
+    def wait(self, after: Position, seconds: float) -> tuple[list[Entry], list[FreshRequest]]:
         """The next page of entries and of requests, as soon as there is either."""
         requests_key = self.shard.key("requests")
         options = ("COUNT", self._page_entries, "BLOCK", max(1, int(seconds * 1000)))
@@ -178,5 +178,5 @@ def _flat(fields: Fields) -> Iterator[Argument]:
     return chain.from_iterable(fields.items())
 
 
-def _request(fields: Fields) -> Request:
-    return Request(fields[b"model"].decode(), tuple(map(Position.parse, fields[b"through"].split())))
+def _request(fields: Fields) -> FreshRequest:
+    return FreshRequest(fields[b"model"].decode(), tuple(map(Position.parse, fields[b"through"].split())))

@@ -30,7 +30,7 @@ class Frame(NamedTuple):
     rows: int
 
 
-class _Section(NamedTuple):
+class _StoredColumn(NamedTuple):
     name: str
     dtype: str
     width: int  # 0 for one number a row
@@ -126,7 +126,7 @@ class _FrameReader:
         # Whole numbers travel narrow, but kernels are compiled for each type that they meet.
         return Transitions(**{name: _widened(values) for name, values in columns.items()})
 
-    def _column(self, column: _Section, rows: int, lag: int, earlier: dict[str, Array]) -> Array:
+    def _column(self, column: _StoredColumn, rows: int, lag: int, earlier: dict[str, Array]) -> Array:
         if column.encoding == "raw":
             return self._array(column.dtype, rows, column.width)
         if column.encoding == "bits":
@@ -155,8 +155,8 @@ def _widened(values: Array) -> Array:
 
 
 @lru_cache(maxsize=64)
-def _layout(text: bytes) -> list[_Section]:
-    columns = [_Section(*fields) for fields in json.loads(text)] if len(text) < 1024 else []
+def _layout(text: bytes) -> list[_StoredColumn]:
+    columns = [_StoredColumn(*fields) for fields in json.loads(text)] if len(text) < 1024 else []
     if not 0 < len(columns) <= len(COLUMNS):
         raise ValueError("its list of columns is empty or too long")
     for column in columns:

@@ -83,7 +83,7 @@ class LiveModel:
         self.model: Model | None = None
         self.saved = SavedModel()  # as of the latest save, which may not be committed yet
         self.reached = Mark()
-        self.reader: LogReader | None = None
+        self.reader: ModelReader | None = None
         self.source, self.plan = source, plan
         self.runs_user_code = plan.runs_user_code(name)
         self._changed = False
@@ -100,7 +100,7 @@ class LiveModel:
         assert saved.bookmark
         with self.lock:
             self._start_from(saved, saved.bookmark.reached)
-        self.reader = LogReader(self, saved.bookmark, delay)
+        self.reader = ModelReader(self, saved.bookmark, delay)
         self.reader.start()
 
     def resume_in_step(self, saved: SavedModel) -> None:
@@ -238,7 +238,7 @@ class LiveModel:
         raise NotReadyError
 
 
-class LogReader(threading.Thread):
+class ModelReader(threading.Thread):
     """Feeds one model the entries between its bookmark and the shard's position. It ends if the model `failed`."""
 
     def __init__(self, live: LiveModel, bookmark: Bookmark, delay: float) -> None:

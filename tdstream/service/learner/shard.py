@@ -20,7 +20,18 @@ from tdstream.service.publishing.publisher import Publishers
 from tdstream.service.retry import patiently
 from tdstream.store.checkpoints import Checkpoints, Commit
 from tdstream.store.leases import Lease
-from tdstream.store.log import END, MOST_REQUESTS, NO_MODEL, PAGE_BYTES, Entry, Log, Position, Request, View, size_of
+from tdstream.store.log import (
+    END,
+    MOST_REQUESTS,
+    NO_MODEL,
+    PAGE_BYTES,
+    Entry,
+    FreshRequest,
+    Log,
+    Position,
+    View,
+    size_of,
+)
 from tdstream.store.server import FencedError, RolledBackError, random_id
 
 log = logging.getLogger(__name__)
@@ -145,7 +156,7 @@ class ShardLearner:
                 except Exception as error:
                     self._send_back(model_id, live, error)
 
-    def read(self) -> tuple[int, list[Request]]:
+    def read(self) -> tuple[int, list[FreshRequest]]:
         """Learns the next entries, waiting briefly for some. Returns the rows learned and any new requests."""
         before, ledger = self._view, self.ledger
         is_busy, must_wait = self._tend_readers()

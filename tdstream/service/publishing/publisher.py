@@ -15,7 +15,7 @@ from tdstream.service.publishing.staleness import answered_through, covers
 from tdstream.service.publishing.subscription import failure_of, is_answer, note_failure, publish
 from tdstream.service.retry import after, pauses
 from tdstream.store.estimates import Estimates
-from tdstream.store.log import MOST_REQUESTS, Position, Request
+from tdstream.store.log import MOST_REQUESTS, FreshRequest, Position
 from tdstream.store.server import FencedError
 
 log = logging.getLogger(__name__)
@@ -170,7 +170,7 @@ class Publishers:
                 publisher.thread.start()
         self.hear(())
 
-    def hear(self, requests: Iterable[Request]) -> None:
+    def hear(self, requests: Iterable[FreshRequest]) -> None:
         """Called after each read, since either a request or new data may make an answer possible."""
         for request in requests:
             if len(request.through) == self._shards:
