@@ -105,7 +105,7 @@ def test_slices_signals_and_actions(page, site):
     corner = estimate.value([[low[0], high[1], high[2]]])[0]
     until_plotted(page, f"Math.abs(last.z[0].at(-1) - {corner}) < 1e-9")
     page.locator("#values .nsewdrag").click(force=True)
-    expect(page.locator("#answer td").first).to_have_text("lstd")
+    expect(page.locator("#answer .model")).to_have_text("lstd")
     query(page, "1, 2")
     expect(page.locator("#answer")).to_contain_text("expected 3 values")
 
