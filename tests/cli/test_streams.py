@@ -38,7 +38,7 @@ def test_from_create_to_delete(cli, spec_file, walk):
     np.testing.assert_allclose(answer["values"], sim.random_walk().values(), atol=0.04)
     assert (answer["version"] > 0, answer["diagnostics"]["episodes"]) == (True, 2000)
     assert cli("coefficients", walk, "--model", "td", "--json")["algorithm"] == "td"
-    listed = {"name": walk, "models": ["lstd", "td"], "transitions": answer["stale" : [], "transitions"], "learners": 0}
+    listed = {"name": walk, "models": ["lstd", "td"], "stale": [], "transitions": answer["transitions"], "learners": 0}
     assert listed in cli("list", "--json")
     assert f"{answer['transitions']:,}" in cli("list").stdout
     cli("delete", walk)
