@@ -1,8 +1,8 @@
-"""python -m benchmarks.trust_quality: how well held-out error chooses among models, over many data sets."""
+"""python -m benchmarks.trust_quality: how well `rank` chooses among models, over many data sets."""
 
 import numpy as np
 
-from tdstream import LSTD, sim
+from tdstream import LSTD, rank, sim
 from tdstream.features import Fourier, Interpolated, Polynomial, Tabular, Tiles
 
 SEEDS = 30
@@ -21,16 +21,18 @@ CHOICES = {
 
 
 def regret(choices, episodes: int, seed: int) -> float:
-    """The true RMS error of the model that held-out error picks, over that of the best one."""
+    """The true RMS error of the model that `rank` puts first, over that of the best one."""
     batch, truth, weights = WALK.episodes(episodes, seed), WALK.values(), WALK.distribution()
-    errors, scores = [], []
-    for features, lam in choices:
-        model = LSTD(features, 1.0, lam)
+    models = {str(number): LSTD(features, 1.0, lam) for number, (features, lam) in enumerate(choices)}
+    for model in models.values():
         model.learn_many(batch)
-        estimate = model.estimate()
-        errors.append(np.sqrt(weights @ (np.nan_to_num(estimate.value(np.arange(1000))) - truth) ** 2))
-        scores.append(model.held_out(estimate).error)
-    return errors[np.argmin(scores)] / min(errors)
+    estimates = {name: model.estimate() for name, model in models.items()}
+    errors = {
+        name: np.sqrt(weights @ (np.nan_to_num(estimate.value(np.arange(1000))) - truth) ** 2)
+        for name, estimate in estimates.items()
+    }
+    [ranking] = rank(models, estimates)
+    return errors[ranking.best] / min(errors.values())
 
 
 if __name__ == "__main__":

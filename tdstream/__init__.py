@@ -3,6 +3,7 @@
 Names load on first use, so that a producer or a query never pays for Numba or SciPy.
 """
 
+import threading  # noqa: F401 (a writer can tell that the program is ending only if this was imported before then)
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from tdstream.estimators.lspi import lspi as lspi
     from tdstream.estimators.lstd import LSTD as LSTD
     from tdstream.estimators.lstdq import LSTDQ as LSTDQ
+    from tdstream.estimators.ranking import rank as rank
     from tdstream.estimators.registry import load as load
     from tdstream.estimators.td import TD as TD
     from tdstream.features.code import allow as allow
@@ -40,6 +42,7 @@ _HOMES = {
     "load_spec": "spec",
     "lspi": "estimators.lspi",
     "push": "files",
+    "rank": "estimators.ranking",
     "read": "files",
 }
 __all__ = list(_HOMES)

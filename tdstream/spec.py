@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import re
 import tomllib
@@ -34,6 +35,7 @@ Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,6
 Label = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 Code = Annotated[int, Field(ge=-(2**53), le=2**53, strict=True)]
 
+_FORMAT = 2
 _LARGEST_FILE = 16 << 20
 _RETAINED_WITH_ACTIONS_MB = 256
 _EXPLANATIONS = {
@@ -117,7 +119,8 @@ class Spec(_Section):
 
     def _check_model(self, model: ModelSpec) -> None:
         estimator = model.estimator
-        self._features(model)
+        if ":" not in str(model.features.get("kind")):  # the user's own family is imported only where it is used
+            self._features(model)
         if estimator.keeps is not Sums and self.shards > 1:
             raise SpecError(
                 "algorithm: TD's weights do not add across shards, as LSTD's sums do; use lstd or one shard"
@@ -203,13 +206,16 @@ class Spec(_Section):
         return _validated(dict(self) | {"models": adopted})
 
     def to_stored(self) -> str:
-        return self.model_dump_json(by_alias=True, exclude_none=True)
+        return json.dumps({"format": _FORMAT} | self.model_dump(mode="json", by_alias=True, exclude_none=True))
 
     @staticmethod
     def from_stored(text: str | bytes) -> Spec:
         """A spec that came from a server. It neither allows code nor reads files."""
-        with _explained():
-            return Spec.model_validate_json(text)
+        content = json.loads(text)
+        if content.pop("format", 1) == 1:  # it wrote the default ridge as 0
+            for model in content["models"].values():
+                model["ridge"] = model.get("ridge") or None
+        return _validated(content)
 
 
 def _labels_or_codes(states: list[str] | list[int]) -> tuple[tuple[str, ...] | None, tuple[int, ...] | None]:

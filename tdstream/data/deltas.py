@@ -44,6 +44,6 @@ class Deltas:
                     if name in changes:
                         target[...] = changes[name].reshape(target.shape)
                     elif f"{name}.at" in changes:
-                        target.reshape(-1)[changes[f"{name}.at"]] = changes[f"{name}.to"]
+                        target.flat[changes[f"{name}.at"]] = changes[f"{name}.to"]
                 except (ValueError, IndexError):
                     raise FormatError(f"the checkpoint's {name} do not fit this model") from None

@@ -14,6 +14,7 @@ Floats = NDArray[np.float64]
 
 LARGEST = 1e50  # sums of products of such numbers cannot overflow, however long a model runs
 _CHECK_BLOCK = 1 << 16  # numbers at a time, so that the second look finds them in cache
+_DOT_BLOCK = 8192  # a longer product would wake BLAS's threads, which then spin
 _SHORT = 256
 _FEW = 16  # so few numbers are quicker to check one by one
 
@@ -63,8 +64,10 @@ def check_range(values: Array, column: str, low: float, high: float) -> None:
     if values.size <= _FEW and all(low <= value <= high for value in values.ravel().tolist()):
         return
     if low == -high and values.dtype.kind == "f" and values.flags.c_contiguous:
-        with np.errstate(all="ignore"):
-            if float(np.vdot(values, values)) < high**2:  # one pass, at the speed of memory
+        flat, whole = values.reshape(-1), values.size - values.size % _DOT_BLOCK
+        with np.errstate(all="ignore"):  # one pass, at the speed of memory
+            blocks, rest = flat[:whole].reshape(-1, _DOT_BLOCK), flat[whole:]
+            if float(rest @ rest) + (float(np.vecdot(blocks, blocks).sum()) if whole else 0) < high**2:
                 return
     block = max(1, _CHECK_BLOCK * len(values) // max(1, values.size))
     for start in range(0, len(values), block):

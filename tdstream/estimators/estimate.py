@@ -10,12 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tdstream.data.archive import Arrays, pack, section, unpack, within
+from tdstream.data.archive import Arrays, as_json, pack, section, unpack, within
 from tdstream.data.atomic import replacing
 from tdstream.data.numbers import LARGEST, Array, Floats, as_table, check_range
 from tdstream.data.schema import Schema
@@ -25,15 +25,30 @@ from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
 from tdstream.features.base import Rows
 from tdstream.numerics.jackknife import DEFAULT_LEVEL, Jackknife
+from tdstream.numerics.support import Support
 
 FORMAT_VERSION = 2
 _QUERY_NUMBERS = 1 << 20  # features held at a time while answering
 _FACTS = ("algorithm", "gamma", "transitions", "diagnostics", "version", "published", "coverage", "columns")
 
 
+class Terms(NamedTuple):
+    """Some values that are asked for."""
+
+    rows: Rows  # their product with the weights is the values
+    no_data: Any  # (n,) whether all that is asked for has no data; or False, for all of them
+    optimism: Floats | None = None  # (n, 1) how much of each value may come from choosing the best of noisy actions
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate:
-    """`weights` is (K, R) and `visited` is (K,); a `Policy` has one block of K rows for each action."""
+    """Values and their intervals, from `model.estimate()`, `stream.estimate()`, `fit` or `load`.
+
+        estimate.value([0, 2, 4])
+        low, high = estimate.interval([0, 2, 4], level=0.95)
+
+    `weights` is (K, R) and `visited` is (K,); a `Policy` has one block of K rows for each action.
+    """
 
     features: Features
     schema: Schema
@@ -44,6 +59,7 @@ class Estimate:
     transitions: int
     diagnostics: dict[str, Any] = field(default_factory=dict)
     jackknife: Jackknife | None = None
+    support: Support | None = None
     state_range: tuple[Floats, Floats] | None = None
     version: int = 0
     published: float | None = None
@@ -78,13 +94,26 @@ class Estimate:
         """Seconds since it was published."""
         return None if self.published is None else max(0.0, time.time() - self.published)
 
+    @property
+    def notes(self) -> list[str]:
+        """What a user should know of how this estimate came about."""
+        return list(self.diagnostics.get("notes", ()))
+
     def value(self, states: Any) -> Floats:
-        """(n,), or (n, R). NaN for a state none of whose features was ever visited."""
-        return self._per_signal(self._answer(states, self._values))
+        """(n,), or (n, R). NaN where the data gives no value: `reasons` says why."""
+        return self._per_signal(self._answer(states, lambda part, rows: self._values(self._terms(part, rows))))
 
     def interval(self, states: Any, level: float = DEFAULT_LEVEL) -> tuple[Floats, Floats]:
-        """Bounds on the sampling error of `value`; infinite where there is too little data."""
+        """Bounds on `value`, for sampling error and for what rests on no data; infinite where there is too little."""
         return self._bounds(self._answer(states, lambda part, rows: self._interval(self._terms(part, rows), level)))
+
+    def unsupported(self, states: Any) -> Floats:
+        """(n,) from 0 to 1: how much of each value rests on states or actions with no data."""
+        return self._answer(states, lambda part, rows: self._unsupported(self._terms(part, rows)))
+
+    def reasons(self, states: Any) -> list[str | None]:
+        """For each state, why it has no value, or None if it has one."""
+        return list(self._answer(states, lambda part, rows: self._reasons(self._terms(part, rows))))
 
     def sum_interval(self, states: Any, weights: ArrayLike, level: float = DEFAULT_LEVEL) -> tuple[Any, Any]:
         """Bounds on Σ weights × value(states), such as a mean start value or the difference of two states."""
@@ -92,12 +121,20 @@ class Estimate:
         if shares.shape != (len(checked),):
             raise InputError(f"expected one weight for each of {len(checked)} states, got shape {shares.shape}")
         check_range(shares, "weights", -LARGEST, LARGEST)
-        total = np.zeros(len(self.weights))
+        counted = (shares != 0) & ~np.isin(checked, self.schema.terminal) if self.schema.terminal else shares != 0
+        size = np.abs(shares[counted]).sum()
+        checked, shares = checked[counted], shares[counted] / size
+        total, extra = np.zeros(len(self.weights)), np.zeros((2, self.weights.shape[1]))
         for part in self._parts(len(checked)):
-            rows = self.features.compute(as_table(checked[part]))
-            total += self._terms(checked[part], rows).total(shares[part], len(total))
-        used = np.flatnonzero(total) if total.any() else np.zeros(1, int)
-        low, high = self._bounds(self._interval(Rows(used[None].astype(np.int32), total[None, used]), level))
+            terms = self._terms(checked[part], self.features.compute(as_table(checked[part])))
+            total += terms.rows.total(shares[part], len(total))
+            sides = np.where(np.isnan(self._values(terms)), np.inf, self._allowance(terms))
+            extra += np.einsum("n,snr->sr", abs(shares[part]), np.where(shares[part, None] > 0, sides, sides[::-1]))
+        used = np.flatnonzero(total)
+        rows = Rows(used[None].astype(np.int32), total[None, used]) if len(used) else None
+        value = (total @ self.weights)[None]
+        below, above = self._margins(rows, value, level) if rows else (0, 0)
+        low, high = self._bounds(size * np.stack([value - below - extra[0], value + above + extra[1]], axis=-1))
         return low[0], high[0]
 
     def replace(self, **changes: Any) -> Self:
@@ -115,31 +152,70 @@ class Estimate:
 
     def _answer(self, states: Any, query: Callable[[Array, Rows], Array]) -> Array:
         checked = self._checked(states)
-        if len(checked) <= self._part_rows:
-            return query(checked, self.features.compute(as_table(checked)))
-        return np.concatenate([self._answer(checked[part], query) for part in self._parts(len(checked))])
+        if len(checked) > self._part_rows:
+            return np.concatenate([self._answer(checked[part], query) for part in self._parts(len(checked))])
+        answers = query(checked, self.features.compute(as_table(checked)))
+        if self.schema.terminal:
+            answers[np.isin(checked, self.schema.terminal)] = None if answers.dtype == object else 0
+        return answers
 
-    def _values(self, states: Array, rows: Rows) -> Floats:
-        values = rows.times(self.weights)
-        if not self._all_visited:
-            values[~rows.touch(self.visited[:, None])[:, 0]] = np.nan
-        return values
+    def _terms(self, states: Array, rows: Rows) -> Terms:
+        return Terms(rows, np.False_ if self._all_visited else ~rows.touch(self.visited[:, None])[:, 0])
 
     @cached_property
     def _all_visited(self) -> bool:
         return bool(self.visited.all())
 
-    def _terms(self, states: Array, rows: Rows) -> Rows:
-        """The rows whose product with the weights is each state's value."""
-        return rows
+    def _values(self, terms: Terms) -> Floats:
+        values = terms.rows.times(self.weights)
+        if self.support and (withheld := self.support.withheld(terms.rows, values)) is not None:
+            values[withheld] = np.nan
+        if not self._all_visited:
+            values[terms.no_data] = np.nan
+        return values
 
-    def _interval(self, terms: Rows, level: float) -> Floats:
+    def _unsupported(self, terms: Terms) -> Floats:
+        return np.where(
+            terms.no_data, 1.0, self.support.unsupported(terms.rows) if self.support else np.zeros(terms.rows.length)
+        )
+
+    def _reasons(self, terms: Terms) -> Array:
+        reasons, shares = np.full(terms.rows.length, None), self._unsupported(terms)
+        no_data, trapped = np.broadcast_to(terms.no_data, len(reasons)), self.support.trapped if self.support else None
+        in_trap = np.zeros(len(reasons)) if trapped is None else terms.rows.touch(trapped[:, None])[:, 0]
+        for row in np.flatnonzero(np.isnan(self._values(terms)).any(axis=1)):
+            if in_trap[row]:
+                reasons[row] = "with no discount it has no value, since the data shows no way from it to an ending"
+            elif no_data[row]:
+                reasons[row] = "it has no data"
+            elif shares[row] > 0.5:
+                lacking = "states or actions with no data" if self.has_intervals else "what has not been learned yet"
+                reasons[row] = f"{shares[row]:.0%} of its value rests on {lacking}"
+            else:
+                reasons[row] = "the fit there is far outside what the rewards could add up to"
+        return reasons
+
+    def _interval(self, terms: Terms, level: float) -> Floats:
         """(n, R, 2)"""
+        values = terms.rows.times(self.weights)
+        sides = self._margins(terms.rows, values, level) + self._allowance(terms)
+        low, high, unknown = values - sides[0], values + sides[1], np.isnan(self._values(terms))
+        if self.support:
+            least, most = self.support.bounds
+            unknown |= (low > most + 1e-7 * abs(most)) | (high < least - 1e-7 * abs(least))
+        return np.stack([np.where(unknown, -np.inf, low), np.where(unknown, np.inf, high)], axis=-1)
+
+    def _margins(self, rows: Rows, values: Floats, level: float) -> Floats:
+        """(2, n, R): the sampling error, below and above."""
         if not 0 < level < 1:
             raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level}")
-        values = terms.times(self.weights)
-        margins = self.jackknife.margins(terms, values, level) if self.jackknife else np.inf
-        return np.stack([values - margins, values + margins], axis=-1)
+        return self.jackknife.margins(rows, values, level) if self.jackknife else np.full((2, *values.shape), np.inf)
+
+    def _allowance(self, terms: Terms) -> Floats:
+        """(2, n, R): what an interval adds to the sampling error, below and above."""
+        if self.support:
+            return self.support.allowance(terms.rows)
+        return np.zeros((2, terms.rows.length, self.weights.shape[1]))
 
     def _bounds(self, intervals: Floats) -> tuple[Floats, Floats]:
         return self._per_signal(intervals[..., 0]), self._per_signal(intervals[..., 1])
@@ -152,11 +228,15 @@ class Estimate:
         return facts | {"features": self.features.describe(), "shape": dataclasses.asdict(self.schema)}
 
     def to_bytes(self) -> bytes:
-        facts = json.dumps({"format": FORMAT_VERSION, **self._facts()}).encode()
-        arrays: Arrays = {"facts": np.frombuffer(facts, np.uint8), "weights": self.weights, "visited": self.visited}
+        return pack({"facts": as_json({"format": FORMAT_VERSION, **self._facts()})} | self._arrays())
+
+    def _arrays(self) -> Arrays:
+        arrays: Arrays = {"weights": self.weights, "visited": self.visited}
         if self.state_range is not None:
             arrays["state_range"] = np.array(self.state_range)
-        return pack(arrays | (within("spread", self.jackknife.arrays()) if self.jackknife else {}))
+        for name, part in (("jackknife", self.jackknife), ("support", self.support)):
+            arrays |= within(name, part.arrays()) if part else {}
+        return arrays
 
     @staticmethod
     def from_bytes(data: bytes) -> Estimate:
@@ -170,19 +250,22 @@ class Estimate:
         if (version := facts.pop("format")) > FORMAT_VERSION:
             raise FormatError(f"the estimate has format {version}, and this release reads {FORMAT_VERSION}: upgrade")
         schema = Schema.from_json(facts.pop("shape"))
-        spread = section(arrays, "spread")
+        jackknife, support = section(arrays, "spread" if version == 1 else "jackknife"), section(arrays, "support")
         fields = facts | {
             "features": from_description(facts["features"]),
             "schema": schema,
             "weights": arrays["weights"],
             "visited": arrays["visited"],
-            "jackknife": Jackknife(**spread) if spread else None,
+            "jackknife": (Jackknife.from_format_1(jackknife) if version == 1 else Jackknife(**jackknife))
+            if jackknife
+            else None,
+            "support": Support(**support) if support else None,
             "state_range": tuple(arrays["state_range"]) if "state_range" in arrays else None,
         }
         if "target" not in facts:
             return Estimate(**fields)
         target = facts["target"] and TargetPolicy.from_description(facts["target"], schema, Estimate.from_bytes)
-        return Policy(**fields | {"target": target})
+        return Policy(**fields | {"target": target, "cross_fit": arrays.get("cross_fit")})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an npz file. An older file of that name stays whole until the new one is."""
@@ -195,6 +278,8 @@ class Policy(Estimate):
     """Action values. `value` is that of the `target` policy if there is one (LSTDQ), else of the greedy one (LSPI)."""
 
     target: TargetPolicy | None = None
+    # (2, 2, K·A): for each half of the data, the weights that chose a policy and the other half's weights for it.
+    cross_fit: Floats | None = None
 
     @property
     def actions(self) -> int:
@@ -202,7 +287,7 @@ class Policy(Estimate):
 
     @property
     def outcome(self) -> str | None:
-        """How policy iteration ended: "converged", "cycling" or "cap"."""
+        """How policy iteration ended: "converged", "cycling", "cap", or "uninformed" if no action is better."""
         return self.diagnostics.get("outcome")
 
     @property
@@ -214,7 +299,9 @@ class Policy(Estimate):
         return int(self.diagnostics.get("iterations", 0))
 
     def q(self, states: Any) -> Floats:
-        """(n, A), or (n, A, R). NaN for an action with no data in a state."""
+        """(n, A), or (n, A, R). NaN for an action whose value the data does not give."""
+        if self.support and self.support.can_withhold:
+            return self._per_signal(self._for_each_action(states, self._values))
         return self._per_signal(self._answer(states, lambda _, rows: self._action_values.of(rows)))
 
     def greedy(self, states: Any) -> Array:
@@ -222,27 +309,55 @@ class Policy(Estimate):
         return self._answer(states, lambda _, rows: self._action_values.best(rows))
 
     def q_interval(self, states: Any, level: float = DEFAULT_LEVEL) -> tuple[Floats, Floats]:
-        def intervals(part: Array, rows: Rows) -> Floats:
-            choices = (np.tile(choice, (len(part), 1)) for choice in np.eye(self.actions))
-            terms = (blend(rows, choice, self.features.count) for choice in choices)
-            return np.stack([self._interval(each, level) for each in terms], axis=1)
-
-        return self._bounds(self._answer(states, intervals))
+        """Bounds on `q`, as `interval` gives them on `value`."""
+        return self._bounds(self._for_each_action(states, lambda terms: self._interval(terms, level)))
 
     @cached_property
     def _action_values(self) -> ActionValues:
         return ActionValues(self.weights, self.visited, self.actions)
 
-    def _shares(self, states: Array, rows: Rows) -> Floats:
-        return self.target.shares(states) if self.target else one_hot(self._action_values.best(rows), self.actions)
+    def _for_each_action(self, states: Any, query: Callable[[Terms], Floats]) -> Floats:
+        def stacked(part: Array, rows: Rows) -> Floats:
+            choices = (np.tile(choice, (len(part), 1)) for choice in np.eye(self.actions))
+            return np.stack([query(self._terms_for(rows, choice, False)) for choice in choices], axis=1)
 
-    def _values(self, states: Array, rows: Rows) -> Floats:
-        shares = self._shares(states, rows)[:, :, None]
-        values: Floats = np.where(shares > 0, shares * self._action_values.of(rows), 0).sum(axis=1)
-        return values
+        return self._answer(states, stacked)
 
-    def _terms(self, states: Array, rows: Rows) -> Rows:
-        return blend(rows, self._shares(states, rows), self.features.count)
+    def _terms(self, states: Array, rows: Rows) -> Terms:
+        if self.target:
+            return self._terms_for(rows, self.target.shares(states), False)
+        return self._terms_for(rows, one_hot(self._action_values.best(rows), self.actions), True)
+
+    def _terms_for(self, rows: Rows, shares: Floats, is_greedy: bool) -> Terms:
+        blended = blend(rows, shares, self.features.count)
+        no_data: Any = np.False_
+        if not self._all_visited:
+            lacking = (shares > 0) & np.isnan(self._action_values.of(rows)[:, :, 0])
+            # Without a typical value to stand in for an action, a policy that ever takes it has no value.
+            is_filled = self.support is not None and self.support.declines
+            no_data = (lacking == (shares > 0)).all(axis=1) if is_filled else lacking.any(axis=1)
+        if self.cross_fit is None:
+            return Terms(blended, no_data)
+        fair = 0.0
+        for chooser, judge in self._cross_values:
+            chosen = one_hot(chooser.best(rows), self.actions) if is_greedy else shares
+            fair += np.einsum("na,nar->nr", chosen, judge.of(rows, 0)) / 2
+        return Terms(blended, no_data, np.maximum(blended.times(self.weights) - fair, 0))
+
+    @cached_property
+    def _cross_values(self) -> list[list[ActionValues]]:
+        assert self.cross_fit is not None
+        return [
+            [ActionValues(weights[:, None], self.visited, self.actions) for weights in half] for half in self.cross_fit
+        ]
+
+    def _allowance(self, terms: Terms) -> Floats:
+        sides = super()._allowance(terms)
+        sides[0] += 0 if terms.optimism is None else terms.optimism
+        return sides
+
+    def _arrays(self) -> Arrays:
+        return super()._arrays() | ({} if self.cross_fit is None else {"cross_fit": self.cross_fit})
 
     def _facts(self) -> dict[str, Any]:
         return super()._facts() | {"target": self.target and self.target.describe()}

@@ -1,77 +1,129 @@
-"""A bounded sample of states with the returns that really followed them, to score models against."""
+"""Held-out error: predictions for a sample of rows, against the returns that really followed them."""
 
 from __future__ import annotations
 
-import copy
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdstream.data.numbers import Floats
-from tdstream.data.schema import Schema
-from tdstream.estimators.estimate import Estimate
-from tdstream.numerics.links import Links
-from tdstream.numerics.returns import Probes, observe_returns
-from tdstream.numerics.steps import Steps
+from tdstream.data.numbers import Array, Floats
+from tdstream.features import Features
+from tdstream.numerics.groups import FEWEST_GROUPS
+from tdstream.numerics.returns import Probes
 
 _FEWEST_SCORED = 30
-_COMPLETE = 0.01  # a return counts once the discount on what is still unseen is this small
-_MOST_LEFT_OUT, _FEW_TERMINATIONS = 0.1, 0.05
+_COMPLETE = 0.01  # a return is complete once the discount on what is still unseen is this small
+_FEW_INCOMPLETE = 0.02
+_MOST_CELLS, _ROWS_A_CELL, _WIDEST_LINEAR = 256, 200, 64
 _SCORED_NUMBERS = 1 << 20
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """RMS error against realised returns, and that of always predicting their mean; lists, with several signals."""
+    """RMS error against returns, and that of always predicting their mean; lists, with several signals.
+
+    `bootstrapped` is the share of those returns that had not been seen yet, and came from a reference model.
+    """
 
     error: float | list[float]
     baseline: float | list[float]
     samples: int
+    bootstrapped: float
+    worse_than_baseline: bool
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
-class Returns:
-    """Which rows are sampled depends only on their numbers, so every model of a stream holds the same sample."""
+class Targets(NamedTuple):
+    """The sampled rows that can be scored."""
 
-    def __init__(self, schema: Schema, size: int, half_life: float | None) -> None:
-        signals = schema.signals or 1
-        self._window = max(size, half_life / np.log(2)) if half_life else np.inf
-        counters = (np.zeros(size, kind) for kind in (np.int64, np.uint32, np.uint8))
-        self.probes = Probes(np.zeros((size, schema.width)), np.zeros((size, signals)), np.zeros(size), *counters)
-        self._others: list[Probes] = []
+    states: Floats
+    returns: Floats  # (n, R)
+    weight: Floats
+    group: Array  # in the model's own groups
+    part: Array  # in the few groups that all models share
+    taken: Array
+    unseen: Floats
 
-    def observe(self, states: Floats, rewards: Floats, links: Links, steps: Steps, clock: int, slots: int) -> None:
-        """`clock` counts the rows before these."""
-        observe_returns(self.probes, states, rewards, links, steps, clock, float(self._window), slots)
+    def after(self, clock: int) -> Targets:
+        return Targets(*(array[self.taken > clock] for array in self))
 
-    def arrays(self) -> dict[str, Any]:
-        return {f"returns.{name}": array for name, array in self.probes._asdict().items()}
 
-    def merge(self, other: Returns) -> None:
-        self._others += [copy.deepcopy(other.probes), *other._others]
+def targets_of(probes: Probes, groups: int) -> Targets:
+    """A return that is cut short is completed by a reference model, unless so few are that they can be left out."""
+    used = probes.weight > 0
+    incomplete = used & (probes.unseen > _COMPLETE)
+    bootstraps = np.count_nonzero(incomplete) > _FEW_INCOMPLETE * np.count_nonzero(used)
+    sample = Probes(*(array[used if bootstraps else used & ~incomplete] for array in probes))
+    returns, unseen = sample.returns, sample.unseen * bootstraps
+    if bootstraps:
+        returns = returns + unseen[:, None] * _reference_values(sample)
+    part = sample.group.astype(int) * FEWEST_GROUPS // groups
+    return Targets(sample.states, returns, sample.weight, sample.group, part, sample.taken, unseen)
 
-    def score(self, estimate: Estimate, terminated_share: float) -> HeldOut | None:
-        """Each sample is predicted by the weights solved without its group. The share is of all traces."""
-        probes = Probes(*(np.concatenate(arrays) for arrays in zip(self.probes, *self._others, strict=True)))
-        scored = (probes.taken > 0) & (probes.unseen <= _COMPLETE)
-        states, returns, groups = probes.states[scored], probes.returns[scored], probes.group[scored]
-        # If some traces terminate and many are cut short, the complete returns are the unusually short ones.
-        if terminated_share > _FEW_TERMINATIONS and len(states) < (1 - _MOST_LEFT_OUT) * np.count_nonzero(probes.taken):
-            return None
-        spread = estimate.jackknife
-        if spread is None or not spread.in_use.any() or len(states) < _FEWEST_SCORED or len(np.unique(groups % 8)) < 2:
-            return None
-        errors, baseline = np.empty_like(returns), np.empty_like(returns)
-        step = max(1, _SCORED_NUMBERS // estimate.features.per_state)
-        for group in np.unique(groups):
-            inside = np.flatnonzero(groups == group)
-            # Models keep 8 or 16 groups, and all must show the same baseline.
-            baseline[inside] = returns[inside] - returns[groups % 8 != group % 8].mean(axis=0)
-            weights = estimate.weights + spread.shifts[:, group]
-            for part in np.split(inside, range(step, len(inside), step)):
-                errors[part] = returns[part] - estimate.features.rows(states[part]).times(weights)
-        error, trivial = (np.sqrt(np.square(each).mean(axis=0)).tolist() for each in (errors, baseline))
-        return HeldOut(*((error, trivial) if estimate.schema.signals else (error[0], trivial[0])), len(states))
+
+def _reference_values(sample: Probes) -> Floats:
+    """The values of the states at which the returns stop, by LSTD(1) on the sample alone.
+
+    Its features are the nearest of some sampled states, and a vector's own numbers. It knows nothing of the model
+    that is scored, so every model of a stream is held to the same returns.
+    """
+    from scipy import sparse
+
+    count, width = sample.states.shape
+    mean, deviation = sample.states.mean(axis=0), sample.states.std(axis=0)
+    both = (np.vstack([sample.states, sample.tails]) - mean) / np.where(deviation > 0, deviation, 1)
+    centres = np.unique(both[:count], axis=0) if width > 1 else np.unique(both[:count])[:, None]
+    if len(centres) > min(_MOST_CELLS, count // 4):
+        centres = centres[np.linspace(0, len(centres) - 1, 1 + count // _ROWS_A_CELL).astype(int)]
+    nearest = (np.square(centres).sum(axis=1) / 2 - both @ centres.T).argmin(axis=1)
+    cells = sparse.csr_array((np.ones(2 * count), (np.arange(2 * count), nearest)), (2 * count, len(centres)))
+    phi = sparse.hstack([cells, both.clip(-5, 5)[:, : width * (width <= min(_WIDEST_LINEAR, count // 20))]], "csr")
+    weighted, gaps = phi[:count].T.multiply(sample.weight / sample.weight.mean()), 1 - sample.unseen
+    typical = sample.weight @ sample.returns / max(sample.weight @ gaps, 1e-9 * sample.weight.sum())
+    a = (weighted @ (phi[:count] - phi[count:].multiply(sample.unseen[:, None]))).toarray()
+    b = weighted @ (sample.returns - np.outer(gaps, typical))
+    return np.asarray(typical + phi[count:] @ np.linalg.solve(a + 0.1 * np.eye(len(a)), b))
+
+
+def predictions(features: Features, targets: Targets, weights_without: Callable[[int], Floats]) -> Floats:
+    """(n, R) by the weights that did not learn from each row's group."""
+    values, step = np.empty(targets.returns.shape), max(1, _SCORED_NUMBERS // features.per_state)
+    for group in np.unique(targets.group):
+        inside, weights = np.flatnonzero(targets.group == group), weights_without(group)
+        for rows in np.split(inside, range(step, len(inside), step)):
+            values[rows] = features.compute(targets.states[rows]).times(weights)
+    return values
+
+
+def score(targets: Targets, values: Floats, has_signals: bool) -> HeldOut | None:
+    weights = np.bincount(targets.part, targets.weight, FEWEST_GROUPS)
+    if len(values) < _FEWEST_SCORED or np.count_nonzero(weights) < 2:
+        return None
+    totals = by_part(targets, targets.returns)
+    means_without = (totals.sum(axis=0) - totals) / (weights.sum() - weights)[:, None]
+    errors, trivial = (
+        by_part(targets, np.square(targets.returns - each)) for each in (values, means_without[targets.part])
+    )
+    gap, doubt = mean_and_error(errors - trivial, weights)
+    is_worse = bool((gap > 2 * doubt + 1e-6 * np.square(targets.returns).mean(axis=0)).any())
+    error, baseline = (np.sqrt(each.sum(axis=0) / weights.sum()).tolist() for each in (errors, trivial))
+    bootstrapped = float(targets.weight @ targets.unseen / weights.sum())
+    return HeldOut(
+        *((error, baseline) if has_signals else (error[0], baseline[0])), len(values), bootstrapped, is_worse
+    )
+
+
+def by_part(targets: Targets, values: Floats) -> Floats:
+    """(P, R) weighted sums."""
+    return np.asarray(((targets.part == np.arange(FEWEST_GROUPS)[:, None]) * targets.weight) @ values)
+
+
+def mean_and_error(sums: Floats, weights: Array) -> tuple[Floats, Floats]:
+    """A weighted mean and its standard error, from its sums over independent parts."""
+    mean, parts = sums.sum(axis=0) / weights.sum(), np.count_nonzero(weights)
+    deviations = (sums - np.outer(weights, mean)) / weights.sum()
+    return mean, np.sqrt(np.square(deviations).sum(axis=0) * parts / max(1, parts - 1))

@@ -8,15 +8,15 @@ Lagoudakis and Parr (2003), "Least-squares policy iteration".
 from __future__ import annotations
 
 import hashlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
-from tdstream.errors import InputError, SpecError
-from tdstream.estimators.actions import ActionValues
+from tdstream.errors import InputError, NoValueError, SpecError
+from tdstream.estimators.actions import ActionValues, one_hot
 from tdstream.estimators.estimate import Policy
 from tdstream.estimators.lstdq import Samples, add_following, add_taken
 from tdstream.estimators.model import Model
@@ -27,9 +27,14 @@ from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.steps import Steps
 from tdstream.numerics.sums import Sums
 
+if TYPE_CHECKING:
+    from tdstream.numerics.fixed_point import FixedPoint
+
 _UNDECIDED = -1
 _TIE = 1e-9  # a smaller gain, beside the values, is rounding, and would flip ties for ever
 _SAMPLE_BYTES = 2e9
+_LONG_RUN, _LAST_ITERATIONS = 20, 3
+_VALUE_ITERATIONS, _SETTLED = 1000, 1e-6
 
 
 def lspi(
@@ -85,23 +90,97 @@ class LSPI(Model):
         self._samples = (*self._samples, add_taken(self._state, self.features.count, chunk, steps))
 
     def estimate(self, start: Policy | None = None) -> Policy:
-        visited, actions = self._visited(), self.schema.actions or 1
-        if not visited.any():
+        if not self._sums().mass.any():
             raise InputError("there are no samples to improve a policy on")
         evaluation = _Evaluation(self._sums().copy(), self._samples)
-        weights = start.weights if start else self._solved(self._random_policy(), intervals=False)["weights"]
-        evaluation.improve(ActionValues(weights, visited, actions))
-        outcome, tried = "cap", {evaluation.fingerprint()}
-        while len(tried) < self.options.iterations:
-            weights = self._solved(evaluation.sums, intervals=False)["weights"]
-            if not evaluation.improve(ActionValues(weights, visited, actions)):
-                outcome = "converged"
-                break
+        first = start.weights if start else self._solved(self._random_policy()).weights.T
+        outcome, iterations, solution = self._iterate(evaluation, first, self.options.iterations)
+        settled = None
+        if outcome == "cycling" or (outcome == "cap" and iterations >= _LONG_RUN):
+            settled = self._value_iteration(solution.visited)
+            ending, more, solution = self._iterate(evaluation, settled, _LAST_ITERATIONS)
+            outcome, iterations, settled = (
+                (ending, iterations + more, None) if ending == "converged" else (outcome, iterations, settled)
+            )
+        if settled is not None:
+            evaluation.improve(self._action_values(settled, solution.visited))
+            solution = self._solved(evaluation.sums)
+        fields: dict[str, Any] = solution.fields() | ({} if settled is None else {"weights": settled})
+        notes = []
+        if self._are_all_alike(self._action_values(fields["weights"], solution.visited)):
+            outcome, cause = "uninformed", "" if self._totals[0].terminations else ", and no episode has ended"
+            notes = [
+                f"nothing was learned, so the greedy actions are arbitrary: all actions have the same value{cause}"
+            ]
+        if fields["jackknife"] and fields["jackknife"].is_known:
+            fields["cross_fit"] = self._cross_fit(evaluation, solution.visited)
+        return Policy(
+            **self._described(fields, outcome=outcome, iterations=iterations, **({"notes": notes} if notes else {}))
+        )
+
+    def _iterate(self, evaluation: _Evaluation, weights: Floats, most: int) -> tuple[str, int, FixedPoint]:
+        """Policy iteration, from the greedy policy of `weights`."""
+        visited = self._sums().mass.sum(axis=0) > 0
+        evaluation.improve(self._action_values(weights, visited))
+        tried = {evaluation.fingerprint()}
+        while True:
+            solution = self._solved(evaluation.sums)
+            if len(tried) >= most:
+                return "cap", len(tried), solution
+            if not evaluation.improve(self._action_values(solution.weights.T, visited)):
+                return "converged", len(tried), solution
             if (fingerprint := evaluation.fingerprint()) in tried:
-                outcome = "cycling"
-                break
+                return "cycling", len(tried), self._solved(evaluation.sums)
             tried.add(fingerprint)
-        return Policy(**self._described(self._solved(evaluation.sums), outcome=outcome, iterations=len(tried)))
+
+    def _value_iteration(self, visited: Array) -> Floats:
+        """Regress r + γ max Q' on φ, again and again. Its steps are small, so it settles where LSPI's overshoot.
+
+        Before any next action is added, A is the Gram matrix, so one factorisation serves every step.
+        """
+        regression, (low, high) = self._solved(), self._background().bounds[:, 0]
+        weights = regression.weights.T
+        for _ in range(_VALUE_ITERATIONS):
+            values, later = self._action_values(weights, visited), np.zeros(len(weights))
+            for samples in self._samples:
+                best = values.of(samples.next_phi, -np.inf)[:, :, 0].max(axis=1)
+                best = np.clip(np.where(np.isfinite(best), best, np.median(best)), low, high)
+                taken = (
+                    -samples.pull[:, None]
+                    * one_hot(samples.action, self.schema.actions or 1)
+                    * np.nan_to_num(best, neginf=0)[:, None]
+                )
+                later += np.concatenate([samples.phi.total(column, samples.size) for column in taken.T])
+            before, weights = weights, (regression.weights + regression.respond(later[None])).T
+            if np.abs(weights - before).max() <= _SETTLED * np.abs(weights).max():
+                break
+        return np.ascontiguousarray(weights)
+
+    def _cross_fit(self, evaluation: _Evaluation, visited: Array) -> Floats | None:
+        """The best of noisy action values is too high. Let each half of the data choose, and the other half judge."""
+        masses = evaluation.sums.mass.sum(axis=1).cumsum()
+        middle = 1 + int(np.abs(masses[:-1] - masses[-1] / 2).argmin())
+        halves = slice(middle), slice(middle, None)
+        try:
+            choosers, judges = [self._solved(evaluation.sums, half).weights[0] for half in halves], []
+            for chooser, other in zip(choosers, halves[::-1], strict=True):
+                evaluation.improve(self._action_values(chooser[:, None], visited))
+                judges.append(self._solved(evaluation.sums, other).weights[0])
+        except NoValueError:
+            return None
+        return np.stack([choosers, judges], axis=1)
+
+    def _are_all_alike(self, values: ActionValues) -> bool:
+        for samples in self._samples:
+            q = values.of(samples.phi)[:, :, 0]
+            if (
+                np.fmax.reduce(q, axis=1) - np.fmin.reduce(q, axis=1) > _SETTLED * np.fmax.reduce(abs(q), axis=1)
+            ).any():
+                return False
+        return self.schema.actions != 1
+
+    def _action_values(self, weights: Floats, visited: Array) -> ActionValues:
+        return ActionValues(weights, visited, self.schema.actions or 1)
 
     def _random_policy(self) -> Sums:
         """The random policy reaches an ending if any policy does, so its values exist even with no discount."""

@@ -22,8 +22,8 @@ from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.links import Links, continues
 from tdstream.numerics.sparse_matrix import QUEUE_LENGTH, Queue, flush, new_queue
 from tdstream.numerics.steps import Steps
-from tdstream.numerics.sums import Blocks, Sums, add_features_to_column, add_outer, multiply_block
-from tdstream.numerics.traces import FAINTEST, Trace, add_trace, add_visit, decay, load, normalise, unload
+from tdstream.numerics.sums import Blocks, Sums, add_features_to_column, add_outer, add_shortfall, multiply_block
+from tdstream.numerics.traces import FAINTEST, Trace, add_trace, add_visit, decay, load, normalise, stored_size, unload
 from tdstream.numerics.vectors import add_features, add_squares, prefetch_beyond, value_at
 
 
@@ -43,11 +43,13 @@ class LSTD(Model):
     keeps = Sums
 
     def estimate(self) -> Estimate:
-        return Estimate(**self._described(self._solved()))
+        return Estimate(**self._described(self._solved().fields()))
 
     def _update(self, chunk: Chunk, steps: Steps) -> None:
         sums, traces = self._state, self._lanes.traces
         rows = chunk.rewards, chunk.links, steps
+        if len(chunk.column("ratio")):
+            add_shortfall(sums.shortfall, chunk.phi, steps.interest, steps.gain)
         if chunk.phi.dense:
             _dense(sums.table, sums.blocks, traces, self.options.lam > 0, chunk.phi.values, chunk.tails.values, *rows)
         elif self.options.lam == 0:
@@ -204,5 +206,8 @@ def _sparse(
             row, joined = _sparse_rows(table, queue, z, no_weights, phi, tails, rewards, links, steps, row, joined)
             if queue.length[0] >= QUEUE_LENGTH:
                 flush(sparse, queue)
-        traces[slot] = unload(z, no_weights, traces[slot])
+        normalise(z, no_weights)
+        if len(traces[slot]) != stored_size(z):
+            traces[slot] = np.empty(stored_size(z))
+        unload(z, traces[slot])
     flush(sparse, queue)

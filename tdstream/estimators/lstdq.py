@@ -57,7 +57,7 @@ class LSTDQ(Model):
         self._start(features, schema, actions, options | {"gamma": gamma, "policy": policy})
 
     def estimate(self) -> Policy:
-        return Policy(target=self.options.policy, **self._described(self._solved()))
+        return Policy(target=self.options.policy, **self._described(self._solved().fields()))
 
     def _update(self, chunk: Chunk, steps: Steps) -> None:
         add_following(self._state, add_taken(self._state, self.features.count, chunk, steps), *chunk.next_actions)

@@ -22,17 +22,37 @@ def from_format_1(header: dict[str, Any], arrays: Arrays, features: Features) ->
         "sampled": max(64, int(sampled)),
     }
     model.setdefault("unknowns", features.count)
-    arrays = arrays | {"turn": np.array([totals.pop("turn"), totals.pop("turn_ends")])}
-    arrays["lanes.carried"] = np.zeros((len(arrays["lanes.slots"]), 0))
+    del totals["turn"], totals["turn_ends"]
+    arrays = arrays | {"lanes.carried": np.zeros((len(arrays["lanes.slots"]), 0))}
+    arrays["lanes.group"] = arrays["lanes.group"] * (32 // layout["groups"])
     if model["algorithm"] == "td":
+        layout["groups"] = 8
         arrays |= _td_lanes(arrays, signals, model["lam"], model["update"], bool(layout["whole_traces"]))
     return {"full": header["full"], "model": model, "layout": layout, "totals": totals}, arrays
+
+
+def new_in_format_2(live: Arrays, features: Features) -> Arrays:
+    """The arrays that format 1 lacked, given those that it had."""
+    new = {"rewards": np.tile([np.inf, -np.inf, -np.inf, np.inf], (len(live["rewards"]), 1))}  # no bounds are known
+    if "returns.taken" in live:
+        # Where a return stopped was not kept, and the complete returns alone may be the unusually short ones.
+        taken, complete = live["returns.taken"] > 0, live["returns.unseen"] <= 0.01
+        is_fair = np.count_nonzero(taken & complete) >= 0.9 * np.count_nonzero(taken)
+        new |= {"returns.weight": 1.0 * (taken & complete & is_fair), "returns.tails": live["returns.states"]}
+    if "unit" in live:
+        new["moments"] = np.zeros(live["moments"].shape) + np.array([[0], [1], [0], [0], [0]])  # no scaling so far
+        # What TD had seen is taken as learned. Features that do not say how to make a constant are left as they were.
+        constant = features.constant()
+        new["upkeep"] = live["upkeep"].copy()
+        new["upkeep"]["lacks_unit"] = constant is None
+        new["unit"] = live["seen"] * (0.0 if constant is None else constant)
+    return new
 
 
 def _td_lanes(arrays: Arrays, signals: int, lam: float, update: str, whole: bool) -> Arrays:
     """A record held the trace, each signal's pending update, the features if they were listed, and the old values."""
     records = np.split(arrays["lanes.traces"], np.cumsum(arrays["lanes.lengths"]))[:-1]
-    padded, episodic = signals + signals % 2, update == "episode"
+    padded, episodic = signals + 2 - signals % 2, update == "episode"
     carried, traces = np.zeros((len(records), padded)), []
     for lane, record in enumerate(records):
         carried[lane, :signals] = record[-signals:] if len(record) else 0

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -24,28 +24,33 @@ from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions, by_name
 from tdstream.errors import DivergedError, FormatError, InputError, SpecError
 from tdstream.estimators.estimate import Estimate
-from tdstream.estimators.held_out import HeldOut, Returns
-from tdstream.estimators.migrations import from_format_1
+from tdstream.estimators.held_out import HeldOut, Targets, predictions, score, targets_of
+from tdstream.estimators.migrations import from_format_1, new_in_format_2
 from tdstream.estimators.options import MOST_ACTIONS, MOST_SIGNALS, Options
 from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
 from tdstream.features.arguments import feature_count, whole
 from tdstream.numerics.chunk import Chunk
-from tdstream.numerics.groups import assign_groups
+from tdstream.numerics.groups import FEWEST_GROUPS, Groups
+from tdstream.numerics.incremental import Runaway
 from tdstream.numerics.lanes import Lanes
 from tdstream.numerics.layout import Layout
-from tdstream.numerics.observed import Observed
+from tdstream.numerics.observed import Background, Observed
+from tdstream.numerics.restarts import find_restarts, new_history
+from tdstream.numerics.returns import Sample
 from tdstream.numerics.steps import TOTALS, Steps, steps_of
 from tdstream.numerics.sums import Sums
-from tdstream.numerics.weights import Runaway, Weights
+from tdstream.numerics.weights import Weights
+
+if TYPE_CHECKING:
+    from tdstream.numerics.fixed_point import FixedPoint
 
 FORMAT = 2
 _BUFFERED_ROWS = 1024
 _CHUNK_NUMBERS, _LONGEST_CHUNK = 1 << 22, 32_768
 _CHUNK_ENTRIES = 1 << 21  # the most that one chunk should add to a sparse A
 _HALF_LIVES_BEFORE_RESCALING, _HALF_LIVES_A_CHUNK = 256, 128  # together they keep weights below 2^384
-_FORGOTTEN = 2.0**-40
-_COUNTS = ("transitions", "episodes", "cuts", "evicted", "clipped")
+_COUNTS = ("transitions", "episodes", "cuts", "evicted", "clipped", "autoresets")
 
 
 class Model(ABC):
@@ -95,8 +100,8 @@ class Model(ABC):
         """The number of weights and of signals, and the layout, of a new model."""
         blocks = schema.actions or 1 if cls.learns_actions else 1
         unknowns, signals = feature_count(features.count * blocks, "use fewer actions"), schema.signals or 1
-        intervals = options.intervals if cls.keeps is Sums else False
-        return unknowns, signals, Layout.choose(features, unknowns, signals, options.lam, options.half_life, intervals)
+        layout = Layout.choose(features, unknowns, signals, options.lam, options.half_life, options.intervals)
+        return unknowns, signals, layout if cls.keeps is Sums else dataclasses.replace(layout, groups=FEWEST_GROUPS)
 
     def _reset(self, schema: Schema, layout: Layout | None = None) -> None:
         """Start again with nothing learned."""
@@ -106,12 +111,12 @@ class Model(ABC):
         if self.keeps is Sums:
             self._state: Any = Sums(self._unknowns, signals, layout)
         else:
-            self._state = Weights(self._unknowns, signals, layout, options.initial)
+            self._state = Weights(self._unknowns, signals, options.initial, not options.step, self.features.has_units)
         self.schema, self._layout = schema, layout
-        self._totals, self._stopped_at, self._turn = np.zeros(1, TOTALS), np.zeros(1, np.int64), np.zeros(2, np.int64)
-        self._observed = Observed(self.features)
+        self._totals, self._stopped_at, self._restarts = np.zeros(1, TOTALS), np.zeros(1, np.int64), new_history()
+        self._observed, self._groups = Observed(self.features, signals), Groups(layout.groups, options.half_life)
         is_scored = layout.groups > 1 and not self.learns_actions
-        self._returns = Returns(schema, layout.sampled, options.half_life) if is_scored else None
+        self._sample = Sample(schema.width, signals, layout.sampled, options.half_life) if is_scored else None
         self._detach()
 
     def _detach(self) -> None:
@@ -164,13 +169,30 @@ class Model(ABC):
 
     def held_out(self, estimate: Estimate | None = None) -> HeldOut | None:
         """The error of `estimate` (by default a new one) on returns that it did not learn from, if that is known."""
+        scored = self.scored_rows(estimate)
+        return scored and score(*scored, self.schema.signals is not None)
+
+    def scored_rows(self, estimate: Estimate | None = None) -> tuple[Targets, Floats] | None:
+        """The rows behind `held_out`, and their predicted values."""
         self._catch_up()
-        totals = self._totals[0]
         # Off-policy returns belong to the behaviour policy, so they say nothing of the target's values.
-        if self._returns is None or totals.off_policy:
+        if self._sample is None or self._totals[0].off_policy:
             return None
-        traces = max(1, totals.episodes + totals.cuts + totals.evicted)
-        return self._returns.score(estimate or self.estimate(), totals.terminations / traces)
+        targets = targets_of(self._sample.probes, self._layout.groups)
+        if self.keeps is Weights:
+            clock, earlier = self._state.upkeep[0].earlier_at, self._state.earlier[0].T
+            targets = targets.after(clock)
+            return (targets, predictions(self.features, targets, lambda _: earlier)) if clock else None
+        estimate = estimate or self.estimate()
+        weights, jackknife = estimate.weights, estimate.jackknife
+        if jackknife is None or not jackknife.is_known:
+            return None
+        return targets, predictions(self.features, targets, lambda group: weights + jackknife.shifts[:, group])
+
+    def rows_seen(self) -> tuple[int, int]:
+        """Two models that give the same have, as far as can be told, learned the same rows in the same order."""
+        self._catch_up()
+        return self.transitions, self._sample.digest() if self._sample else id(self)
 
     def _sums(self) -> Sums:
         if not isinstance(self._state, Sums):
@@ -187,21 +209,17 @@ class Model(ABC):
         """With a half-life, new rows weigh more instead of old ones less, so only what a row touches changes."""
         return float(2.0 ** ((self._clock - int(self._totals["origin"][0])) / (self.options.half_life or np.inf)))
 
-    def _visited(self) -> Array:
-        # Only where features have no units does a small Σ φ² show that a feature is long forgotten.
-        unitless = self.features.active is not None and not getattr(self.features, "weighted", False)
-        least = _FORGOTTEN * self._newest_weight if self.options.half_life and unitless else 1e-250
-        return np.asarray(self._sums().mass.sum(axis=0) > least)
+    def _background(self) -> Background:
+        self._catch_up()
+        return self._observed.background(self.features, self.options.gamma, self._totals[0], self._groups.latest_block)
 
-    def _solved(self, sums: Sums | None = None, intervals: bool = True) -> dict[str, Any]:
-        """The weights that solve A θ = b, and what goes with them in an estimate."""
-        from tdstream.numerics.fixed_point import fixed_point  # SciPy is slow to import, and a writer may lack it
+    def _solved(self, sums: Sums | None = None, among: slice = slice(None)) -> FixedPoint:
+        """The solution of A θ = b, for this model's sums or others like them."""
+        from tdstream.numerics.fixed_point import FixedPoint, Setting  # SciPy is slow to import, and a writer lacks it
 
-        visited, endless = self._visited(), self.options.gamma == 1 and not self._totals["terminations"][0]
-        one_hot = self.features.active == 1
-        return fixed_point(
-            sums or self._sums(), visited, self.options.ridge, one_hot, endless, self._newest_weight, intervals
-        )
+        background, forgets = self._background(), self.options.half_life is not None
+        setting = Setting(background, self.options.ridge, self._newest_weight, forgets, self.features.count)
+        return FixedPoint(sums or self._sums(), setting, among)
 
     def _described(self, fields: dict[str, Any], **diagnostics: Any) -> dict[str, Any]:
         """`fields`, with those of an estimate that do not depend on the algorithm."""
@@ -209,6 +227,12 @@ class Model(ABC):
         del counts["lanes"]
         if totals.off_policy:
             diagnostics["effective_samples"] = float(totals.ratio_sum**2 / max(totals.ratio_square_sum, 1e-300))
+        if counts["autoresets"]:
+            note = (
+                f"{counts['autoresets']:,} rows were left out as the steps in which a Gymnasium vector environment "
+                "resets: each has no reward, and starts from the next_state on which the episode before it ended"
+            )
+            diagnostics["notes"] = [*diagnostics.get("notes", ()), note]
         if self.stopped:
             diagnostics["stopped"] = self.stopped
         about = {"features": self.features.count, "lambda": self.options.lam} | diagnostics
@@ -327,19 +351,29 @@ class Model(ABC):
                 self._last_sound = copy.deepcopy(self._state.answering()), self._clock
 
     def _learn_chunk(self, chunk: Chunk) -> None:
-        options, lanes, links, totals, clock = self.options, self._lanes, chunk.links, self._totals[0], self._clock
-        half_life = options.half_life or np.inf
-        totals.clipped += self._observed.observe(chunk.states, clock)
+        options, lanes, links, clock = self.options, self._lanes, chunk.links, self._clock
         slots, cuts = lanes.enter(links, chunk.states)
-        totals.cuts += cuts
-        columns = chunk.terminated, chunk.column("duration"), chunk.column("ratio"), chunk.column("weight")
-        steps = steps_of(lanes.records, self._totals, links, slots, *columns, options.gamma, options.lam, half_life)
+        rows = chunk.states, chunk.rewards, chunk.next_states, chunk.terminated
+        resumes, autoresets = find_restarts(self._restarts, *rows, links, clock, self.schema.states is not None)
+        weights = chunk.weights_without(autoresets)
+        columns = chunk.terminated, chunk.column("duration"), chunk.column("ratio"), weights
+        rates = options.gamma, options.lam, options.half_life or np.inf
+        steps = steps_of(lanes.records, self._totals, links, slots, *columns, *rates)
+        clipped = self._observed.observe(chunk, steps, weights, clock)
         if self._layout.groups > 1:
-            assign_groups(lanes.records, self._turn, links, steps, clock, self._layout.groups, half_life)
-        if self._returns:
-            self._returns.observe(chunk.states, chunk.rewards, links, steps, clock, len(lanes.records))
+            self._groups.deal(lanes.records, links, steps, resumes)
+        if self._sample:
+            self._sample.observe(chunk, steps, weights, clock, len(lanes.records))
         self._update(chunk, steps)
-        totals.evicted += lanes.leave(links, slots, chunk.next_states, self._clock)
+        evicted = lanes.leave(links, slots, chunk.next_states, clock + len(chunk))
+        for name, count in (
+            ("cuts", cuts),
+            ("autoresets", len(autoresets)),
+            ("clipped", clipped),
+            ("evicted", evicted),
+        ):
+            if count:
+                self._totals[name] += count
 
     def _go_back(self, rows_left: int) -> None:
         """Stop, with the last weights that were sound."""
@@ -356,7 +390,7 @@ class Model(ABC):
         self._catch_up()
         twin = copy.copy(self)
         twin._state = self._state.copy()
-        for name in ("_totals", "_stopped_at", "_turn", "_observed", "_returns"):
+        for name in ("_totals", "_stopped_at", "_restarts", "_groups", "_observed", "_sample"):
             setattr(twin, name, copy.deepcopy(getattr(self, name)))
         twin._detach()
         return twin
@@ -369,7 +403,7 @@ class Model(ABC):
     def with_ridge(self, ridge: float | None) -> Self:
         """A copy that solves with another ridge."""
         twin = self.copy()
-        twin.options = dataclasses.replace(self.options, ridge=ridge)  # type: ignore[arg-type]
+        twin.options = dataclasses.replace(self.options, ridge=ridge)
         return twin
 
     def __add__(self, other: Self) -> Self:
@@ -393,8 +427,9 @@ class Model(ABC):
         total = self.copy()
         total._state.add(other._sums(), total._newest_weight / other._newest_weight)
         total._observed.merge(other._observed)
-        if total._returns and other._returns and other.transitions:
-            total._returns.merge(other._returns)
+        if total._sample and other._sample and other.transitions:
+            groups = total._layout.groups, other._layout.groups
+            total._sample.merge(other._sample, *groups, total.transitions, other.transitions)
         for name in TOTALS.names or ():
             total._totals[name] += other._totals["transitions" if name == "origin" else name]
         return total
@@ -412,7 +447,7 @@ class Model(ABC):
     def restore(self, arrays: Arrays) -> None:
         """Apply a full checkpoint, or the delta that came next."""
         header = _header(arrays)
-        if header["format"] == 1:
+        if is_format_1 := header["format"] == 1:
             header, arrays = from_format_1(header, arrays, self.features)
         schema = self.schema
         if not self._signals_known:
@@ -425,6 +460,8 @@ class Model(ABC):
         for name, value in header["totals"].items():
             self._totals[name] = value
         self._deltas.apply(self._arrays(), arrays, header["full"])
+        if is_format_1:
+            self._deltas.apply(self._arrays(), new_in_format_2(self._arrays(), self.features), False)
         self._lanes.restore(section(arrays, "lanes"))
         if self._has_sparse_a:
             self._state.sparse.restore(arrays["keys"], arrays["values"])
@@ -491,8 +528,10 @@ class Model(ABC):
 
     def _arrays(self) -> Arrays:
         """The live arrays of fixed size."""
-        own = {"stopped_at": self._stopped_at, "turn": self._turn} | self._observed.arrays()
-        return own | self._state.arrays() | (self._returns.arrays() if self._returns else {})  # type: ignore[no-any-return]
+        arrays = {"stopped_at": self._stopped_at, "restarts": self._restarts}
+        for part in (self._observed, self._groups, self._state, self._sample):
+            arrays |= part.arrays() if part else {}
+        return arrays
 
     def _identity(self) -> dict[str, Any]:
         """What must match for statistics to be restored or added."""

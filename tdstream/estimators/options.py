@@ -38,7 +38,7 @@ class Options:
 
     gamma: float = _option(partial(number, high=1))
     lam: float = _option(partial(number, high=1), 0.0)
-    ridge: float = _option(number, 0.0)
+    ridge: float | None = _option(number, None)
     half_life: float | None = _option(partial(number, low=1), None)
     intervals: bool | None = _option(_one_of((True, False)), None)
     lanes: int | None = _option(whole, None)

@@ -29,7 +29,7 @@ class TargetPolicy:
         if hasattr(policy, "greedy"):
             if (policy.actions, policy.schema.width) != (schema.actions, schema.width):
                 raise SpecError("policy: that estimate has other states or actions than this model")
-            self._source = policy.replace(jackknife=None, target=None)
+            self._source = policy.replace(jackknife=None, support=None, target=None, cross_fit=None)
         elif isinstance(policy, str) or callable(policy):
             if isinstance(policy, str):
                 allow(policy)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
+from math import ceil, log2
 from typing import ClassVar
 
 import numpy as np
@@ -19,30 +20,38 @@ from tdstream.estimators.model import Model
 from tdstream.estimators.true_online import learn_true_online
 from tdstream.jit import leaf
 from tdstream.numerics.chunk import Chunk
+from tdstream.numerics.incremental import Learning, Source, learn, look_ahead, look_here, over_runs, run_of, runs_away
 from tdstream.numerics.step_sizes import StepRule, step_size
 from tdstream.numerics.steps import Steps
 from tdstream.numerics.traces import Trace, add_visit, decay, step_along
-from tdstream.numerics.weights import Experience, Learning, Weights, evaluate, over_lanes, runs_away
+from tdstream.numerics.weights import Weights
+
+_FIRST_PUT_ASIDE = 64
 
 
 @leaf
-def _td(m: Learning, x: Experience, start: int, stop: int) -> int:
-    for t in range(start, stop):
-        gain, discount = x.steps.gain[t], x.steps.discount[t]
-        decay(m.z, m.w, x.steps.keep[t])
-        overlap, square = evaluate(m, x, t)
+def _td(m: Learning, source: Source, start: int, end: int) -> int:
+    run = run_of(source, start, end)
+    for t in range(len(run.rewards)):
+        keep, gain, discount = run.factors[t, 0], run.factors[t, 1], run.factors[t, 2]
+        decay(m.z, m.w, keep)
+        overlap, square = look_here(m, run, t)
         alpha = step_size(m.rule, m.tally[0], overlap, gain, square, False)
-        add_visit(m.z, m.w, gain, x.phi, t)
-        for signal in range(len(m.w)):
-            delta = x.rewards[t, signal] + discount * m.ahead[signal] - m.now[signal]
-            step_along(m.z, signal, alpha * delta)
-            if runs_away(m, signal, m.now[signal] + alpha * delta * (overlap + gain * square), square):
+        add_visit(m.z, m.w, gain, run.phi, t)
+        look_ahead(m, run, t)
+        for i in range(len(m.w)):
+            value, next_value = m.signals[i].now, m.z.signals[i].value
+            delta = run.rewards[t, i] + discount * next_value - value
+            step_along(m.z, i, alpha * delta)
+            if runs_away(
+                m.signals[i], value + alpha * delta * (overlap + gain * square), square, gain * (run.clock + t + 1)
+            ):
                 return t
         decay(m.z, m.w, discount)
     return -1
 
 
-learn_td = over_lanes(_td)
+learn_td = over_runs(_td)
 
 
 class TD(Model):
@@ -61,8 +70,8 @@ class TD(Model):
 
     def estimate(self) -> Estimate:
         """If the model has stopped, the last estimate that was sound."""
-        self._catch_up()
-        return Estimate(**self._described(self._state.solved(), update=self.options.update))
+        fields = self._state.fields(self._background(), self._totals[0], self.options.gamma)
+        return Estimate(**self._described(fields, update=self.options.update))
 
     def _update(self, chunk: Chunk, steps: Steps) -> None:
         off_policy, corrected_from = np.flatnonzero(chunk.column("ratio") != 1), len(chunk)
@@ -73,16 +82,23 @@ class TD(Model):
         self._learn_rows(learn_gtd, chunk, steps, range(corrected_from, len(chunk)))
 
     def _learn_rows(self, update: Callable[..., int], chunk: Chunk, steps: Steps, rows: range) -> None:
-        if rows:
-            options, active = self.options, self.features.active or 0
-            given = options.step or 0.0, options.step_decay or 0.0
-            rule = StepRule(*given, options.gamma, options.lam, active, options.update == "episode")
-            horizon = self._state.horizon(options.gamma, chunk.column("duration"), self._clock)
-            experience = Experience(chunk.phi, chunk.tails, chunk.rewards, chunk.links, steps)
-            self._state.learn(update, experience, rows, self._trace, self._lanes, rule, horizon)
+        options, active, clock = self.options, self.features.active or 0, self._clock - len(chunk)
+        given, averages = (
+            (options.step or 0.0, options.step_decay or 0.0),
+            not options.step and (update is learn_gtd or not active),
+        )
+        rule = StepRule(*given, options.gamma, options.lam, active, options.update == "episode", averages)
+        while rows:
+            # At fixed clocks the estimate is put aside, for the rows after it to score.
+            due = ceil(2 ** (int(2 * log2(max(clock + rows.start, _FIRST_PUT_ASIDE)) + 1) / 2))
+            part, rows = rows[: due - clock - rows.start], rows[due - clock - rows.start :]
+            learn(update, self._trace, self._state, self._lanes, rule, chunk, steps, part, clock)
+            if clock + part.stop == due:
+                self._state.remember(self._background(), due)
 
     @cached_property
     def _trace(self) -> Trace:
         """With update="episode", the trace holds the updates back until its episode ends."""
         holds_updates = self.options.update == "episode"
-        return Trace.of(self.features.count, self._layout.whole_traces, len(self._state.w), holds_updates)
+        trace, self._state.w = Trace.with_weights(self._state.w, self._layout.whole_traces, holds_updates)
+        return trace

@@ -8,34 +8,35 @@ van Seijen, Mahmood, Pilarski, Machado and Sutton (2016), "True online temporal-
 from __future__ import annotations
 
 from tdstream.jit import leaf
+from tdstream.numerics.incremental import Learning, Source, look_ahead, look_here, over_runs, run_of, runs_away
 from tdstream.numerics.step_sizes import step_size
-from tdstream.numerics.traces import add_visit, decay, step_along
-from tdstream.numerics.vectors import add_features
-from tdstream.numerics.weights import Experience, Learning, evaluate, over_lanes, runs_away
+from tdstream.numerics.traces import add_to_weights, add_visit, decay, step_along
 
 
 @leaf
-def _true_online(m: Learning, x: Experience, start: int, stop: int) -> int:
-    old, tally = m.carried[x.steps.slots[x.links.lane[start]]], m.tally[0]
-    for signal in range(len(old) if x.links.starts[start] else 0):
-        old[signal] = 0.0
-    for t in range(start, stop):
-        gain, discount = x.steps.gain[t], x.steps.discount[t]
-        decay(m.z, m.w, x.steps.keep[t])
-        overlap, square = evaluate(m, x, t)
+def _true_online(m: Learning, source: Source, start: int, end: int) -> int:
+    run = run_of(source, start, end)
+    old, tally = run.carried, m.tally[0]
+    for i in range(len(old) if run.starts else 0):
+        old[i] = 0.0
+    for t in range(len(run.rewards)):
+        keep, gain, discount = run.factors[t, 0], run.factors[t, 1], run.factors[t, 2]
+        decay(m.z, m.w, keep)
+        overlap, square = look_here(m, run, t)
         last_alpha = tally.rate / tally.reach if tally.reach else 1.0  # this trace has the step in it
         alpha = gain * step_size(m.rule, tally, overlap / last_alpha, gain, square, False)
-        add_visit(m.z, m.w, alpha * (1 - overlap), x.phi, t)
-        for signal in range(len(m.w)):
-            delta = x.rewards[t, signal] + discount * m.ahead[signal] - m.now[signal]
-            drift, old[signal] = m.now[signal] - old[signal], m.ahead[signal]
-            step_along(m.z, signal, delta + drift)
-            add_features(m.w[signal], -alpha * drift, x.phi, t)
+        add_visit(m.z, m.w, alpha * (1 - overlap), run.phi, t)
+        look_ahead(m, run, t)
+        for i in range(len(m.w)):
+            value, next_value = m.signals[i].now, m.z.signals[i].value
+            delta, drift, old[i] = run.rewards[t, i] + discount * next_value - value, value - old[i], next_value
+            step_along(m.z, i, delta + drift)
+            add_to_weights(m.z, m.w, i, -alpha * drift, run.phi, t)
             moved = (delta + drift) * (overlap + alpha * (1 - overlap) * square) - alpha * drift * square
-            if runs_away(m, signal, m.now[signal] + moved, square):
+            if runs_away(m.signals[i], value + moved, square, gain * (run.clock + t + 1)):
                 return t
         decay(m.z, m.w, discount)
     return -1
 
 
-learn_true_online = over_lanes(_true_online)
+learn_true_online = over_runs(_true_online)

@@ -39,6 +39,10 @@ class Rows(NamedTuple):
     def dense(self) -> bool:
         return not self.indices.shape[1]
 
+    @property
+    def length(self) -> int:
+        return max(len(self.indices), len(self.values))
+
     def take(self, rows: NDArray[Any]) -> Rows:
         indices, values = (part.take(rows, axis=0) if part.shape[1] else part for part in self)
         return Rows(indices, values)
@@ -108,6 +112,9 @@ class Features(ABC):
     codes: tuple[int, ...] | None = None  # or these whole numbers only
     largest = LARGEST  # states no larger than this are sure to pass `check`
     fallible: ClassVar[bool] = False  # whether `rows` can fail on states that passed `check`
+    wants_ridge: ClassVar[bool] = False  # whether thin data leaves some weights loose enough to need one by default
+    takes_indices: ClassVar[bool] = False  # whether `rows` takes an array of whole numbers too
+    has_units: bool = True  # whether features can differ in size by orders of magnitude
     kind: ClassVar[str]
     arguments: ClassVar[tuple[str, ...]] = ()
 
@@ -147,6 +154,10 @@ class Features(ABC):
     def schema(self, actions: int | None = None) -> Schema:
         """Of the rows that a model on these features takes, where no spec says."""
         return Schema(self.states, None if self.states else self.state_size, actions, codes=self.codes)
+
+    def constant(self) -> Floats | None:
+        """The weights that give every state the value 1, if the family knows of such."""
+        return None
 
     def bounds(self) -> tuple[Floats, Floats] | None:
         """The box to which states are clipped, if they are."""

@@ -20,13 +20,14 @@ class Sparse(Features):
 
     active: int
     largest = 0.0
+    takes_indices = True
 
     def __init__(self, size: int, active: int, weighted: bool = False) -> None:
         self.size = self.count = whole("size", size)
         self.active = whole("active", active, most=65_536)
         if not isinstance(weighted, bool):
             raise SpecError(f"weighted: expected true or false, got {weighted!r}")
-        self.weighted = weighted
+        self.weighted = self.has_units = weighted
         self.state_size = self.active * (1 + weighted)
 
     def pack(self, matrix: Any) -> Floats:
@@ -50,11 +51,11 @@ class Sparse(Features):
             raise InputError(f"expected an index, got {indices[row, place]}", row=int(row), column=f"{column}[{place}]")
 
     def rows(self, states: Floats) -> Rows:
-        indices = states[:, : self.active].astype(np.int32)
-        values = np.ascontiguousarray(states[:, self.active :]) if self.weighted else NO_VALUES
+        indices = np.ascontiguousarray(states[:, : self.active], np.int32)
+        values = as_table(states[:, self.active :]) if self.weighted else NO_VALUES
         if indices.min(initial=0) < 0:
             values = np.where(indices < 0, 0.0, values if self.weighted else 1.0)
-            np.maximum(indices, 0, out=indices)
+            indices = np.maximum(indices, 0)
         return Rows(indices, values)
 
 
@@ -81,7 +82,7 @@ class Function(Features):
         self.size = self.count = whole("size", size)
         self.state_size = whole("state_size", state_size)
         self._sparse = None if active is None else Sparse(size, active, weighted)
-        self.active, self.weighted = active, weighted
+        self.active, self.weighted, self.has_units = active, weighted, active is None or weighted
 
     def rows(self, states: Floats) -> Rows:
         expected = (len(states), self._sparse.state_size if self._sparse else self.size)

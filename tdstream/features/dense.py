@@ -50,6 +50,9 @@ class Polynomial(Features):
                 recipe.append((places[monomial[:-1]], monomial[-1]))
         return np.array(recipe, np.uint32).reshape(-1, 2)
 
+    def constant(self) -> Floats:
+        return np.eye(1, self.count).ravel()
+
     def check(self, states: NDArray[Any], column: str) -> None:
         check_range(states, column, -self.largest, self.largest)
 
@@ -70,6 +73,8 @@ def _monomials(states: Floats, recipe: NDArray[np.uint32], values: Floats) -> No
 class RBF(Features):
     """A constant, then exp(−‖s − c‖² / (2 width²)) for each centre. `width` may differ by dimension."""
 
+    wants_ridge, has_units = True, False
+
     def __init__(self, centers: ArrayLike, width: ArrayLike = 1.0) -> None:
         points = numbers("centers", centers)
         if points.ndim > 2:
@@ -82,6 +87,9 @@ class RBF(Features):
         self.width = widths[0] if len(widths) == 1 else widths
         self._sharpness = np.broadcast_to(-0.5 / np.square(widths), self.state_size).copy()
         self._by_dimension = np.ascontiguousarray(self.centers.T)
+
+    def constant(self) -> Floats:
+        return np.eye(1, self.count).ravel()
 
     def rows(self, states: Floats) -> Rows:
         values = np.zeros((len(states), self.count))
@@ -105,11 +113,16 @@ def _exponents(states: Floats, centers: Floats, sharpness: Floats, values: Float
 class Fourier(Features):
     """cos(π c·x) for every c in {0..order}^d, the last dimension fastest; x is the state scaled to [0, 1]."""
 
+    wants_ridge, has_units = True, False
+
     def __init__(self, low: ArrayLike, high: ArrayLike, order: int) -> None:
         self.low, self.high = box(low, high)
         self.order = whole("order", order, 0, 4096)
         self.state_size = len(self.low)
         self.count = feature_count((self.order + 1) ** self.state_size, "lower the order", _MOST_DENSE)
+
+    def constant(self) -> Floats:
+        return np.eye(1, self.count).ravel()
 
     def bounds(self) -> tuple[Floats, Floats]:
         return self.low, self.high

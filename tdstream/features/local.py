@@ -21,6 +21,7 @@ class Tabular(Features):
     """One feature for each of the states 0 .. states-1, or for each of their `codes`."""
 
     state_size = active = 1
+    has_units = False
 
     def __init__(self, states: int, codes: Sequence[int] | None = None) -> None:
         self.states = self.count = whole("states", states)
@@ -28,6 +29,9 @@ class Tabular(Features):
         if self.codes is not None and not len(self.codes) == len(set(self.codes)) == self.states:
             raise SpecError(f"codes: expected {self.states} different whole numbers")
         self._codes = np.array(self.codes or ())
+
+    def constant(self) -> Floats:
+        return np.ones(self.count)
 
     def rows(self, states: Floats) -> Rows:
         return Rows((places_of(states, self._codes) if self.codes else states).astype(np.int32), NO_VALUES)
@@ -37,6 +41,7 @@ class Interpolated(Features):
     """Linear interpolation between knots on a line, one feature a knot, in the order given."""
 
     state_size, active = 1, 2
+    has_units = False
 
     def __init__(self, knots: ArrayLike) -> None:
         self.knots = numbers("knots", knots)
@@ -45,6 +50,9 @@ class Interpolated(Features):
             raise SpecError("knots: expected two or more different numbers")
         self._order = np.argsort(self.knots).astype(np.int32)
         self._sorted = self.knots[self._order]
+
+    def constant(self) -> Floats:
+        return np.ones(self.count)
 
     def bounds(self) -> tuple[Floats, Floats]:
         return self._sorted[:1], self._sorted[-1:]
@@ -79,6 +87,8 @@ class Tiles(Features):
     for every shifted grid to cover the box.
     """
 
+    wants_ridge, has_units = True, False
+
     def __init__(
         self, low: ArrayLike, high: ArrayLike, tilings: int, tiles: ArrayLike, size: int | None = None
     ) -> None:
@@ -103,6 +113,9 @@ class Tiles(Features):
 
     def _stride(self, dimension: int) -> int:
         return pow(950_706_376, dimension + 1, _HASH_PRIME) if self._hashed else prod(self.tiles[dimension + 1 :])
+
+    def constant(self) -> Floats:
+        return np.full(self.count, 1 / self.tilings)
 
     def bounds(self) -> tuple[Floats, Floats]:
         return self.low, self.high

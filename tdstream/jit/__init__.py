@@ -75,7 +75,10 @@ def _called_by_kernels(kind: str) -> Callable[[Function], Function]:
 
 # A function that kernels call.
 part = _called_by_kernels("part")
-# A part that allocates nothing and returns no array. It skips reference counts, which would cost more than its work.
+# A part that allocates nothing, and so skips reference counts, which would cost more than its work. For that reason
+# only another leaf may receive an array from it.
 leaf = _called_by_kernels("leaf")
+# A leaf that is large or seldom run. It is not copied into its callers, which would take long to compile.
+aside = _called_by_kernels("aside")
 # A leaf that writes to no array that overlaps another, so its short loops need not test for that.
 disjoint = _called_by_kernels("disjoint")

@@ -32,8 +32,9 @@ class _DisjointCompiler(Compiler):  # type: ignore[misc]
 # Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}, "no_cfunc_wrapper": True}
 _PART = _OPTIONS | {"no_cpython_wrapper": True}
-_LEAF = _PART | {"forceinline": True, "_nrt": False}
-_KINDS = {"part": _PART, "leaf": _LEAF, "disjoint": _LEAF | {"pipeline_class": _DisjointCompiler}}
+_ASIDE = _PART | {"_nrt": False}
+_LEAF = _ASIDE | {"forceinline": True}
+_KINDS = {"part": _PART, "aside": _ASIDE, "leaf": _LEAF, "disjoint": _LEAF | {"pipeline_class": _DisjointCompiler}}
 _VECTOR = numba.float64[::1]
 
 _registered: set[Callable[..., Any]] = set()

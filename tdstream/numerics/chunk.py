@@ -36,8 +36,10 @@ class Chunk:
         ends = self.terminated.copy() if batch.truncated is None else self.terminated | batch.truncated
         labels = _vector(batch.trajectory, np.int64)
         self.links = link(self.states, self.next_states, self.terminated, ends, labels, shifted)
-        tails = self.links.tails
-        self.phi = _for_kernel(self._at_rows(None, features.compute, self.states))
+        tails, given = self.links.tails, self.states
+        if features.takes_indices and batch.state.dtype.kind == "i":  # spares converting them back
+            given = batch.state.reshape(self.states.shape)
+        self.phi = _for_kernel(self._at_rows(None, features.compute, given))
         self.tails = _for_kernel(self._at_rows(tails, features.compute, self.next_states.take(tails, axis=0)))
         if policy:
             live = np.flatnonzero(~self.terminated)
@@ -51,6 +53,14 @@ class Chunk:
     def column(self, name: str) -> Floats:
         """An optional column of numbers. It is empty if the rows do not have it."""
         return _vector(getattr(self.batch, name), np.float64)
+
+    def weights_without(self, rows: Array) -> Floats:
+        """The weight column, with 0 for these rows."""
+        weights = self.column("weight")
+        if len(rows):
+            weights = weights.copy() if len(weights) else np.ones(len(self))
+            weights[rows] = 0
+        return read_only(weights) if len(rows) else weights
 
     def next_phi(self) -> Rows:
         """φ(s') row by row; after a termination it means nothing."""
@@ -78,7 +88,8 @@ def _for_kernel(rows: Rows) -> Rows:
 
 def _tables(states: Array, next_states: Array, shifted: bool) -> tuple[Floats, Floats]:
     if shifted and states.dtype != np.float64:
-        path = as_table(np.concatenate([states, next_states[-1:]], dtype=np.float64))
+        path = np.empty((len(states) + 1, states[0].size))
+        path[:-1], path[-1] = states.reshape(len(states), -1), next_states[-1]
         return path[:-1], path[1:]
     return as_table(states), as_table(next_states)
 

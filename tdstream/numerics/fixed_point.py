@@ -1,51 +1,187 @@
-"""From the sums to weights, with the jackknife."""
+"""From the sums to weights: what stands in for features with no data, the default ridge, and the jackknife.
+
+Let c be the weights that give every state the value 1, and τ the value of a typical state. A feature with no data gets
+the weight c τ, and the default ridge pulls towards c τ and not towards 0. A constant added to every value then changes
+nothing else. τ is the mean of the solution, which is linear in τ, so one more right-hand side settles it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.errors import NoValueError
+from tdstream.numerics.groups import FEWEST_GROUPS
 from tdstream.numerics.jackknife import Jackknife
+from tdstream.numerics.observed import Background
 from tdstream.numerics.solve import NO_VALUE, System
 from tdstream.numerics.sums import Sums
+from tdstream.numerics.support import Support, limits_of
+from tdstream.numerics.traps import sort_out
 
-_FEWEST_GROUPS = 8
-
-
-def fixed_point(
-    sums: Sums, visited: Array, ridge: float, one_hot: bool, endless: bool, unit: float, intervals: bool = True
-) -> dict[str, Any]:
-    """The fields of an estimate. `unit` is what the newest row weighs."""
-    b = sums.b.sum(axis=0)
-    if not visited.any():
-        return {"weights": np.zeros(b.T.shape), "visited": visited, "diagnostics": {"visited": 0, "rank": 0}}
-    if endless and b.any():
-        raise NoValueError(NO_VALUE)
-    matrix, by_group = sums.matrices()
-    system = System(matrix, b, sums.mass.sum(axis=0), visited, ridge * unit, one_hot)
-    fields = {"weights": np.ascontiguousarray(system.weights.T), "visited": visited}
-    if not intervals:
-        return fields
-    jackknife = _jackknife(sums, system, by_group, visited, unit) if len(sums.table) > 1 else None
-    return fields | {"jackknife": jackknife, "diagnostics": system.diagnostics()}
+DEFAULT_RIDGE = 0.1
+_FEWEST_ROWS = 150  # with fewer, an outcome of one row in fifty may well not have come up
+_PROBES = 8
+_OUTSIDE_THE_DATA = 5e5  # a state has no value once a millionth of its squared length lies where no data does
+_SIGNIFICANT = 4.0
 
 
-def _jackknife(
-    sums: Sums, system: System, by_group: Callable[[Floats], Floats], visited: Array, unit: float
-) -> Jackknife:
-    """Leaving out group g moves the weights by d, where A d = A_g (θ + d) − b_g.
+@dataclass(frozen=True)
+class Setting:
+    """What the solve needs to know beside the sums. Each array has a number for each weight."""
 
-    A group is a small part of A, so iterating that equation with A's own factors soon settles.
-    """
-    b, mass = sums.b, sums.mass
-    shifts = np.zeros(b.shape)
-    if np.count_nonzero(mass.any(axis=1)) < _FEWEST_GROUPS:
-        return Jackknife.unknown(shifts.transpose(2, 0, 1))
-    for _ in range(4 if b.shape[2] <= 256 else 2):
-        pull = by_group(system.weights + shifts) - b
-        shifts = system.solve(pull.reshape(-1, b.shape[2])).reshape(b.shape)
-    return Jackknife.of(np.ascontiguousarray(shifts.transpose(2, 0, 1)), mass * visited / unit)
+    background: Background
+    ridge: float | None
+    unit: float  # what the newest row weighs
+    forgets: bool
+    block: int  # features for each action
+
+
+class FixedPoint:
+    """The weights that solve A θ = b, for all groups or `among` some. Vectors are rows."""
+
+    def __init__(self, sums: Sums, setting: Setting, among: slice = slice(None)) -> None:
+        self._sums, self._setting, background = sums, setting, setting.background
+        self._b, self._mass = sums.b[among].sum(axis=0), sums.mass[among].sum(axis=0)
+        blocks = len(self._mass) // setting.block
+        self.visited = has_data(self._mass, setting)
+        matrix, self._by_group = sums.matrices(among)
+        self._known, self._endings = self._sort_out(matrix)
+        self._constant = np.zeros(len(self._mass))
+        if background.constant is not None and setting.ridge != 0:
+            self._constant = np.tile(background.constant, blocks)
+        self._shrinks = setting.ridge is None and background.wants_ridge
+        self._ridge = np.full(len(self._mass), (setting.ridge or 0) * setting.unit)
+        if self._shrinks:
+            self._ridge += DEFAULT_RIDGE * setting.unit * min(1, background.mean_weight)
+            if not background.is_partition:  # the constant is a feature of its own, and the ridge settles the others
+                self._ridge[self._constant != 0] = 0
+                self._known = self.visited.reshape(blocks, -1).any(axis=1).repeat(setting.block)
+        self._unknown = ~self._known & ~self._endings
+        # One unit of value on the features with no data, which is how they would add to b.
+        missing = self._unknown * (self._constant if self._constant.any() else background.feature_share)
+        leak = -(matrix @ missing) * self._known if missing.any() else missing
+        overall = float(self._constant @ (matrix @ self._constant)) if missing.any() else 0.0
+        self._system = System(
+            matrix, self._b, self._mass, self._known, self._ridge, background.is_table, background.is_undiscounted
+        )
+        self._unseen, self._pulled = self._system.solve_exactly(
+            np.stack([leak, self._shrinks * self._ridge * self._constant])
+        )
+        self._unseen += missing
+        self._follows = (self._unseen + self._pulled) * self._constant.any()  # how the weights move with τ
+        self._mean, self._own_share = self._mean_of_weights()
+        self._typical = self._system.weights @ self._mean
+        if not self._mean.any() and overall > 1e-9 * setting.unit:
+            self._typical = self._b @ self._constant / overall  # the best constant value
+        self.weights = self._system.weights + np.outer(self._typical, self._follows)
+
+    def respond(self, vectors: Floats) -> Floats:
+        """How the weights move when each row of `vectors` is added to b, to a few digits."""
+        moves = self._system.solve(vectors)
+        return moves + np.outer(moves @ self._mean, self._follows) if self._follows.any() else moves
+
+    def fields(self) -> dict[str, Any]:
+        """Those of an estimate."""
+        diagnostics = self._system.diagnostics() | {"visited": int(np.count_nonzero(self.visited))}
+        trapped = self.visited & self._unknown
+        if self._shrinks:
+            diagnostics["ridge"] = DEFAULT_RIDGE
+        if trapped.any():
+            diagnostics["trapped"] = int(np.count_nonzero(trapped))
+        return {
+            "weights": np.ascontiguousarray(self.weights.T),
+            "visited": (self.visited & ~trapped) | self._endings,
+            "jackknife": self._jackknife() if len(self._sums.table) > 1 else None,
+            "support": self._support(trapped, diagnostics["rank"]),
+            "diagnostics": diagnostics,
+        }
+
+    def _sort_out(self, matrix: Any) -> tuple[Array, Array]:
+        background, known, endings = self._setting.background, self.visited, np.zeros(len(self.visited), bool)
+        if background.is_undiscounted and background.is_table:
+            known, endings = sort_out(
+                matrix, self._b, self._mass, self.visited, self._setting.unit * background.mean_weight
+            )
+            if not (known.any() or endings.any()) and self._b.any():
+                raise NoValueError(NO_VALUE)
+        elif background.is_endless and self._b.any():
+            raise NoValueError(NO_VALUE)
+        return known, endings
+
+    def _mean_of_weights(self) -> tuple[Floats, float]:
+        """The vector whose product with the solution for τ = 0 is τ, and how much of τ does not rest on itself."""
+        counts = self._known * (1.0 if self._shrinks else self._mass)
+        whole = counts @ self._constant
+        if not (self._setting.background.is_partition and whole):
+            return np.zeros(len(counts)), 1.0
+        own = float(whole - counts @ self._follows)
+        return (counts / own, float(own / whole)) if own > 1e-9 * whole else (np.zeros(len(counts)), 1.0)
+
+    def _jackknife(self) -> Jackknife:
+        """Leaving out group g moves the weights by d, where A d = A_g (θ + d) − b_g.
+
+        A group is a small part of A, so iterating that equation with A's own factors soon settles.
+        """
+        b, mass, background = self._sums.b, self._sums.mass * self.visited, self._setting.background
+        shifts = np.zeros(b.shape)
+        if background.rows < _FEWEST_ROWS or np.count_nonzero(mass.any(axis=1)) < FEWEST_GROUPS:
+            return Jackknife.unknown(shifts.transpose(2, 0, 1))
+        for _ in range(4 if b.shape[2] <= 256 else 1 if self._system.is_iterative else 2):
+            pull = self._by_group(self.weights + shifts) - b
+            shifts = self.respond(pull.reshape(-1, b.shape[2])).reshape(b.shape)
+        visits = mass / (self._setting.unit * background.mean_weight)
+        shifts = np.ascontiguousarray(shifts.transpose(2, 0, 1))
+        return Jackknife.of(shifts, visits, background.extremes, background.latest_block)
+
+    def _support(self, trapped: Array, rank: int | None) -> Support:
+        background = self._setting.background
+        # With no discount, what the ridge holds back never fades, so a value can rest on it as on no data at all.
+        unseen = self._unseen + self._pulled * background.is_undiscounted
+        doubts: dict[str, Any] = {"unseen": unseen, "untaken": self._untaken(), "trapped": trapped}
+        if self._shrinks:
+            doubts["pull"] = self.respond(self._ridge * (self.weights - np.outer(self._typical, self._constant))).T
+        if self._shrinks and not background.is_partition:
+            shrunk = (self._ridge > 0) & self._known
+            random = np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, len(shrunk)))
+            doubts["probes"], doubts["probe_norms"] = self._system.solve(self._ridge * random).T, 1.0 * shrunk
+            doubts["probe_scale"] = np.sqrt(np.square(self.weights) @ shrunk / max(1, shrunk.sum()))
+        elif rank is not None and rank < np.count_nonzero(self._known):
+            doubts["probes"], scale = self._system.null_vectors(_PROBES)
+            doubts["probe_norms"] = scale**2 / _OUTSIDE_THE_DATA
+        present = {name: doubt for name, doubt in doubts.items() if doubt.any()}
+        limits = limits_of(background.bounds, self._shrinks)
+        return Support(np.array(self._setting.ridge != 0), background.bounds, limits, self._room(), **present)
+
+    def _untaken(self) -> Floats:
+        """Ratios average 1 in a state where the log has every action that the policy takes."""
+        shortfall, variance = self._sums.shortfall
+        lacking = (shortfall if self._setting.background.is_partition else abs(shortfall)) > _SIGNIFICANT * np.sqrt(
+            variance
+        )
+        if not lacking.any():
+            return np.zeros(len(lacking))
+        return self._system.solve((shortfall * (lacking | (not self._setting.background.is_partition)))[None])[0]  # type: ignore[no-any-return]
+
+    def _room(self) -> Floats:
+        """A state with no data may lie three standard deviations from the rest. In a table it may be an ending, too."""
+        background, mass = self._setting.background, self._mass * self._known
+        deviations = np.square(self.weights - np.outer(self._typical, self._constant)) @ mass
+        if background.is_partition and self._constant.any():
+            variance = deviations / max(np.square(self._constant) @ mass, 1e-300)
+        else:
+            variance = deviations / background.feature_share / max(background.rows * self._setting.unit, 1e-300)
+        reach = 3 * np.sqrt(variance) / self._own_share
+        low, high = np.clip([self._typical - reach, self._typical + reach], *background.bounds)
+        if background.is_table or not background.is_partition:
+            low, high = np.minimum(low, 0), np.maximum(high, 0)
+        return np.maximum([self._typical - low, high - self._typical], 0)
+
+
+def has_data(mass: Floats, setting: Setting) -> Array:
+    # Only where features have no units does a small Σ φ² show that a feature is long forgotten.
+    is_forgettable = setting.forgets and setting.background.is_partition
+    return np.asarray(mass > (2.0**-40 * setting.unit * setting.background.mean_weight if is_forgettable else 1e-250))

@@ -20,6 +20,8 @@ class NotConvergingError(Exception):
 
 
 class Inverse(ABC):
+    shift: float
+
     @abstractmethod
     def __call__(self, vectors: Floats, rough: bool) -> Floats:
         """With `rough`, a few digits are enough."""
@@ -31,7 +33,7 @@ class Inverse(ABC):
 
 class DenseInverse(Inverse):
     def __init__(self, matrix: Floats, shift: float) -> None:
-        self._matrix, self._shift = matrix, shift
+        self._matrix, self.shift = matrix, shift
         shifted = matrix.copy(order="F")
         shifted[np.diag_indices(len(matrix))] += shift
         self._factors, self._pivots, _ = lapack.dgetrf(shifted, overwrite_a=True)
@@ -53,18 +55,19 @@ class DenseInverse(Inverse):
         Each null direction leaves a tiny pivot, which bounds how many probes it takes to span them all.
         """
         size = len(self._matrix)
-        suspects = int(np.count_nonzero(np.abs(self._factors.diagonal()) < 1e5 * self._shift))
+        suspects = int(np.count_nonzero(np.abs(self._factors.diagonal()) < 1e5 * self.shift))
         if not suspects:
             return 0
         probes = np.random.default_rng(0).uniform(-1, 1, (min(size, suspects + 2), size)).T
         basis = linalg.qr(self(probes, True), mode="economic", overwrite_a=True, check_finite=False)[0]
-        return int(np.clip(round(self._shift * float(np.einsum("kp,kp", basis, self(basis, True)))), 0, suspects))
+        return int(np.clip(round(self.shift * float(np.einsum("kp,kp", basis, self(basis, True)))), 0, suspects))
 
 
 class SparseInverse(Inverse):
     def __init__(self, matrix: Any, shift: float) -> None:
         # A's pattern is nearly symmetric and its diagonal strong, so this ordering leaves far less fill.
         ordering = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 1e-3, "options": {"SymmetricMode": True}}
+        self.shift = shift
         self._factors = sparse.linalg.splu(_shifted(matrix, shift).tocsc(), **ordering)
 
     def __call__(self, vectors: Floats, rough: bool) -> Floats:
@@ -75,7 +78,7 @@ class KrylovInverse(Inverse):
     """BiCGSTAB. The scaling that A already has is its preconditioner."""
 
     def __init__(self, matrix: Any, shift: float) -> None:
-        self._matrix = _shifted(matrix, shift)
+        self._matrix, self.shift = _shifted(matrix, shift), shift
 
     def __call__(self, vectors: Floats, rough: bool) -> Floats:
         return np.column_stack([self._solve(vector, rough) for vector in vectors.T])

@@ -14,8 +14,10 @@ from tdstream.features.base import Rows
 DEFAULT_LEVEL = 0.95
 _FEWEST_GROUPS = 4  # a state seen in fewer says too little about its own spread
 _FEWEST_VISITS = 2  # with fewer for each feature, the fit is exact and shows no spread at all
-_VISITS_TO_BE_SURE = 300  # until then, no spread may only mean that a rare outcome has not come up yet
 _ROUNDING = 1e-10
+_ORDINARY = 4  # a reward within this many standard deviations of the mean is no surprise
+_SLOW_GROUPS = 4  # where neighbouring blocks are alike, they are joined into this many
+_ALIKE = 0.2  # a correlation between neighbours above this is taken to be real
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,44 +25,70 @@ class Jackknife:
     """How the weights move when one of G groups of episodes is left out."""
 
     shifts: Floats  # (K, G, R); zero for a group with no data
-    in_use: Floats  # (G,) 1 for a group with data
+    mixing: Floats  # (G, M) turns a value's G moves into M independent parts of its error
     mass: Floats  # (K,) Σ φ²
     support: Floats  # (K,) over how many groups that mass is spread, in effect
-    usual_quantiles: Floats  # kept so that a query at the usual level needs no SciPy
+    quantiles: Floats  # Student's t for 2 .. M groups, kept so that a query at the default level needs no SciPy
+    extremes: Floats  # (2, R) how far the rewards have been below and above their mean; 0 if there is no telling
 
     @staticmethod
-    def of(shifts: Floats, mass_by_group: Floats) -> Jackknife:
+    def of(shifts: Floats, mass_by_group: Floats, extremes: Floats, latest_block: int | None) -> Jackknife:
+        """`latest_block` is given if the groups are blocks of time, and says where their order ends."""
         mass = mass_by_group.sum(axis=0)
-        concentration = np.square(mass_by_group / np.where(mass > 0, mass, 1)).sum(axis=0)
-        support = np.divide(1, concentration, out=np.ones(len(mass)), where=mass > 0)
-        in_use = np.asarray(mass_by_group.any(axis=1), np.float64)
-        return Jackknife(shifts, in_use, mass, support, _quantiles(DEFAULT_LEVEL, len(in_use)))
+        parts = mass_by_group / np.where(mass > 0, mass, 1)
+        support = np.divide(1, np.square(parts).sum(axis=0), out=np.ones(len(mass)), where=mass > 0)
+        shares = mass_by_group.sum(axis=1) / mass.sum()
+        mixing = mixing_of(shares, np.eye(len(shares)))
+        if latest_block is not None and len(shares) >= 4 * _SLOW_GROUPS:
+            order = np.roll(np.arange(len(shares)), -1 - latest_block)
+            order = order[shares[order] > 0]
+            if (excess := _correlation_of_neighbours(shifts[:, order], mass, shares[order]) - _ALIKE) > 0:
+                joined = np.zeros((len(shares), _SLOW_GROUPS))
+                joined[order, ((shares[order].cumsum() - shares[order] / 2) * _SLOW_GROUPS).astype(int)] = 1
+                mixing = mixing_of(shares, joined) * (1 + excess)  # even these long blocks are somewhat alike
+        return Jackknife(shifts, mixing, mass, support, _quantiles(DEFAULT_LEVEL, mixing.shape[1]), extremes)
 
     @staticmethod
     def unknown(shifts: Floats) -> Jackknife:
-        """For data in too few groups: every interval is unbounded."""
-        return Jackknife.of(shifts, np.zeros(shifts.shape[1::-1]))
+        """For too little data: every interval is unbounded."""
+        size, groups, signals = shifts.shape
+        evidence = np.zeros(size), np.ones(size), _quantiles(DEFAULT_LEVEL, groups)
+        return Jackknife(shifts, np.zeros((groups, groups)), *evidence, np.zeros((2, signals)))
+
+    @staticmethod
+    def from_format_1(arrays: Arrays) -> Jackknife:
+        """Format 1 took its groups to be of one size, and knew nothing of the rewards."""
+        used, shifts = arrays["in_use"], arrays["shifts"]
+        mixing = mixing_of(used / max(1, used.sum()), np.diag(used))
+        stored = arrays["mass"], arrays["support"], arrays["usual_quantiles"]
+        return Jackknife(shifts, mixing, *stored, np.zeros((2, shifts.shape[2])))
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.mixing.any())
 
     def arrays(self) -> Arrays:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
-    def _moves(self, terms: Rows) -> Floats:
-        """(n, G, R): the change in each value when each group is left out."""
-        return terms.times(self.shifts.reshape(len(self.shifts), -1)).reshape(-1, *self.shifts.shape[1:])
-
     def margins(self, terms: Rows, values: Floats, level: float) -> Floats:
-        """(n, R) half-widths of the intervals around `values`, which is terms @ weights."""
-        groups = max(1, self.in_use.sum())
-        moves = self._moves(terms)
-        moves -= moves.sum(axis=1, keepdims=True) / groups
-        errors = np.sqrt(np.einsum("ngr,ngr,g->nr", moves, moves, self.in_use * (groups - 1) / groups))
-        visits, support = self._evidence(terms)
-        quantiles = self.usual_quantiles if level == DEFAULT_LEVEL else _quantiles(level, len(self.in_use))
-        margins = errors * np.interp(support, np.arange(2, len(quantiles) + 2), quantiles)[:, None]
-        rounding = _ROUNDING * np.abs(values)
-        known = ((support >= _FEWEST_GROUPS - 1e-9) & (visits >= _FEWEST_VISITS))[:, None]
-        known = known & ((errors > rounding) | (visits >= _VISITS_TO_BE_SURE)[:, None])
-        return np.where(known, np.maximum(margins, rounding), np.inf)
+        """(2, n, R): how far the intervals reach below and above `values`, which is terms @ weights."""
+        parts = terms.times(self._parts).reshape(len(values), self.shifts.shape[2], self.mixing.shape[1])
+        errors, rounding = np.sqrt(np.einsum("nrm,nrm->nr", parts, parts)), _ROUNDING * abs(values)
+        visits, support = (each[:, None] for each in self._evidence(terms))
+        quantiles = self.quantiles if level == DEFAULT_LEVEL else _quantiles(level, self.mixing.shape[1])
+        margins = np.maximum(errors * np.interp(support, np.arange(2, len(quantiles) + 2), quantiles), rounding)
+        with np.errstate(all="ignore"):
+            # Rare rewards and long tails are mostly missing from a sample. An outcome like the most extreme one so far
+            # may have a chance of −ln((1 − level) / 2) / n, and yet not come up in n visits.
+            surprises = np.maximum(self.extremes[:, None] - _ORDINARY * errors * np.sqrt(visits), 0)
+            unseen = -np.log((1 - level) / 2) * surprises / visits
+        known = (support >= _FEWEST_GROUPS - 1e-9) & (visits >= _FEWEST_VISITS)
+        return np.where(known & ((errors > rounding) | self.extremes.any(axis=0)), margins + unseen, np.inf)
+
+    @cached_property
+    def _parts(self) -> Floats:
+        """(K, R·M)"""
+        return np.asarray(self.shifts.transpose(0, 2, 1) @ self.mixing).reshape(len(self.shifts), -1)
 
     def _evidence(self, terms: Rows) -> tuple[Floats, Floats]:
         """How many visits, and how many groups, stand behind each row. For a table, just those of its state.
@@ -75,6 +103,23 @@ class Jackknife:
     def _rarity(self) -> Floats:
         rarity = 1 / np.maximum(self.mass, 1e-200)
         return np.column_stack([rarity, rarity / self.support])
+
+
+def mixing_of(shares: Floats, joined: Floats) -> Floats:
+    """For groups with these shares of the data, joined as the (G, M) matrix of ones says.
+
+    A group's part in the error is −(1 − share) times its move. Those parts add up to nothing, and the square of each
+    is on average (1 − share) of what it would be if they did not have to.
+    """
+    parts = (np.outer(1 - shares, shares) - np.diag(1 - shares)) * (shares > 0)[:, None]
+    return np.asarray(parts @ joined / np.sqrt(np.maximum(1 - shares @ joined, 1e-12)))
+
+
+def _correlation_of_neighbours(shifts: Floats, mass: Floats, shares: Floats) -> float:
+    """Successive blocks move the values the same way when something unseen changes slowly."""
+    moves = np.einsum("k,kgr->rg", mass, shifts) * (1 - shares) / np.sqrt(shares)
+    together, apart = (moves[:, 1:] * moves[:, :-1]).sum(axis=1), np.square(moves).sum(axis=1)
+    return float(np.median(together / np.where(apart > 0, apart, 1)))
 
 
 @lru_cache(maxsize=32)

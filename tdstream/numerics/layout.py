@@ -11,7 +11,7 @@ DEFAULT_LANES = 32_768
 DENSE_UP_TO = 2048  # sparse features beyond this many keep only the entries of A that data has touched
 _INTERVAL_BYTES = 300e6
 _SPARSE_INTERVALS_UP_TO = 65_536  # each group costs a sparse solve
-_MANY_GROUPS_BYTES = 4e6
+_MANY_GROUPS_BYTES = 2.5e6
 _TRACE_BYTES = 256e6
 _SAMPLE_BYTES, _MOST_SAMPLED = 2e6, 16_384
 
@@ -31,7 +31,7 @@ class Layout:
         size = group_bytes(unknowns, signals, dense)
         if intervals is None:
             intervals = 8 * size <= _INTERVAL_BYTES and unknowns <= _SPARSE_INTERVALS_UP_TO
-        groups = 1 if not intervals else 16 if dense and 16 * size <= _MANY_GROUPS_BYTES else 8
+        groups = 1 if not intervals else 32 if dense and 32 * size <= _MANY_GROUPS_BYTES else 8
         sampled = min(_SAMPLE_BYTES // (8 * (features.state_size + signals + 3)), _MOST_SAMPLED)
         sampled = min(sampled, half_life / log(2)) if half_life else sampled
         return Layout(groups, dense, features.active is None or (dense and lam > 0), max(64, int(sampled)))

@@ -1,15 +1,18 @@
-"""Adds up the returns that follow a sample of rows."""
+"""A bounded sample of rows, with the returns that have followed them so far."""
 
 from __future__ import annotations
 
+import zlib
 from typing import NamedTuple
 
 import numpy as np
 
+from tdstream.data.archive import Arrays, within
 from tdstream.data.numbers import Array, Floats
 from tdstream.jit import kernel, leaf
 from tdstream.jit.primitives import unsigned
-from tdstream.numerics.hashing import GOLDEN
+from tdstream.numerics.chunk import Chunk
+from tdstream.numerics.hashing import GOLDEN, scrambled
 from tdstream.numerics.links import Links, continues
 from tdstream.numerics.steps import Steps
 
@@ -23,6 +26,8 @@ class Probes(NamedTuple):
     taken: Array  # 1 + the row's number in the whole stream; 0 for an empty place
     slot: Array  # 1 + the slot of the lane that is still adding to the return; else 0
     group: Array
+    tails: Floats  # the state at which the return stops
+    weight: Floats  # 0 for a place that is not in use
 
 
 class Runs(NamedTuple):
@@ -31,37 +36,97 @@ class Runs(NamedTuple):
     returns: Floats  # (L, R) from its first row to its end
     unseen: Floats  # the discount on what follows it
     waits: Array  # as `Probes.slot`
+    last: Array  # its last row
+
+
+class Sample:
+    """Which rows are sampled depends only on their numbers, so every model of a stream holds the same sample."""
+
+    def __init__(self, width: int, signals: int, size: int, half_life: float | None) -> None:
+        self._window = float(max(size, half_life / np.log(2)) if half_life else np.inf)
+        taken, slot, group = (np.zeros(size, kind) for kind in (np.int64, np.uint32, np.uint8))
+        (states, tails), (unseen, weight) = np.zeros((2, size, width)), np.zeros((2, size))
+        self._own = Probes(states, np.zeros((size, signals)), unseen, taken, slot, group, tails, weight)
+        self._others: list[Probes] = []
+
+    @property
+    def probes(self) -> Probes:
+        return Probes(*(np.concatenate(arrays) for arrays in zip(self._own, *self._others, strict=True)))
+
+    def digest(self) -> int:
+        probes = self.probes
+        returns = f"{np.abs(probes.returns).sum():.5e}".encode()  # batching moves their last digits
+        return zlib.crc32(returns + b"".join(array.tobytes() for array in (probes.taken, probes.states, probes.weight)))
+
+    def arrays(self) -> Arrays:
+        return within("returns", self._own._asdict())
+
+    def observe(self, chunk: Chunk, steps: Steps, weights: Floats, clock: int, slots: int) -> None:
+        """`clock` counts the rows before these."""
+        rows = Sampled(chunk.states, chunk.rewards, chunk.next_states, weights)
+        _observe(self._own, rows, chunk.links, steps, clock, self._window, slots)
+
+    def merge(self, other: Sample, groups: int, other_groups: int, rows: int, other_rows: int) -> None:
+        """Each sample stands for its own rows, however many those are."""
+        mine, theirs = self.probes, other.probes
+        each = [
+            total / max(1, int(np.count_nonzero(part.taken))) for total, part in ((rows, mine), (other_rows, theirs))
+        ]
+        group = (theirs.group.astype(int) * groups // other_groups).astype(np.uint8)
+        self._others.append(theirs._replace(group=group, weight=theirs.weight * (each[1] / each[0] if rows else 1)))
+
+
+class Sampled(NamedTuple):
+    states: Floats
+    rewards: Floats
+    next_states: Floats
+    weights: Floats  # empty if they are all 1
 
 
 @kernel
-def observe_returns(
-    probes: Probes, states: Floats, rewards: Floats, links: Links, steps: Steps, clock: int, window: float, slots: int
-) -> None:
-    lanes = len(steps.slots)
-    runs = Runs(np.zeros((lanes, rewards.shape[1])), np.zeros(lanes), np.zeros(lanes, np.uint32))
-    _sample(probes, runs, states, rewards, links, steps, clock, window)
+def _observe(probes: Probes, rows: Sampled, links: Links, steps: Steps, clock: int, window: float, slots: int) -> None:
+    lanes, signals = len(steps.slots), rows.rewards.shape[1]
+    runs = Runs(np.zeros((lanes, signals)), np.zeros(lanes), np.zeros(lanes, np.uint32), np.zeros(lanes, np.uint32))
+    likeliest = len(probes.taken) / min(clock + 1.0, window)
+    plain = np.empty(len(links.lane), np.bool_)
+    _mark_plain(plain, links, clock, likeliest if signals == 1 else 1.0)
+    _sample(probes, runs, rows, links, steps, plain, clock, window)
     lane_in = np.zeros(slots + 1, np.uint32)
     for lane in range(lanes):
         lane_in[steps.slots[lane] + 1] = lane + 1
-    _extend(probes, runs, lane_in, links, clock)
+    _extend(probes, runs, rows.next_states, lane_in, links, clock)
+
+
+@leaf
+def _mark_plain(plain: Array, links: Links, clock: int, likeliest: float) -> None:
+    """Most rows have no chance of being sampled, and lead straight to the row after them."""
+    threshold, spun = np.uint64(min(likeliest, 1.0) * 2.0**32 + 1), np.uint64(clock) * GOLDEN
+    for row in range(len(plain)):
+        plain[row] = (spun >> np.uint64(32) > threshold) & (links.following[row] == row + 1)
+        spun += GOLDEN
+    plain[-1] = False
 
 
 @leaf
 def _sample(
-    probes: Probes, runs: Runs, states: Floats, rewards: Floats, links: Links, steps: Steps, clock: int, window: float
+    probes: Probes, runs: Runs, rows: Sampled, links: Links, steps: Steps, plain: Array, clock: int, window: float
 ) -> None:
     """Reservoir sampling, in which a row's chance comes from its number."""
-    size, lane = len(probes.taken), links.lane[-1]
+    size, lane, states, rewards = len(probes.taken), links.lane[-1], rows.states, rows.rewards
     likeliest = size / min(clock + 1.0, window) * 2.0**53
     first = unseen = 0.0  # the present lane's first signal and discount, kept out of memory for speed
     for countdown in range(len(states)):
         row = unsigned(len(states) - 1 - countdown)
+        if plain[row]:
+            discount = steps.discount[row]
+            first, unseen = rewards[row, 0] + discount * first, unseen * discount + _NEGLIGIBLE
+            continue
         if links.lane[row] != lane:
             runs.returns[lane, 0], runs.unseen[lane], lane = first, unseen, links.lane[row]
             first, unseen = runs.returns[lane, 0], runs.unseen[lane]
         carry = steps.discount[row]
         if not continues(links, row):
-            carry, unseen = 0.0, 1.0
+            carry, unseen, runs.last[lane] = 0.0, 1.0, row
             runs.waits[lane] = steps.slots[lane] + 1 if links.after[row] < 0 and not links.ends[row] else 0
         first, unseen = rewards[row, 0] + carry * first, unseen * steps.discount[row] + _NEGLIGIBLE
         for signal in range(1, rewards.shape[1]):
@@ -70,20 +135,22 @@ def _sample(
         chance = np.int64(np.uint64(number) * GOLDEN >> np.uint64(11))
         if chance > likeliest:
             continue
-        place = number if number < size else int(chance * 2.0**-53 * min(number + 1.0, window))
-        if place < size and probes.taken[place] <= number:
+        place = number if number < size else np.int64(scrambled(scrambled(number)) >> np.uint64(33)) % size
+        if chance * 2.0**-53 * min(number + 1.0, window) < size and probes.taken[place] <= number:
             probes.taken[place], probes.group[place] = number + 1, steps.group[row]
             probes.unseen[place], probes.slot[place] = unseen, runs.waits[lane]
+            probes.weight[place] = rows.weights[row] if len(rows.weights) else 1.0
             for index in range(states.shape[1]):
                 probes.states[place, index] = states[row, index]
+                probes.tails[place, index] = rows.next_states[runs.last[lane], index]
             for signal in range(rewards.shape[1]):
                 probes.returns[place, signal] = runs.returns[lane, signal] if signal else first
     runs.returns[lane, 0], runs.unseen[lane] = first, unseen
 
 
 @leaf
-def _extend(probes: Probes, runs: Runs, lane_in: Array, links: Links, clock: int) -> None:
-    """Add each lane's first run to the returns that earlier batches left waiting for it."""
+def _extend(probes: Probes, runs: Runs, next_states: Floats, lane_in: Array, links: Links, clock: int) -> None:
+    """Add each lane's first run to the returns that earlier chunks left waiting for it."""
     for place in range(min(clock, len(probes.slot))):
         slot = probes.slot[place]
         if slot == 0 or slot >= len(lane_in) or lane_in[slot] == 0 or probes.taken[place] > clock:
@@ -94,5 +161,7 @@ def _extend(probes: Probes, runs: Runs, lane_in: Array, links: Links, clock: int
             continue
         for signal in range(runs.returns.shape[1]):
             probes.returns[place, signal] += probes.unseen[place] * runs.returns[lane, signal]
+        for index in range(next_states.shape[1]):
+            probes.tails[place, index] = next_states[runs.last[lane], index]
         probes.unseen[place] *= runs.unseen[lane]
-        probes.slot[place] = runs.waits[lane] if probes.unseen[place] > 1e-15 else 0
+        probes.slot[place] = runs.waits[lane] if probes.unseen[place] > 1e-12 else 0

@@ -2,11 +2,12 @@
 
 A is first scaled so that every feature has Σ φ² = 1. It is then factored with a tiny shift on its diagonal, and
 iterative refinement takes the shift's effect out again. Where A is singular this gives the limit of a vanishing
-discount: a state that loops for ever with no reward is worth 0, which the least-norm solution gets wrong.
+discount, and costs a fraction of the pseudo-inverse.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -22,13 +23,15 @@ _SHIFT, _FINER_SHIFT = 1e-10, 1e-14
 _EXACT = 1e-12  # a residual this small, beside the solution, is rounding
 _CONSISTENT = 1e-5  # a residual above this, beside b, means that no solution exists
 _LONGEST_HORIZON = 1e9  # values this many times the rewards come from rounding, not from data
+_TRAPPED = 1e-9  # with no discount, a residual above this, beside b, comes from a trap
 _REFINEMENTS = 12
 _BAND_ENTRIES = 5e7
 _DENSE_FALLBACK_UP_TO, _DENSE_FALLBACK_FILL = 16_384, 0.05
 
 NO_VALUE = (
     "no value function fits this data: some states collect reward without end. "
-    "Mark the rows that end an episode as terminated, wait for more episodes to end, or use a gamma below 1"
+    "Mark the rows that end an episode as terminated, list terminal_states, wait for more episodes to end, "
+    "or use a gamma below 1"
 )
 
 
@@ -38,39 +41,69 @@ class System:
     `one_hot` features cannot be nearly dependent, so there any residual beyond rounding means that no solution exists.
     """
 
-    def __init__(self, matrix: Any, b: Floats, mass: Floats, visited: Array, ridge: float, one_hot: bool) -> None:
-        self._one_hot = one_hot
+    def __init__(
+        self, matrix: Any, b: Floats, mass: Floats, visited: Array, ridge: Floats, one_hot: bool, may_trap: bool
+    ) -> None:
+        self._one_hot, self._may_trap = one_hot, may_trap
         self._size, self._kept = len(visited), np.flatnonzero(visited)
-        self._scale = 1 / np.sqrt(mass[self._kept] + ridge)
-        self._matrix = self._scaled(matrix, ridge)
-        self._large_and_sparse = sparse.issparse(self._matrix)
+        self._scale = 1 / np.sqrt((mass + ridge)[self._kept])
+        self._matrix = self._scaled(matrix, ridge[self._kept])
+        self._is_sparse = sparse.issparse(self._matrix)
         self._b = (b[:, self._kept] * self._scale).T
         self._inverse, solution = self._solve()
+        if may_trap and not one_hot and self._misfit(solution) > _TRAPPED:
+            # A trap is a null vector of A that collects reward. Without that reward, the rest has its values.
+            self._b -= self._null_part(self._b)
+            solution = self._refined(self._inverse, self._b)
         self.residual = self._misfit(solution)
         if not self._plausible(solution):
             raise NoValueError(NO_VALUE)
         self.weights = self._unscaled(solution)
 
+    @property
+    def is_iterative(self) -> bool:
+        return isinstance(self._inverse, KrylovInverse)
+
     def solve(self, vectors: Floats) -> Floats:
         """A⁻¹ v for each row v, to a few digits."""
+        return self._applied(lambda scaled: self._inverse(scaled, rough=True), vectors)
+
+    def solve_exactly(self, vectors: Floats) -> Floats:
+        return self._applied(lambda scaled: self._refined(self._inverse, scaled), vectors)
+
+    def null_vectors(self, count: int) -> tuple[Floats, Floats]:
+        """(K, count) random weights that A takes to nothing, and the scale that each weight was drawn with."""
+        random = np.random.default_rng(0).choice([-1.0, 1.0], (len(self._kept), count))
+        return self._unscaled(self._null_part(random)).T, self._unscaled(np.ones((len(self._kept), 1)))[0]
+
+    def _null_part(self, vectors: Floats) -> Floats:
+        """shift·(A + shift·I)⁻¹ keeps A's null space and all but removes the rest."""
+        for _ in range(2):
+            vectors = self._inverse.shift * self._inverse(vectors, rough=True)
+        return vectors
+
+    def _applied(self, solve: Callable[[Floats], Floats], vectors: Floats) -> Floats:
         scaled = (vectors[:, self._kept] * self._scale).T
-        try:
-            return self._unscaled(self._inverse(scaled, rough=True))
-        except NotConvergingError:
-            self._inverse = self._factored(_SHIFT)
-            return self._unscaled(self._inverse(scaled, rough=True))
+        solution, used = np.zeros(scaled.shape), scaled.any(axis=0)
+        if used.any():
+            try:
+                solution[:, used] = solve(scaled[:, used])
+            except NotConvergingError:
+                self._inverse = self._factored(_SHIFT)
+                solution[:, used] = solve(scaled[:, used])
+        return self._unscaled(solution)
 
     def diagnostics(self) -> dict[str, Any]:
         # Of a large sparse model, the rank would cost several times the solve.
-        rank, condition = (None, None) if self._large_and_sparse else self._inverse.rank_and_condition()
+        rank, condition = (None, None) if self._is_sparse or not len(self._kept) else self._inverse.rank_and_condition()
         return {"visited": len(self._kept), "rank": rank, "condition": condition, "residual": self.residual}
 
-    def _scaled(self, matrix: Any, ridge: float) -> Any:
+    def _scaled(self, matrix: Any, ridge: Floats) -> Any:
         kept, scale = self._kept, self._scale
         if sparse.issparse(matrix):
             matrix = matrix[kept][:, kept] if len(kept) < self._size else matrix
             matrix.data *= np.repeat(scale, np.diff(matrix.indptr)) * scale[matrix.indices]
-            matrix = matrix + sparse.diags_array(ridge * scale**2) if ridge else matrix
+            matrix = matrix + sparse.diags_array(ridge * scale**2) if ridge.any() else matrix
             return matrix.toarray(order="F") if len(kept) <= DENSE_UP_TO else matrix
         if len(kept) < self._size:
             matrix = matrix.T.take(kept, axis=0).take(kept, axis=1).T
@@ -85,18 +118,20 @@ class System:
         return weights
 
     def _solve(self) -> tuple[Inverse, Floats]:
+        if not len(self._kept):
+            return DenseInverse(np.ones((1, 1)), _SHIFT), self._b
         if sparse.issparse(self._matrix) and not _banded(self._matrix):
             with suppress(NotConvergingError):
                 inverse: Inverse = KrylovInverse(self._matrix, _SHIFT)
-                return inverse, self._refined(inverse)
+                return inverse, self._refined(inverse, self._b)
         inverse = self._factored(_SHIFT)
-        solution = self._refined(inverse)
+        solution = self._refined(inverse, self._b)
         left = self._b - self._matrix @ solution
         if (_norms(left) > _EXACT * _norms(solution)).any():
             # What is left is rounding, which must stay out; or a very slow chain, or nearly dependent features.
             finer = self._factored(_FINER_SHIFT)
-            better = self._refined(finer)
-            if self._one_hot:
+            better = self._refined(finer, self._b)
+            if self._one_hot or self._may_trap:
                 helps = np.linalg.norm(self._b - self._matrix @ better) < 1e-3 * np.linalg.norm(left)
             else:
                 helps = (_dots(better - solution, left) > 1e-10 * _dots(solution, self._b)).any()
@@ -112,13 +147,14 @@ class System:
             return DenseInverse(matrix.toarray(order="F"), shift)
         return SparseInverse(matrix, shift)
 
-    def _refined(self, inverse: Inverse) -> Floats:
-        solution, left = np.zeros_like(self._b), self._b
-        for _ in range(_REFINEMENTS):
-            solution += inverse(left, rough=left is not self._b)
-            before, left = _norms(left), self._b - self._matrix @ solution
+    def _refined(self, inverse: Inverse, b: Floats) -> Floats:
+        solution, left = np.zeros_like(b), b
+        enough = 1e-13 if isinstance(inverse, KrylovInverse) else 1e-15
+        for _ in range(_REFINEMENTS if b.size else 0):
+            solution += inverse(left, rough=left is not b)
+            before, left = _norms(left), b - self._matrix @ solution
             after = _norms(left)
-            if not ((after < before / 2) & (after > 1e-15 * _norms(solution))).any():
+            if not ((after < before / 2) & (after > enough * _norms(solution))).any():
                 break
         return solution
 

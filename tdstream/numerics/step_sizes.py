@@ -12,7 +12,7 @@ from tdstream.jit.primitives import record_type
 TALLY = record_type(rows="<i8", episodes="<i8", seen="<i8", rate="<f8", reach="<f8")
 _FIRST_RATE = 0.5
 _CORRECTED_RATE = 0.08  # the gradient correction lags behind larger steps
-_RATE_ROWS = 64  # the rate is worked out once in so many rows
+RATE_ROWS = 64  # the rate is worked out once in so many rows
 _REACH_ROWS = 4096  # the mean reach follows about so many
 
 
@@ -23,6 +23,7 @@ class StepRule(NamedTuple):
     lam: float
     active: int  # features a state; 0 if dense
     episodic: bool
+    averages: bool  # whether the estimate is an average of the weights over time
 
 
 @leaf
@@ -34,29 +35,24 @@ def step_size(rule: StepRule, tally: Any, overlap: float, ratio: float, square: 
     """
     if rule.step:
         return rule.step * (rule.decay + 1) / (rule.decay + tally.episodes + 1) if rule.decay else rule.step
-    if tally.rows & (_RATE_ROWS - 1) == 0:
-        tally.rate = _rate(rule, tally.rows, tally.episodes, tally.seen)
     reach = max(overlap + ratio * square, square) * max(1.0, ratio)  # the noise grows with the ratio's square
     tally.rows += 1
     if tally.rows < _REACH_ROWS:
         tally.reach += (reach - tally.reach) / tally.rows
     else:
         tally.reach += (reach - tally.reach) * (1 / _REACH_ROWS)
-    rate = min(tally.rate, _CORRECTED_RATE) if corrected else tally.rate
+    rate = _CORRECTED_RATE if corrected else tally.rate
     return rate / max(tally.reach, rate * reach, 1e-300)
 
 
 @leaf
-def _rate(rule: StepRule, rows: int, episodes: int, seen: int) -> Any:
+def update_rate(rule: StepRule, tally: Any) -> None:
     """It falls as rows^(−2/3), once news has had time to cross the states seen so far."""
-    length = (rows + _RATE_ROWS) / (episodes + 1)
+    length = (tally.rows + RATE_ROWS) / (tally.episodes + 1)
     horizon = length / max(1.0, length * (1 - rule.gamma))
-    states = max(1.0, seen / max(1, rule.active))
+    states = max(1.0, tally.seen / max(1, rule.active))
     hops = (1 - rule.lam) * horizon  # the trace's own length covers the rest of the horizon
     patience = max(states * max(5.0, hops), 10 * horizon / (1 + hops))
-    rate = _FIRST_RATE * (1 + rows / patience) ** (-2 / 3)
-    if not rule.episodic:
-        return rate
-    # An episode's updates all land at once, so those of one state must not add up to too much.
-    visits = length / (min(states, np.sqrt(length)) if rule.active else 1.0)
-    return min(rate, 1 / visits)
+    tally.rate = _FIRST_RATE * (1 + tally.rows / patience) ** (-2 / 3)
+    if rule.episodic:  # an episode's updates all land at once, so those of one state must not add up to too much
+        tally.rate = min(tally.rate, (min(states, np.sqrt(length)) if rule.active else 1.0) / length)

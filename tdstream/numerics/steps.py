@@ -12,7 +12,7 @@ from tdstream.jit.primitives import record_type
 from tdstream.numerics.links import Links
 
 TOTALS = record_type(
-    **dict.fromkeys(("transitions", "episodes", "terminations", "cuts", "evicted", "clipped"), "<i8"),
+    **dict.fromkeys(("transitions", "episodes", "terminations", "cuts", "evicted", "clipped", "autoresets"), "<i8"),
     off_policy="<i8",  # rows whose ratio was not 1
     ratio_sum="<f8",
     ratio_square_sum="<f8",

@@ -12,13 +12,13 @@ import numpy as np
 from tdstream.data.archive import Arrays
 from tdstream.data.numbers import Array, Floats
 from tdstream.features.base import Rows
-from tdstream.jit import leaf
+from tdstream.jit import kernel, leaf
 from tdstream.jit.primitives import Buffers, add_product, aligned_zeros
 from tdstream.numerics import memory
 from tdstream.numerics.layout import Layout, group_bytes
 from tdstream.numerics.sparse_matrix import Queue, SparseMatrix, column_key, table_bytes
 from tdstream.numerics.traces import Trace, add_trace
-from tdstream.numerics.vectors import add_features, value_at
+from tdstream.numerics.vectors import add_features, add_squares, value_at
 
 _COPIES = 3  # the live one, the one that checkpoints compare with, and the one being solved
 _SPARSE_COPIES = 6  # a hash table is also copied as it grows, and read out and converted for each solve
@@ -43,6 +43,7 @@ class Sums:
         self.dense = layout.dense
         self.table = aligned_zeros(layout.groups, unknowns * layout.dense + signals + 1, unknowns)
         self.sparse = SparseMatrix()
+        self.shortfall = np.zeros((2, unknowns))  # Σ (1 − ρ) φ, and the sum of its squares
         self._b_starts = unknowns * layout.dense
 
     @staticmethod
@@ -63,24 +64,26 @@ class Sums:
     @cached_property
     def blocks(self) -> Blocks:
         groups, columns, size = self.table.shape
-        rows = 128 if size <= 256 else 512
+        rows = 256 if size <= 32 else 128 if size <= 256 else 512
         return Blocks(
             aligned_zeros(groups, rows, size), aligned_zeros(groups, rows, columns - 1), np.zeros(groups, int)
         )
 
     def arrays(self) -> Arrays:
-        return {"sums": self.table}
+        return {"sums": self.table, "shortfall": self.shortfall}
 
-    def matrices(self) -> tuple[Any, Callable[[Floats], Floats]]:
+    def matrices(self, among: slice = slice(None)) -> tuple[Any, Callable[[Floats], Floats]]:
         """A new array with the whole of A, and a function that multiplies (G, R, K) vectors by each group's part."""
         if self.dense:
-            parts = self.table[:, : self._b_starts]
-            flat = self.table.reshape(len(parts), -1)[:, : parts[0].size]
+            parts = self.table[among, : self._b_starts]
+            flat = self.table[among].reshape(len(parts), -1)[:, : parts[0].size]
             return (np.ones(len(parts)) @ flat).reshape(parts[0].shape).T, lambda vectors: vectors @ parts
         from scipy import sparse
 
         groups, rows, columns, values = self.sparse.entries()
-        size = self.table.shape[2]
+        size, wanted = self.table.shape[2], range(len(self.table))[among]
+        if len(wanted) < len(self.table):
+            values = values * ((wanted.start <= groups) & (groups < wanted.stop))
 
         def multiply(vectors: Floats) -> Floats:
             offsets = groups.astype(np.int64) * size
@@ -104,18 +107,27 @@ class Sums:
 
     def copy(self) -> Sums:
         twin = copy.copy(self)
-        twin.table, twin.sparse = self.table.copy(), self.sparse.copy()
+        twin.table, twin.sparse, twin.shortfall = self.table.copy(), self.sparse.copy(), self.shortfall.copy()
         vars(twin).pop("blocks", None)
         return twin
 
     def scale(self, factor: float) -> None:
         self.table *= factor
         self.sparse.scale(factor)
+        self.shortfall *= [[factor], [factor**2]]
 
     def add(self, other: Sums, factor: float) -> None:
         for group, theirs in enumerate(other.table):
             self.table[group * len(self.table) // len(other.table)] += theirs * factor
         self.sparse.add(other.sparse, factor)
+        self.shortfall += other.shortfall * [[factor], [factor**2]]
+
+
+@kernel
+def add_shortfall(shortfall: Floats, phi: Rows, interest: Floats, gain: Floats) -> None:
+    for row in range(len(gain)):
+        add_features(shortfall[0], interest[row] - gain[row], phi, row)
+        add_squares(shortfall[1], (interest[row] - gain[row]) ** 2, phi, row)
 
 
 @leaf

@@ -13,14 +13,15 @@ import numpy as np
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.features.base import Rows
-from tdstream.jit import leaf, part
-from tdstream.jit.primitives import aligned_zeros, record_type, unsigned
+from tdstream.jit import aside, disjoint, leaf
+from tdstream.jit.primitives import aligned_zeros, prefetch, record_type, unsigned
 from tdstream.numerics.vectors import add_features, add_to_three, dots
 
 FAINTEST = 1e-150  # whole traces are zeroed here, long before they become subnormal numbers, which are slow
 _FADED = 2.0**-45  # a listed feature is dropped once its latest visit has decayed to this
 _LEAST_SCALE, _GREATEST_SCALE = 1e-4, 1e4  # beyond these, rounding would show in the weights
-_HEAD = record_type(scale="f8", length="i8")
+_HEAD = record_type(scale="f8", length="i8", known="i8", along="f8", square="f8")
+_SIGNAL = record_type(deferred="f8", product="f8", value="f8")
 
 
 class Trace(NamedTuple):
@@ -30,16 +31,36 @@ class Trace(NamedTuple):
     """
 
     vectors: Floats  # (V, K)
-    features: Array  # (K,) the list; empty for a whole trace
+    features: Array  # the list, with one place to spare; empty for a whole trace
     fades: Floats  # (K,) × scale is how far a feature's latest visit has decayed; 0 if it is not listed
-    deferred: Floats  # one for each row of the weights, of which there is an even number
+    signals: Array  # one for each row of the weights, of which there is an even number
     head: Array
 
     @staticmethod
-    def of(size: int, whole: bool, signals: int = 0, holds_updates: bool = False) -> Trace:
-        listed, head = 0 if whole else size, np.array([(1.0, 0)], _HEAD)
-        vectors = aligned_zeros(1 + signals * holds_updates, size)
-        return Trace(vectors, np.zeros(listed, np.uint32), np.zeros(listed), np.zeros(signals), head)
+    def of(size: int, whole: bool) -> Trace:
+        """For a trace that updates no weights."""
+        return Trace._on(aligned_zeros(1, size), np.zeros(0 if whole else size), 0)
+
+    @staticmethod
+    def with_weights(w: Floats, whole: bool, holds_updates: bool) -> tuple[Trace, Floats]:
+        """A trace, and the copy of the weights to use with it."""
+        signals, size = w.shape
+        vectors = 1 + signals * holds_updates
+        if whole:
+            block = aligned_zeros(vectors + signals, size)
+            block[vectors:] = w
+            return Trace._on(block[:vectors], np.zeros(0), signals), block[vectors:]
+        # A listed trace jumps about, so each feature's numbers lie side by side, in one cache line.
+        block = aligned_zeros(size, vectors + signals + 1).T
+        block[vectors:-1] = w
+        return Trace._on(block[:vectors], block[-1], signals), block[vectors:-1]
+
+    @staticmethod
+    def _on(vectors: Floats, fades: Floats, signals: int) -> Trace:
+        head = np.array([(1.0, 0, -1, 0.0, 0.0)], _HEAD)
+        return Trace(
+            vectors, np.zeros(len(fades) and len(fades) + 1, np.uint32), fades, np.zeros(signals, _SIGNAL), head
+        )
 
 
 @leaf
@@ -54,36 +75,51 @@ def decay(z: Trace, w: Floats, factor: float) -> None:
 def add_visit(z: Trace, w: Floats, gain: float, rows: Rows, row: int) -> None:
     """z += gain · φ"""
     head, target = z.head[0], z.vectors[1:] if len(z.vectors) > 1 else w
-    unit, length = 1 / head.scale, head.length
+    unit, length, later = 1 / head.scale, head.length, unsigned(min(row + 3, len(rows.indices) - 1))
     for place in range(rows.indices.shape[1] if len(z.features) else 0):
         feature = rows.indices[row, place]
-        if z.fades[feature] == 0:
-            z.features[length] = feature
-            length += 1
+        z.features[unsigned(length)] = feature
+        length += int(z.fades[feature] == 0)
         z.fades[feature] = unit
-    head.length, growth = length, gain * unit
-    if len(z.deferred) == 0:
+        prefetch(z.fades, z.fades.strides[0] * int(rows.indices[later, place]))
+    head.length, head.known, growth = length, -1, gain * unit
+    if len(z.signals) == 0:
         add_features(z.vectors[0], growth, rows, row)
-    for signal in range(0, len(z.deferred), 2):  # earlier updates must not grow with the trace
-        one, two = -z.deferred[signal] * growth, -z.deferred[signal + 1] * growth
-        add_to_three(z.vectors[0], 0.0 if signal else growth, target[signal], one, target[signal + 1], two, rows, row)
+    for pair in range(len(z.signals) // 2):  # earlier updates must not grow with the trace
+        first, second = unsigned(2 * pair), unsigned(2 * pair + 1)
+        one, two = -z.signals[first].deferred * growth, -z.signals[second].deferred * growth
+        add_to_three(z.vectors[0], 0.0 if pair else growth, target[first], one, target[second], two, rows, row)
 
 
 @leaf
 def step_along(z: Trace, signal: int, amount: float) -> None:
     """w[signal] += amount · z"""
-    z.deferred[signal] += amount * z.head[0].scale
+    z.signals[signal].deferred += amount * z.head[0].scale
 
 
 @leaf
-def predict(values: Floats, z: Trace, w: Floats, rows: Rows, row: int) -> float:
-    """values = w φ. Returns φ·z."""
-    along = 0.0
-    for signal in range(0, len(w), 2):
-        along, one, two = dots(rows, row, z.vectors[0], w[signal], w[signal + 1])
-        share = along if len(z.vectors) == 1 else 0.0
-        values[signal], values[signal + 1] = one + z.deferred[signal] * share, two + z.deferred[signal + 1] * share
-    return float(along * z.head[0].scale)
+def add_to_weights(z: Trace, w: Floats, signal: int, factor: float, rows: Rows, row: int) -> None:
+    """w[signal] += factor · φ"""
+    add_features(w[signal], factor, rows, row)
+    z.head[0].known = -1
+
+
+@leaf
+def predict(z: Trace, w: Floats, rows: Rows, row: int, name: int) -> tuple[float, float]:
+    """Set each signal's `value` to w·φ, and return φ·z and φ·φ.
+
+    Unless `name` is -1, the products with the stored vectors are kept under it for as long as they hold.
+    """
+    head = z.head[0]
+    for pair in range(0 if name == head.known >= 0 else len(w) // 2):
+        first, second = unsigned(2 * pair), unsigned(2 * pair + 1)
+        products = dots(rows, row, z.vectors[0], w[first], w[second])
+        head.along, z.signals[first].product, z.signals[second].product, head.square = products
+    head.known, share = name, head.along if len(z.vectors) == 1 else 0.0
+    for number in range(len(w)):
+        signal = z.signals[number]
+        signal.value = signal.product + signal.deferred * share
+    return head.along * head.scale, head.square
 
 
 @leaf
@@ -113,27 +149,46 @@ def _add_stored(vector: Floats, factor: float, z: Trace, values: Floats) -> None
         vector[feature] += factor * values[feature]
 
 
-@leaf
+@aside
 def normalise(z: Trace, w: Floats) -> None:
     """Apply the deferred updates, multiply the scale in, and drop the features that have faded."""
     head, values, target = z.head[0], z.vectors[0], z.vectors[1:] if len(z.vectors) > 1 else w
-    for signal in range(len(z.deferred)):
-        _add_stored(target[signal], z.deferred[signal], z, values)
-        z.deferred[signal] = 0.0
+    for pair in range(len(z.signals) // 2):
+        one, two = z.signals[2 * pair], z.signals[2 * pair + 1]
+        _add_to_two(
+            target[2 * pair],
+            one.deferred,
+            target[2 * pair + 1],
+            two.deferred,
+            values,
+            z.features[: head.length],
+            len(z.features) == 0,
+        )
+        one.deferred = two.deferred = 0.0
     scale, kept = head.scale, 0
     for feature in range(0 if len(z.features) else len(values)):
         value = scale * values[feature]
         values[feature] = value if abs(value) > FAINTEST else 0.0
     for feature in z.features[: head.length]:
         fade = scale * z.fades[feature]
-        stays = fade > _FADED or len(z.vectors) > 1
+        stays = (fade > _FADED) | (len(z.vectors) > 1)
         values[feature] *= scale if fade > _FADED else 0.0
-        z.features[kept], z.fades[feature] = feature, min(max(fade, _FADED), 1 / FAINTEST) if stays else 0.0
+        z.features[unsigned(kept)], z.fades[feature] = feature, min(max(fade, _FADED), 1 / FAINTEST) if stays else 0.0
         kept += int(stays)
-    head.scale, head.length = 1.0, kept
+    head.scale, head.length, head.known = 1.0, kept, -1
 
 
-@leaf
+@disjoint
+def _add_to_two(
+    first: Floats, one: float, second: Floats, two: float, values: Floats, listed: Array, whole: bool
+) -> None:
+    for k in range(len(values) if whole else 0):
+        first[k], second[k] = first[k] + one * values[k], second[k] + two * values[k]
+    for k in listed:
+        first[k], second[k] = first[k] + one * values[k], second[k] + two * values[k]
+
+
+@aside
 def release_updates(z: Trace, w: Floats) -> None:
     """Add the updates that the trace holds to the weights, and empty it."""
     normalise(z, w)
@@ -171,22 +226,14 @@ def load(z: Trace, stored: Floats) -> None:
             z.vectors[vector, feature] = entry[vector + 1]
 
 
-@part
-def unload(z: Trace, w: Floats, stored: Floats) -> Floats:
-    """Empty the trace into one vector, which is `stored` if that has the right size.
-
-    That holds a whole trace's vectors, or (feature, each vector's value, fade) for each listed feature.
-    """
-    normalise(z, w)
-    size = z.head[0].length * (len(z.vectors) + 2) if len(z.features) else z.vectors.size
-    stored = stored if len(stored) == size else np.empty(size)
-    _store(z, stored)
-    _clear(z)
-    return stored
+@leaf
+def stored_size(z: Trace) -> int:
+    return int(z.head[0].length * (len(z.vectors) + 2) if len(z.features) else z.vectors.size)
 
 
 @leaf
-def _store(z: Trace, stored: Floats) -> None:
+def unload(z: Trace, stored: Floats) -> None:
+    """Empty a normalised trace: a whole one's vectors, or (feature, each vector's value, fade) for each in the list."""
     vectors, size = z.vectors.shape
     for vector in range(0 if len(z.features) else vectors):
         values = stored[vector * size :]
@@ -197,3 +244,4 @@ def _store(z: Trace, stored: Floats) -> None:
         entry[0], entry[vectors + 1] = feature, z.fades[feature]
         for vector in range(vectors):
             entry[vector + 1] = z.vectors[vector, feature]
+    _clear(z)

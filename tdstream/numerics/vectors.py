@@ -24,25 +24,20 @@ def prefetch_beyond(phi: Floats) -> None:
 
 
 @leaf
-def dots(rows: Rows, row: int, first: Floats, second: Floats, third: Floats) -> tuple[float, float, float]:
-    """φ·first, φ·second and φ·third, in one pass."""
-    one = two = three = 0.0
-    for place in range(rows.indices.shape[1]):
-        feature, value = rows.indices[row, place], value_at(rows, row, place)
-        one, two, three = one + value * first[feature], two + value * second[feature], three + value * third[feature]
-    for feature in range(0 if rows.indices.shape[1] else len(first)):
-        value = rows.values[row, feature]
-        one, two, three = one + value * first[feature], two + value * second[feature], three + value * third[feature]
-    return one, two, three
-
-
-@leaf
-def square(rows: Rows, row: int) -> float:
-    """φ·φ"""
-    total = 0.0 if rows.values.shape[1] else float(rows.indices.shape[1])
-    for place in range(rows.values.shape[1]):
-        total += rows.values[row, place] ** 2
-    return total
+def dots(rows: Rows, row: int, first: Floats, second: Floats, third: Floats) -> tuple[float, float, float, float]:
+    """φ·first, φ·second, φ·third and φ·φ, in one pass."""
+    one = two = three = square = 0.0
+    if rows.indices.shape[1]:
+        for place in range(rows.indices.shape[1]):
+            k, value = rows.indices[row, place], value_at(rows, row, place)
+            one, two, three = one + value * first[k], two + value * second[k], three + value * third[k]
+            square += value * value
+    else:
+        for k in range(len(first)):
+            value = rows.values[row, k]
+            one, two, three = one + value * first[k], two + value * second[k], three + value * third[k]
+            square += value * value
+    return one, two, three, square
 
 
 @leaf

@@ -47,7 +47,7 @@ def assert_alike(model, other, states):
     one, two = model.estimate(), other.estimate()
     assert model.counts == other.counts
     assert np.abs(one.coefficients).max() > 0.01
-    assert_allclose(one.coefficients, two.coefficients, atol=1e-5)
+    assert_allclose(one.coefficients, two.coefficients, atol=1e-7)
     assert_allclose(one.interval(states), two.interval(states), rtol=1e-5, atol=1e-6)
 
 
@@ -159,7 +159,7 @@ def test_kernels_give_the_same_uncompiled(tmp_path):
     environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
     subprocess.run([sys.executable, "-W", "error", "-c", script, tmp_path / "plain.npz"], env=environment, check=True)
     for plain, compiled in zip(np.load(tmp_path / "plain.npz").values(), interpreted_coefficients(), strict=True):
-        assert_allclose(plain, compiled, atol=1e-5)
+        assert_allclose(plain, compiled, atol=1e-7)
 
 
 def test_mixed_lane_labels_mean_the_same_in_every_batch():

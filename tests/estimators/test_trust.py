@@ -5,46 +5,42 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
+from benchmarks import coverage
 from benchmarks.trust_quality import CHOICES, regret
-from tdstream import LSTD, TD, Transitions, sim
-from tdstream.features import Fourier, Identity, Interpolated, Polynomial, Tabular
+from tdstream import LSTD, TD, Transitions, rank, sim
+from tdstream.features import Fourier, Identity, Polynomial, Tabular, Tiles
 from tests.estimators.samples import learned, rows
 
-SEEDS = 300
-WALK, BOYAN, ENDLESS = sim.random_walk(5), sim.boyan_chain(), sim.endless_chain()
-PROBLEMS = {
-    "walk, 32 episodes": (WALK, Tabular(5), lambda seed: WALK.episodes(32, seed)),
-    "walk, 1000 episodes": (WALK, Tabular(5), lambda seed: WALK.episodes(1000, seed)),
-    "boyan": (BOYAN, Interpolated([12, 8, 4, 0]), lambda seed: BOYAN.episodes(100, seed)),
-    "endless": (ENDLESS, Tabular(ENDLESS.states), lambda seed: ENDLESS.path(20_000, seed)),
-}
+WALK = sim.random_walk(5)
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
-def test_95_percent_intervals_cover_90_to_98_percent(name):
-    problem, features, sample = PROBLEMS[name]
-    states, truth = np.arange(problem.states), problem.values()
-    difference = np.r_[1, np.zeros(len(states) - 2), -1]
-    covered, bounded, difference_covered = [], [], []
-    for seed in range(SEEDS):
-        estimate = learned(LSTD(features, problem.gamma, 0.5), sample(seed)).estimate()
-        low, high = estimate.interval(states)
-        covered.append((low <= truth) & (truth <= high))
-        bounded.append(np.isfinite(high))
-        low, high = estimate.sum_interval(states, difference)
-        difference_covered.append(low <= truth @ difference <= high)
-    print(f"{name}: {np.mean(covered):.3f} of values, {np.mean(difference_covered):.3f} of differences")
-    assert np.mean(bounded) > 0.97
-    assert 0.90 <= np.mean(covered) <= 0.98
-    assert 0.90 <= np.mean(difference_covered) <= 0.98
+@pytest.mark.parametrize("kind", coverage.KINDS, ids=lambda kind: kind.name)
+def test_95_percent_intervals_cover(kind):
+    """With 100 seeds the share itself is known to 2%. `python -m benchmarks.coverage` uses 300."""
+    covered, declined, _ = coverage.measure(kind, range(100))
+    assert covered >= 0.89
+    if not kind.is_hard:
+        assert covered <= 0.99
+        assert declined < 0.01
+
+
+def test_intervals_of_differences_cover():
+    covered, weights = [], [1, 0, 0, 0, -1]
+    for seed in range(300):
+        low, high = (
+            learned(LSTD(Tabular(5), 1.0, 0.5), WALK.episodes(200, seed)).estimate().sum_interval(range(5), weights)
+        )
+        covered.append(low <= WALK.values() @ weights <= high)
+    assert 0.92 <= np.mean(covered) <= 0.98
 
 
 def test_the_interval_of_a_mean_is_students():
-    rewards = np.random.default_rng(0).normal(size=16)
-    estimate = learned(LSTD(Tabular(1), 1.0), Transitions([0] * 16, rewards, [0] * 16, True)).estimate()
+    rewards, zeros = np.random.default_rng(0).normal(size=(8, 30)), np.zeros(240, int)
+    batch = Transitions(zeros, rewards.T.ravel(), zeros, True, trajectory=np.arange(240) % 8)
+    estimate = learned(LSTD(Tabular(1), 1.0), batch).estimate()
     for level in (0.95, 0.5):
-        expected = stats.t.interval(level, 15, rewards.mean(), stats.sem(rewards))
-        assert_allclose(np.ravel(estimate.interval([0], level)), expected, rtol=1e-4)
+        expected = stats.t.interval(level, 7, rewards.mean(), stats.sem(rewards.mean(axis=1)))
+        assert_allclose(np.ravel(estimate.interval([0], level)), expected, rtol=1e-3)
 
 
 def test_a_large_table_has_the_intervals_of_a_small_one():
@@ -85,7 +81,7 @@ def test_intervals_follow_the_memory_budget_unless_told():
     ]
 
 
-def test_held_out_error_usually_picks_a_lambda_within_a_tenth_of_the_best():
+def test_ranking_usually_picks_a_lambda_within_a_tenth_of_the_best():
     regrets = [regret(CHOICES["λ, with ten groups of 100 states"], 5000, seed) for seed in range(10)]
     assert np.sum(np.array(regrets) <= 1.1) >= 8
 
@@ -104,6 +100,7 @@ def test_held_out_error_is_not_fooled_by_a_model_that_memorises():
     batch = Transitions(rng.normal(size=(200, 100)), rng.normal(size=200), np.zeros((200, 100)), True)
     score = learned(LSTD(Identity(100), 1.0), batch).held_out()
     assert score.error > 1.2 * score.baseline
+    assert score.worse_than_baseline
 
 
 def test_held_out_returns_span_batches_and_leave_out_unfinished_ones():
@@ -115,7 +112,67 @@ def test_held_out_returns_span_batches_and_leave_out_unfinished_ones():
 
 
 def test_no_held_out_error_where_it_would_mislead():
-    batch = WALK.episodes(100, 0)
-    assert learned(TD(Tabular(5), 1.0), batch).held_out() is None
-    assert learned(LSTD(Tabular(5), 1.0), batch.replace(ratio=0.5)).held_out() is None
-    assert learned(LSTD(Tabular(5), 1.0), WALK.episodes(500, 0, time_limit=4)).held_out() is None
+    assert learned(LSTD(Tabular(5), 1.0), WALK.episodes(100, 0).replace(ratio=0.5)).held_out() is None
+
+
+@pytest.mark.parametrize("build", [LSTD, TD])
+def test_held_out_error_on_episodes_that_were_cut_short(build):
+    """Runs of three steps from anywhere. The exact values would score the spread of the three-step returns."""
+    walk, rng = sim.random_walk(9), np.random.default_rng(0)
+    paths = rng.integers(9, size=(10_000, 1)) + np.c_[np.zeros(10_000, int), rng.choice([-1, 1], (10_000, 3)).cumsum(1)]
+    inside = np.minimum.accumulate((paths >= 0) & (paths < 9), axis=1)
+    live, ends = inside[:, :-1], ~inside[:, 1:]
+    columns = (
+        paths[:, :-1],
+        paths[:, 1:] == 9,
+        paths[:, 1:].clip(0, 8),
+        ends,
+        np.tile([False, False, True], (10_000, 1)),
+    )
+    batch = Transitions(*(column[live] for column in columns))
+    final = np.r_[0, walk.values(), 1][np.take_along_axis(paths, inside.sum(1, keepdims=True).clip(max=3), 1) + 1]
+    noise = np.sqrt(np.mean((final - walk.values()[paths[:, :-1].clip(0, 8)])[live] ** 2))
+    good, constant = (learned(build(features, 1.0), batch).held_out() for features in (Tabular(9), Polynomial(1, 0)))
+    assert good.error == pytest.approx(noise, rel=0.05)
+    assert good.bootstrapped > 0.7
+    assert constant.error == pytest.approx(good.baseline, rel=0.05)
+    assert constant.baseline == pytest.approx(good.baseline)
+
+
+def test_tds_held_out_error_is_not_fooled_by_memorising():
+    rng = np.random.default_rng(0)
+    batch = Transitions(rng.integers(300, size=3000), rng.normal(size=3000), None, True)
+    score = learned(TD(Tabular(300), 1.0, step=1.0), batch).held_out()
+    assert score.error == pytest.approx(2**0.5, rel=0.1)
+    assert score.worse_than_baseline
+
+
+def test_a_ranking_says_which_gaps_are_real():
+    batch = sim.long_walk().episodes(2000, 0)
+    families = {
+        "flat": Polynomial(1, 0),
+        "line": Polynomial(1, 1),
+        "again": Polynomial(1, 1),
+        "halves": Tiles([0], [999], 1, 2),
+    }
+    [ranking] = rank({name: learned(LSTD(features, 1.0, 0.9), batch) for name, features in families.items()})
+    assert (ranking.order, ranking.ties) == (["line", "again", "halves", "flat"], ["again"])
+    assert "Its lead over halves, flat is real" in str(ranking)
+    [ranking] = rank(
+        {"td": learned(TD(Polynomial(1, 1), 1.0), batch), "flat": learned(LSTD(Polynomial(1, 0), 1.0), batch)}
+    )
+    assert (ranking.best, ranking.ties) == ("td", [])
+
+
+def test_models_that_saw_different_rows_are_never_ranked():
+    batch = WALK.episodes(500, 0)
+    others = {
+        "fewer": batch[:-1],
+        "another log": WALK.episodes(900, 1)[: len(batch)],
+        "other rewards": batch.replace(reward=1.0),
+    }
+    models = {name: learned(LSTD(Tabular(5), 1.0), part) for name, part in (others | {"a": batch}).items()}
+    models["other gamma"] = learned(LSTD(Tabular(5), 0.9), batch)
+    assert rank(models) == []
+    models["b"] = learned(LSTD(Tabular(5), 1.0, 1.0), batch[:100], batch[100:])
+    assert [sorted(ranking.order) for ranking in rank(models)] == [["a", "b"]]

@@ -1,0 +1,154 @@
+"""Which of several models is the most accurate.
+
+Realised returns are mostly noise, so held-out error cannot separate good models. A model's squared error is instead
+estimated as its squared distance from a reference model with next to no bias, less the part of that distance that is
+chance, plus its own variance. The jackknife gives both variances.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tdstream.data.numbers import Array, Floats
+from tdstream.errors import NoValueError
+from tdstream.estimators.estimate import Estimate
+from tdstream.estimators.held_out import HeldOut, Targets, by_part, mean_and_error, score
+from tdstream.estimators.model import Model
+from tdstream.numerics.groups import FEWEST_GROUPS
+from tdstream.numerics.jackknife import mixing_of
+
+_REAL = 2.36  # standard errors: Student's t at 95% for the parts that models share
+_REFUTED = 4.0
+_COMPARED_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Models that saw the same rows with the same γ and half-life, best first.
+
+    `ties` are the others that may be as good as the best. `str` gives it in words.
+    """
+
+    order: list[str]
+    ties: list[str]
+    held_out: dict[str, HeldOut]
+
+    @property
+    def best(self) -> str:
+        return self.order[0]
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"best": self.best} | asdict(self)
+
+    def __str__(self) -> str:
+        behind = [name for name in self.order[1:] if name not in self.ties]
+        useless = [name for name in self.order if self.held_out[name].worse_than_baseline]
+        sentences = [
+            (f"Of {len(self.order)} models, {self.best} is likely the most accurate.", True),
+            (f"Its lead over {', '.join(self.ties)} may be chance.", self.ties),
+            (f"Its lead over {', '.join(behind)} is real.", behind),
+            (f"Worse than always predicting the mean return: {', '.join(useless)}.", useless),
+        ]
+        return " ".join(sentence for sentence, applies in sentences if applies)
+
+
+class _Entry(NamedTuple):
+    model: Model
+    estimate: Estimate
+    targets: Targets
+    predicted: Floats
+    held_out: HeldOut
+
+
+def rank(models: Mapping[str, Model], estimates: Mapping[str, Estimate] | None = None) -> list[Ranking]:
+    """One ranking for each set of two or more models that can be compared, by their first reward signal.
+
+        [ranking] = tdstream.rank({"myopic": LSTD(features, 0.9, lam=0), "far": LSTD(features, 0.9, lam=1)})
+        ranking.best
+
+    Models that saw different rows are never compared. `estimates` spares solving again.
+    """
+    alike: defaultdict[Any, dict[str, _Entry]] = defaultdict(dict)
+    for name, model in models.items():
+        with suppress(NoValueError):
+            estimate = (estimates or {}).get(name) or model.estimate()
+            scored = None if model.stopped else model.scored_rows(estimate)
+            if scored and (held_out := score(*scored, model.schema.signals is not None)):
+                alike[model.rows_seen(), model.options.gamma, model.options.half_life][name] = _Entry(
+                    model, estimate, *scored, held_out
+                )
+    return [_ranked(entries) for entries in alike.values() if len(entries) > 1]
+
+
+def _ranked(entries: dict[str, _Entry]) -> Ranking:
+    names, listed = list(entries), list(entries.values())
+    errors, weights = _errors_on_shared_rows(listed)
+    losses, doubts = mean_and_error(errors - errors[:, [errors.sum(axis=0).argmin()]], weights)
+    is_refuted = np.zeros(len(names), bool)
+    if all(entry.estimate.jackknife for entry in listed):  # TD has none, and is ranked by held-out error alone
+        comparison = _Comparison(listed)
+        # Real returns have the last word: a model that they show to be biased is neither the reference nor the best.
+        is_refuted = losses - 2 * comparison.variances > _REFUTED * doubts
+        losses, doubts = comparison.losses(comparison.reference(~is_refuted))
+    order = np.lexsort((losses, is_refuted))
+    best = order[0]
+    is_tied = ~is_refuted & (losses - losses[best] <= _REAL * np.hypot(doubts, doubts[best]))
+    ties = [names[place] for place in order[1:] if is_tied[place]]
+    return Ranking([names[place] for place in order], ties, {name: entry.held_out for name, entry in entries.items()})
+
+
+def _errors_on_shared_rows(entries: list[_Entry]) -> tuple[Floats, Floats]:
+    """(P, models) squared held-out errors, summed in each part; and the parts' weights."""
+    since = max(entry.targets.taken.min() for entry in entries) - 1
+    targets = entries[0].targets.after(since)
+    predicted = np.hstack([entry.predicted[entry.targets.taken > since, :1] for entry in entries])
+    return by_part(targets, np.square(targets.returns[:, :1] - predicted)), by_part(
+        targets, np.ones((len(predicted), 1))
+    )[:, 0]
+
+
+class _Comparison:
+    """The models' values on the sampled states, scaled so that a sum of squares is a mean."""
+
+    def __init__(self, entries: list[_Entry]) -> None:
+        self._entries, targets = entries, entries[0].targets
+        rows = slice(None, None, -(-len(targets.states) // _COMPARED_ROWS))
+        root = np.sqrt(targets.weight[rows] / targets.weight[rows].sum())[:, None]
+        values, parts, finer = [], [], []
+        for entry in entries:
+            estimate, own = entry.estimate, entry.targets
+            assert estimate.jackknife is not None
+            phi, shifts = estimate.features.compute(targets.states[rows]), estimate.jackknife.shifts[:, :, 0]
+            groups, moves = np.arange(shifts.shape[1]), root * phi.times(np.ascontiguousarray(shifts))
+            shares = np.bincount(own.group, own.weight, len(groups)) / own.weight.sum()
+            shared = groups[:, None] * FEWEST_GROUPS // len(groups) == np.arange(FEWEST_GROUPS)
+            values.append((root * phi.times(estimate.weights[:, :1]))[:, 0])
+            parts.append(moves @ mixing_of(shares, 1.0 * shared))
+            finer.append(
+                np.square(moves @ mixing_of(shares, np.eye(len(groups)))).sum() * (len(groups) > FEWEST_GROUPS)
+            )
+        self._values, self._parts = np.array(values), np.array(parts)  # (models, n), and the (models, n, P) errors
+        # More groups measure a variance better. The models that have them show how far off the shared groups are.
+        coarse, fine = np.square(self._parts).sum(axis=(1, 2)), np.array(finer)
+        correction = np.median(fine[fine > 0] / coarse[fine > 0]) if fine.any() else 1
+        self.variances = np.where(fine > 0, fine, coarse * correction)
+
+    def reference(self, eligible: Array) -> int:
+        """The richest features have the least bias, at their highest λ. A lower λ is taken if that does better."""
+        sizes = np.array([entry.estimate.diagnostics["visited"] for entry in self._entries]) * eligible
+        richest = sizes == sizes.max()
+        highest = np.where(richest, [entry.model.options.lam for entry in self._entries], -1).argmax()
+        return int(np.where(richest, self.losses(int(highest))[0], np.inf).argmin())
+
+    def losses(self, reference: int) -> tuple[Floats, Floats]:
+        """Each model's estimated mean squared error, and the standard error of that."""
+        gaps, noise = self._values - self._values[reference], self._parts - self._parts[reference]
+        squared_bias = np.maximum(np.square(gaps).sum(axis=1) - np.square(noise).sum(axis=(1, 2)), 0)
+        doubts = 4 * np.square(np.einsum("mn,mnp->mp", gaps, noise)).sum(axis=1) + np.square(self.variances / 4)
+        return squared_bias + self.variances, np.sqrt(doubts)

@@ -1,0 +1,87 @@
+"""How much of a value rests on no data, and how far that could move it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tdstream.data.archive import Arrays
+from tdstream.data.numbers import LARGEST, Array, Floats
+from tdstream.features.base import Rows
+
+_MOSTLY = 0.5 + 1e-9
+_NEGLIGIBLE = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class Support:
+    """Each array has a row for each weight, unless it says otherwise. One that is absent has nothing to add."""
+
+    declines: Array  # () whether a value that rests mostly on no data is withheld
+    bounds: Floats  # (2, R) the least and the most that the rewards could add up to
+    limits: Floats  # (2, R) a value outside these is withheld
+    room: Floats  # (2, R) how far below and above its assumed value a state with no data might be
+    unseen: Floats | None = None  # φ·unseen is the share of the value that comes from features with no data
+    untaken: Floats | None = None  # x = φ·untaken, and x / (1 + x) is the share from actions that the log lacks
+    untaken_anywhere: Floats | None = None  # () such an x for every state, where it cannot be traced to some
+    trapped: Array | None = None  # features that collect reward without end
+    probes: Floats | None = None  # (K, P) what the data leaves standing of random weights
+    probe_norms: Floats | None = None  # φ²·probe_norms is the mean of (φ·probe)² where there is no data
+    probe_scale: Floats | None = None  # (R,) the size of the real weights, beside the random ones
+    pull: Floats | None = None  # (K, R) how far the ridge has moved the weights
+
+    def arrays(self) -> Arrays:
+        return {name: array for name in self.__dataclass_fields__ if (array := getattr(self, name)) is not None}
+
+    def unsupported(self, terms: Rows) -> Floats:
+        """(n,) from 0 to 1."""
+        shares = self._missing(terms)
+        if self.probes is not None and self.probe_norms is not None:
+            norms = terms.squared().times(self.probe_norms[:, None])[:, 0]
+            free = np.divide(self._probed(terms), norms, out=np.ones(len(norms)), where=norms > 0)
+            shares = np.maximum(shares, np.where(free < 0.01, 0, free))
+        return np.minimum(shares, 1)
+
+    def withheld(self, terms: Rows, values: Floats) -> Array | None:
+        """(n, R), or None if there is surely none."""
+        if not self.can_withhold:
+            return None
+        return np.asarray((self.unsupported(terms) > _MOSTLY)[:, None] | self.absurd(values))
+
+    def absurd(self, values: Floats) -> Array:
+        return np.asarray((values < self.limits[0]) | (values > self.limits[1]))
+
+    def allowance(self, terms: Rows) -> Floats:
+        """(2, n, R): what an interval adds below and above to the sampling error."""
+        shares = self._missing(terms)[:, None]
+        below, above = (np.where(shares > 0, side, 0) * shares for side in self.room)
+        pulled = np.zeros(below.shape) if self.pull is None else np.abs(terms.times(self.pull))
+        if self.probe_scale is not None:
+            pulled = np.maximum(pulled, 2 * np.sqrt(self._probed(terms))[:, None] * self.probe_scale)
+        return np.array([below + pulled, above + pulled])
+
+    @cached_property
+    def can_withhold(self) -> bool:
+        doubts = self.unseen, self.untaken, self.untaken_anywhere, self.probes
+        return bool(self.declines and (any(each is not None for each in doubts) or np.isfinite(self.limits).any()))
+
+    def _missing(self, terms: Rows) -> Floats:
+        odds = np.zeros(terms.length) + (0 if self.untaken_anywhere is None else self.untaken_anywhere)
+        if self.untaken is not None:
+            odds += np.abs(terms.times(self.untaken[:, None])[:, 0])
+        shares = odds / (1 + odds)
+        if self.unseen is not None:
+            shares += np.abs(terms.times(self.unseen[:, None])[:, 0])
+        return np.where(shares > _NEGLIGIBLE, np.minimum(shares, 1), 0)
+
+    def _probed(self, terms: Rows) -> Floats:
+        assert self.probes is not None
+        return np.asarray(np.square(terms.times(self.probes)).mean(axis=1))
+
+
+def limits_of(bounds: Floats, is_bounded_family: bool) -> Floats:
+    """A fit may overshoot a little. Features such as monomials are meant to extrapolate, so they have no limits."""
+    margin = (np.maximum(bounds[1], 0) - np.minimum(bounds[0], 0)) / 4 if is_bounded_family else np.inf
+    return np.array([np.minimum(bounds[0], LARGEST) - margin, np.maximum(bounds[1], -LARGEST) + margin])

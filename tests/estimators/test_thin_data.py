@@ -1,0 +1,276 @@
+"""Thin and awkward data, against true values: a value is right, or its interval covers, or there is a reason."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tdstream import LSTD, LSTDQ, TD, Transitions, lspi, sim
+from tdstream.errors import NoValueError
+from tdstream.features import RBF, Fourier, Identity, Interpolated, Polynomial, Sparse, Tabular, Tiles
+from tdstream.sim.finite import FiniteProblem
+from tests.estimators.samples import learned, rows
+
+CHAIN = sim.chain_walk(4)
+
+
+def assert_covered(estimate, states, truth):
+    low, high = estimate.interval(states)
+    assert ((low <= truth) & (truth <= high)).all()
+    for value, reason in zip(estimate.value(states), estimate.reasons(states), strict=True):
+        assert np.isnan(value) == (reason is not None)
+
+
+def leaking(count=10_000, every=100):
+    return Transitions(np.zeros(count, int), 1.0, 1 * (np.arange(count) % every == every - 1), truncated=True)
+
+
+@pytest.mark.parametrize("features", [Tabular(2), Tabular(5000), Sparse(2, 1), Interpolated([0, 1])])
+@pytest.mark.parametrize("lam", [0, 0.9])
+def test_a_next_state_with_no_data_takes_the_typical_value(features, lam):
+    estimate = learned(LSTD(features, 0.99, lam), leaking()).estimate()
+    assert_allclose(estimate.value([0, 1]), [100, np.nan])
+    assert_allclose(estimate.unsupported([0, 1]), [0.0099 / 0.0199, 1])
+    assert estimate.reasons([0, 1]) == [None, "it has no data"]
+    if features.active == 1:
+        assert_covered(estimate, [0], 1 / 0.0199)  # which is the truth if state 1 is an ending that nobody marked
+
+
+def test_ready_made_one_hot_features_are_a_table_too():
+    batch, one_hot = leaking(), np.eye(2)
+    batch = batch.replace(state=one_hot[batch.state], next_state=one_hot[batch.next_state])
+    assert_allclose(learned(LSTD(Identity(2), 0.99), batch).estimate().value(one_hot), [100, np.nan])
+
+
+def test_td_does_not_count_it_as_zero_either():
+    assert_allclose(learned(TD(Tabular(2), 0.99), leaking(100_000, 200)).estimate().value([0]), [100])
+
+
+def test_a_value_that_rests_mostly_on_no_data_is_withheld():
+    estimate = learned(LSTD(Tabular(2), 0.99), leaking(every=10)).estimate()
+    assert estimate.reasons([0]) == ["91% of its value rests on states or actions with no data"]
+    assert np.isnan(estimate.value([0])).all()
+    assert_array_equal(estimate.sum_interval([0], [1]), [-np.inf, np.inf])
+
+
+def test_a_ridge_of_zero_gives_the_plain_solve():
+    assert_allclose(learned(LSTD(Tabular(2), 0.99, ridge=0), leaking(every=10)).estimate().value([0]), [1 / 0.109])
+
+
+def test_costs_do_not_make_the_unknown_attractive():
+    policy = lspi(rows(*[(0, -1, 0), (0, -2, 1)] * 50, action=[0, 1] * 50, truncated=True), Tabular(2), 2, 0.9)
+    assert_array_equal(policy.greedy([0]), [0])
+    assert_allclose(policy.q([0]), [[-10, np.nan]])
+
+
+@pytest.mark.parametrize("policy", [[[0, 1], [0, 1], [1, 0], [1, 0]], [[0, 1], [0, 1], [0.6, 0.4], [1, 0]]])
+def test_the_log_lacks_an_action_that_the_policy_takes(policy):
+    batch, policy = CHAIN.episodes(2000, 0, time_limit=20), np.array(policy, float)
+    batch = batch[(batch.state != 2) | (batch.action != 0)]
+    ratios = policy[batch.state, batch.action] / np.where(batch.state == 2, 1, 0.5)
+    models = LSTDQ(Tabular(4), 2, 0.9, policy), LSTD(Tabular(4), 0.9), LSTD(Tabular(4), 0.9, 0.5), TD(Tabular(4), 0.9)
+    for model in models:
+        estimate = learned(model, batch.replace(ratio=ratios)).estimate()
+        assert_covered(estimate, range(4), CHAIN.values(policy))
+        assert np.isnan(estimate.value([1, 2, 3])).all()
+
+
+def test_an_action_that_the_policy_seldom_takes_only_widens_the_interval():
+    batch, policy = CHAIN.episodes(5000, 0, time_limit=20), np.array([[0, 1], [0, 1], [0.98, 0.02], [1, 0]])
+    batch = batch[(batch.state != 2) | (batch.action != 1)]
+    ratios = policy[batch.state, batch.action] / np.where(batch.state == 2, 1, 0.5)
+    for model in (LSTDQ(Tabular(4), 2, 0.9, policy), LSTD(Tabular(4), 0.9)):
+        estimate = learned(model, batch.replace(ratio=ratios)).estimate()
+        assert_covered(estimate, range(4), CHAIN.values(policy))
+        assert_allclose(estimate.value(range(4)), CHAIN.values(policy), atol=0.2)
+        assert_allclose(estimate.unsupported([2]), [0.1], atol=0.03)
+
+
+@pytest.mark.parametrize("build", [LSTD, TD])
+@pytest.mark.parametrize("features", [Tiles([0], [1], 8, 10), RBF(np.linspace(0, 1, 11), 0.05), Fourier([0], [1], 12)])
+def test_beyond_the_data_there_is_the_right_value_or_none(build, features):
+    path = np.random.default_rng(0).uniform(0, 0.5, 20_001)
+    estimate = learned(build(features, 0.9), Transitions(path[:-1], 10.0, path[1:])).estimate()
+    values = estimate.value([0.25, 0.52, 0.55, 0.9])
+    assert_allclose(values[0], 100)
+    assert_allclose(values[~np.isnan(values)], 100)
+    assert np.isnan(values[-1]) or build is TD
+
+
+@pytest.mark.parametrize("features", [RBF(np.linspace(0, 1, 11), 0.1), Fourier([0], [1], 20), Polynomial(1, 6)])
+def test_extrapolation_is_never_presented_as_known(features):
+    rng = np.random.default_rng(0)
+    states = rng.uniform(0, 0.5, 5000)
+    batch = Transitions(states, rng.random(5000) < states, None, terminated=True)
+    probes = np.linspace(0.6, 1, 9)
+    assert_covered(learned(LSTD(features, 1.0), batch).estimate(), probes, probes)
+
+
+def test_a_state_outside_the_span_of_the_data_has_no_value():
+    estimate = learned(LSTD(Polynomial(1, 4), 0.9), rows(*[(1, 1, 2), (2, 0, 3), (3, 5, "T")] * 100)).estimate()
+    assert_allclose(estimate.value([1, 2, 3, 4]), [5.05, 4.5, 5, np.nan])
+
+
+@pytest.mark.parametrize("features", [Tabular(3), Tabular(5000)])
+@pytest.mark.parametrize("lam", [0, 0.5, 1])
+@pytest.mark.parametrize("reward", [1, 1e8])
+def test_a_small_trap_costs_only_its_own_states(features, lam, reward):
+    batch = rows(*[(0, reward, "T")] * 1000, (2, 0, 1), (1, 1, 1))
+    estimate = learned(LSTD(features, 1.0, lam), batch).estimate()
+    assert_allclose(estimate.value([0, 1, 2]), [reward, np.nan, np.nan])
+    assert "no way from it to an ending" in estimate.reasons([1])[0]
+
+
+def test_a_state_that_seldom_leads_to_a_trap_keeps_its_value():
+    estimate = learned(LSTD(Tabular(2), 1.0), rows(*[(0, 1, "T")] * 999, (0, 1, 1), (1, 1, 1))).estimate()
+    assert_allclose(estimate.value([0]), [1], atol=0.002)
+    assert_allclose(estimate.unsupported([0]), [0.001])
+
+
+@pytest.mark.parametrize("others", [[0], [1], [1, 2]])
+@pytest.mark.parametrize("features", [Polynomial(1, 2), Tiles([0], [3], 2, 8), Interpolated([0, 1, 2, 3])])
+def test_a_trap_with_other_features(others, features):
+    states = np.r_[np.resize(others, 199_999), 3]
+    batch = Transitions(states, 1.0, states, terminated=states != 3)
+    estimate = learned(LSTD(features, 1.0), batch).estimate()
+    assert_allclose(estimate.value([*others, 3]), [1] * len(others) + [np.nan], atol=1e-3)
+
+
+@pytest.mark.parametrize("lam", [0, 0.5, 1])
+def test_an_absorbing_state_with_no_reward_is_an_ending(lam):
+    estimate = learned(LSTD(Tabular(3), 1.0, lam), rows((0, 1, 1), (1, 1, 2), (2, 0, 2))).estimate()
+    assert_allclose(estimate.value([0, 1, 2]), [2, 1, 0])
+
+
+def test_so_is_a_state_that_is_only_reached_when_nothing_else_could_be():
+    journeys = rows((0, 1, 1), (1, 1, 2), (0, 1, 2))
+    assert_allclose(learned(LSTD(Tabular(3), 1.0), journeys).estimate().value([0, 1, 2]), [1.5, 1, 0])
+    with pytest.raises(NoValueError):  # an endless run that happens to stop somewhere new
+        learned(LSTD(Tabular(3), 1.0), rows(*[(0, 1, 1), (1, 1, 0)] * 50, (0, 1, 2))).estimate()
+
+
+def fifty_states():
+    state = np.arange(50)[:, None, None]
+    moves = np.outer([-1, 1], [1] * 9 + [-1])
+    return FiniteProblem((state + moves).clip(0, 49), np.isin(state, [9, 40]), False, starts=state.ravel(), gamma=0.9)
+
+
+@pytest.mark.parametrize(("samples", "sets"), [(10_000, 40), (200_000, 6)])
+def test_lspi_finds_a_good_policy_on_the_fifty_state_chain(samples, sets):
+    chain, features = fifty_states(), RBF(np.linspace(0, 49, 10), 4.0)
+    best, shares = chain.optimal_q().max(axis=1).mean(), []
+    for seed in range(sets):
+        policy = lspi(chain.episodes(samples, seed, time_limit=1), features, 2, 0.9, intervals=False)
+        shares.append(chain.values(policy.greedy(range(50))).mean() / best)
+    print(f"{samples} samples: the worst policy has {min(shares):.3f} of the optimal value")
+    assert min(shares) >= 0.95
+
+
+@pytest.mark.parametrize("features", [Tiles([0], [1], 4, 5), RBF([0, 0.5, 1], 0.3)])
+def test_lspi_says_when_it_has_learned_nothing(features):
+    rng = np.random.default_rng(0)
+    path = rng.random(3001)
+    policy = lspi(Transitions(path[:-1], -1.0, path[1:], action=rng.integers(3, size=3000)), features, 3, 0.99)
+    assert (policy.outcome, policy.converged) == ("uninformed", False)
+    assert "no episode has ended" in policy.notes[0]
+
+
+def test_one_ratio_does_not_ruin_td():
+    chain = sim.endless_chain()
+    batch = chain.path(10**6, 0).replace(ratio=np.r_[1.0000001, np.ones(10**6 - 1)])
+    assert_allclose(
+        learned(TD(Tabular(10), 0.99), batch).estimate().value(range(10)), chain.values(gamma=0.99), atol=0.15
+    )
+
+
+def test_off_policy_td_reaches_the_values_of_bairds_star():
+    star = sim.BairdStar()
+    batch = next(iter(star.source(0, lanes=1, steps=10**6))).replace(reward=1.0)
+    assert_allclose(learned(TD(Identity(8), 0.99), batch).estimate().value(star.features), 100, rtol=0.02)
+
+
+@pytest.mark.parametrize(("offset", "unit"), [(0, 1), (1e6, 1), (0, 1e-6)])
+@pytest.mark.parametrize("update", ["step", "true_online", "episode"])
+def test_td_on_raw_units(offset, unit, update):
+    batch = sim.long_walk().path(100_000, 0)
+    batch = batch.replace(state=offset + unit * batch.state, next_state=offset + unit * batch.next_state)
+    ends = offset + unit * np.array([0, 999])
+    assert_allclose(
+        learned(TD(Polynomial(1, 1), 1.0, update=update), batch).estimate().value(ends), [-0.92, 0.92], atol=0.12
+    )
+
+
+def test_td_on_sparse_features_in_raw_units():
+    rng = np.random.default_rng(0)
+    sizes = rng.uniform(1, 2, (50_000, 2)) * [1e-3, 1e4]
+    states = np.c_[np.tile([0, 1], (50_000, 1)), sizes]
+    batch = Transitions(states, sizes @ [1e3, 1e-4], None, terminated=True)
+    assert_allclose(
+        learned(TD(Sparse(2, 2, weighted=True), 0.9), batch).estimate().coefficients, [1e3, 1e-4], rtol=0.03
+    )
+
+
+def test_a_sums_interval_scales_with_its_weights():
+    estimate = learned(LSTD(Tabular(5), 1.0), sim.random_walk(5).episodes(2000, 0)).estimate()
+    low, high = estimate.sum_interval([2], [1])
+    assert_allclose([low, high], np.ravel(estimate.interval([2])))
+    assert_allclose(estimate.sum_interval([2], [100]), [100 * low, 100 * high])
+    assert_allclose(estimate.sum_interval([2], [-1e-6]), [-1e-6 * high, -1e-6 * low])
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_the_order_of_the_rows_does_not_change_the_diagnostics(labelled):
+    rewards, zeros, margins = 1.0 * (np.arange(500_000) < 100_000), np.zeros(500_000, int), []
+    for ordered in (rewards, rewards[::-1], *(np.random.default_rng(seed).permutation(rewards) for seed in range(6))):
+        batch = Transitions(zeros, ordered, zeros, True, trajectory=np.arange(500_000) if labelled else None)
+        model = learned(LSTD(Tabular(1), 1.0), batch)
+        assert model.held_out().error == pytest.approx(0.4, abs=0.008)  # three standard errors of the sample
+        margins.append(np.ptp(model.estimate().interval([0])) / 2)
+    assert_allclose([*margins[:2], np.mean(margins[2:])], 0.0011, rtol=0.2)  # one margin is known to about 14%
+
+
+def test_lstdq_ignores_ratios_row_by_row_too():
+    model = LSTDQ(Tabular(1), 1, 0.9, [0])
+    for reward, ratio in [(10, 4.0), (0, 1.0), (0, 0.0)]:
+        model.learn_one(0, reward, None, terminated=True, action=0, ratio=ratio)
+    assert_allclose(model.estimate().value([0]), [10 / 3])
+
+
+def vector_loop(name, steps, lanes=8):
+    """What a loop that knows nothing of autoreset writes, and which of its rows are real."""
+    env, rng = gym.make_vec(name, num_envs=lanes, vectorization_mode="sync"), np.random.default_rng(0)
+    state, ended, parts, real = env.reset(seed=0)[0], np.zeros(lanes, bool), [], []
+    for _ in range(steps):
+        following, reward, terminated, truncated, _ = env.step(rng.integers(env.single_action_space.n, size=lanes))
+        parts.append(Transitions(state, reward, following, terminated, truncated, np.arange(lanes)))
+        real.append(~ended)
+        state, ended = following, terminated | truncated
+    return Transitions.concatenate(parts), np.concatenate(real)
+
+
+def test_autoreset_rows_are_left_out():
+    batch, real = vector_loop("CartPole-v1", 2000)
+    clean, starts = learned(LSTD(Polynomial(4, 2), 0.99), batch[real]).estimate(), batch.state[:8]
+    whole, single = learned(LSTD(Polynomial(4, 2), 0.99), batch).estimate(), LSTD(Polynomial(4, 2), 0.99)
+    assert_allclose(whole.value(starts), clean.value(starts))
+    assert (whole.diagnostics["autoresets"], clean.notes) == (np.count_nonzero(~real), [])
+    assert "Gymnasium vector environment" in whole.notes[0]
+    for row in range(len(batch)):
+        single.learn_one(**{name: column[row] for name, column in batch.columns().items()})
+    assert_allclose(single.estimate().value(starts), clean.value(starts), rtol=0.01)
+
+
+def test_the_smallest_autoreset_example():
+    batch = rows(*[(0.0, 1, 1.0), (1.0, 1, 2.0), (2.0, 0, 0.0)] * 20).replace(terminated=np.arange(60) % 3 == 1)
+    assert_allclose(learned(LSTD(Polynomial(1, 1), 0.9), batch).estimate().value([0]), [1.9])
+
+
+@pytest.mark.parametrize("first_row", [0, 1, 5])
+@pytest.mark.parametrize("name", ["CartPole-v1", "FrozenLake-v1"])
+def test_real_first_steps_are_kept_when_an_ending_holds_the_next_start(name, first_row):
+    batch, real = vector_loop(name, 3000, lanes=1)
+    batch = batch[real]
+    ends = batch.terminated | batch.truncated
+    batch = batch.replace(next_state=np.roll(batch.state, -1, axis=0), reward=batch.reward * ~np.roll(ends, 1))
+    features = Polynomial(4, 1) if name == "CartPole-v1" else Tabular(16)
+    assert learned(LSTD(features, 0.99), batch[first_row:-1]).counts["autoresets"] == 0
