@@ -1,9 +1,9 @@
 """Turns a shard's entries into checked batches: drops resends, sets aside the malformed, and keeps lanes apart."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain
 from operator import itemgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,7 +24,7 @@ _ENVELOPE = frozenset((b"writer", b"sequence", b"batch"))
 
 
 _Admitted = tuple[Entry, int, bytes | None]  # with the salt that keeps its lanes apart, and its frames unless plain
-Part = TypeVar("Part", Transitions, list[_Admitted])
+Part = TypeVar("Part", Transitions, list[Any])
 Result = TypeVar("Result")
 
 
@@ -74,14 +74,16 @@ class Decoder:
         self._ledger = ledger or Ledger()
 
     def batches(self, entries: Sequence[Entry]) -> Iterator[Transitions]:
-        for run in self._runs(entries):
-            yield from sift(run, self._joined, lambda bad, error: self._ledger.note_set_aside(bad[0][0], str(error)))
+        set_aside = self._ledger.note_set_aside
+        if entries and _ENVELOPE.isdisjoint(list(chain.from_iterable(map(itemgetter(1), entries)))[::2]):
+            # Bare plain entries need no work one by one.
+            yield from sift(list(entries), self._checked, lambda bad, error: set_aside(bad[0], str(error)))
+        else:
+            for run in self._runs(entries):
+                yield from sift(run, self._joined, lambda bad, error: set_aside(bad[0][0], str(error)))
 
     def _runs(self, entries: Sequence[Entry]) -> Iterator[list[_Admitted]]:
         """Entries of one kind are joined, since each call to a model has a fixed cost, up to what stays in cache."""
-        if _ENVELOPE.isdisjoint(list(chain.from_iterable(map(itemgetter(1), entries)))[::2]):
-            yield list(zip(entries, repeat(0), repeat(None)))  # bare plain entries need no work one by one
-            return
         run: list[_Admitted] = []
         size = 0
         for entry in entries:
@@ -98,10 +100,13 @@ class Decoder:
             yield run
 
     def _joined(self, run: list[_Admitted]) -> Transitions:
-        entries, salts, payloads = zip(*run, strict=True)
-        lanes = np.array(salts, np.int64)
+        entries, salts, payloads = (list(map(itemgetter(part), run)) for part in range(3))
+        return self._checked(entries, salts, [] if payloads[0] is None else payloads)
+
+    def _checked(self, entries: list[Entry], salts: Sequence[int] = (), payloads: Sequence[bytes] = ()) -> Transitions:
+        lanes = np.array(salts, np.int64) if salts else np.zeros(len(entries), np.int64)
         try:
-            if payloads[0] is None:
+            if not payloads:
                 batch = plain.parse(list(map(itemgetter(1), entries)), self._schema)
             else:
                 decoded = list(map(wire.decode, payloads))
