@@ -15,7 +15,12 @@ if TYPE_CHECKING:
     from tdstream.data.numbers import Array
     from tdstream.estimators.estimate import Estimate
 
-OUTCOMES = {"converged": "converged after", "cycling": "found cycling after", "cap": "stopped at its cap of"}
+OUTCOMES = {
+    "converged": "converged after",
+    "cycling": "found cycling after",
+    "cap": "stopped at its cap of",
+    "uninformed": "found no action better than another after",
+}
 GAPS = {
     "missed": "transitions left the log before this model read them",
     "skipped": "rows were refused by this model",
@@ -38,7 +43,7 @@ def _stale_reason(estimate: Estimate) -> str | None:
 
 
 def caption(estimate: Estimate) -> str:
-    """Where an answer comes from, and anything that it leaves out."""
+    """The estimate's notes, then a line on where it comes from and what it leaves out."""
     parts = [f"{estimate.algorithm.upper().replace('_', ' ')} on {counted(estimate.transitions, 'transition')}"]
     if isinstance(estimate, Policy) and estimate.outcome:
         parts.append(f"{OUTCOMES[estimate.outcome]} {counted(estimate.iterations, 'iteration')}")
@@ -47,7 +52,7 @@ def caption(estimate: Estimate) -> str:
     parts += gaps(estimate.coverage)
     if reason := _stale_reason(estimate):
         parts.append(f"{'STOPPED' if estimate.diagnostics.get('stopped') else 'STALE'}: {reason}")
-    return cell("; ".join(parts))
+    return "\n".join(map(cell, [*estimate.notes, "; ".join(parts)]))
 
 
 def gaps(coverage: dict[str, Any]) -> list[str]:
@@ -68,9 +73,11 @@ def coefficient_table(estimate: Estimate) -> str:
     return table([*keys, *(estimate.signals or ["coefficient"])], rows, text_columns=len(keys))
 
 
-def answer(estimate: Estimate, states: Array, level: float) -> dict[str, Array]:
+def answer(estimate: Estimate, states: Array, level: float) -> dict[str, Any]:
     """Everything that the estimate can say of the states, one row each."""
-    columns = {"values": estimate.value(states)}
+    columns: dict[str, Any] = {"values": estimate.value(states), "unsupported": estimate.unsupported(states)}
+    if np.isnan(columns["values"]).any():
+        columns["reasons"] = estimate.reasons(states)
     if estimate.has_intervals:
         columns["low"], columns["high"] = estimate.interval(states, level)
     if isinstance(estimate, Policy):
@@ -78,19 +85,31 @@ def answer(estimate: Estimate, states: Array, level: float) -> dict[str, Array]:
     return columns
 
 
-def answer_table(estimate: Estimate, names: Sequence[str], columns: dict[str, Array], level: float) -> str:
+def answer_table(estimate: Estimate, names: Sequence[str], columns: dict[str, Any], level: float) -> str:
     """The columns that `answer` gave, with one row for each state and signal."""
     headers = ["state", *["signal"] * bool(estimate.signals)]
     text_columns = len(headers)
     headers += ["value", *[f"{level * 100:g}% interval"] * estimate.has_intervals]
     if isinstance(estimate, Policy):
         headers += ["greedy", *(f"Q({action})" for action in range(estimate.actions))]
-    return table(headers, _rows(names, estimate.signals, columns), text_columns)
+    rows = list(_rows(names, estimate.signals, columns))
+    signals = len(estimate.signals or ()) or 1
+    if (columns["unsupported"][~np.isnan(columns["values"]).reshape(len(names), signals)[:, 0]] > 0).any():
+        headers.append("unsupported")
+        for row, share in zip(rows, columns["unsupported"].repeat(signals), strict=True):
+            row.append(f"{100 * share:.3g}%")
+    heading, *lines = table(headers, rows, text_columns).split("\n")
+    if "reasons" in columns:  # after the columns, which a sentence would push apart
+        reasons = np.repeat(np.array(columns["reasons"], object), signals)
+        lines = [f"{line}  ({cell(reason)})" if reason else line for line, reason in zip(lines, reasons, strict=True)]
+    return "\n".join([heading, *lines])
 
 
-def _rows(names: Sequence[str], signals: Sequence[str] | None, columns: dict[str, Array]) -> Iterator[list[Any]]:
+def _rows(names: Sequence[str], signals: Sequence[str] | None, columns: dict[str, Any]) -> Iterator[list[Any]]:
     per_signal = {
-        key: (each if signals else each[..., None]).tolist() for key, each in columns.items() if key != "greedy"
+        key: (each if signals else each[..., None]).tolist()
+        for key, each in columns.items()
+        if key in ("values", "low", "high", "q")
     }
     for row, name in enumerate(names):
         for signal in range(len(signals) if signals else 1):

@@ -16,6 +16,7 @@ SECTIONS = {
     "Query": {
         "value": "query:value",
         "coefficients": "query:coefficients",
+        "rank": "query:rank",
         "status": "status:status",
         "export": "files:export",
     },

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tdstream.data.numbers import Array
     from tdstream.data.schema import Schema
     from tdstream.estimators.estimate import Estimate
+    from tdstream.service.client import Client
 
 MOST_LISTED = 1000
 
@@ -87,6 +88,35 @@ def coefficients(estimate: Estimate, as_json: bool) -> None:
         return
     click.echo(coefficient_table(estimate))
     output.note(caption(estimate))
+
+
+@click.command()
+@click.argument("name")
+@options.allow_option
+@options.json_option
+@options.pass_client
+def rank(client: Client, name: str, as_json: bool) -> None:
+    """Rank a stream's models by their held-out error.
+
+    It compares the models that keep statistics, as of their latest checkpoints, and says when a gap may be noise.
+    """
+    from tdstream.estimators import ranking
+    from tdstream.numerics.sums import Sums
+
+    stream = client.open(name)
+    estimators = {key: model.estimator for key, model in stream.spec.models.items()}
+    names = [key for key, kind in estimators.items() if kind.keeps is Sums and not kind.needs_all_samples]
+    with output.progress(f"Ranking {name}"):
+        rankings = ranking.rank({key: stream.statistics(key) for key in names})
+    if not rankings:
+        raise click.ClickException(
+            f"{name} has nothing to rank: that needs two models that keep statistics, as lstd does, with the same "
+            "gamma and half_life, and enough of the same rows"
+        )
+    if as_json:
+        output.print_json([each.as_dict() for each in rankings])
+    else:
+        click.echo("\n\n".join(map(str, rankings)))
 
 
 def _parse_states(words: Sequence[str], schema: Schema) -> tuple[list[str], Array]:

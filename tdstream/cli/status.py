@@ -138,6 +138,9 @@ def _remarks(model: ModelStatus) -> Iterator[str]:
         yield f"{clipped:,} states were outside the features' bounds, and clipped"
     if evicted := model.counts.get("evicted"):
         yield f"{evicted:,} idle lanes lost their traces to make room"
+    yield from model.diagnostics.get("notes", ())
+    if model.held_out and model.held_out.get("worse_than_baseline"):
+        yield "its held-out error is worse than the baseline's, a constant; try other features, or more data"
     if outcome := model.diagnostics.get("outcome"):
         yield f"policy iteration: {outcome}, after {model.diagnostics.get('iterations')} iterations"
 

@@ -4,9 +4,11 @@ import asyncio
 from collections.abc import Callable
 from typing import Annotated, Any
 
+import numpy as np
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi import Query as Parameter
 
+from tdstream.data.numbers import Array
 from tdstream.estimators.estimate import Estimate, Policy
 from tdstream.web import replies, requests
 from tdstream.web.replies import JsonReply, staleness
@@ -28,7 +30,8 @@ async def values(request: Request, body: requests.Query, name: StreamName, model
 
     def answer(estimate: Estimate, states: Any) -> Fields:
         bounds = _bounds(*estimate.interval(states, body.level)) if body.level else {}
-        return {"values": estimate.value(states), **bounds}
+        values = estimate.value(states)
+        return {"values": values, **bounds, **_support(estimate, states, values, body)}
 
     return await _query(request, body, name, model, answer)
 
@@ -41,7 +44,8 @@ async def action_values(request: Request, body: requests.Query, name: StreamName
         if not isinstance(estimate, Policy):
             raise HTTPException(409, f"{model} is a {estimate.algorithm} model; only lstdq and lspi have action values")
         bounds = _bounds(*estimate.q_interval(states, body.level)) if body.level else {}
-        return {"q": estimate.q(states), "greedy": estimate.greedy(states), **bounds}
+        q = estimate.q(states)
+        return {"q": q, "greedy": estimate.greedy(states), **bounds, **_support(estimate, states, q, body)}
 
     return await _query(request, body, name, model, answer)
 
@@ -102,6 +106,12 @@ async def _query(
 def _check_size(numbers: int, cure: str) -> None:
     if numbers > MOST_ANSWER_NUMBERS:
         raise HTTPException(413, f"that asks for {numbers:,} numbers, over {MOST_ANSWER_NUMBERS:,}; {cure}")
+
+
+def _support(estimate: Estimate, states: Any, values: Array, body: requests.Query) -> Fields:
+    """Why some values are missing, if any are; and with intervals, how much of each rests on no data."""
+    reasons = {"reasons": estimate.reasons(states)} if np.isnan(values).any() else {}
+    return reasons | ({"unsupported": estimate.unsupported(states)} if body.level else {})
 
 
 def _bounds(low: Any, high: Any) -> Fields:

@@ -49,7 +49,14 @@ class Answer(Staleness):
     signals: list[str] | None
 
 
-class ValuesAnswer(Answer):
+class _PerState(Answer):
+    reasons: list[str | None] | None = Field(None, description="If any value is null: why each state has none.")
+    unsupported: list[float] | None = Field(
+        None, description="With `level`: from 0 to 1, how much of each value rests on states or actions with no data."
+    )
+
+
+class ValuesAnswer(_PerState):
     """One value for each state."""
 
     values: list[Value] = Field(description="null where there is no data.")
@@ -57,7 +64,7 @@ class ValuesAnswer(Answer):
     high: list[Value] | None = None
 
 
-class ActionValuesAnswer(Answer):
+class ActionValuesAnswer(_PerState):
     """Each state's action values and best action."""
 
     q: list[list[Value]] = Field(description="For each state, each action's value; null where there is no data.")

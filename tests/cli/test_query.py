@@ -42,7 +42,8 @@ def plane(saved):
 
 
 def rows(result):
-    return [line.split() for line in result.stdout.splitlines()]
+    """The table's cells, without the reasons that may follow them."""
+    return [line.partition("  (")[0].split() for line in result.stdout.splitlines()]
 
 
 def test_labels_signals_and_missing_data_in_a_table(cli, customers):
@@ -149,3 +150,33 @@ def test_states_that_are_codes_are_listed_and_asked_by_them(cli, tmp_path):
     assert (listed["states"], listed["values"]) == ([20, 10], pytest.approx([2, 1]))
     assert cli("value", saved, 10, "--json")["values"] == pytest.approx([1])
     assert cli("coefficients", saved).stdout.split()[2:] == ["20", "2", "10", "1"]
+
+
+def test_value_says_what_rests_on_no_data_and_why_a_state_has_no_value(cli, saved):
+    """One row in 500 from state 0 leads to state 1, which has no rows of its own."""
+    following = (np.arange(5000) % 500 == 0).astype(int)
+    batch = Transitions(np.zeros(5000, int), np.ones(5000), following, truncated=True)
+    file = saved(batch, {"kind": "tabular"}, gamma=0.9, states=2)
+    estimate = tdstream.load(file)
+    share, reason = estimate.unsupported([0])[0], estimate.reasons([1])[0]
+    assert 0 < share < 0.1 and reason
+    heading, first, second = cli("value", file).stdout.splitlines()
+    assert heading.endswith("unsupported") and first.endswith(f"{100 * share:.3g}%") and second.endswith(f"({reason})")
+    found = cli("value", file, "--json")
+    assert (found["unsupported"][0], found["reasons"]) == (share, [None, reason])
+    assert "reasons" not in cli("value", file, 0, "--json")
+
+
+def test_rank_puts_the_better_model_first_and_leaves_out_those_with_no_statistics(cli, client, name):
+    table = {"gamma": 1.0, "features": {"kind": "tabular"}}
+    flat = table | {"features": {"kind": "polynomial", "degree": 0}}
+    models = {"flat": flat, "table": table, "online": table | {"algorithm": "td"}}
+    stream = client.create({"name": name, "states": 5, "models": models})
+    with stream.writer() as writer:
+        writer.extend(sim.random_walk().episodes(3000, seed=0))
+    cli("learn", name, "--burst")
+    shown = cli("rank", name).stdout
+    assert shown.index("table") < shown.index("flat") and "online" not in shown
+    assert [each["best"] for each in cli("rank", name, "--json")] == ["table"]
+    stream.remove_model("flat")
+    assert "nothing to rank" in cli("rank", name, status=1).stderr

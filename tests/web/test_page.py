@@ -114,7 +114,7 @@ def test_slices_signals_and_actions(page, site):
     until_plotted(page, f"last.y?.[0] === {site.client.open('plans').estimate().value(['trial'])[0, 1]}")
     expect(page.locator("#values .xtick").nth(1)).to_have_text("<b>paid</b>")
     query(page, "unseen")
-    expect(page.locator("#answer")).to_contain_text("no data")
+    expect(page.locator("#answer")).to_contain_text("it has no data")
 
     page.get_by_label("Stream").select_option("coded")
     until_plotted(page, f"last.y?.[1] === {site.client.open('coded').estimate('td').value([10])[0]}")

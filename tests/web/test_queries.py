@@ -20,6 +20,10 @@ def test_values_equal_the_reference_and_say_where_they_come_from(site):
     found = answer(site.http, "table", [0, 1, 2, 3, 4])
     assert found["values"][:4] == pytest.approx(np.linalg.solve(a[:4, :4], b[:4]))
     assert found["values"][4] is None
+    assert found["reasons"][:4] == [None] * 4 and "no data" in found["reasons"][4]
+    assert not {"reasons", "unsupported"} & set(answer(site.http, "table", [0]))
+    assert answer(site.http, "table", [0, 4], level=0.9)["unsupported"] == [0, 1]
+    assert answer(site.http, "control", [0, 4], "lspi", "q")["reasons"][1]
     assert found["version"] == site.client.open("table").version() > 0
     assert found["transitions"] == found["coverage"]["transitions"] == 600
     assert found["age"] > 0

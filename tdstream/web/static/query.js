@@ -56,18 +56,19 @@ function parse(text, { labels, states }) {
   return states && values.length === 1 ? values[0] : values;
 }
 
-function answerRows({ model, error, stale_reason, values, q, greedy, low, high }, { ofSignal }) {
+function answerRows({ model, error, stale_reason, values, q, greedy, low, high, reasons, unsupported }, { ofSignal }) {
   const cells = (value, ...bounds) => {
     const [from, to] = bounds.map(ofSignal);
     const interval = from == null || to == null ? "–" : `${number(from)} to ${number(to)}`;
     return [number(ofSignal(value), 5), span("muted", interval)];
   };
   if (error) return [[modelName(model), span("bad", error), ""]];
-  const stale = () => small(stale_reason && `stale: ${stale_reason}`, "warn");
-  if (!q) return [[[modelName(model), stale()], ...cells(values[0], low[0], high[0])]];
+  const thin = unsupported[0] > 0 && `${number(100 * unsupported[0], 3)}% of this value rests on no data`;
+  const remarks = [stale_reason && `stale: ${stale_reason}`, reasons?.[0] ?? thin].map((text) => small(text, "warn"));
+  if (!q) return [[[modelName(model), ...remarks], ...cells(values[0], low[0], high[0])]];
   return q[0].map((value, action) => {
     const isGreedy = action === greedy[0] && ofSignal(value) !== null;
     const label = isGreedy ? span("good", ` action ${action} ✓`) : span("muted", ` action ${action}`);
-    return [[modelName(model), label, action ? "" : stale()], ...cells(value, low[0][action], high[0][action])];
+    return [[modelName(model), label, ...(action ? [] : remarks)], ...cells(value, low[0][action], high[0][action])];
   });
 }

@@ -49,7 +49,8 @@ function tiles(status) {
 function heldOut({ held_out }, stream) {
   if (!held_out) return span("muted", "–");
   const [error, baseline] = [held_out.error, held_out.baseline].map(stream.ofSignal);
-  return [number(error), span("muted", ` (baseline ${number(baseline)})`)];
+  const warning = small(held_out.worse_than_baseline && "worse than a constant", "warn");
+  return [number(error), span("muted", ` (baseline ${number(baseline)})`), warning];
 }
 
 function solve({ rank, condition, outcome, iterations }) {
@@ -75,6 +76,7 @@ function modelRow(model, stream) {
       small(model.stale_reason, "bad"),
       small(behind.join(", "), "warn"),
       small(skipped, "warn"),
+      ...(model.diagnostics.notes ?? []).map((note) => small(note)),
     ],
     `${model.algorithm.toUpperCase().replaceAll("_", " ")}, γ ${model.gamma}${lambda}`,
     model.features,
