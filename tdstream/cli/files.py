@@ -71,9 +71,10 @@ def _report(result: Fit) -> dict[str, Any]:
     models: dict[str, Any] = {name: {"error": str(error)} for name, error in result.failures.items()}
     for name, estimate in result.items():
         held_out = result.held_out(name)
-        facts = ("algorithm", "transitions", "coefficients", "diagnostics", "coverage")
+        facts = ("algorithm", "transitions", "coefficients", "diagnostics", "coverage", "notes")
         models[name] = {fact: getattr(estimate, fact) for fact in facts} | {"held_out": held_out and held_out.as_dict()}
-    return dataclasses.asdict(result.summary) | {"columns": result.columns, "models": models}
+    rankings = [ranking.as_dict() for ranking in result.rankings]
+    return dataclasses.asdict(result.summary) | {"columns": result.columns, "models": models, "rankings": rankings}
 
 
 def _print_fit(result: Fit) -> None:
@@ -82,13 +83,21 @@ def _print_fit(result: Fit) -> None:
     rows = [row for name in result for row in _scores(result, name)]
     print_table(["model", "algorithm", "remarks", "held-out error", "baseline"], rows, text_columns=3)
     if any(row[-1] is None for row in rows):
-        click.echo("A held-out error needs an on-policy lstd model, and enough returns that were seen to their end.")
+        click.echo("A model has no held-out error if it is off-policy, or has too little data.")
+    for remark in [*result.rankings, *(f"{name}: {text}" for name in result for text in result[name].notes)]:
+        click.echo(cell(str(remark)))
     name, estimate = next(iter(result.items()))
     if estimate.schema.states and estimate.schema.states <= _SHOWN_VALUES and not estimate.schema.signals:
         states = list(estimate.labels or estimate.schema.all_states.tolist())
         click.echo()
         columns = (column.tolist() for column in (estimate.value(states), *estimate.interval(states)))
         print_table(["state", f"{name}: value", "95% low", "95% high"], zip(states, *columns, strict=True))
+        unknown: dict[str, list[str]] = {}
+        for state, reason in zip(states, estimate.reasons(states), strict=True):
+            if reason:
+                unknown.setdefault(reason, []).append(str(state))
+        for reason, names in unknown.items():
+            click.echo(cell(f"No value for {', '.join(names)}: {reason}"))
     if result.summary.caution:
         note(f"\n{result.summary.caution}")
 
@@ -96,16 +105,18 @@ def _print_fit(result: Fit) -> None:
 def _scores(result: Fit, name: str) -> list[list[Any]]:
     """One row, or one for each reward signal."""
     estimate, held_out = result[name], result.held_out(name)
+    remarks = _remarks(estimate, is_worse=bool(held_out and held_out.worse_than_baseline))
     if held_out and isinstance(held_out.error, list) and isinstance(held_out.baseline, list):
         scores = zip(estimate.signals or (), held_out.error, held_out.baseline, strict=True)
-        return [[f"{name}: {signal}", estimate.algorithm, _remarks(estimate), *pair] for signal, *pair in scores]
+        return [[f"{name}: {signal}", estimate.algorithm, remarks, *pair] for signal, *pair in scores]
     pair = [held_out.error, held_out.baseline] if held_out else [None, None]
-    return [[name, estimate.algorithm, _remarks(estimate), *pair]]
+    return [[name, estimate.algorithm, remarks, *pair]]
 
 
-def _remarks(estimate: Estimate) -> str:
-    facts = estimate.diagnostics | estimate.coverage
+def _remarks(estimate: Estimate, is_worse: bool) -> str:
+    facts = estimate.diagnostics | estimate.coverage | {"is_worse": is_worse}
     phrases = {
+        "is_worse": "worse than the baseline",
         "outcome": "{}",
         "iterations": "{} iterations",
         "unused": "{:,} older samples unused",

@@ -59,7 +59,8 @@ def _valued(estimate: Estimate, states: Array, level: float) -> NamedArrays:
     if isinstance(estimate, Policy):
         keys["greedy"] = estimate.greedy(states)
         answers |= {f"q_{action}": q for action, q in enumerate(estimate.q(states).swapaxes(0, 1))}
-    return _by_signal(estimate.schema, keys, answers)
+    unsupported = estimate.unsupported(states).repeat(estimate.schema.signals or 1)
+    return _by_signal(estimate.schema, keys, answers) | {"unsupported": unsupported}
 
 
 def _by_signal(schema: Schema, keys: NamedArrays, answers: NamedArrays) -> NamedArrays:

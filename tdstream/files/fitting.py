@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tdstream.data.transitions import Transitions
@@ -18,6 +19,7 @@ from tdstream.spec import Spec, load_spec
 if TYPE_CHECKING:
     from tdstream.estimators.held_out import HeldOut
     from tdstream.estimators.model import Model
+    from tdstream.estimators.ranking import Ranking
 
 
 @dataclass(eq=False, repr=False)
@@ -47,9 +49,19 @@ class Fit(Mapping[str, Estimate]):
     def __repr__(self) -> str:
         return f"Fit({self.estimates | self.failures})"
 
+    @cached_property
+    def rankings(self) -> list[Ranking]:
+        """Which model is the most accurate, for each set of models that can be compared."""
+        from tdstream.estimators.ranking import rank
+
+        return rank({name: model for name, model in self.models.items() if name in self}, self.estimates)
+
     def held_out(self, name: str) -> HeldOut | None:
         """The model's error on returns that it did not learn from, beside a constant's. None if there is no telling."""
         estimate = self[name]
+        for ranking in self.rankings if len(self.models) > 1 else ():
+            if name in ranking.held_out:
+                return ranking.held_out[name]
         return self.models[name].held_out(estimate) if name in self.models else None
 
 

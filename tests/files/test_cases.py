@@ -262,7 +262,6 @@ def test_a_constant_reward_gives_the_time_to_an_event(saved):
     assert values_of(path, ["in", "out"], gamma=1.0, reward=1, **told) == pytest.approx([2, 1])
 
 
-@pytest.mark.xfail(reason="the solver does not yet end episodes there", raises=tdstream.errors.NoValueError)
 def test_a_state_that_is_never_left_is_the_end(saved):
     path = saved("id,state,reward\n1,home,1\n1,cart,1\n1,exit,0\n2,home,1\n2,exit,0\n")
     assert values_of(path, ["home", "cart", "exit"], gamma=1.0, trajectory="id")[:2] == pytest.approx([1.5, 1])

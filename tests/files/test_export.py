@@ -90,6 +90,7 @@ def test_csv_is_safe_in_a_spreadsheet(tmp_path):
     run("export", tmp_path / "e.npz", "values", "--out", tmp_path / "values.csv")
     table = pd.read_csv(tmp_path / "values.csv")
     assert table["state"][::2].tolist() == ["'=SUM(A1)", "'+1", "' @x", "never seen"]
+    assert table["unsupported"].tolist() == pytest.approx([0] * 6 + [1] * 2)
     assert table["signal"][:2].tolist() == ["'-cost", "sales"]
     assert table["value"].tolist() == pytest.approx([-1, 4, -2, 5, -3, 6, np.nan, np.nan], nan_ok=True)
 

@@ -36,6 +36,15 @@ def test_the_command_saves_values_and_shows_held_out_error(saved, tmp_path):
     assert list(json.loads(run("fit", spec, log, "--model", "td", "--json").stdout)["models"]) == ["td"]
 
 
+def test_the_command_ranks_the_models_and_says_why_a_state_has_no_value(saved):
+    spec = saved(WALK_SPEC.replace("states = 5", "states = 6"), "walk.toml")
+    log = saved(walks(500).to_csv())
+    (ranking,) = tdstream.fit(spec, log).rankings
+    assert sorted(ranking.order) == ["lstd", "td"]
+    shown = run("fit", spec, log).output
+    assert str(ranking) in shown and "No value for 5: " in shown
+
+
 def test_the_command_never_writes_over_its_input(saved, tmp_path):
     np.savez(log := tmp_path / "log.npz", **walks(5))
     before = log.read_bytes()
