@@ -24,7 +24,7 @@ def _gtd(m: Learning, source: Source, start: int, end: int) -> int:
         cut_off = discount * (1.0 if run.ends and t + 1 == len(run.rewards) else 1 - m.rule.lam)
         decay(m.z, m.w, keep)
         overlap, square = look_here(m, run, t)
-        alpha = step_size(m.rule, m.tally[0], overlap, gain, square, True)
+        alpha = step_size(m.rule, m.tally[0], overlap, gain, interest, square, True)
         m.upkeep[0].decay += 0.0 if m.rule.step else alpha * interest
         add_visit(m.z, m.w, gain, run.phi, t)
         next_phi, u = look_ahead(m, run, t)

@@ -37,7 +37,7 @@ from tdstream.numerics.lanes import Lanes
 from tdstream.numerics.layout import Layout
 from tdstream.numerics.observed import Background, Observed
 from tdstream.numerics.restarts import find_restarts, new_history
-from tdstream.numerics.returns import Sample
+from tdstream.numerics.returns import ReturnSample
 from tdstream.numerics.steps import TOTALS, Steps, steps_of
 from tdstream.numerics.sums import Sums
 from tdstream.numerics.weights import Weights
@@ -116,7 +116,7 @@ class Model(ABC):
         self._totals, self._stopped_at, self._restarts = np.zeros(1, TOTALS), np.zeros(1, np.int64), new_history()
         self._observed, self._groups = Observed(self.features, signals), Groups(layout.groups, options.half_life)
         is_scored = layout.groups > 1 and not self.learns_actions
-        self._sample = Sample(schema.width, signals, layout.sampled, options.half_life) if is_scored else None
+        self._sample = ReturnSample(schema.width, signals, layout.sampled, options.half_life) if is_scored else None
         self._detach()
 
     def _detach(self) -> None:

@@ -33,10 +33,10 @@ _FIRST_PUT_ASIDE = 64
 def _td(m: Learning, source: Source, start: int, end: int) -> int:
     run = run_of(source, start, end)
     for t in range(len(run.rewards)):
-        keep, gain, discount = run.factors[t, 0], run.factors[t, 1], run.factors[t, 2]
+        keep, gain, discount, interest = run.factors[t, 0], run.factors[t, 1], run.factors[t, 2], run.factors[t, 3]
         decay(m.z, m.w, keep)
         overlap, square = look_here(m, run, t)
-        alpha = step_size(m.rule, m.tally[0], overlap, gain, square, False)
+        alpha = step_size(m.rule, m.tally[0], overlap, gain, interest, square, False)
         add_visit(m.z, m.w, gain, run.phi, t)
         look_ahead(m, run, t)
         for i in range(len(m.w)):

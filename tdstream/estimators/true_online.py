@@ -24,7 +24,7 @@ def _true_online(m: Learning, source: Source, start: int, end: int) -> int:
         decay(m.z, m.w, keep)
         overlap, square = look_here(m, run, t)
         last_alpha = tally.rate / tally.reach if tally.reach else 1.0  # this trace has the step in it
-        alpha = gain * step_size(m.rule, tally, overlap / last_alpha, gain, square, False)
+        alpha = gain * step_size(m.rule, tally, overlap / last_alpha, gain, gain, square, False)
         add_visit(m.z, m.w, alpha * (1 - overlap), run.phi, t)
         look_ahead(m, run, t)
         for i in range(len(m.w)):

@@ -22,7 +22,7 @@ from tdstream.numerics.sums import Sums
 from tdstream.numerics.support import Support, limits_of
 from tdstream.numerics.traps import sort_out
 
-DEFAULT_RIDGE = 0.1
+_RIDGE, _RIDGE_OF_MANY_TILES, _MANY = 0.1, 1.0, 2048  # many tiles are thinly visited, and are solved iteratively
 _FEWEST_ROWS = 150  # with fewer, an outcome of one row in fifty may well not have come up
 _PROBES = 8
 _OUTSIDE_THE_DATA = 5e5  # a state has no value once a millionth of its squared length lies where no data does
@@ -56,7 +56,8 @@ class FixedPoint:
         self._shrinks = setting.ridge is None and background.wants_ridge
         self._ridge = np.full(len(self._mass), (setting.ridge or 0) * setting.unit)
         if self._shrinks:
-            self._ridge += DEFAULT_RIDGE * setting.unit * min(1, background.mean_weight)
+            self._default_ridge = _RIDGE_OF_MANY_TILES if background.is_partition and setting.block > _MANY else _RIDGE
+            self._ridge += self._default_ridge * setting.unit * min(1, background.mean_weight)
             if not background.is_partition:  # the constant is a feature of its own, and the ridge settles the others
                 self._ridge[self._constant != 0] = 0
                 self._known = self.visited.reshape(blocks, -1).any(axis=1).repeat(setting.block)
@@ -64,20 +65,25 @@ class FixedPoint:
         # One unit of value on the features with no data, which is how they would add to b.
         missing = self._unknown * (self._constant if self._constant.any() else background.feature_share)
         leak = -(matrix @ missing) * self._known if missing.any() else missing
-        overall = float(self._constant @ (matrix @ self._constant)) if missing.any() else 0.0
-        self._system = System(
-            matrix, self._b, self._mass, self._known, self._ridge, background.is_table, background.is_undiscounted
-        )
+        start, overall = np.zeros(len(self._b)), np.zeros(len(self._mass))
+        if self._shrinks or (missing.any() and not background.is_partition):
+            overall = matrix @ (self._constant * ~self._endings)
+            if (total := self._constant @ overall) > 1e-9 * self._mass @ self._constant**2:
+                start = self._b @ self._constant / total  # the best constant value
+        # Where the ridge allows it, the solve is for what that constant leaves, so that its tolerance applies to that.
+        centred = self._b - np.outer(start * self._shrinks, overall)
+        kind = background.is_table, background.is_undiscounted, self._shrinks
+        self._system = System(matrix, centred, self._mass, self._known, self._ridge, *kind)
         self._unseen, self._pulled = self._system.solve_exactly(
             np.stack([leak, self._shrinks * self._ridge * self._constant])
         )
         self._unseen += missing
         self._follows = (self._unseen + self._pulled) * self._constant.any()  # how the weights move with τ
         self._mean, self._own_share = self._mean_of_weights()
-        self._typical = self._system.weights @ self._mean
-        if not self._mean.any() and overall > 1e-9 * setting.unit:
-            self._typical = self._b @ self._constant / overall  # the best constant value
-        self.weights = self._system.weights + np.outer(self._typical, self._follows)
+        rest = self._system.weights @ self._mean + start * (not self._shrinks)
+        self._typical = rest + start * self._shrinks
+        self.weights = self._system.weights + np.outer(rest, self._follows)
+        self.weights += np.outer(start * self._shrinks, self._constant * ~self._endings)
 
     def respond(self, vectors: Floats) -> Floats:
         """How the weights move when each row of `vectors` is added to b, to a few digits."""
@@ -89,7 +95,7 @@ class FixedPoint:
         diagnostics = self._system.diagnostics() | {"visited": int(np.count_nonzero(self.visited))}
         trapped = self.visited & self._unknown
         if self._shrinks:
-            diagnostics["ridge"] = DEFAULT_RIDGE
+            diagnostics["ridge"] = self._default_ridge
         if trapped.any():
             diagnostics["trapped"] = int(np.count_nonzero(trapped))
         return {

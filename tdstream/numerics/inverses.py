@@ -75,10 +75,13 @@ class SparseInverse(Inverse):
 
 
 class KrylovInverse(Inverse):
-    """BiCGSTAB. The scaling that A already has is its preconditioner."""
+    """BiCGSTAB. The scaling that A already has is its preconditioner.
 
-    def __init__(self, matrix: Any, shift: float) -> None:
-        self._matrix, self.shift = _shifted(matrix, shift), shift
+    `is_loose` is for a matrix whose ridge moves the solution by far more than a few lost digits do.
+    """
+
+    def __init__(self, matrix: Any, shift: float, is_loose: bool) -> None:
+        self._matrix, self.shift, self.is_loose = matrix if is_loose else _shifted(matrix, shift), shift, is_loose
 
     def __call__(self, vectors: Floats, rough: bool) -> Floats:
         return np.column_stack([self._solve(vector, rough) for vector in vectors.T])
@@ -88,13 +91,14 @@ class KrylovInverse(Inverse):
         if size == 0:
             return vector
         # A start that is not zero avoids the breakdown that a lone reward causes.
-        solution = np.random.default_rng(0).uniform(-1, 1, len(vector)) / np.sqrt(len(vector))
-        limits, left = {"rtol": 1e-4 if rough else 1e-10, "maxiter": _KRYLOV_STEPS}, 1.0
+        solution = np.random.default_rng(0).uniform(-1, 1, len(vector)) / np.sqrt(len(vector)) / 1000
+        tolerance = (1e-2 if rough else 1e-5) if self.is_loose else 1e-4 if rough else 1e-10
+        limits, left = {"rtol": tolerance, "maxiter": _KRYLOV_STEPS}, 1.0
         for _ in range(_KRYLOV_ROUNDS):
             with np.errstate(all="ignore"):
                 solution, failed = sparse.linalg.bicgstab(self._matrix, vector / size, solution, **limits)
             before, left = left, float(np.linalg.norm(vector / size - self._matrix @ solution))
-            if not failed or (rough and left < 1e-2):
+            if not failed or ((rough or self.is_loose) and left < 100 * min(tolerance, 1e-4)):
                 return np.asarray(solution * size)
             if not left < before / _GAIN_A_ROUND:
                 break

@@ -39,7 +39,7 @@ class Runs(NamedTuple):
     last: Array  # its last row
 
 
-class Sample:
+class ReturnSample:
     """Which rows are sampled depends only on their numbers, so every model of a stream holds the same sample."""
 
     def __init__(self, width: int, signals: int, size: int, half_life: float | None) -> None:
@@ -66,7 +66,7 @@ class Sample:
         rows = Sampled(chunk.states, chunk.rewards, chunk.next_states, weights)
         _observe(self._own, rows, chunk.links, steps, clock, self._window, slots)
 
-    def merge(self, other: Sample, groups: int, other_groups: int, rows: int, other_rows: int) -> None:
+    def merge(self, other: ReturnSample, groups: int, other_groups: int, rows: int, other_rows: int) -> None:
         """Each sample stands for its own rows, however many those are."""
         mine, theirs = self.probes, other.probes
         each = [

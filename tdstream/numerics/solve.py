@@ -39,24 +39,33 @@ class System:
     """A θ = b on the `visited` features; the other weights are 0. It takes over `matrix`. Vectors are rows.
 
     `one_hot` features cannot be nearly dependent, so there any residual beyond rounding means that no solution exists.
+    `may_trap` says that some rows have no discount, and `is_loose` that the default ridge is on.
     """
 
     def __init__(
-        self, matrix: Any, b: Floats, mass: Floats, visited: Array, ridge: Floats, one_hot: bool, may_trap: bool
+        self,
+        matrix: Any,
+        b: Floats,
+        mass: Floats,
+        visited: Array,
+        ridge: Floats,
+        one_hot: bool,
+        may_trap: bool,
+        is_loose: bool,
     ) -> None:
-        self._one_hot, self._may_trap = one_hot, may_trap
+        self._one_hot, self._may_trap, self._is_loose = one_hot, may_trap, is_loose
         self._size, self._kept = len(visited), np.flatnonzero(visited)
         self._scale = 1 / np.sqrt((mass + ridge)[self._kept])
         self._matrix = self._scaled(matrix, ridge[self._kept])
         self._is_sparse = sparse.issparse(self._matrix)
         self._b = (b[:, self._kept] * self._scale).T
         self._inverse, solution = self._solve()
-        if may_trap and not one_hot and self._misfit(solution) > _TRAPPED:
+        if may_trap and not (one_hot or is_loose) and self._misfit(solution) > _TRAPPED:
             # A trap is a null vector of A that collects reward. Without that reward, the rest has its values.
             self._b -= self._null_part(self._b)
             solution = self._refined(self._inverse, self._b)
         self.residual = self._misfit(solution)
-        if not self._plausible(solution):
+        if not (is_loose or self._plausible(solution)):
             raise NoValueError(NO_VALUE)
         self.weights = self._unscaled(solution)
 
@@ -122,7 +131,7 @@ class System:
             return DenseInverse(np.ones((1, 1)), _SHIFT), self._b
         if sparse.issparse(self._matrix) and not _banded(self._matrix):
             with suppress(NotConvergingError):
-                inverse: Inverse = KrylovInverse(self._matrix, _SHIFT)
+                inverse: Inverse = KrylovInverse(self._matrix, _SHIFT, self._is_loose)
                 return inverse, self._refined(inverse, self._b)
         inverse = self._factored(_SHIFT)
         solution = self._refined(inverse, self._b)
@@ -148,6 +157,8 @@ class System:
         return SparseInverse(matrix, shift)
 
     def _refined(self, inverse: Inverse, b: Floats) -> Floats:
+        if isinstance(inverse, KrylovInverse) and inverse.is_loose:
+            return inverse(b, rough=False)
         solution, left = np.zeros_like(b), b
         enough = 1e-13 if isinstance(inverse, KrylovInverse) else 1e-15
         for _ in range(_REFINEMENTS if b.size else 0):

@@ -11,7 +11,7 @@ from tdstream.jit.primitives import record_type
 
 TALLY = record_type(rows="<i8", episodes="<i8", seen="<i8", rate="<f8", reach="<f8")
 _FIRST_RATE = 0.5
-_CORRECTED_RATE = 0.08  # the gradient correction lags behind larger steps
+_CORRECTED_RATE = 0.2  # the gradient correction lags behind larger steps
 RATE_ROWS = 64  # the rate is worked out once in so many rows
 _REACH_ROWS = 4096  # the mean reach follows about so many
 
@@ -27,7 +27,9 @@ class StepRule(NamedTuple):
 
 
 @leaf
-def step_size(rule: StepRule, tally: Any, overlap: float, ratio: float, square: float, corrected: bool) -> Any:
+def step_size(
+    rule: StepRule, tally: Any, overlap: float, gain: float, interest: float, square: float, corrected: bool
+) -> Any:
     """`overlap` is φ·z before φ is added, and `square` is φ·φ.
 
     A row's reach, φ·z, is how far a unit step moves its state's value for each unit of error. The automatic step is a
@@ -35,14 +37,18 @@ def step_size(rule: StepRule, tally: Any, overlap: float, ratio: float, square: 
     """
     if rule.step:
         return rule.step * (rule.decay + 1) / (rule.decay + tally.episodes + 1) if rule.decay else rule.step
-    reach = max(overlap + ratio * square, square) * max(1.0, ratio)  # the noise grows with the ratio's square
+    reach = max(overlap + gain * square, interest * square)
+    if gain > interest:  # the noise grows with the square of the ratio
+        reach *= gain / interest
+    if reach <= 0:
+        return 0.0
     tally.rows += 1
     if tally.rows < _REACH_ROWS:
         tally.reach += (reach - tally.reach) / tally.rows
     else:
         tally.reach += (reach - tally.reach) * (1 / _REACH_ROWS)
-    rate = _CORRECTED_RATE if corrected else tally.rate
-    return rate / max(tally.reach, rate * reach, 1e-300)
+    rate = min(tally.rate, _CORRECTED_RATE) if corrected else tally.rate
+    return rate / max(tally.reach, rate * reach)
 
 
 @leaf

@@ -183,6 +183,13 @@ def test_one_ratio_does_not_ruin_td():
     )
 
 
+@pytest.mark.parametrize("lam", [0, 0.5])
+def test_off_policy_td_with_a_long_horizon(lam):
+    batch, policy = CHAIN.path(10**6, 0), np.array([[0.2, 0.8]] * 4)
+    estimate = learned(TD(Tabular(4), 0.99, lam), batch.replace(ratio=2 * policy[batch.state, batch.action])).estimate()
+    assert_allclose(estimate.value(range(4)), CHAIN.values(policy, gamma=0.99), rtol=0.01)
+
+
 def test_off_policy_td_reaches_the_values_of_bairds_star():
     star = sim.BairdStar()
     batch = next(iter(star.source(0, lanes=1, steps=10**6))).replace(reward=1.0)
