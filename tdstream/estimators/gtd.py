@@ -15,17 +15,20 @@ from tdstream.numerics.step_sizes import step_size
 from tdstream.numerics.traces import add_to_weights, add_trace, add_visit, decay, dot_trace, step_along
 from tdstream.numerics.vectors import add_features, dots
 
+_RECENT_ROWS = 1024
+
 
 @leaf
 def _gtd(m: Learning, source: Source, start: int, end: int) -> int:
-    run = run_of(source, start, end)
+    run, upkeep = run_of(source, start, end), m.upkeep[0]
     for t in range(len(run.rewards)):
         keep, gain, discount, interest = run.factors[t, 0], run.factors[t, 1], run.factors[t, 2], run.factors[t, 3]
         cut_off = discount * (1.0 if run.ends and t + 1 == len(run.rewards) else 1 - m.rule.lam)
         decay(m.z, m.w, keep)
         overlap, square = look_here(m, run, t)
         alpha = step_size(m.rule, m.tally[0], overlap, gain, interest, square, True)
-        m.upkeep[0].decay += 0.0 if m.rule.step else alpha * interest
+        upkeep.decay += 0.0 if m.rule.step else alpha * interest
+        upkeep.learned += (m.signals[m.rule.unit].now - upkeep.learned) / _RECENT_ROWS
         add_visit(m.z, m.w, gain, run.phi, t)
         next_phi, u = look_ahead(m, run, t)
         for i in range(len(m.w)):

@@ -87,7 +87,9 @@ class TD(Model):
             (options.step or 0.0, options.step_decay or 0.0),
             not options.step and (update is learn_gtd or not active),
         )
-        rule = StepRule(*given, options.gamma, options.lam, active, options.update == "episode", averages)
+        waits = bool(rows) and update is learn_gtd and self._state.has_unit and self._background().constant is not None
+        unit = self._state.signals if waits else -1
+        rule = StepRule(*given, options.gamma, options.lam, active, options.update == "episode", unit, averages)
         while rows:
             # At fixed clocks the estimate is put aside, for the rows after it to score.
             due = ceil(2 ** (int(2 * log2(max(clock + rows.start, _FIRST_PUT_ASIDE)) + 1) / 2))

@@ -218,7 +218,7 @@ def _open_run(m: Learning, kept: _Kept, source: Source, stored: Floats, is_loade
     if source.starts[start]:
         release_updates(m.z, m.w)
     if clock % RATE_ROWS == 0:
-        update_rate(m.rule, m.tally[0])
+        update_rate(m.rule, m.tally[0], m.upkeep[0].learned)
         if kept.average_every and clock % kept.average_every == 0 and clock >= _EVERY_ROW_UNTIL:
             _take_into_average(m, kept.average)
     limit = min(stop, start + RATE_ROWS - clock % RATE_ROWS)

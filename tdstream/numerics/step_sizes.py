@@ -12,6 +12,7 @@ from tdstream.jit.primitives import record_type
 TALLY = record_type(rows="<i8", episodes="<i8", seen="<i8", rate="<f8", reach="<f8")
 _FIRST_RATE = 0.5
 _CORRECTED_RATE = 0.2  # the gradient correction lags behind larger steps
+_NEARLY = 0.9
 RATE_ROWS = 64  # the rate is worked out once in so many rows
 _REACH_ROWS = 4096  # the mean reach follows about so many
 
@@ -23,6 +24,7 @@ class StepRule(NamedTuple):
     lam: float
     active: int  # features a state; 0 if dense
     episodic: bool
+    unit: int  # the unit signal, if the gradient-corrected rate waits for it to be learned; else −1
     averages: bool  # whether the estimate is an average of the weights over time
 
 
@@ -52,13 +54,18 @@ def step_size(
 
 
 @leaf
-def update_rate(rule: StepRule, tally: Any) -> None:
-    """It falls as rows^(−2/3), once news has had time to cross the states seen so far."""
+def update_rate(rule: StepRule, tally: Any, learned: float) -> None:
+    """It falls as rows^(−2/3), once news has had time to cross the states seen so far.
+
+    Off-policy that can take far longer, so there it also waits for `learned`, the unit signal's mean, to near 1.
+    """
     length = (tally.rows + RATE_ROWS) / (tally.episodes + 1)
     horizon = length / max(1.0, length * (1 - rule.gamma))
     states = max(1.0, tally.seen / max(1, rule.active))
     hops = (1 - rule.lam) * horizon  # the trace's own length covers the rest of the horizon
     patience = max(states * max(5.0, hops), 10 * horizon / (1 + hops))
     tally.rate = _FIRST_RATE * (1 + tally.rows / patience) ** (-2 / 3)
+    if rule.unit >= 0:
+        tally.rate = max(tally.rate, _CORRECTED_RATE * min(1.0, _NEARLY - learned) / _NEARLY)
     if rule.episodic:  # an episode's updates all land at once, so those of one state must not add up to too much
         tally.rate = min(tally.rate, (min(states, np.sqrt(length)) if rule.active else 1.0) / length)

@@ -26,6 +26,7 @@ from tdstream.numerics.support import Support, limits_of
 UPKEEP = record_type(
     averaged="<i8",  # how many sets of weights the average holds
     decay="<f8",  # what the gradient correction's weights have yet to decay by, as an exponent
+    learned="<f8",  # the unit signal's recent values, under the gradient correction
     earlier_at="<i8",  # the clocks of the two `earlier` weights
     later_at="<i8",
     lacks_unit="<i8",  # set if the unit signal was not learned from the start
