@@ -20,7 +20,7 @@ WITH_A_CONSTANT = {
     "tiles hashed large": (FAMILIES["tiles hashed large"][0], lambda rng: rng.random(2) / 6),
     "identity": (Identity(3), lambda rng: np.r_[50 * rng.normal(size=2), 2]),
     "identity one-hot": (Identity(6), lambda rng: np.eye(6)[rng.integers(6)]),
-    "sparse": (Sparse(9, 2), lambda rng: rng.integers(4, size=2) + [0, 4]),
+    "sparse": (Sparse(9, 2), lambda rng: rng.integers([0, 4], [4, 8])),
     "function sparse": (Function(lambda states: np.floor(states * 5), 6, active=1), lambda rng: rng.random(1)),
 }
 
