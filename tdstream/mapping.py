@@ -20,7 +20,7 @@ from tdstream.data.columns import COLUMNS
 # The parts that a file's column can play, with their types: a transition's columns, and three that only files have.
 ROLES: dict[str, str] = {name: column.type for name, column in COLUMNS.items()}
 ROLES |= {"done": "flag", "start": "flag", "time": "time"}
-SKIP = "skip"
+SKIP, ABOVE = "skip", "above"
 
 
 def _listed(names: Any) -> Any:
@@ -70,6 +70,8 @@ def _role_key(kind: str) -> Any:
     def checked(value: Any) -> Any:
         if value is None or value is False or (kind == "reward" and type(value) in (int, float)):
             return value
+        if kind == "time" and isinstance(value, list) and list(map(type, value)) == [str, str]:
+            return value  # a date, and a time of day
         names = value if several and isinstance(value, list | tuple) else [value]
         if not names or not all(isinstance(name, str) for name in names):
             raise ValueError(f"expected {expected}, got {value!r:.60}")
@@ -113,6 +115,7 @@ class ColumnMapping(_RoleKeys):
 
     header: Names | None = None
     separator: str | None = Field(default=None, pattern=r"^[\t -~]$")
+    quoting: Literal["doubled", "backslash", "none"] | None = None
     encoding: Annotated[str, AfterValidator(_text_codec)] | None = None
     table: str | None = None
     environments: int | None = Field(default=None, gt=0, strict=True)
@@ -136,9 +139,12 @@ class ColumnMapping(_RoleKeys):
         for role, meaning in (blank or {}).items():
             if role not in roles:
                 raise ValueError(f"{role} is not one of {', '.join(roles)}")
-            if meaning != SKIP and ROLES[role] in ("label", "time"):
-                raise ValueError(f'a row with no {role} can only be left out, with {role} = "{SKIP}"')
-            if meaning != SKIP and isinstance(meaning, str) and ROLES[role] != "state":
+            if ROLES[role] in ("label", "time"):
+                if meaning not in (SKIP, ABOVE):
+                    raise ValueError(
+                        f'a row with no {role} can only be left out, with "{SKIP}", or take that "{ABOVE}"'
+                    )
+            elif meaning != SKIP and isinstance(meaning, str) and ROLES[role] != "state":
                 raise ValueError(f'expected a number or "{SKIP}" for {role}, got {meaning!r:.60}')
         return blank
 

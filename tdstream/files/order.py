@@ -21,6 +21,7 @@ class OrderedRows(NamedTuple):
     chunks: Iterator[NamedArrays]
     restarts: bool = False  # the clock starts again with each episode
     interleaved: bool = False
+    reverses_ties: bool = False
 
 
 def in_order(scan: Scan, roles: Roles, time_order: str | None, dated: bool) -> OrderedRows:
@@ -42,7 +43,8 @@ def in_order(scan: Scan, roles: Roles, time_order: str | None, dated: bool) -> O
             marked = (rows | {"last": _among(rows["row"], last_rows)} for rows in scan(None))
             return OrderedRows(marked, restarts, interleaved=True)
     keys = ["trajectory"] if restarts else keys
-    return OrderedRows(_marking_changes(sort(scan(None), keys, reverse_ties=time_order == "newest_first")), restarts)
+    reverse = time_order == "newest_first"
+    return OrderedRows(_marking_changes(sort(scan(None), keys, reverse_ties=reverse)), restarts, reverses_ties=reverse)
 
 
 class _ClockDrift:

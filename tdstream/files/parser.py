@@ -11,15 +11,15 @@ import pyarrow.compute as pc
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError, SpecError
-from tdstream.files.cells.clock import Clock, find_clock
+from tdstream.files.cells.clock import Clock, find_clock, times_of_day
 from tdstream.files.cells.labels import StateLabels, TrajectoryLabels
 from tdstream.files.cells.numbers import Numbers, decimal_marks, flags, width_of
-from tdstream.files.cells.text import is_blank, plain, without
+from tdstream.files.cells.text import is_blank, numbers_in, plain, without
 from tdstream.files.questions import UnusedColumns
 from tdstream.files.roles import Roles
 from tdstream.files.rows import NamedArrays, ahead
 from tdstream.files.sources.table import CellChunk, Cells, Table
-from tdstream.mapping import ROLES, SKIP, ColumnMapping
+from tdstream.mapping import ABOVE, ROLES, SKIP, ColumnMapping
 
 _FLAGS = [role for role, kind in ROLES.items() if kind == "flag"]
 _NUMERIC = [role for role, kind in ROLES.items() if kind in ("state", "reward", "time", "number")]
@@ -43,6 +43,10 @@ class RowParser:
             role: self._column_widths(role, first) for role in ("state", "reward") if role in roles
         }
         self.clock = self._find_clock(roles["time"][0], marks) if "time" in roles else Clock(columns)
+        if len(roles.get("time", ())) > 1 and not self.clock.is_dated:
+            raise InputError(
+                "beside a time of day it must be a date: add time_format to [columns]", column=roles["time"][0]
+            )
 
     def scan(self, wanted: Collection[str] | None = None, unused: UnusedColumns | None = None) -> Iterator[NamedArrays]:
         """One pass over the table, for all roles or only some. Both end flags and `trajectory` are always there.
@@ -54,9 +58,9 @@ class RowParser:
         chunks = self._table.scan(
             list(dict.fromkeys(self._names(roles + self._skipping) + (unused.names if unused else [])))
         )
-        left_out = 0
+        left_out, above = 0, dict[str, Cells]()
         for whole in ahead(chunks) if self._table.textual else chunks:
-            chunk = self._without_skipped(self._cleaned(whole))
+            chunk = self._without_skipped(self._filled(self._cleaned(whole), above))
             left_out += len(whole.rows) - len(chunk.rows)
             if len(chunk.rows):
                 rows = self._parsed(chunk, roles, is_full=wanted is None)
@@ -80,10 +84,24 @@ class RowParser:
             return chunk
         return CellChunk({name: without(plain(cells), words) for name, cells in chunk.cells.items()}, chunk.rows)
 
+    def _are_blank(self, name: str, chunk: CellChunk) -> Array:
+        return _read(self._lanes[name].are_blank if name in self._lanes else is_blank, name, chunk)
+
+    def _filled(self, chunk: CellChunk, above: dict[str, Cells]) -> CellChunk:
+        """Blanks that stand for the cell above take its value. `above` carries it from one chunk to the next."""
+        roles = [role for role in ("trajectory", "time") if (self._columns.blank or {}).get(role) == ABOVE]
+        for name in chunk.cells.keys() & self._names(roles):
+            cells = pc.if_else(self._are_blank(name, chunk), None, plain(chunk.cells[name]))
+            if name in above and not cells[0].is_valid:
+                cells = pa.concat_arrays([above[name], cells[1:].cast(above[name].type)])
+            cells = pc.fill_null_forward(cells)
+            chunk, above[name] = CellChunk(chunk.cells | {name: cells}, chunk.rows), cells[-1:]
+        return chunk
+
     def _without_skipped(self, chunk: CellChunk) -> CellChunk:
         blank = np.zeros(len(chunk.rows) if self._skipping else 0, bool)
         for name in self._names(self._skipping):
-            blank |= _read(self._lanes[name].are_blank if name in self._lanes else is_blank, name, chunk)
+            blank |= self._are_blank(name, chunk)
         if not blank.any():
             return chunk
         return CellChunk({name: plain(cells).filter(~blank) for name, cells in chunk.cells.items()}, chunk.rows[~blank])
@@ -166,7 +184,8 @@ class RowParser:
                 lanes = (lanes ^ (lanes >> 29)) * _MIXER + part
             return lanes
         if role == "time":
-            return _read(self.clock, self.roles[role][0], chunk)
+            date, *hours = self.roles[role]
+            return sum((_read(times_of_day, name, chunk) for name in hours), _read(self.clock, date, chunk))
         return self._read_numbers(role, chunk, [1])[:, 0]
 
     def _read_next_states(self, chunk: CellChunk, terminated: Array) -> Array:
@@ -194,7 +213,10 @@ class RowParser:
         parts = []
         for name, width in zip(self.roles[role], widths, strict=True):
             with _cell_of(name, chunk.rows):
-                parts.append(self._numbers[name].vectors(chunk.cells[name], width))
+                values = self._numbers[name].vectors(chunk.cells[name], width)
+            for number in numbers_in(self._columns.missing or ()):  # also in a list, as money, or at single precision
+                values = np.where(blank, np.nan, values) if (blank := values == number).any() else values
+            parts.append(values)
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _settle_blanks(self, role: str, rows: NamedArrays) -> None:

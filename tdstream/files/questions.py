@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
+from tdstream.files.cells.clock import find_clock, time_of_day_or_nan
 from tdstream.files.cells.numbers import Numbers, flags
-from tdstream.files.cells.text import as_numpy, plain
+from tdstream.files.cells.text import as_numpy, is_blank, plain
 from tdstream.files.roles import ENDINGS, Header, Roles
 from tdstream.files.rows import NamedArrays, join, repeats, successors, take
 from tdstream.files.sources.table import FILE_COLUMN, CellChunk, Cells, Table, loose
@@ -32,10 +33,13 @@ _SUBJECT = re.compile(
     rf"(trial|game|match|session|user|customer|client|visitor|member|account|patient|subject|case|device|line){_NUMBERED}|id"
 )
 _STEP = re.compile(rf"t|(time|episode)?step{_NUMBERED}")
+_CLOCK = re.compile(r"(event|order|transaction|log|created?)?(date|time|datetime|timestamp|timeofday|ts|at)(utc)?")
 _LEAVING = re.compile(r"(is|has)?(churn|churned|left|lost|cancell?ed|closed|died|dead|death|converted)")
 _NEXT_STATE = ("next{}", "{}next", "new{}", "{}new", "{}'", "{}prime", "{}tp1", "{}after")
 _ARRIVAL = {"from": "to", "start": "end", "current": "next", "old": "new", "prev": "next", "before": "after"}
 
+_LEAST_DATE, _HOUR = 1e7, 3.6e9  # as a number such as 20240131; in microseconds
+_ORDERING = ("row", "trajectory", "time", "terminated", "last")
 _MOST_UNNAMED = 32  # other columns are looked into, to see whether they are flags
 _TELLING_LAST_ROWS = 10  # a flag at so many ends of trajectories, and at no start, is no coincidence
 
@@ -53,11 +57,14 @@ class UnusedColumns:
         meanings = {name: self._meaning(name, table, traces) for name in unused}
         unnamed = [name for name in unused if not meanings[name]][: _MOST_UNNAMED * self._may_hide_endings()]
         meanings |= dict.fromkeys(unnamed, "flag")
-        self._watched = {
-            name: meanings[name]
-            for name, cells in _first_cells(table, roles, [name for name in unused if meanings[name]])
-            if _fits(meanings[name], cells) or name == FILE_COLUMN
-        }
+        self._watched: dict[str, str | None] = {}
+        self._clocks: dict[str, _UnusedClock] = {}
+        for name, cells in _first_cells(table, roles, [name for name in unused if meanings[name]]):
+            if meanings[name] == "clock":
+                with suppress(InputError, pa.ArrowException):
+                    self._clocks[name], self._watched[name] = _UnusedClock(cells), "clock"
+            elif _fits(meanings[name], cells) or name == FILE_COLUMN:
+                self._watched[name] = meanings[name]
         self._last_rows = dict.fromkeys(self._watched, 0)
         self._previous: tuple[NamedArrays, dict[str, Cells]] | None = None
 
@@ -96,6 +103,8 @@ class UnusedColumns:
             return "start"
         if _STEP.fullmatch(key) and "time" not in self._roles and columns.time is None:
             return "step"
+        if _CLOCK.fullmatch(key) and columns.time is not False:
+            return "clock"
         if columns.trajectory is not None:
             return None
         if "trajectory" in self._roles:
@@ -163,6 +172,9 @@ class UnusedColumns:
                 cure = f'add time = "{name}" to [columns], with time_order = "restarts" if it counts within episodes'
                 back = joined & (values[later] < values[earlier])
                 _ask(back, rows["row"][earlier], name, "goes back after this row", cure)
+            elif meaning == "clock":
+                tied = rows["time"][later] == rows["time"][earlier] if "time" in rows else True
+                self._clocks[name].note(values[later] - values[earlier], joined & tied, rows["row"][later])
             elif meaning == "start":
                 cure = f'add start = "{name}" to [columns]'
                 _ask(joined & values[later], rows["row"][later], name, "may mark episodes' starts", cure)
@@ -179,6 +191,8 @@ class UnusedColumns:
     def _read(self, name: str, cells: Cells) -> Array | None:
         """None, and no more watching, if the cells are not of the kind that the name suggests."""
         try:
+            if name in self._clocks:
+                return self._clocks[name].read(cells)
             return Numbers()(cells) if self._watched[name] == "step" else flags(cells)
         except (InputError, pa.ArrowException):
             del self._watched[name]
@@ -194,6 +208,73 @@ class UnusedColumns:
                     f' [columns], or ignore = ["{name}"]',
                     column=name,
                 )
+
+    def checking_order(self, chunks: Iterable[NamedArrays], reverses_ties: bool) -> Iterator[NamedArrays]:
+        """Passes on the ordered rows, and then asks if their endings or an unused clock speak against that order."""
+        flagged = "trajectory" in self._roles and not {"terminated", "done"}.isdisjoint(self._roles)
+        watching = self._chained and flagged and not self._columns.time_order
+        opening = None  # a terminated row that others follow, so long as all such are their trajectories' first
+        waiting: list[NamedArrays] = []
+        for chunk in chunks:
+            if watching and "last" in chunk:
+                rows = join([*waiting, {role: chunk[role] for role in _ORDERING if role in chunk}])
+                following = successors(rows["trajectory"])
+                ended, followed = rows["terminated"], following >= 0
+                waiting = [take(rows, np.flatnonzero(~followed & ~rows["last"]))]
+                watching = not np.any(followed & ended.take(following))
+                tied = rows["time"].take(following) == rows["time"] if "time" in rows else True
+                if opening is None and (found := followed & ended & tied).any():
+                    opening = int(rows["row"][found.argmax()])
+            yield chunk
+        for name in self._clocks:
+            self._check_clock(name, reverses_ties)
+        if watching and opening is not None:
+            raise InputError(
+                "only the first rows of trajectories are terminated, as if the newest came first: add time_order ="
+                ' "newest_first" to [columns], or time_order = "sort" if the oldest do',
+                row=opening,
+            )
+
+    def _check_clock(self, name: str, reverses_ties: bool) -> None:
+        clock, (time, *_) = self._clocks[name], self._roles.get("time", [""])
+        along, against = clock.moves[::-1] if reverses_ties else clock.moves
+        if time:
+            wrong = against > 0
+        elif clock.is_time_of_day:  # it goes back every midnight
+            wrong = against > 0 and not any(other.moves[reverses_ties] for other in self._clocks.values())
+        else:  # a local clock goes back an hour in autumn
+            wrong = against > along / 20 or (clock.goes_far_back and not reverses_ties)
+        if wrong:
+            named = f'["{time}", "{name}"]' if time and clock.is_time_of_day else f'"{name}"'
+            raise InputError(
+                f'by this column, the rows are not in order: add time = {named} to [columns], or ignore = ["{name}"]',
+                row=clock.examples[not reverses_ties],
+                column=name,
+            )
+
+
+class _UnusedClock:
+    """A column of dates or times of day. `moves` counts the links over which it goes forward, and back."""
+
+    def __init__(self, first: Cells) -> None:
+        first = first.filter(~is_blank(first))
+        if not len(first):
+            raise InputError("no times")
+        self.is_time_of_day = bool(np.isfinite(time_of_day_or_nan(first[:100])).all())
+        self.read = time_of_day_or_nan
+        if not self.is_time_of_day:
+            clock = find_clock(first, (), ColumnMapping(), ".")
+            if not clock.is_dated and clock(first).min() < _LEAST_DATE:
+                raise InputError("a quantity, such as the time that is left")
+            self.read = clock.or_nan
+        self.moves, self.examples, self.goes_far_back = [0, 0], [0, 0], False
+
+    def note(self, gaps: Array, linked: Array, row_numbers: Array) -> None:
+        for way, moved in enumerate([linked & (gaps > 0), linked & (gaps < 0)]):
+            if not self.moves[way] and moved.any():
+                self.examples[way] = int(row_numbers[moved.argmax()])
+            self.moves[way] += int(np.count_nonzero(moved))
+        self.goes_far_back |= bool(np.any(linked & (gaps < -_HOUR)))
 
 
 def _pairs(lanes: Array) -> tuple[Array | slice, Array | slice]:

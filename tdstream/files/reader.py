@@ -167,6 +167,7 @@ class SourceReader:
         else:
             ordered = OrderedRows(scan(None))
         self.interleaved = ordered.interleaved
+        ordered = ordered._replace(chunks=self._unused.checking_order(ordered.chunks, ordered.reverses_ties))
         rows = with_endings(ordered, self.roles, columns)
         if columns.state_by_count:
             rows = with_counted_states(rows, parser.listed_states("state_by_count", columns.state_by_count))

@@ -103,8 +103,9 @@ def assign_roles(header: Header, columns: ColumnMapping, schema: Schema) -> Role
     if not roles:
         raise _lacking("trajectory", header)
     for role, names in roles.items():
-        if len(names) > 1 and ROLES[role] not in ("state", "reward", "label"):
-            raise InputError(f"[columns] {role} comes to {len(names)} columns, but the spec calls for 1")
+        most = 2 if role == "time" and isinstance(columns.time, list) else 1
+        if len(names) > most and ROLES[role] not in ("state", "reward", "label"):
+            raise InputError(f"[columns] {role} comes to {len(names)} columns, but the spec calls for {most}")
     _settle_endings(roles, header, columns)
     return roles
 

@@ -18,7 +18,7 @@ from tdstream.files import database
 from tdstream.files.cells.numbers import Numbers
 from tdstream.files.cells.text import as_numpy, by_distinct, is_blank, is_text, plain, refuse, trimmed
 from tdstream.files.sources.table import Cells
-from tdstream.mapping import SKIP, ColumnMapping
+from tdstream.mapping import ABOVE, SKIP, ColumnMapping
 
 _SAMPLE = 2_000
 _ISO, _NUMBER, _COMPACT = "iso", "number", "%Y%m%d"
@@ -40,6 +40,13 @@ _COUNTS = {
     "unix_ns": _Count(1e-9, (5e17, 3e18)),
     "spreadsheet": _Count(86_400, (30_000, 55_000), origin=-25_569 * 86_400),
 }
+# Dates that pass for numbers, and the text that each of their fields may be.
+_FIELDS = {"%Y": r"(19|20)\d\d", "%m": "(0[1-9]|1[0-2])", "%d": r"(0[1-9]|[12]\d|3[01])", "%y": r"\d\d"}
+_FIELDS |= {"%j": r"([0-2]\d\d|3[0-6]\d)", "%H": r"([01]\d|2[0-3])", "%M": r"[0-5]\d"}
+_YEAR_LAST = {"%d%m%Y": 8, "%m%d%Y": 8, "%m%Y": 6, "%d%m%y": 6, "%m%d%y": 6}  # digits, if a first zero is not lost
+_DOTTED_MONTH = "%Y.%m"
+_LATEST = 1e16  # microseconds, in the year 2286
+_DAY = 86_400e6
 _TIMES_OF_DAY = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _DATES = {
     "%d/%m/%Y": ("%d/%m/%y", "%d/%m/%Y", "%d-%m-%y", "%d-%m-%Y"),
@@ -73,33 +80,50 @@ class Clock:
         self._columns, self._spelling, self._numbers = columns, re.sub(" ?%Z", "", spelling), Numbers(marks)
         self._zones = _ZONES | {name.upper(): hours for name, hours in (columns.time_zones or {}).items()}
         self._zones_seen: set[str] = set()
+        self._is_relative = False  # a count has been seen that is no recent date in any unit
         self.is_dated = spelling != _NUMBER
         self.ticks_in_unit = _SECONDS[columns.time_unit] * 1e6 if self.is_dated and columns.time_unit else 1
 
     def __call__(self, cells: Cells) -> Array:
-        times = self._read(cells := plain(cells))
+        times = self.or_nan(cells := plain(cells))
         if (wrong := ~np.isfinite(times)).any():
             like = {_NUMBER: "a number", _ISO: "a date such as 2024-01-31"}.get(
                 self._spelling, f"a {self._spelling} date"
             )
-            cure = f'add blank = {{ time = "{SKIP}" }} to [columns] to leave out such rows'
+            cure = (
+                f'add blank = {{ time = "{SKIP}" }} to [columns] to leave out such rows, or "{ABOVE}" for merged cells'
+            )
             refuse(wrong, cells, like, cure if is_blank(cells)[wrong.argmax()] else "")
         return _by_calendar(times) if self.is_dated and self._columns.time_unit in ("months", "years") else times
 
-    def _read(self, cells: Cells) -> Array:
+    def or_nan(self, cells: Cells) -> Array:
         """NaN for what is no date."""
         if pa.types.is_temporal(cells.type):
             return _microseconds(cells)
         if self._spelling == _NUMBER:
             return self._numbers(cells).astype(np.float64, copy=False)
         if count := _COUNTS.get(self._spelling):
-            return np.round(self._numbers(cells) * (count.tick * 1e6) + count.origin * 1e6)
+            counts = self._numbers(cells).astype(np.float64, copy=False)
+            times: Array = np.round(counts * (count.tick * 1e6) + count.origin * 1e6)
+            self._check_unit(counts, times, cells)
+            return times
         if self._spelling == _ISO and is_text(cells):
             for zone in None, "UTC":
                 with suppress(pa.ArrowInvalid):
                     cells[:1].cast(pa.timestamp("us", zone))  # failing costs far more than parsing
                     return _microseconds(cells.cast(pa.timestamp("us", zone)))
         return by_distinct(cells, lambda distinct: _dates(distinct, self._spelling) - self._offsets(distinct))
+
+    def _check_unit(self, counts: Array, times: Array, cells: Cells) -> None:
+        """A count in another unit gives a date that is centuries away, or in January 1970."""
+        fits = {name: (count.usual[0] < counts) & (counts < count.usual[1]) for name, count in _COUNTS.items()}
+        self._is_relative |= bool(np.any(~np.any(list(fits.values()), axis=0) & (counts > 0)))
+        wrong = times > _LATEST
+        for name in fits.keys() - {self._spelling, "spreadsheet"}:
+            misfit = fits[name] & (wrong | (not self._is_relative))
+            cure = f'if all are like it, use time_format = "{name}"; if only some are, convert them'
+            refuse(misfit, cells, f"a {self._spelling} date", cure)
+        refuse(wrong, cells, f"a {self._spelling} date", 'if it is no date, use time_format = "number"')
 
     def _offsets(self, cells: Cells) -> Array:
         """Of the zones given by name. One that is in doubt does no harm while it is the only one."""
@@ -121,6 +145,19 @@ class Clock:
         raise SpecError(f"columns.silence.until: {value!r} is not a time like those in the time column")
 
 
+def times_of_day(cells: Cells) -> Array:
+    """Microseconds since midnight."""
+    refuse(np.isnan(times := time_of_day_or_nan(cells := plain(cells))), cells, "a time of day such as 13:45")
+    return times
+
+
+def time_of_day_or_nan(cells: Cells) -> Array:
+    if pa.types.is_temporal(cells.type):
+        times = _microseconds(cells)
+        return np.where(times < _DAY, times % _DAY, np.nan)  # a workbook puts them on a day in 1899
+    return by_distinct(cells, lambda text: _dates(pc.binary_join_element_wise("1970-01-01", _as_text(text), " "), _ISO))
+
+
 def _by_calendar(times: Array) -> Array:
     months = times.astype("M8[us]").astype("M8[M]")
     stretched: Array = months.astype(np.int64) * (_MONTH * 1e6) + times - months.astype("M8[us]").astype(np.int64)
@@ -129,7 +166,9 @@ def _by_calendar(times: Array) -> Array:
 
 def _as_text(cells: Cells) -> Cells:
     if pa.types.is_floating(cells.type):
-        cells = pc.if_else(pc.equal(cells, pc.floor(cells)), cells, None).cast(pa.int64(), safe=False)
+        whole = pc.equal(cells, pc.floor(cells))
+        digits = pc.if_else(whole, cells, None).cast(pa.int64(), safe=False).cast(pa.string())
+        cells = pc.if_else(whole, digits, cells.cast(pa.string()))
     refuse([pa.types.is_nested(cells.type)], cells, "a date")
     return pc.replace_substring_regex(trimmed(cells.cast(pa.string())), r"^(\d+)\.0+$", r"\1")
 
@@ -158,20 +197,37 @@ def _dates(cells: Cells, spelling: str) -> Array:
 
     # DuckDB would take 1/5/24 for the year 1, and 1997011 for a day in January.
     shape = {_ISO: r"^\d{4}[-/]", _COMPACT: r"^\d{8}$"}.get(spelling, "")
-    text, _ = _zone_parts(_as_text(cells))
+    text = _as_duckdb_parses(_zone_parts(_as_text(cells))[0], spelling)
     with _database().cursor() as cursor:
         cursor.register("cells", pa.table({"cell": pc.if_else(pc.match_substring_regex(text, shape), text, None)}))
         if spelling == _ISO:
             cursor.execute("SET TimeZone = 'UTC'")
             parse, formats = "coalesce(try_cast(cell AS TIMESTAMPTZ), try_strptime(cell, ?))", _ISO_FORMATS
         else:
-            parse, formats = "try_strptime(cell, ?)", _FAMILIES.get(spelling, [spelling])
+            parse, formats = "try_strptime(cell, ?)", _FAMILIES.get(spelling, [spelling.replace("%n", "%f")])
         try:
             (parsed,) = cursor.execute(f"SELECT epoch_us({parse}) FROM cells", [formats]).fetchnumpy().values()
-        except duckdb.InvalidInputException as error:
+        except duckdb.Error as error:
             raise SpecError(f"columns.time_format: {str(error).partition(chr(10))[0]}") from None
     times: Array = np.ma.filled(parsed.astype(np.float64), np.nan)
     return times
+
+
+def _as_duckdb_parses(text: Cells, spelling: str) -> Cells:
+    """It takes six decimals at most, and no space before an ISO offset. A number may have lost a zero at either end."""
+    text = pc.replace_substring_regex(text, r"(\d[.,]\d{6})\d+", r"\1")
+    if spelling == _ISO:
+        return pc.replace_substring_regex(text, r"(:\d\d(?:\.\d+)?) +([-+]\d\d(?::?\d\d)?|Z)$", r"\1\2")
+    if digits := _YEAR_LAST.get(spelling):
+        return pc.replace_substring_regex(text, rf"^(\d{{{digits - 1}}})$", r"0\1")
+    if spelling == _DOTTED_MONTH and not _share(text, r"\.[2-9]$"):
+        if not _share(text, r"\.0\d$"):
+            doubtful = as_numpy(pc.ends_with(text, ".1").fill_null(False))
+            refuse(
+                doubtful, text, "a month that is clearly January or October", "save the column as text, with two digits"
+            )
+        return pc.replace_substring_regex(text, r"\.1$", ".10")
+    return text
 
 
 def find_clock(first: Cells, later: Iterable[Cells], columns: ColumnMapping, marks: str) -> Clock:
@@ -198,21 +254,35 @@ def _share(text: Cells, pattern: str) -> float:
 def _numeric_spelling(sample: Cells, columns: ColumnMapping, marks: str) -> str:
     """Numbers count in the stated unit, unless they look like dates."""
     values, unit = Clock(columns, _NUMBER, marks)(sample), columns.time_unit
-    if unit is None:
-        return _NUMBER
     middle = np.median(values)
-    if 19e6 < middle < 21e6 and np.mean(np.isfinite(_dates(sample, _COMPACT))) > 0.5:
+    if unit and 19e6 < middle < 21e6 and np.mean(np.isfinite(_dates(sample, _COMPACT))) > 0.5:
         return _COMPACT
-    suspects = {name: count.usual for name, count in _COUNTS.items() if count.tick != _SECONDS[unit]}
-    if 1e5 < values.min() <= values.max() < 1e6 and not np.any(values % 1):
-        for pattern in "%Y%m", "%y%m%d", "%G%V":
-            if np.isfinite(_dates(sample, pattern)).all() and (pattern == "%y%m%d" or 19e4 < middle < 21e4):
-                suspects[pattern] = 1e5, 1e6
-    for name, (low, high) in (suspects | {"%Y%m%d%H%M%S": (19e12, 21e12), "%Y%m%d%H%M": (19e10, 21e10)}).items():
-        if low < np.quantile(values, 0.01) <= middle < high:
-            cure = f'add time_format = "{name}" to [columns], or time_format = "number"'
-            raise InputError(f"{values[0]:.15g} may be a date, or a count of {unit}: {cure}", row=0)
+    suspects = _date_patterns(_as_text(sample), unit)
+    if unit and 1e5 < values.min() <= values.max() < 1e6 and not np.any(values % 1):
+        patterns = ("%Y%m", "%y%m%d", "%G%V") if 19e4 < middle < 21e4 else ("%y%m%d",)
+        suspects = [pattern for pattern in patterns if np.isfinite(_dates(sample, pattern)).all()] + suspects
+    if unit and not suspects:
+        ranges = {name: count.usual for name, count in _COUNTS.items() if count.tick != _SECONDS[unit]}
+        ranges |= {"%Y%m%d%H%M%S": (19e12, 21e12), "%Y%m%d%H%M": (19e10, 21e10)}
+        suspects = [name for name, (low, high) in ranges.items() if low < np.quantile(values, 0.01) <= middle < high]
+    if suspects:
+        choices = " or ".join(f'time_format = "{name}"' for name in suspects)
+        cure = f'add {choices} to [columns], or time_format = "number"'
+        raise InputError(f"{values[0]:.15g} may be a date, or a count of {unit or 'steps'}: {cure}", row=0)
     return _NUMBER
+
+
+def _date_patterns(text: Cells, unit: str | None) -> list[str]:
+    """Those that nearly all these numbers fit. With no unit, only those that sort wrongly as numbers."""
+    patterns = ["%d%m%Y", "%m%d%Y", *(["%Y%j", "%Y%m%d%H"] if unit else [])]
+    if unit and _SECONDS[unit] >= _SECONDS["days"]:
+        patterns += ["%m%Y", "%d%m%y", "%m%d%y"] if _share(text, r"^\d{6}$") else []
+        patterns += ["%y%m%d%H%M"]
+    shapes = {pattern: re.sub("%.", lambda field: _FIELDS[field[0]], pattern) for pattern in patterns}
+    shapes |= {pattern: shapes[pattern].replace("(0", "(0?", 1) for pattern in shapes.keys() & _YEAR_LAST}
+    if unit == "months" or (_share(text, r"\.\d\d$") and (unit or _share(text, r"\.[2-9]$"))):
+        shapes[_DOTTED_MONTH] = _FIELDS["%Y"] + r"\.(0?[1-9]|1[0-2])"
+    return [pattern for pattern, shape in shapes.items() if _share(text, f"^{shape}$") > 0.95]
 
 
 def _worded_spelling(first: Cells, later: Iterable[Cells]) -> str:

@@ -15,15 +15,31 @@ from tdstream.data.transitions import lane_id
 from tdstream.errors import InputError
 from tdstream.files.cells.text import MISSING_WORDS, as_numpy, by_distinct, is_text, plain, refuse, trimmed, without
 from tdstream.files.sources.table import Cells, fold
-from tdstream.mapping import SKIP, ColumnMapping
+from tdstream.mapping import ABOVE, SKIP, ColumnMapping
 
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 _DECIMAL = re.compile(
     r"-?(0|[1-9][0-9]*)(\.0+|(\.[0-9]+)?[eE]\+[01]?[0-9])"
 )  # a whole number, once it has been a float
 _ROUNDED = r"^\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)$"  # as a spreadsheet shows a long number
+_AS_FLOAT = r"^-?(\d{16,}\.0+|\d(\.\d+[eE]\+?|[eE]\+)\d\d)$"
+_EXACT_BELOW = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}
+_SPREADSHEET_DIGITS = 15
 _REMEMBERED_LABELS = 1 << 17
 _SKIPPING = f'add blank = {{ trajectory = "{SKIP}" }} to [columns] to leave out such rows'
+_FILLING = (
+    f'if it stands for the label above, as merged cells do, add blank = {{ trajectory = "{ABOVE}" }} to [columns]; if'
+    f' the row belongs to none, blank = {{ trajectory = "{SKIP}" }} leaves it out'
+)
+_UNROUNDING = 'so save the column as text, or add similar_labels = "same" if equal labels are one trajectory'
+
+
+def _may_be_rounded(floats: Cells) -> Array:
+    """Too large for its type to tell from the next, or cut to a spreadsheet's digits like all that are so long."""
+    sizes = np.abs(as_numpy(floats).astype(np.float64))
+    long = sizes >= 10**_SPREADSHEET_DIGITS
+    rounded: Array = sizes >= _EXACT_BELOW[floats.type]
+    return rounded if rounded.any() or np.any(sizes[long] % 10) else long
 
 
 def _canonical(label: str) -> str:
@@ -90,7 +106,7 @@ class TrajectoryLabels:
     def __call__(self, cells: Cells) -> Array:
         cells = plain(cells)
         if cells.null_count or pa.types.is_floating(cells.type):
-            refuse(as_numpy(cells.is_null(nan_is_null=True)), cells, "a trajectory's label", _SKIPPING)
+            refuse(as_numpy(cells.is_null(nan_is_null=True)), cells, "a trajectory's label", _FILLING)
         if pa.types.is_integer(cells.type):
             return as_numpy(cells).astype(np.int64, copy=False)
         refuse([pa.types.is_nested(cells.type)], cells, "a trajectory's label")
@@ -113,18 +129,24 @@ class TrajectoryLabels:
     def _distinct_lanes(self, cells: Cells) -> Array:
         if pa.types.is_fixed_size_binary(cells.type):  # UUIDs
             cells = pa.array([value.hex() for value in cells.to_pylist()], pa.string())
+        if self._similar is None and cells.type in _EXACT_BELOW:
+            cure = f"a float or a spreadsheet may have rounded it, {_UNROUNDING}"
+            refuse(_may_be_rounded(cells), cells, "a label with all its digits", cure)
         with suppress(pa.ArrowException):
             cells[:1].cast(pa.int64())  # failing on every cell would cost more than all the rest
             whole = cells.cast(pa.int64())
             if not is_text(cells) or whole.cast(pa.string()).equals(cells):
                 return as_numpy(whole)
         text = trimmed(cells.cast(pa.string()))
-        refuse(as_numpy(text.is_null()), text, "a trajectory's label", _SKIPPING)
+        refuse(as_numpy(text.is_null()), text, "a trajectory's label", _FILLING)
         cure = f"if that stands for no label, {_SKIPPING}; if it is a real one, add missing = []"
         refuse(self._blanks(text), text, "a trajectory's label", cure)
         if self._similar is None:
-            cure = 'a spreadsheet has rounded it, so export the column as text, or add similar_labels = "same"'
-            refuse(as_numpy(pc.match_substring_regex(text, _ROUNDED)), text, "a label with all its digits", cure)
+            floats = pc.if_else(pc.match_substring_regex(text, _AS_FLOAT), text, None).cast(pa.float64())
+            rounded = as_numpy(pc.match_substring_regex(text, _ROUNDED)) | _may_be_rounded(floats)
+            refuse(
+                rounded, text, "a label with all its digits", f"a float or a spreadsheet has rounded it, {_UNROUNDING}"
+            )
         return self._looked_up(text)
 
     def _looked_up(self, text: Cells) -> Array:

@@ -21,6 +21,7 @@ _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1"), 1)
 _FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "", *MISSING_WORDS), 0)
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(MISSING_WORDS, np.nan)
 _UNIT = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|kr\.?|zł|%"
+_UNITS_WITH_COMMAS = r"[€₺₫₽₴]|R\$|EUR|kr|zł"  # of countries where 1.250 is over a thousand
 _GAP = r"[ \x{a0}\x{202f}]*"
 _PACKED = "BCJNG"  # how an LZ4 frame starts in base 64
 
@@ -30,12 +31,13 @@ def decimal_marks(samples: list[Cells], semicolons: bool) -> str:
     texts = [trimmed(cells) for cells in map(plain, samples) if is_text(cells)]
     if not texts:
         return "."
-    text = _bare(pc.unique(pa.concat_arrays(texts)))
+    text = _bare(written := pc.unique(pa.concat_arrays(texts)))
     point, comma = (as_numpy(pc.match_substring_regex(text, _SPELLINGS[mark]).fill_null(False)) for mark in ".,")
     points, commas = np.sum(point & ~comma), np.sum(comma & ~point)
     if points or commas:
         return "." if points >= commas else ","
-    return EITHER_MARK if semicolons or pc.any(pc.match_substring(text.filter(comma), ",")).as_py() else "."
+    signs = pc.match_substring(text.filter(comma), ","), pc.match_substring_regex(written, _UNITS_WITH_COMMAS)
+    return EITHER_MARK if semicolons or any(pc.any(sign).as_py() for sign in signs) else "."
 
 
 def _bare(text: Cells) -> Cells:

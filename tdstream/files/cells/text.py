@@ -15,6 +15,8 @@ from tdstream.files.sources.table import Cells
 # As databases, R, pandas and spreadsheets write them, in lower case.
 MISSING_WORDS = ("null", "(null)", "\\n", "na", "<na>", "n/a", "#n/a", "nan", "nat", "none", "undefined")
 _PADDING = ' \t\r\n\xa0\u202f\u3000\ufeff"'  # a quote is left over where a space follows the separator
+# Not 007, which is a label, nor 1.000 or 1,000, whose value depends on the decimal mark.
+_PLAIN_NUMBER = r"^-?(0|[1-9]\d*)([.,](\d{0,2}|\d{4,})|([.,]\d*)?[eE][-+]?\d+)?$"
 
 
 def plain(cells: Cells) -> Cells:
@@ -24,8 +26,16 @@ def plain(cells: Cells) -> Cells:
         return plain(cells.dictionary).take(cells.indices)
     if isinstance(cells, pa.ExtensionArray):
         return plain(cells.storage)
-    texts = (pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view(), pa.null())
-    return cells.cast(pa.string()) if kind in texts else cells
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
+        encoded = pc.dictionary_encode(cells.cast(pa.large_binary()))
+        return pa.array(map(_spelled, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
+    return cells.cast(pa.string()) if kind in (pa.large_string(), pa.string_view(), pa.null()) else cells
+
+
+def _spelled(stored: bytes) -> str:
+    """Bytes that are no text, such as a UUID's, are given in hexadecimal."""
+    text = stored.decode(errors="replace")
+    return stored.hex() if re.search("[\0-\b\ufffd]", text) else text
 
 
 def is_text(cells: Cells) -> bool:
@@ -38,14 +48,24 @@ def trimmed(text: Cells) -> Cells:
     return pc.if_else(pc.equal(text, ""), None, text)
 
 
+def numbers_in(words: Collection[str]) -> list[float]:
+    return [float(word.replace(",", ".")) for word in words if re.fullmatch(r"-?\d+([.,]\d*)?([eE][-+]?\d+)?", word)]
+
+
 def without(cells: Cells, words: Collection[str]) -> Cells:
     """Null in place of these words, and of the numbers that they spell."""
+    values, spelled = cells, numbers_in(words)
     if is_text(cells):
-        return pc.if_else(pc.is_in(trimmed(cells), pa.array(list(words), pa.string())), None, cells)
-    spelled = [float(word) for word in words if re.fullmatch(r"-?\d+(\.\d*)?", word)]
-    if spelled and (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)):
-        return pc.if_else(pc.is_in(cells.cast(pa.float64(), safe=False), pa.array(spelled)), None, cells)
-    return cells
+        cells = pc.if_else(pc.is_in(text := trimmed(cells), pa.array(list(words), pa.string())), None, cells)
+        if spelled:
+            values = pc.replace_substring(
+                pc.if_else(pc.match_substring_regex(text, _PLAIN_NUMBER), text, None), ",", "."
+            )
+    elif not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type)):
+        return cells
+    if not spelled:
+        return cells
+    return pc.if_else(pc.is_in(values.cast(pa.float64(), safe=False), pa.array(spelled)), None, cells)
 
 
 def is_blank(cells: Cells) -> Array:

@@ -30,7 +30,9 @@ def from_mapping(columns: Mapping[Any, Any], request: TableRequest) -> Table:
 
 def _sliceable(column: Any) -> Array:
     """A list keeps its own values: NumPy would turn a list with one text into all texts, and refuse ragged rows."""
-    return np.fromiter(column, object, len(column)) if isinstance(column, list | tuple) else np.asarray(column)
+    if isinstance(column, list | tuple):
+        return np.fromiter(column, object, len(column))
+    return column if np.ma.isMaskedArray(column) else np.asarray(column)
 
 
 @opens(".npz")
@@ -53,14 +55,20 @@ def from_arrays(opened: Callable[[], AbstractContextManager[Mapping[str, Any]]],
     with opened() as arrays:
         shapes = {name: array.shape for name, array in arrays.items()}
         block = int(arrays[_SCOPE_LENGTH][()]) if shapes.get(_SCOPE_LENGTH) == () else 0
+        spans = _filled_spans(arrays) if _is_sb3_buffer(shapes) else None
+        is_buffer = _is_sb3_buffer(shapes) and not request.columns.environments and not spans
+        if is_buffer:
+            _check_axes(arrays)
     environments = _environments(shapes, request)
+    axes = {shape[:2] for shape in shapes.values() if len(shape) > 1}
+    if request.columns.environments and len(axes) == 1 and (both := axes.pop())[0] == environments != both[1]:
+        block = environments = both[1]  # the environments come first, so each is a block of rows
     adds_lanes = bool(block or environments > 1) and "trajectory" not in shapes
-    is_buffer = _is_sb3_buffer(shapes) and not request.columns.environments
 
     def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
         stored = [name for name in names if name in shapes] or [max(shapes, key=lambda name: shapes[name][:1])]
         with opened() as arrays:
-            for steps, part in _slices({name: arrays[name] for name in stored}):
+            for steps, part in _slices({name: arrays[name] for name in stored}, spans):
                 if is_buffer:
                     _check_buffer(part, is_last=steps.stop == shapes[stored[0]][0])
                 if environments > 1:
@@ -111,6 +119,36 @@ def _check_buffer(part: dict[str, Array], is_last: bool) -> None:
         )
 
 
+def _filled_spans(arrays: Mapping[str, Any]) -> list[range] | None:
+    """A buffer's steps, oldest first, if it says how far it is filled. A full one has wrapped around at `pos`."""
+    if any(name not in arrays or arrays[name].shape for name in ("pos", "full")):
+        return None
+    length = arrays["dones" if "dones" in arrays else "episode_starts"].shape[0]
+    position = min(int(arrays["pos"][()]), length)
+    # With no next_observations, the newest next state has overwritten the oldest state.
+    overwritten = "dones" in arrays and not any(name.startswith("next_obs") for name in arrays)
+    return [range(position + overwritten, length), range(position)] if arrays["full"][()] else [range(position)]
+
+
+def _check_axes(arrays: Mapping[str, Any]) -> None:
+    """With more environments than steps, the states must show that they follow one another along the first axis."""
+    name = next(name for name in arrays if name.partition("/")[0] == "observations")
+    if len(shape := arrays[name].shape) < 2 or shape[0] >= shape[1] or arrays[name][0:1].dtype.kind in "OSU":
+        return
+    steps = slice(0, 1 + chunk_rows(math.prod(shape[1:])))
+    states = np.asarray(arrays[name][steps], np.float32)
+    is_stored = f"next_{name}" in arrays
+    reached = np.asarray(arrays[f"next_{name}"][steps], np.float32) if is_stored else states
+    if shape[0] > 1 and reached.shape == states.shape:
+        down, across = np.abs(states[1:] - reached[:-1]).mean(), np.abs(states[:, 1:] - reached[:, :-1]).mean()
+        if down <= across * (1.25 if is_stored else 0.8):  # stored next states are right either way
+            return
+    choices = " or ".join(f"environments = {length}" for length in shape[:2])
+    raise InputError(
+        f"either of its first two axes may count the environments: add {choices} to [columns]", column=name
+    )
+
+
 def _merged_axes(array: Array, environments: int, name: str) -> Array:
     if array.shape[1:2] != (environments,):
         raise InputError(f"its second axis is not one of {environments} environments", column=name)
@@ -118,13 +156,14 @@ def _merged_axes(array: Array, environments: int, name: str) -> Array:
 
 
 class _Member:
-    """An array in an npz archive. Slices must be taken in order."""
+    """An array in an npz archive. Slices are quickest in order."""
 
     def __init__(self, name: str, file: IO[bytes]) -> None:
         self._name, self._file = name.removesuffix(".npy"), file
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         self.shape, self._by_column, self._dtype = read_header(file)
         self._whole: Array | None = None
+        self._start = file.tell()
 
     def __getitem__(self, rows: Any) -> Array:
         if self._dtype.hasobject:
@@ -132,6 +171,7 @@ class _Member:
         if not self.shape:
             return self._next(())
         if not self._by_column:
+            self._file.seek(self._start + rows.start * math.prod(self.shape[1:]) * self._dtype.itemsize)
             return self._next((min(rows.stop, self.shape[0]) - rows.start, *self.shape[1:]))
         if self._whole is None:  # stored column by column, so no row is complete before the end
             self._whole = self._next(self.shape[::-1]).T
@@ -141,7 +181,7 @@ class _Member:
         return np.frombuffer(self._file.read(math.prod(shape) * self._dtype.itemsize), self._dtype).reshape(shape)
 
 
-def _slices(arrays: Mapping[str, Any]) -> Iterator[tuple[range, dict[str, Array]]]:
+def _slices(arrays: Mapping[str, Any], spans: list[range] | None) -> Iterator[tuple[range, dict[str, Array]]]:
     lengths = {name: array.shape[0] if array.shape else 1 for name, array in arrays.items()}
     first, length = next(iter(lengths.items()))
     for name, array in arrays.items():
@@ -149,9 +189,10 @@ def _slices(arrays: Mapping[str, Any]) -> Iterator[tuple[range, dict[str, Array]
             found = f"{lengths[name]:,} rows" if array.shape else "a single value"
             raise InputError(f"it has {found}, but {first} has {length:,} rows", column=name)
     rows = chunk_rows(sum(math.prod(array.shape[1:]) for array in arrays.values()))
-    for start in range(0, length, rows):
-        part = {name: array[start : start + rows] for name, array in arrays.items()}
-        yield range(start, min(start + rows, length)), part
+    for span in spans or [range(length)]:
+        for start in span[::rows]:
+            steps = range(start, min(start + rows, span.stop))
+            yield steps, {name: array[start : steps.stop] for name, array in arrays.items()}
 
 
 def gathered(parts: Iterable[dict[str, Array]], names: list[str]) -> Iterator[dict[str, Cells]]:

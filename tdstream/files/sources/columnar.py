@@ -1,5 +1,6 @@
 """Parquet and Feather files and data frames, which are already columns. A struct's fields are named as in obs/goal."""
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from tdstream.files.sources.table import Cells, Table, TableRequest, chunk_rows,
 _BUFFER_BYTES = 1 << 20
 _HEAD_ROWS = 20_000
 _FEATHER = b"ARROW1"
+_PERIOD = "pandas.period"
 
 
 @opens(".parquet", ".pq", signature=b"PAR1")
@@ -75,7 +77,26 @@ def leaves(fields: Iterable[Any], above: tuple[str, ...] = ()) -> Iterator[tuple
 
 
 def leaf(table: Any, path: tuple[str, ...]) -> Cells:
-    return pc.struct_field(table[path[0]], list(path[1:])) if path[1:] else table[path[0]]
+    if path[1:]:
+        return _without_periods(pc.struct_field(table[path[0]], list(path[1:])), {})
+    return _without_periods(table[path[0]], table.schema.field(path[0]).metadata or {})
+
+
+def _without_periods(cells: Cells, metadata: dict[bytes, bytes]) -> Cells:
+    """A pandas Period is stored as a count, and stands for its start. Until pandas is loaded, only `metadata` tells."""
+    kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
+    if getattr(kind, "extension_name", None) == _PERIOD:
+        frequency = kind.freq
+    elif metadata.get(b"ARROW:extension:name") == _PERIOD.encode():
+        frequency = json.loads(metadata[b"ARROW:extension:metadata"])["freq"]
+    else:
+        return cells
+    try:
+        import pandas as pd  # type: ignore[import-untyped]
+    except ImportError:
+        raise InputError("reading a column of pandas Periods needs pandas: pip install pandas") from None
+    counts = cells.cast(kind).cast(pa.int64()).fill_null(pd.NaT.value).to_numpy()
+    return pa.array(pd.PeriodIndex.from_ordinals(counts, freq=frequency).to_timestamp())
 
 
 def _numbers_a_row(metadata: Any) -> int:
@@ -124,6 +145,6 @@ def as_cells(column: Any) -> Cells:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
     try:
-        return pa.array(column, from_pandas=True)
+        return _without_periods(pa.array(column, from_pandas=True), {})
     except (pa.ArrowException, OverflowError):
         return pa.array([None if value is None else str(value) for value in column], pa.string())

@@ -1,5 +1,6 @@
 """From paths to one table: picks each file's source, and unpacks lists, folders, zip files and standard input."""
 
+import json
 import shutil
 import sys
 import zipfile
@@ -73,6 +74,9 @@ def open_paths(paths: list[Path], request: TableRequest) -> Table:
     paths = [file for path in paths for file in (_log_files(path, request) if path.is_dir() else [path])]
     if twice := [path for path, count in Counter(map(Path.resolve, paths)).items() if count > 1]:
         raise InputError(f"{twice[0]} is named twice, and would count twice")
+    withdrawn = {folder / name for folder in {path.parent for path in paths} for name in _withdrawn(folder)}
+    if stale := withdrawn.intersection(paths):
+        raise InputError(f"{min(stale)} is a part that Databricks removed or never committed: name its folder instead")
     return _joined({str(path): path for path in paths}, request)
 
 
@@ -181,14 +185,27 @@ def _is_hidden(name: str) -> bool:
 def _files_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Links are followed, and nothing comes twice."""
     _refuse_table_format(folder)
+    withdrawn = _withdrawn(folder)
     for path in sorted(folder.iterdir()):
-        if _is_hidden(path.name) or path.resolve() in seen:
+        if _is_hidden(path.name) or path.name in withdrawn or path.resolve() in seen:
             continue
         seen |= {folder.resolve(), path.resolve()}
         if path.is_dir():
             yield from _files_under(path, seen)
         elif not path.is_file() or path.stat().st_size:
             yield path
+
+
+def _withdrawn(folder: Path) -> set[str]:
+    """Databricks leaves behind the parts that a later write removed, and those of a write that never committed."""
+    names: set[str] = set()
+    for commit in folder.glob("_committed_*"):
+        with reading(commit, OSError, ValueError, AttributeError, TypeError):
+            names.update(json.loads(commit.read_bytes()).get("removed", ()))
+    for write in (start.name.removeprefix("_started_") for start in folder.glob("_started_*")):
+        if not (folder / f"_committed_{write}").exists():
+            names.update(part.name for part in folder.iterdir() if f"-tid-{write}-" in part.name)
+    return names
 
 
 def _refuse_table_format(folder: Path) -> None:

@@ -23,6 +23,8 @@ from tdstream.files.sources.text import ENCODING_CURE, TextFile, open_bytes
 _SPACES = " "
 _LINED_UP_CELL = r'"[^"]*"|[^ \t]+'
 _SNIFF = "SELECT Delimiter, len(Columns) FROM sniff_csv(?, all_varchar = true, ignore_errors = true)"
+_ESCAPED_QUOTE = '\\"'
+_NUMBER = re.compile(r"\s*[-+]?\d[-+\d.,:/eET ]*")  # or a date
 _BLOCK_BYTES = 1 << 21
 _COLUMNS_A_BLOCK, _MOST_BLOCKS = 128, 8  # each column of a block has a fixed cost, so wide files take several at once
 
@@ -31,6 +33,7 @@ class Dialect(NamedTuple):
     separator: str
     names: list[str]
     skipped: int  # lines above the data
+    quoting: str | None
 
 
 @opens(".csv", ".tsv", ".txt")
@@ -61,10 +64,12 @@ def _sniffed_separator(line: str) -> str:
     return str(separator) if width > 1 else _SPACES
 
 
-def _split(line: str, separator: str) -> list[str]:
+def _split(line: str, separator: str, quoting: str | None) -> list[str]:
     if separator == _SPACES:
         return re.findall(_LINED_UP_CELL, line)
-    return next(csv.reader([line], delimiter=separator), [])
+    if quoting == "none":
+        return line.split(separator)
+    return next(csv.reader([line], delimiter=separator, escapechar="\\" if quoting == "backslash" else None), [])
 
 
 def _as_header(line: str, row: int, request: TableRequest) -> Dialect:
@@ -72,7 +77,8 @@ def _as_header(line: str, row: int, request: TableRequest) -> Dialect:
     separator = request.columns.separator or _sniffed_separator(line)
     if separator == _SPACES and request.merit([line]) > request.merit(line.split()):  # one column, with a long name
         separator = ","
-    return Dialect(separator, [name.strip().strip('"') for name in _split(line, separator)], row + 1)
+    names = [name.strip().strip('"') for name in _split(line, separator, request.columns.quoting)]
+    return Dialect(separator, names, row + 1, request.columns.quoting)
 
 
 def _found_header(lines: list[str], request: TableRequest) -> Dialect:
@@ -94,10 +100,12 @@ def _words(text: str) -> list[str]:
 def _with_nameless(header: Dialect, lines: list[str]) -> list[str]:
     """Rows may have a cell that the header lacks: R puts row names first, and a final separator adds one last."""
     named = len(header.names) - next(place for place, name in enumerate(reversed(header.names)) if name)
-    rows = [cells for line in lines[:20] if any(map(str.strip, cells := _split(line, header.separator)))]
+    rows = [
+        cells for line in lines[:20] if any(map(str.strip, cells := _split(line, header.separator, header.quoting)))
+    ]
     if not rows or len(rows[0]) <= len(header.names):
         return header.names[: max(named, len(rows[0]) if rows else 0)]
-    if len(rows[0]) > len(header.names) + 1:
+    if len(rows[0]) > len(header.names) + 1 or (_ESCAPED_QUOTE in lines[0] and not header.quoting):
         return header.names
     row_names = [found[1] for line in lines[:20] if (found := re.match(r'"(\d+)"', line))]
     first_is_spare = len(set(row_names)) == len(lines[:20])
@@ -116,11 +124,11 @@ def _given_header(lines: list[str], request: TableRequest) -> Dialect:
     """The names in `[columns]` stand in for a missing header, or for one that is a cell short."""
     header = request.columns.header or []
     row, line = next(((row, line) for row, line in enumerate(lines) if line.strip()), (0, ""))
-    separator, cells, _ = _as_header(line, row, request)
+    separator, cells, _, quoting = _as_header(line, row, request)
     if list(map(fold, filter(None, cells))) == list(map(fold, filter(None, header))):
-        row, cells = row + 1, _split(lines[row + 1], separator) if len(lines) > row + 1 else header
+        row, cells = row + 1, _split(lines[row + 1], separator, quoting) if len(lines) > row + 1 else header
     if len(cells) == len(header) or (len(cells) == len(header) + 1 and not cells[-1].strip()):
-        return Dialect(separator, [*header, ""][: len(cells)], row)
+        return Dialect(separator, [*header, ""][: len(cells)], row, quoting)
     raise InputError(f"[columns] header has {len(header)} names, but this row has {len(cells)} cells", row=row + 1)
 
 
@@ -156,7 +164,8 @@ def _blocks(file: Any, encoding: str, dialect: Dialect) -> Iterator[tuple[list[C
         ),
         pyarrow.csv.ParseOptions(
             delimiter="\x1f" if lined_up else dialect.separator,
-            quote_char=not lined_up and '"',
+            quote_char=not lined_up and dialect.quoting != "none" and '"',
+            escape_char=dialect.quoting == "backslash" and "\\",
             newlines_in_values=not lined_up,
             ignore_empty_lines=False,
             invalid_row_handler=set_aside,
@@ -176,7 +185,7 @@ def _blocks(file: Any, encoding: str, dialect: Dialect) -> Iterator[tuple[list[C
         if len(rows):
             last = rows[-1]
             misfits[:] = [row for row in misfits if row.number > last]
-            _check_quotes(batch.columns[-1], dialect, last)
+            _check_quotes(batch.columns, dialect, rows)
             yield batch.columns, rows
     _blank_lines(misfits, dialect)
 
@@ -190,13 +199,43 @@ def _blank_lines(misfits: list[Any], dialect: Dialect) -> list[int]:
 
 
 def _wrong_width(found: int, expected: int, text: str, row: int) -> InputError:
-    return InputError(f"expected {expected} cells as in the header, got {found}: {text[:80]!r}", row=int(row))
+    cure = f". {_quoting_cure(text)}" if _ESCAPED_QUOTE in text or "\n" in text or text.count('"') % 2 else ""
+    return InputError(f"expected {expected} cells as in the header, got {found}: {text[:80]!r}{cure}", row=int(row))
 
 
-def _check_quotes(last_column: Cells, dialect: Dialect, row: int) -> None:
-    """A quote that never closes would swallow the rest of the file as one cell."""
-    if last_cell(last_column).partition(b"\n")[2].count(dialect.separator.encode()) >= max(1, len(dialect.names) - 1):
-        raise InputError("a quote opens here and never closes", row=int(row), column=dialect.names[-1])
+def _quoting_cure(text: str) -> str:
+    if _ESCAPED_QUOTE in text or "\\\n" in text:
+        return 'If a backslash escapes quotes, as Spark writes them, add quoting = "backslash" to [columns]'
+    return 'If quotes are plain text in this file, add quoting = "none" to [columns]'
+
+
+def _check_quotes(columns: list[Cells], dialect: Dialect, rows: Array) -> None:
+    """A stray quote swallows the rows up to the next one, or to the end of the file, as one cell."""
+    separator, width = dialect.separator, len(dialect.names)
+    for place, column in enumerate(columns if dialect.quoting is None else ()):
+        if not (stored := column.buffers()[2]) or b"\n" not in stored.to_pybytes():
+            continue
+        spans = pc.and_(
+            pc.match_substring(column, "\n"), pc.greater_equal(pc.count_substring(column, separator), width - 1)
+        )
+        for index in pc.indices_nonzero(spans).to_pylist():
+            cells = [last_cell(other[index : index + 1]).decode(errors="replace") for other in columns]
+            if _holds_rows(cells, place, separator):
+                cure = f'{_quoting_cure(cells[place])}; if it is one cell, add quoting = "doubled"'
+                problem = f"a quote opens here and never closes on this line, so it swallows the next rows. {cure}"
+                raise InputError(problem, row=int(rows[index]), column=dialect.names[place])
+    text = last_cell(columns[-1]).decode(errors="replace")
+    if text.partition("\n")[2].count(separator) >= max(1, width - 1):
+        problem = f"a quote opens here and never closes. {_quoting_cure(text)}"
+        raise InputError(problem, row=int(rows[-1]), column=dialect.names[-1])
+
+
+def _holds_rows(cells: list[str], place: int, separator: str) -> bool:
+    """Whether the cell's second line is like a row: as wide, and with numbers where this row has them."""
+    rest = separator.join([cells[place], *(cell.replace(separator, "") for cell in cells[place + 1 :])])
+    line = next(filter(str.strip, rest.splitlines()[1:]), "").split(separator)
+    numeric = [other for own, other in zip(cells, line, strict=False) if _NUMBER.fullmatch(own) and "\n" not in own]
+    return len(line) == len(cells) and (not numeric or any(map(_NUMBER.fullmatch, numeric)))
 
 
 def _split_at_spaces(lines: Cells, width: int, rows: Array) -> list[Cells]:

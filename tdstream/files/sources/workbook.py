@@ -1,9 +1,12 @@
 """A sheet of an Excel or OpenDocument workbook. It is read whole, and its rows are numbered as the sheet shows them."""
 
 import logging
+import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +17,14 @@ from tdstream.files.sources.table import CellChunk, Table, TableRequest, chunk_r
 
 logging.getLogger("fastexcel").addHandler(logging.NullHandler())  # it warns of every empty column
 
+_FORMULA = re.compile(rb'<c r="([A-Z]+)(\d+)"[^>]*><f\b(?:[^>]*/>|[^<]*</f>)(?:<v>([^<]*))?')
+
 
 class _SheetHeader(NamedTuple):
     sheet: str
     names: list[str]
     skipped: int  # rows above the data
+    top: list[list[str]]  # the sheet's first rows that hold anything
 
 
 @opens(".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", signature=b"\xd0\xcf\x11\xe0")
@@ -30,6 +36,8 @@ def open_workbook(path: Path, request: TableRequest) -> Table:
         header = _chosen_sheet(book, request)
         sheet = book.load_sheet(header.sheet, header_row=None, skip_rows=header.skipped, schema_sample_rows=None)
         batch, errors = sheet.to_arrow_with_errors()
+    with reading(path, zipfile.BadZipFile, KeyError, ElementTree.ParseError):
+        uncalculated = _uncalculated(path, header)
     columns, rows = without_blank_rows(batch.columns, header.skipped + 1 + np.arange(len(batch)))
 
     def chunks(names: list[str]) -> Iterator[CellChunk]:
@@ -37,6 +45,12 @@ def open_workbook(path: Path, request: TableRequest) -> Table:
         for error in errors.errors if errors else ():
             if (name := places.get(error.position[1])) and "Error(" in error.detail and "(NA)" not in error.detail:
                 raise InputError("the cell holds a formula's error", row=error.position[0] + 1, column=name)
+        for place, name in places.items():
+            if row := uncalculated.get(sheet.selected_columns[place].absolute_index):
+                cure = (
+                    "open the workbook in a spreadsheet, recalculate and save it, or write values in place of formulas"
+                )
+                raise InputError(f"the cell holds a formula that was never calculated: {cure}", row=row, column=name)
         if len(rows):
             refuse_totals(columns[0], rows[-1])
         size = chunk_rows(len(names))
@@ -45,6 +59,33 @@ def open_workbook(path: Path, request: TableRequest) -> Table:
             yield CellChunk(cells, rows[start : start + size])
 
     return Table(header.names, len(rows), chunks)
+
+
+def _uncalculated(path: Path, header: _SheetHeader) -> dict[int, int]:
+    """By column, the first row of formulas that all have 0 or nothing for a result, as libraries write them in xlsx."""
+    if not zipfile.is_zipfile(path):
+        return {}
+    with zipfile.ZipFile(path) as archive:
+        if "xl/workbook.xml" not in archive.namelist() or b"fullCalcOnLoad" not in (
+            book := archive.read("xl/workbook.xml")
+        ):
+            return {}
+        sheets = {item.get("name"): item.attrib for item in ElementTree.fromstring(book).iterfind(".//{*}sheet")}
+        (link,) = (value for key, value in sheets[header.sheet].items() if key.endswith("}id"))
+        parts = {
+            item.get("Id"): item.attrib["Target"]
+            for item in ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+        }
+        text = archive.read("xl/" + parts[link].removeprefix("/xl/"))
+    first: dict[int, int] = {}
+    calculated = set()
+    for letters, row, result in _FORMULA.findall(text) if b"</f>" in text else ():
+        column = sum((letter - 64) * 26**power for power, letter in enumerate(letters[::-1])) - 1
+        if result not in (b"", b"0"):
+            calculated.add(column)
+        elif int(row) > header.skipped:
+            first.setdefault(column, int(row))
+    return {column: row for column, row in first.items() if column not in calculated}
 
 
 def _chosen_sheet(book: Any, request: TableRequest) -> _SheetHeader:
@@ -59,7 +100,22 @@ def _chosen_sheet(book: Any, request: TableRequest) -> _SheetHeader:
     if rivals:
         names = ", ".join(header.sheet for header in (first, *rivals))
         raise InputError(f'several sheets have these columns ({names}): add table = "{first.sheet}" to [columns]')
+    for other in headers:
+        if other is not first and _may_continue(first, other):
+            raise InputError(
+                f"the sheet {other.sheet} may continue {first.sheet}: put all the rows in one sheet, or add table ="
+                f' "{first.sheet}" to [columns] to read only that'
+            )
     return first
+
+
+def _may_continue(log: _SheetHeader, other: _SheetHeader) -> bool:
+    """It is as wide, and has most of the same names, or starts with a row that has numbers where the log has them."""
+    if len(other.names) != len(log.names):
+        return False
+    numbers = [[bool(re.match(r"-?\d", cell)) for cell in row] for row in (other.top[0], *log.top)]
+    same_names = sum(name == own != "" for name, own in zip(other.names, log.names, strict=True))
+    return (any(numbers[0]) and numbers[0] in numbers[1:]) or same_names >= max(2, len(log.names) - 1)
 
 
 def _header(book: Any, sheet: str, request: TableRequest) -> _SheetHeader | None:
@@ -68,9 +124,12 @@ def _header(book: Any, sheet: str, request: TableRequest) -> _SheetHeader | None
     rows = [[(cell or "").strip() for cell in row.values()] for row in top.to_pylist()]
     if not (filled := [place for place, row in enumerate(rows) if any(row)]):
         return None
+    kept = [rows[place] for place in filled]
     if given := request.columns.header:
         if len(given) != top.num_columns:
             raise InputError(f"[columns] header has {len(given)} names, but {sheet} has {top.num_columns} columns")
-        return _SheetHeader(sheet, given, filled[0] + (list(map(fold, rows[filled[0]])) == list(map(fold, given))))
+        return _SheetHeader(
+            sheet, given, filled[0] + (list(map(fold, rows[filled[0]])) == list(map(fold, given))), kept
+        )
     place = max(filled, key=lambda place: request.merit(rows[place]))
-    return _SheetHeader(sheet, rows[place], place + 1)
+    return _SheetHeader(sheet, rows[place], place + 1, kept)

@@ -1,0 +1,233 @@
+"""Logs that are easy to misread. Each is read right, or raises a question whose answer makes it so."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xlsxwriter
+
+from tdstream.errors import InputError
+from tests.files.helpers import by_lane, read_all, spec_of
+
+ENDED = {"state": [0, 1, 2], "terminated": [1, 1, 1]}
+
+
+def answered(source, question, answer, **columns):
+    with pytest.raises(InputError, match=question):
+        read_all(source, spec_of(columns))
+    return read_all(source, spec_of(columns | answer))
+
+
+def timed(times):
+    return pd.DataFrame({"when": times, "state": range(len(times)), "reward": 1})
+
+
+def durations(source, unit="days", **keys):
+    return read_all(source, spec_of({"time": "when", "time_unit": unit} | keys)).duration.tolist()
+
+
+@pytest.mark.parametrize(("frequency", "days"), [("M", [31, 29]), ("h", [1 / 24] * 2), ("W", [7, 7]), ("Q", [91, 91])])
+def test_a_period_stands_for_its_start(tmp_path, frequency, days):
+    log = timed(pd.period_range("2024-01-01", periods=3, freq=frequency))
+    log.to_parquet(tmp_path / "log.parquet")
+    log.to_feather(tmp_path / "log.feather")
+    for source in log, log.astype({"when": "category"}), tmp_path / "log.parquet", tmp_path / "log.feather":
+        assert durations(source) == pytest.approx(days)
+
+
+def test_periods_in_a_process_that_has_not_loaded_pandas(tmp_path):
+    timed(pd.period_range("2024-01", periods=3, freq="M")).to_parquet(path := tmp_path / "log.parquet")
+    spec = spec_of({"time": "when", "time_unit": "days"})
+    code = f"import sys, tdstream; print(next(tdstream.read(sys.argv[1], {spec})).duration.tolist())"
+    assert subprocess.check_output([sys.executable, "-c", code, path], text=True).strip() == "[31.0, 29.0]"
+
+
+@pytest.mark.parametrize("cell", ["-999.0", "-999.000", "-9.99e+02", "-$999.00", "[-999.0]"])
+def test_a_missing_number_in_any_spelling(saved, cell):
+    rewards = ["[1.5]", cell, "[2]"] if "[" in cell else ["1.5", cell, "2"]
+    path = saved(pd.DataFrame(ENDED | {"reward": rewards}).to_csv(index=False))
+    assert read_all(path, spec_of({"missing": ["-999"], "blank": {"reward": 0}})).reward.tolist() == [1.5, 0, 2]
+
+
+def test_missing_at_single_precision_in_a_label_and_under_a_mask(saved):
+    keys = {"missing": ["-999.9", "-1"], "blank": {"reward": 0, "trajectory": "skip"}}
+    for rewards in np.array([1.5, -999.9, 2], "f4"), np.ma.masked_equal([1.5, 7, 2], 7):
+        assert read_all(ENDED | {"reward": rewards}, spec_of(keys)).reward.tolist() == [1.5, 0, 2]
+    path = saved("episode,state,reward,terminated\n-1.0,0,1,1\n-01,0,2,1\n")
+    assert read_all(path, spec_of(keys)).reward.tolist() == [2]
+
+
+NEWEST_FIRST = {"episode": 1, "state": [2, 1, 0], "reward": [9, 1, 1], "terminated": [1, 0, 0]}
+HOURS = {"date": "2024-01-01", "time": ["09:02", "09:01", "09:00"]}
+
+
+@pytest.mark.parametrize(
+    ("extra", "keys", "question", "answer"),
+    [
+        ({"date": ["2024-01-03", "2024-01-02", "2024-01-01"]}, {}, 'time = "date"', {"time": "date"}),
+        ({"timestamp": 1_700_000_000 - np.arange(3)}, {}, 'time = "timestamp"', {"time": "timestamp"}),
+        (HOURS, {"time": "date"}, r'time = \["date", "time"\]', {"time": ["date", "time"]}),
+        ({}, {}, '"newest_first"', {"time_order": "newest_first"}),
+        ({"day": 5}, {"time": "day"}, '"newest_first"', {"time_order": "newest_first"}),
+    ],
+)
+def test_a_log_is_not_linked_backwards(saved, extra, keys, question, answer):
+    path = saved(pd.DataFrame(NEWEST_FIRST | extra).to_csv(index=False))
+    batch = answered(path, question, answer, state="state", **keys)
+    assert (batch.state.tolist(), batch.next_state[:2].tolist()) == ([0, 1, 2], [1, 2])
+
+
+def test_unused_clocks_that_agree_with_the_order_raise_no_question():
+    log = {"state": [2, 1, 0], "reward": [1] * 3, "date": ["2024-01-02", "2024-01-01", "2024-01-01"]}
+    newest_first = log | {"time": ["01:00", "23:00", "22:00"]}
+    assert read_all(newest_first, spec_of({"time": "date"})).state.tolist() == [0, 1]
+    both = {"time": ["date", "time"], "time_unit": "hours"}
+    assert read_all(newest_first, spec_of(both)).duration.tolist() == [1, 2]
+    oldest_first = {name: column[::-1] for name, column in newest_first.items()}
+    for source in oldest_first, oldest_first | {"time": [30, 20, 10]}:
+        assert read_all(source, spec_of({"state": "state"})).state.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("times", "pattern", "days"),
+    [
+        ([15012024, 1022024], "%d%m%Y", [17]),
+        ([1152024, 2152024], "%m%d%Y", [31]),
+        ([112024, 12025], "%m%Y", [61]),
+        ([2024.09, 2024.10, 2025.01], "%Y.%m", [30, 92]),
+        ([2024366, 2025001], "%Y%j", [1]),
+        ([2024061900, 2024062012], "%Y%m%d%H", [1.5]),
+    ],
+)
+def test_a_date_that_passes_for_a_number(saved, times, pattern, days):
+    for source in timed(times), saved(timed(times).to_csv(index=False)):
+        batch = answered(source, f'time_format = "{pattern}"', {"time_format": pattern}, time="when", time_unit="days")
+        assert batch.duration.tolist() == days
+
+
+@pytest.mark.parametrize(
+    ("times", "given", "meant"),
+    [
+        ([1718755200, 1718841600000], "unix", "unix_ms"),
+        ([1718755200000, 1718841600000], "unix", "unix_ms"),
+        ([1718755200000, 1718841600], "unix_ms", "unix"),
+    ],
+)
+def test_unix_times_in_another_unit(times, given, meant):
+    with pytest.raises(InputError, match=f'time_format = "{meant}"'):
+        durations(timed(times), time_format=given)
+
+
+@pytest.mark.parametrize("pattern", [None, "%Y-%m-%d %H:%M:%S.%f %z", "%Y-%m-%d %H:%M:%S.%n %z"])
+def test_an_offset_after_a_space(pattern):
+    log = timed(["2024-06-19 00:00:00.1234567 +00:00", "2024-06-19 00:00:00.1234567 -0700"])
+    assert durations(log, "hours", time_format=pattern) == [7]
+
+
+def test_rounded_labels(tmp_path, saved):
+    log = pd.DataFrame({"episode": np.array([0, 0, 1, 1]), "state": range(4), "reward": 1})
+    (floats := log.assign(episode=log.episode + 1e17)).to_excel(tmp_path / "log.xlsx", index=False)
+    singles, cut = log.assign(episode=(log.episode + 1e8).astype("f4")), log.assign(episode=4111111111111110.0)
+    for source in floats, singles, cut, tmp_path / "log.xlsx", saved(floats.to_csv(index=False)):
+        assert len(answered(source, "rounded it", {"similar_labels": "same"})) == 3
+    for exact in log.episode + 10**17, log.episode + 4e15, ["12e45", "12e45", "1e+05", "1e+05"]:
+        assert len(read_all(log.assign(episode=exact), spec_of())) == 2
+
+
+def test_labels_of_bytes(tmp_path, small_chunks):
+    labels = [b"\xff" * 16, b"anna", b"\0\t", b"\0\n"] * 3
+    pq.write_table(pa.table({"episode": labels, "state": range(12), "reward": [1] * 12}), tmp_path / "log.parquet")
+    assert sorted(read_all(tmp_path / "log.parquet", spec_of()).state) == list(range(8))
+
+
+def test_merged_cells(tmp_path, small_chunks):
+    log = pd.DataFrame({"episode": np.repeat(["a", "b"], 10), "n": range(20), "state": range(20), "reward": 1})
+    log.set_index(["episode", "n"]).to_excel(path := tmp_path / "log.xlsx")
+    batch = answered(path, 'trajectory = "above"', {"blank": {"trajectory": "above"}})
+    assert batch.state.tolist() == [*range(9), *range(10, 19)]
+
+
+@pytest.mark.parametrize("place", [0, 2, 3])
+def test_stray_quotes_swallow_no_rows(saved, place):
+    log = pd.DataFrame(ENDED | {"reward": [1, 2, 3]})
+    log.insert(place, "query", ['"big tv', "sofa", 'screen 27"'])
+    path = saved(log.to_csv(index=False, sep="\t", quoting=3), "log.tsv")
+    assert answered(path, 'row 2.*quoting = "none"', {"quoting": "none"}).reward.tolist() == [1, 2, 3]
+
+
+def test_a_note_of_several_lines_is_one_cell(saved):
+    path = saved('state,reward,terminated,note\n0,1,1,"Dear all,\nred, green, blue, black"\n1,2,1,x\n')
+    assert read_all(path, spec_of()).reward.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("note", [r'"say \"hi\", ok"', r'"27\""'])
+def test_quotes_escaped_with_a_backslash(saved, note):
+    path = saved(f"state,reward,terminated,note\n0,1,1,{note}\n1,2,1,x\n2,3,1,x\n")
+    assert answered(path, 'quoting = "backslash"', {"quoting": "backslash"}).reward.tolist() == [1, 2, 3]
+
+
+def test_a_point_in_an_amount_of_euros(saved):
+    path = saved("state,reward,terminated\n0,1.250 €,1\n1,20 €,1\n")
+    assert answered(path, 'decimal = ","', {"decimal": ","}).reward.tolist() == [1250, 20]
+
+
+@pytest.mark.parametrize("results", [(0, 0), ("", ""), (0, 6)])
+def test_formulas_count_only_once_calculated(tmp_path, results):
+    with xlsxwriter.Workbook(path := tmp_path / "log.xlsx") as book:
+        book.add_worksheet().write("A1", "Notes")
+        (sheet := book.add_worksheet()).write_row("C2", ["state", "terminated", "spare", "reward"])
+        for row, result in enumerate(results):
+            sheet.write_row(2 + row, 2, [row, 1, "=1+1"])
+            sheet.write_formula(2 + row, 5, f"={row}*6", None, result)
+    if any(results):
+        assert read_all(path, spec_of()).reward.tolist() == [0, 6]
+    else:
+        with pytest.raises(InputError, match=r"row 3, column reward: .*never calculated"):
+            read_all(path, spec_of())
+
+
+@pytest.mark.parametrize("header", [False, ["state", "terminated", "Reward ($)"]])
+def test_a_sheet_that_continues_the_log(tmp_path, header):
+    log = pd.DataFrame(ENDED | {"reward": [6, 8, 10]})
+    with pd.ExcelWriter(path := tmp_path / "log.xlsx") as book:
+        log[:1].to_excel(book, sheet_name="One", index=False)
+        pd.DataFrame({"plan": ["a"], "price": [1], "seats": [2]}).to_excel(book, sheet_name="Prices", index=False)
+        log[1:].to_excel(book, sheet_name="Two", index=False, header=header)
+    assert answered(path, "Two may continue One", {"table": "One"}).reward.tolist() == [6]
+
+
+def test_environments_on_the_first_axis(small_chunks):
+    states = np.arange(60).reshape(2, 30)
+    log = {"observations": states, "rewards": np.ones((2, 30)), "dones": 0 * states, "timeouts": 0 * states}
+    lanes = by_lane(answered(log, "environments = 2 or environments = 30", {"environments": 2}))
+    assert [[step[2] for step in lane] for lane in lanes.values()] == states[:, 1:].tolist()
+    many_environments = log | {"observations": states.reshape(30, 2).T}
+    assert read_all(many_environments, spec_of()).next_state.tolist() == list(range(1, 60, 2))
+
+
+@pytest.mark.parametrize(
+    ("full", "stores_next", "expected"),
+    [(False, True, range(9)), (True, True, [*range(9, 20), *range(9)]), (True, False, [*range(10, 20), *range(8)])],
+)
+def test_a_buffer_says_how_far_it_is_filled(tmp_path, small_chunks, full, stores_next, expected):
+    states = np.arange(20)[:, None]
+    log = {"observations": states, "rewards": 1 + 0 * states, "dones": 0 * states, "timeouts": 0 * states}
+    np.savez(
+        tmp_path / "log.npz", pos=9, full=full, **log, **({"next_observations": states + 1} if stores_next else {})
+    )
+    assert read_all(tmp_path / "log.npz", spec_of()).state.tolist() == list(expected)
+
+
+def test_parts_that_databricks_has_withdrawn(tmp_path, saved):
+    parts = [saved(f"state,reward,terminated\n0,{n},1\n", f"day=1/part-0-tid-{n}-c000.csv") for n in (1, 2, 3)]
+    saved(json.dumps({"added": [parts[1].name], "removed": [parts[0].name]}), "day=1/_committed_2")
+    for write in 2, 3:
+        saved("", f"day=1/_started_{write}")
+    assert read_all(tmp_path, spec_of()).reward.tolist() == [2]
+    with pytest.raises(InputError, match="name its folder"):
+        read_all(parts, spec_of())
