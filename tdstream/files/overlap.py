@@ -3,7 +3,8 @@
 Each transition has a *mark*: a digest of its columns and its time. A note lists the *editions* of a log that were
 pushed. An edition has the sum of its marks, and how far it reached in each of a few orders in which logs grow. Those
 transitions of a later export that lie within that reach are the edition if their marks have the same sum. A note also
-has a sample of marks, which shows an overlap that no order explains.
+has samples of marks, and the *contents* that occur just once, which show an overlap that no order explains. A content
+is a digest without the time and the trajectory's label, so it also shows how often transitions agree by chance.
 """
 
 import base64
@@ -14,6 +15,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import bdtrc, pdtrc
 
 from tdstream.data.digests import added, scrambled
 from tdstream.data.numbers import Array
@@ -25,11 +27,14 @@ MOST_EDITIONS = 32
 _MOST_TIES = 256
 _SAMPLED_MARKS, _SAMPLED_PASSAGES, _SAMPLED_LANES, _AT_EACH_END = 128, 32, 64, 8
 _PASSAGE_DOUBLINGS = 6  # a passage is 64 runs of equal transitions
+MOST_SINGLES = 1 << 18
+_CHANCE = 1e-3  # an agreement that is less likely than this is a sign of overlap
 _TELLING = 32  # logs with so many different marks do not agree by chance
 
-# A pass over a log, in chunks that are the same each time. They hold the `digest` and the `mark` of each transition,
+# A pass over a log, in chunks that are the same each time. They hold the `mark` and the `content` of each transition,
 # and its key in each of the orders.
 Passes = Callable[[], Iterator[NamedArrays]]
+_SAMPLES = ("marks", "passages", "events")
 # Rows are added at the end of the file or at its top, or are known by when they end, when they start, or their episode.
 ORDERS = ("from_top", "from_end", "next_time", "time", "trajectory")
 
@@ -59,6 +64,27 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Singles:
+    """The contents that occur once, and how many occur twice and more often. In a long log, of the least contents."""
+
+    words: str = ""
+    twice: int = 0
+    more: int = 0
+
+    @classmethod
+    def of(cls, chunks: Iterable[Array], rows: int) -> Self:
+        bound, kept = np.uint64((2**64 - 1) * min(rows, MOST_SINGLES) // rows), []
+        for contents in chunks:
+            values, counts = np.unique(contents[contents <= bound], return_counts=True)
+            kept.append(np.repeat(values, np.minimum(counts, 3)))
+        values, counts = np.unique(np.concatenate(kept), return_counts=True)
+        return cls(_packed(values[counts == 1]), int(np.sum(counts == 2)), int(np.sum(counts > 2)))
+
+    def __len__(self) -> int:
+        return len(self.words) * 3 // 32
+
+
+@dataclass(frozen=True)
 class LogNote:
     """What a stream remembers of a log. All but the `editions` is of the latest."""
 
@@ -69,6 +95,8 @@ class LogNote:
     has_vectors: bool
     dates: tuple[float, float] | None = None
     lanes: str = ""  # a sample of its trajectories, if it has dates
+    events: Sample = Sample()  # and of its contents with their dates
+    singles: Singles = Singles()
     revision: int = field(default=0, compare=False)
 
     @classmethod
@@ -77,8 +105,8 @@ class LogNote:
         if (version := fields.pop("format")) > FORMAT:
             raise FormatError(f"a push to this stream has format {version}, and this release reads {FORMAT}: upgrade")
         editions = [Edition(**_known(Edition, edition)) for edition in fields["editions"]]
-        samples = {name: Sample(**_known(Sample, fields[name])) for name in ("marks", "passages")}
-        fields |= samples | {"editions": editions}
+        samples = {name: Sample(**_known(Sample, fields[name])) for name in _SAMPLES if name in fields}
+        fields |= samples | {"editions": editions, "singles": Singles(**_known(Singles, fields.get("singles", {})))}
         return cls(**_known(cls, fields))
 
     def __str__(self) -> str:
@@ -115,6 +143,10 @@ def _unpacked(text: str) -> Array:
 
 def _lanes(chunk: NamedArrays) -> Array:
     return scrambled(chunk.get("trajectory", np.zeros(1)).astype(np.int64).view(np.uint64))
+
+
+def _events(chunk: NamedArrays) -> Array:
+    return scrambled(chunk["content"] + scrambled(chunk["time"].view(np.uint64)))
 
 
 def _passages(marks: Array) -> Array:
@@ -174,13 +206,15 @@ class MarkedLog:
 
     def __init__(self, passes: Passes, source: str, dated: bool, has_vectors: bool) -> None:
         self._passes, self._lanes = passes, Counter[int]()
-        marks, passages = _Sampler(_SAMPLED_MARKS), _Sampler(_SAMPLED_PASSAGES)
+        marks, events, passages = _Sampler(_SAMPLED_MARKS), _Sampler(_SAMPLED_PASSAGES), _Sampler(_SAMPLED_PASSAGES)
         lanes = np.empty(0, np.uint64)
         rows, earliest, reach = 0, np.inf, dict[str, float]()
         for chunk in passes():
             places = rows + np.arange(count(chunk), dtype=np.float64)
             marks.add(chunk["mark"], chunk["time"] if dated else places)
             passages.add(words := _passages(chunk["mark"]), places[: len(words)])
+            if dated:
+                events.add(_events(chunk), chunk["time"])
             lanes = np.union1d(lanes, _lanes(chunk))[:_SAMPLED_LANES] if dated else lanes
             reach = {
                 order: max(chunk[order].max().item(), reach.get(order, -np.inf)) for order in ORDERS if order in chunk
@@ -188,6 +222,8 @@ class MarkedLog:
             rows, earliest = rows + count(chunk), min(earliest, chunk["time"].min()) if dated else earliest
         edition = Edition(*_sums(chunk["mark"] for chunk in passes()), reach, self._ties(reach))
         self._marks, self._passages = self._count(marks.words, passages.words)
+        self._events = _counts(map(_events, passes()), events.words) if dated else Counter[int]()
+        self._found, self._places = np.empty(0, np.uint64), np.empty(0, np.int64)
         dates = (float(earliest), reach["time"]) if dated else None
         self.note = LogNote(
             [edition],
@@ -197,6 +233,8 @@ class MarkedLog:
             has_vectors,
             dates,
             _packed(lanes),
+            events.sample(self._events),
+            Singles.of((chunk["content"] for chunk in passes()), rows),
         )
         self.edition = edition
 
@@ -217,8 +255,22 @@ class MarkedLog:
         if notes:
             samples = (np.concatenate([getattr(note, kind).words for note in notes]) for kind in ("marks", "passages"))
             self._marks, self._passages = self._count(*samples)
+            self._locate(np.sort(np.concatenate([_unpacked(note.singles.words) for note in notes])))
         if self.note.dates and notes:
             self._lanes = _counts(map(_lanes, self._passes()), np.concatenate([_unpacked(n.lanes) for n in notes]))
+            self._events = _counts(map(_events, self._passes()), np.concatenate([n.events.words for n in notes]))
+
+    def _locate(self, contents: Array) -> None:
+        """Which of these sorted contents the log has, and where each first comes."""
+        found, places, first = [self._found[:0]], [self._places[:0]], 0
+        for chunk in self._passes() if len(contents) else ():
+            values, at = np.unique(chunk["content"], return_index=True)
+            known = contents.take(np.searchsorted(contents, values), mode="clip") == values
+            found.append(values[known])
+            places.append(first + at[known])
+            first += count(chunk)
+        self._found, at = np.unique(np.concatenate(found), return_index=True)
+        self._places = np.concatenate(places).take(at)
 
     def shares_a_mark(self, note: LogNote) -> bool:
         return any(self._marks[word] for word in note.marks.words.tolist())
@@ -234,12 +286,40 @@ class MarkedLog:
             # None of a small log's marks may be low enough to be in the sample, even if that log has them all.
             unseen = len(least) == _SAMPLED_MARKS and _unpacked(self.note.marks.least)[0] > least[-1]
             alike = unseen or any(self._lanes[word] for word in _unpacked(note.lanes).tolist())
+            events = [self._events[word] == 1 for word in _once(note.events)]
+            relabelled = len(events) >= _AT_EACH_END and np.mean(events) >= 0.9
+            alike = alike or relabelled or self._shares_singles(note)
             return self.shares_a_mark(note) or bool(alike and own_first < last and first < own_last)
         single, passages = _once(note.marks), _once(note.passages)
         shared = sum(self._marks[word] == 1 for word in single)
         all_differ = len(single) >= 0.9 * len(note.marks.words)
         enough = 2 if note.has_vectors else max(2, len(single) / 2)
-        return (all_differ and shared >= enough) or any(self._passages[word] == 1 for word in passages)
+        if all_differ and (shared >= enough or (note.is_distinctive and self._joins(note))):
+            return True
+        return any(self._passages[word] == 1 for word in passages) or self._shares_singles(note)
+
+    def _joins(self, note: LogNote) -> bool:
+        """Whether one log starts with the last rows of the other, where hardly any rows are alike."""
+        own, other = (_unpacked(log.marks.ends).tolist() for log in (self.note, note))
+        meet = any(own[:rows] == other[-rows:] or other[:rows] == own[-rows:] for rows in range(1, _AT_EACH_END + 1))
+        return meet and _mostly_differ(note.singles)
+
+    def _shares_singles(self, note: LogNote) -> bool:
+        """Whether it has more of that log's singles than chance explains, or has them one after another.
+
+        By Good and Turing's estimate, an independent log as long as that one has two for each content that came twice.
+        """
+        singles, rows = _unpacked(note.singles.words), self.edition.rows
+        if not len(singles) or not len(self._found):
+            return False
+        at = np.minimum(np.searchsorted(self._found, singles), len(self._found) - 1)
+        places = np.sort(self._places[at[self._found[at] == singles]])
+        shared, neighbours = len(places), int(np.count_nonzero(np.diff(places) == 1))
+        differ = _mostly_differ(note.singles)
+        odds = 2 * rows / note.editions[-1].rows * (1 if differ else 4)  # among few states, rare steps come in bursts
+        if shared and bdtrc(shared - 1, shared + note.singles.twice, odds / (1 + odds)) < _CHANCE:
+            return True
+        return bool(differ and neighbours > 1 and pdtrc(neighbours - 1, shared**2 / rows) < _CHANCE)
 
     def find(self, edition: Edition) -> tuple[list[Array], bool] | None:
         """For each chunk, which transitions make up the edition, as packed bits; and whether they are in its order."""
@@ -274,6 +354,10 @@ class MarkedLog:
                 chosen[level[:room]] = True
                 room = max(0, room - len(level))
             yield chosen
+
+
+def _mostly_differ(singles: Singles) -> bool:
+    return len(singles) > 9 * (singles.twice + singles.more)
 
 
 def unpacked_bits(bits: Array, chunk: NamedArrays) -> Array:

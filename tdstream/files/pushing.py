@@ -19,7 +19,7 @@ from tdstream.data.digests import added
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
 from tdstream.errors import ConflictError, InputError
-from tdstream.files.overlap import Edition, LogNote
+from tdstream.files.overlap import MOST_SINGLES, Edition, LogNote, Singles
 from tdstream.files.reader import OnProgress, ReadSummary
 from tdstream.files.staging import (
     StagedLog,
@@ -33,6 +33,7 @@ from tdstream.files.staging import (
 from tdstream.spec import Spec, load_spec
 
 MOST_NOTES = 1000
+_ROOM_FOR_SINGLES = 4 * MOST_SINGLES  # in all of a stream's notes
 _ATTEMPTS = 20  # each is undone only by another push's progress
 Overlap = Literal["new", "grown"]
 
@@ -107,8 +108,17 @@ def _send(stream: Destination, log: StagedLog, overlap: Overlap | None, doubt: s
 
 
 def _store(ledger: Any, key: str, note: LogNote) -> bool:
-    others = sorted(ledger.notes.keys() - {key}, key=lambda other: -LogNote.parse(ledger.notes[other]).revision)
-    return bool(ledger.note(key, str(replace(note, revision=ledger.revision)), others[MOST_NOTES - 1 :]))
+    """The oldest notes make room: they lose their singles first, and go altogether later."""
+    notes = {other: LogNote.parse(text) for other, text in ledger.notes.items() if other != key}
+    others = sorted(notes, key=lambda other: -notes[other].revision)
+    if not ledger.note(key, str(replace(note, revision=ledger.revision)), others[MOST_NOTES - 1 :]):
+        return False
+    room = _ROOM_FOR_SINGLES - len(note.singles)
+    for other in others[: MOST_NOTES - 1]:
+        room -= (size := len(notes[other].singles))
+        if size and room < 0 and not ledger.note(other, str(replace(notes[other], singles=Singles())), []):
+            break  # another push has stored a note, and makes room in its turn
+    return True
 
 
 def _sequel(log: StagedLog, ledger: Any, overlap: Overlap | None, doubt: str | None) -> _Sequel | None:

@@ -41,7 +41,7 @@ class StagedLog:
         last_place = self.summary.rows - self.summary.rows_left_out - 1
 
         def passes() -> Iterator[NamedArrays]:
-            for rows in first_rows(spool.chunks(["mark", "place", *ORDERS]), length):
+            for rows in first_rows(spool.chunks(["mark", "content", "place", *ORDERS]), length):
                 yield rows | {"from_end": last_place - rows["place"]}
 
         return MarkedLog(passes, self._source, self._dated, self._has_vectors)
@@ -87,6 +87,7 @@ def _marked(reader: SourceReader) -> Iterator[NamedArrays]:
         rows = checked.columns() | {"open": steps["open"] & ~checked.terminated, "digest": row_digests(checked)}
         ends = steps["place"], steps.get("next_place", steps["place"])
         rows |= {"mark": rows["digest"], "place": np.minimum(*ends), "from_top": np.maximum(*ends)}
+        rows["content"] = row_digests(checked.replace(trajectory=None)) if "trajectory" in rows else rows["digest"]
         if "time" in steps:
             moments = steps["time"].view(np.uint64) if reader.dated else float_bits(steps["time"])
             rows |= {"time": steps["time"], "next_time": steps.get("next_time", steps["time"])}

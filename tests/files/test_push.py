@@ -160,6 +160,59 @@ def test_an_overlap_of_undated_rows_asks(create):
         files.push(stream, log[1300:])
 
 
+def purchases(seed=0, rows=3000):
+    """No dates, and amounts that hardly ever repeat."""
+    random = np.random.default_rng(seed)
+    states = {name: random.integers(5, size=rows) for name in ("state", "next_state")}
+    return pd.DataFrame({"episode": random.integers(20, size=rows), "reward": random.random(rows)} | states)
+
+
+REPEATS = {
+    "every other row": lambda log: log[::2],
+    "one trajectory": lambda log: log[log["episode"] == 7],
+    "one row from the middle": lambda log: log[1500:1501],
+    "three rows among new ones": lambda log: pd.concat([purchases(1, 500), log[1500:1503], purchases(2, 500)]),
+    "a window with its last row": lambda log: pd.concat([log[-1:], purchases(1)]),
+    "a window with its last 20 rows": lambda log: pd.concat([log[-20:], purchases(1)]),
+    "other labels": lambda log: log.assign(episode=log["episode"] + 100),
+}
+
+
+@pytest.mark.parametrize("repeat", REPEATS)
+def test_undated_rows_that_come_again_ask(create, repeat):
+    stream, log = create(), purchases()
+    files.push(stream, log)
+    with pytest.raises(ConflictError, match="seems to share rows"):
+        files.push(stream, REPEATS[repeat](log))
+    assert held(stream) == len(log)
+
+
+@pytest.mark.parametrize("amounts", [3, 300, 30_000])
+def test_rows_that_agree_by_chance_all_count(create, amounts):
+    stream = create()
+    for seed, rows in enumerate([3000, 30, 300, 3000, 300]):
+        log = purchases(seed, rows).assign(episode=range(rows))
+        assert files.push(stream, log.assign(reward=log["reward"] * amounts // 1)).sent == rows
+
+
+@pytest.mark.parametrize("length", [200, 300])
+def test_a_dated_log_with_its_labels_respelled_asks(create, length):
+    stream, log = create(DATED), orders()
+    files.push(stream, log[:200])
+    with pytest.raises(ConflictError, match="seems to share rows"):
+        files.push(stream, log[:length].assign(customer=log["customer"].str[1:]))
+
+
+def test_older_notes_make_room_for_the_singles_of_newer_ones(create, monkeypatch):
+    monkeypatch.setattr(pushing, "_ROOM_FOR_SINGLES", 250)
+    stream = create()
+    for seed, rows in enumerate([100, 100, 40, 200]):
+        files.push(stream, purchases(seed, rows))
+    notes = sorted(map(pushing.LogNote.parse, stream.push_ledger().notes.values()), key=lambda note: note.revision)
+    assert [len(note.singles) for note in notes] == [0, 0, 40, 200]
+    assert files.push(stream, purchases(0, 100)).sent == 0
+
+
 def test_rows_that_are_all_alike_ask_whether_the_log_has_grown(create, saved, server_url):
     stream, rows = create(), "state,reward,terminated\n" + "0,1,1\n" * 100
     files.push(stream, saved(rows, "monday.csv"))
@@ -215,7 +268,7 @@ def test_the_server_keeps_a_bounded_note_of_a_bounded_number_of_logs(client, cre
     for days in 0, 50, 100:
         files.push(stream, log.assign(date=log["date"] + pd.Timedelta(days=days)))
     notes = [text for name, text in raw(client).hgetall(key(stream.name, "pushes")).items() if name.startswith(b"log-")]
-    assert len(notes) == 2 and max(map(len, notes)) < 8000
+    assert len(notes) == 2 and max(map(len, notes)) < 10_000
     assert files.push(stream, log).sent == 0
 
 

@@ -92,7 +92,9 @@ class PushLedger:
 
     def note(self, key: str, text: str, dropped: Iterable[str]) -> bool:
         """False if someone else has stored a note since the look."""
-        return within(self._timeout, partial(self._first.note, self.revision, key, text, list(dropped)))
+        stored = within(self._timeout, partial(self._first.note, self.revision, key, text, list(dropped)))
+        self.revision += stored
+        return stored
 
 
 def _under(prefix: str, fields: dict[str, bytes]) -> Iterator[tuple[str, bytes]]:
