@@ -25,6 +25,7 @@ _ENDING = re.compile(
     r"(.*/)?(is|episode|ep|timelimit)?(done|terminal|terminated?|termination|term|truncated?|truncation|trunc|timeout"
     r"|absorbing|last|laststep|end|ended|endofepisode|finished|gameover|over)s?(flag)?"
 )
+_TIME_LIMIT = re.compile("trunc|timeout")
 _GOING_ON = re.compile(r"(mask|notdone|notterminal|nonterminal|continue|discount)s?")
 _START = re.compile(r"(is|episode|ep)?(first|firststep|start|reset|newepisode)s?")
 _EPISODE = re.compile(rf"(episode|ep|eps|traj|trajectory|rollout|env){_NUMBERED}")
@@ -141,6 +142,10 @@ class UnusedColumns:
     def _check_ending(self, name: str, cells: Cells, rows: NamedArrays) -> None:
         if (raised := self._read(name, cells)) is None:
             return
+        if _TIME_LIMIT.search(loose(name)) and "terminated" in self._roles and "truncated" not in self._roles:
+            (flag,) = self._roles["terminated"]
+            cure = f'in place of terminated, give [columns] done = "{flag}" and truncated = "{name}"'
+            _ask(raised & rows["terminated"], rows["row"], name, "may mark a time limit on a terminated row", cure)
         if self._watched[name] == "going on":
             raised = ~raised & as_numpy(cells.is_valid())
             cure = "give the log a flag that is true at them, and name it as terminated in [columns]"
@@ -193,7 +198,7 @@ class UnusedColumns:
         try:
             if name in self._clocks:
                 return self._clocks[name].read(cells)
-            return Numbers()(cells) if self._watched[name] == "step" else flags(cells)
+            return _values(self._watched[name], cells)
         except (InputError, pa.ArrowException):
             del self._watched[name]
             return None
@@ -303,13 +308,21 @@ def _first_cells(table: Table, roles: Roles, names: list[str]) -> Iterator[tuple
         yield from ((name, plain(chunk.cells[name])) for name in names if chunk)
 
 
+def _values(meaning: str | None, cells: Cells) -> Array:
+    if meaning == "going on" and cells.type != pa.bool_():
+        with suppress(InputError):
+            discounts = Numbers()(cells)  # gamma, where the episode goes on
+            cells = pa.array(np.where((discounts >= 0.9) & (discounts < 1), 1, discounts))
+    return Numbers()(cells) if meaning == "step" else flags(cells)
+
+
 def _fits(meaning: str | None, cells: Cells) -> bool:
     if pa.types.is_nested(cells.type):
         return False
     if meaning == "label":  # one that never repeats only numbers the rows
         return bool(pc.count_distinct(cells).as_py() < len(cells))
     with suppress(InputError, pa.ArrowException):
-        (Numbers() if meaning == "step" else flags)(cells[:1000])
+        _values(meaning, cells[:1000])
         return True
     return False
 

@@ -231,3 +231,28 @@ def test_parts_that_databricks_has_withdrawn(tmp_path, saved):
     assert read_all(tmp_path, spec_of()).reward.tolist() == [2]
     with pytest.raises(InputError, match="name its folder"):
         read_all(parts, spec_of())
+
+
+def test_hours_are_not_taken_for_unix_times():
+    with pytest.raises(InputError, match="%Y%m%d%H"):
+        durations(timed([2024061900, 2024062000]), time_format="unix")
+
+
+def test_series_in_different_orders():
+    columns = {name: pd.Series(column) for name, column in ENDED.items()} | {"reward": pd.Series([1, 2, 3])[::-1]}
+    with pytest.raises(InputError, match="column reward: its index is in another order"):
+        read_all(columns, spec_of())
+    assert read_all(pd.DataFrame(columns), spec_of()).reward.tolist() == [1, 2, 3]
+
+
+def test_a_space_of_no_width_is_padding():
+    assert len(read_all({"episode": ["7", "7\u200b"], "state": [0, 1], "reward": [1, 1]}, spec_of())) == 1
+
+
+def test_endings_in_a_discount_and_time_limits_among_terminals():
+    log = {"state": [0, 1, 2], "next_state": [1, 2, 3], "reward": [1] * 3}
+    with pytest.raises(InputError, match="row 1, column discount: it may mark endings"):
+        read_all(log | {"discount": [0.99, 0, 0.99]}, spec_of())
+    log |= {"terminal": [0, 1, 1], "TimeLimit.truncated": [0, 0, 1]}
+    batch = answered(log, 'done = "terminal"', {"done": "terminal", "truncated": "TimeLimit.truncated"})
+    assert (batch.terminated.tolist(), batch.truncated.tolist()) == ([0, 1, 0], [0, 0, 1])

@@ -232,6 +232,8 @@ def _as_duckdb_parses(text: Cells, spelling: str) -> Cells:
 
 def find_clock(first: Cells, later: Iterable[Cells], columns: ColumnMapping, marks: str) -> Clock:
     """The spelling that most of the first cells have. `later` is read only while day and month are in doubt."""
+    if columns.time_format == "unix" and "%Y%m%d%H" in _date_patterns(_as_text(plain(first[:_SAMPLE])), "hours"):
+        raise InputError('these are dates with an hour, not Unix times: use time_format = "%Y%m%d%H"', row=0)
     if columns.time_format:
         return Clock(columns, columns.time_format, marks)
     first = plain(first)

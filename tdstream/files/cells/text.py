@@ -14,7 +14,7 @@ from tdstream.files.sources.table import Cells
 
 # As databases, R, pandas and spreadsheets write them, in lower case.
 MISSING_WORDS = ("null", "(null)", "\\n", "na", "<na>", "n/a", "#n/a", "nan", "nat", "none", "undefined")
-_PADDING = ' \t\r\n\xa0\u202f\u3000\ufeff"'  # a quote is left over where a space follows the separator
+_PADDING = ' \t\r\n\xa0\u202f\u3000\ufeff\u200b"'  # a quote is left over where a space follows the separator
 # Not 007, which is a label, nor 1.000 or 1,000, whose value depends on the decimal mark.
 _PLAIN_NUMBER = r"^-?(0|[1-9]\d*)([.,](\d{0,2}|\d{4,})|([.,]\d*)?[eE][-+]?\d+)?$"
 

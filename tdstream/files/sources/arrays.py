@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,7 +24,15 @@ _UNLIKELY_ZEROS = 64  # steps in a row that stay in discrete state 0
 
 
 def from_mapping(columns: Mapping[Any, Any], request: TableRequest) -> Table:
-    arrays = {name: _sliceable(column) for name, column in flattened(columns).items()}
+    columns = flattened(columns)
+    indexes = [(name, column.index) for name, column in columns.items() if hasattr(column, "reindex")]
+    for (first, index), (name, other) in pairwise(indexes):
+        if not index.equals(other) and len(index) == len(other) and index.isin(other).all():
+            problem = (
+                f"its index is in another order than that of {first}: pass pandas.DataFrame(...), which aligns them"
+            )
+            raise InputError(problem, column=name)
+    arrays = {name: _sliceable(column) for name, column in columns.items()}
     return from_arrays(lambda: nullcontext(arrays), request)
 
 

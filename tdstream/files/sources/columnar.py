@@ -42,11 +42,12 @@ def open_parquet(path: Path, _request: TableRequest) -> Table:
 @opens(".feather", ".arrow", ".arrows", ".ipc", signature=_FEATHER)
 def open_feather(path: Path, _request: TableRequest) -> Table:
     def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
-        with _record_batches(path) as (_, batches):
+        stored = [place for place, column in enumerate(schema.names) if any(paths[name][0] == column for name in names)]
+        with _record_batches(path, stored) as (_, batches):
             for batch in batches:
                 yield from _sliced(pa.table({name: leaf(batch, paths[name]) for name in names}))
 
-    with _record_batches(path) as (schema, _):
+    with _record_batches(path, []) as (schema, _):
         fields = list(leaves(schema))
     paths = dict(fields)
     length = path.stat().st_size // (4 * max(1, len(fields)))
@@ -54,14 +55,15 @@ def open_feather(path: Path, _request: TableRequest) -> Table:
 
 
 @contextmanager
-def _record_batches(path: Path) -> Iterator[tuple[Any, Iterable[Any]]]:
-    """Arrow has a format for files, which is Feather, and one for streams."""
+def _record_batches(path: Path, columns: list[int]) -> Iterator[tuple[Any, Iterable[Any]]]:
+    """Arrow has a format for files, which is Feather, and one for streams. No `columns` means all of them."""
+    options = pa.ipc.IpcReadOptions(included_fields=columns)
     with _reading(path), pa.OSFile(str(path)) as file:
         if file.read_at(len(_FEATHER), 0) == _FEATHER:
-            reader = pa.ipc.open_file(file)
+            reader = pa.ipc.open_file(file, options=options)
             yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
         else:
-            reader = pa.ipc.open_stream(file)
+            reader = pa.ipc.open_stream(file, options=options)
             yield reader.schema, reader
 
 
