@@ -89,6 +89,48 @@ def test_a_pools_unclosed_writers_deliver(run, method, first):
     assert (rows, result.returncode, result.stderr) == (700 if first else 600, 0, "")
 
 
+@pytest.mark.parametrize(
+    "signalled",
+    [
+        "threading.Thread(target=lambda: (threading.main_thread().join(), terminate())).start()",
+        "Finalized(); time.sleep(20); exit('it did not end')",
+    ],
+    ids=["while it waits for its threads", "in a finalizer"],
+)
+def test_a_child_that_inherits_an_exiting_handler_delivers_and_ends(run, signalled):
+    result, rows = run(f"""
+import multiprocessing, threading, time
+def terminate():
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+class Finalized:
+    def __del__(self):
+        terminate()
+def work():
+    opened().writer().append(0, 1.0, 1)
+    {signalled}
+signal.signal(signal.SIGTERM, lambda *_: exit(0))
+multiprocessing.get_context("fork").Process(target=work).start()
+""")
+    assert (rows, result.stderr) == (1, "")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGPIPE], ids=lambda number: number.name)
+def test_a_signal_that_the_program_set_to_its_default_action_delivers(run, number):
+    result, rows = run(f"""
+signal.signal({number:d}, signal.SIG_DFL)
+opened().writer().append(0, 1.0, 1)
+signal.raise_signal({number:d})
+""")
+    assert (rows, result.returncode) == (1, -number)
+
+
+def test_a_first_import_after_the_program_has_ended_names_the_cure(client):
+    late = f"__import__('tdstream').connect({client.url!r})"
+    program = f"import atexit, threading; atexit.register(lambda: {late})"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "call tdstream.connect() once before then" in result.stderr
+
+
 @pytest.mark.parametrize("writer", ["writer = opened().writer()", "opened()"], ids=["opened before", "opened there"])
 def test_rows_given_in_atexit_are_delivered(run, writer):
     result, rows = run(f"""

@@ -7,9 +7,12 @@ import os
 import signal
 import threading
 import time
+import traceback
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from types import FrameType
 from typing import Any, Protocol
 
 from tdstream.errors import ServiceError
@@ -20,7 +23,7 @@ SIGNAL_SECONDS = 8.0  # Docker follows with SIGKILL after ten
 EXIT_SECONDS = 1.0
 REPEAT_SECONDS = 0.2
 
-_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP", "SIGINT", "SIGPIPE")]
 
 
 class HoldsRows(Protocol):
@@ -35,7 +38,7 @@ class HoldsRows(Protocol):
 
 
 _holders: weakref.WeakSet[HoldsRows] = weakref.WeakSet()
-_terminating = False
+_terminating = _heard_sigterm = False
 _wakeup_pipe: tuple[int, int] | None = None
 
 
@@ -49,9 +52,10 @@ def is_last_moment() -> bool:
 
 
 def watch(holder: HoldsRows) -> None:
-    """By default SIGTERM and SIGHUP end a process at once, and the first is how a pool ends its workers.
+    """The default action of these signals ends a process at once, and SIGTERM is how a pool ends its workers.
 
     A program that handles a signal itself leaves by its `with` blocks or by the ordinary exit, which both deliver.
+    A child of `multiprocessing` has no ordinary exit, so there its handlers are wrapped.
     """
     _holders.add(holder)
     if os.name == "nt" and multiprocessing.parent_process():
@@ -63,14 +67,44 @@ def watch(holder: HoldsRows) -> None:
             _warn("only the main thread can watch for SIGTERM; keep a writer open there, or handle the signal")
         return
     _replace_handler(signal.SIG_DFL, _on_signal)
-    if multiprocessing.parent_process() and hasattr(signal, "pthread_kill") and _is_watching(signal.SIGTERM):
-        _repeat_missed_signals()
+    if multiprocessing.parent_process():
+        for number in _SIGNALS:
+            if callable(handler := signal.getsignal(number)) and not _is_ours(handler):
+                signal.signal(number, _WrappedHandler(handler))
+        if hasattr(signal, "pthread_kill"):
+            _repeat_missed_signals()
 
 
 def unwatch() -> None:
-    """Gives the signals their default action back once no writer is open."""
+    """Gives the signals their earlier actions back once no writer is open."""
     if _is_main_thread() and all(holder.closed for holder in _all_holders()):
-        _replace_handler(_on_signal, signal.SIG_DFL)
+        _restore_handlers()
+
+
+def _restore_handlers() -> None:
+    _replace_handler(_on_signal, signal.SIG_DFL)
+    for number in _SIGNALS:
+        if isinstance(wrapped := signal.getsignal(number), _WrappedHandler):
+            signal.signal(number, wrapped.handler)
+
+
+class _WrappedHandler:
+    """Delivers around the program's own handler, whose exception may cut short a child's last wait for its threads."""
+
+    def __init__(self, handler: Callable[[int, FrameType | None], Any]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        global _heard_sigterm
+        if number == signal.SIGTERM and not _heard_sigterm:
+            if _wakeup_pipe and any(each.f_code.co_name == "__del__" for each, _ in traceback.walk_stack(frame)):
+                return  # Python would discard the handler's exception here, so wait for the signal to be repeated
+            _heard_sigterm = True
+        _deliver(SIGNAL_SECONDS)
+        try:
+            self.handler(number, frame)
+        finally:
+            _deliver(EXIT_SECONDS)  # what the handler itself gave
 
 
 def _replace_handler(old: Any, new: Any) -> None:
@@ -116,7 +150,7 @@ def _repeat_missed_signals() -> None:
         while True:
             if signal.SIGTERM in os.read(pipe, 64):
                 time.sleep(REPEAT_SECONDS)
-                if _is_watching(signal.SIGTERM) and not _terminating:
+                if _is_ours(signal.getsignal(signal.SIGTERM)) and not (_terminating or _heard_sigterm):
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     if _wakeup_pipe is None:
@@ -136,6 +170,10 @@ def _all_holders() -> list[HoldsRows]:
 
 def _is_watching(number: int) -> bool:
     return signal.getsignal(number) is _on_signal
+
+
+def _is_ours(handler: object) -> bool:
+    return handler is _on_signal or isinstance(handler, _WrappedHandler)
 
 
 def _is_main_thread() -> bool:
@@ -160,11 +198,11 @@ def _after_fork() -> None:
 
 
 def _after_fork_in_child() -> None:
-    global _wakeup_pipe, _terminating
-    _replace_handler(_on_signal, signal.SIG_DFL)
+    global _wakeup_pipe, _terminating, _heard_sigterm
+    _restore_handlers()
     if _wakeup_pipe and (other := signal.set_wakeup_fd(-1)) != _wakeup_pipe[1]:
         signal.set_wakeup_fd(other)
-    _wakeup_pipe, _terminating = None, False
+    _wakeup_pipe, _terminating, _heard_sigterm = None, False, False
     for holder in _holders:
         holder.reset()
     _after_fork()
