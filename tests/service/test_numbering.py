@@ -137,3 +137,28 @@ def test_a_model_added_later_joins_the_traces_of_a_writer_whose_start_is_gone(cl
     drain(client, name)
     assert_learned(stream, batch[2:], model="late")
     assert_learned(stream, batch)
+
+
+def test_a_resend_counts_once_however_its_values_are_typed(client, name):
+    stream, row = client.create(spec(name)), {"state": [1, 2], "reward": [1.0, 0.0], "next_state": [2, 3]}
+    same = [{}, {"reward": [1, 0]}, {"reward": np.float32([1, -0.0])}, {"state": [1.0, 2.0]}]
+    same += [{"duration": [1, 1]}, {"truncated": [0, 0]}, {"trajectory": [0, 0]}]
+    other = [{"reward": [1 + 1e-12, 0]}, {"duration": [1, 2]}, {"ratio": [1, 2]}, {"truncated": [0, 1]}]
+    for writer, change in enumerate(same + other):
+        stream.send(Transitions(**row), str(writer), 1)
+        stream.send(Transitions(**row | change), str(writer), 1)
+    status = drain(client, name)
+    assert (status.duplicates, status.transitions) == (len(same), 2 * len(same) + 4 * len(other))
+
+
+def test_a_plain_resend_counts_once_however_its_values_are_spelt(client, name):
+    client.create(spec(name))
+    row = {"state": 0, "reward": 2, "next_state": 1, "truncated": 1, "sequence": 1}
+    same = [{"reward": "2.0"}, {"reward": "[2e0]"}, {"state": "-0.0"}, {"truncated": "True"}]
+    same += [{"duration": "1.0"}, {"terminated": "false"}, {"trajectory": ""}]
+    other = [{"reward": "2.000000000001"}, {"duration": 2}, {"trajectory": "a"}]
+    for writer, change in enumerate(same + other):
+        for fields in (row, row | change):
+            raw(client).xadd(key(name), fields | {"writer": writer})
+    status = drain(client, name)
+    assert (status.duplicates, status.transitions) == (len(same), len(same) + 2 * len(other))

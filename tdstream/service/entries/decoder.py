@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from operator import itemgetter
 from typing import Any, TypeVar
+from zlib import crc32
 
 import numpy as np
 
@@ -138,9 +139,9 @@ class Decoder:
             return salt_of(writer, -1)
         sequence, stamp = _numbers(fields)
         if stamp is None:
-            # Sorted, because a client that keeps fields in a map may resend them in another order.
-            content = fields.get(b"batch") or b"\0".join(chain.from_iterable(sorted(fields.items())))
-            admitted = self._numbering.admit_named(writer, sequence, content, at.decode())
+            content = fields.get(b"batch") or plain.content(fields, self._schema)
+            digest = wire.digest(content) if b"batch" in fields else crc32(content)
+            admitted = self._numbering.admit_named(writer, sequence, digest, len(content), at.decode())
         else:
             admitted = self._numbering.admit_stamped(writer, sequence, stamp, at.decode())
         if admitted is None:

@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice, takewhile
 from typing import Any, NamedTuple, TypeVar
-from zlib import crc32
 
 import numpy as np
 
@@ -101,12 +100,12 @@ class Numbering:
             self._forgotten_through = max(self._forgotten_through, Position.parse(forgotten.entry))
         return Admitted(salt_of(name, run, stamped=True), missing)
 
-    def admit_named(self, name: bytes, sequence: int, content: bytes, entry: str) -> Admitted | None:
+    def admit_named(self, name: bytes, sequence: int, digest: int, size: int, entry: str) -> Admitted | None:
         """None for a resend."""
-        digest, unchecked = crc32(content) or 1, 0
+        digest, unchecked = digest or 1, 0
         writer = self._named.get(name) or NamedWriter(sequence, sequence - 1)
         known = self._digest_of(name, writer, sequence)
-        if (life := self._life_repeated(name, writer, sequence, known, digest, len(content))) is not None:
+        if (life := self._life_repeated(name, writer, sequence, known, digest, size)) is not None:
             writer.resent, writer.resent_life, writer.entry = sequence, life, entry
             _remember(self._named, name, writer)
             return None

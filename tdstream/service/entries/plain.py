@@ -1,5 +1,6 @@
 """Entries of one transition each, in text fields, as any Redis client can XADD them. Parsed a column at a time."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -15,7 +16,7 @@ from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions, lane_id
 from tdstream.errors import InputError
 from tdstream.service.entries.wire import MOST_ENTRY_BYTES
-from tdstream.store.log import Words, fields_of
+from tdstream.store.log import Fields, Words, fields_of
 
 Texts = list[Any]  # bytes, or None where an entry lacks a field that it needs
 
@@ -52,6 +53,25 @@ def parse(entries: Sequence[Words], schema: Schema) -> Transitions:
     for row in ended:
         following[row] = texts["state"][row]
     return Transitions(next_state=read_next(following, "next_state"), **columns)
+
+
+def content(fields: Fields, schema: Schema) -> bytes:
+    """What an entry says, whatever the order of its fields, their spelling, and the defaults that it leaves out."""
+    parts: list[bytes] = []
+    for field, text in sorted(fields.items()):
+        column = COLUMNS.get(_FIELDS.get(field, ""))
+        if column and column.type == "label":
+            if not text:
+                continue
+        elif column and not (column.type == "state" and schema.labels):
+            with suppress(ValueError, TypeError, KeyError):  # `parse` will refuse it
+                is_flag, is_list = column.type == "flag", text.startswith(b"[")
+                values = [_FLAGS[text]] if is_flag else orjson.loads(text) if is_list else [float(text)]
+                if values == [column.default]:
+                    continue
+                text = array("d", [value + 0 for value in values]).tobytes()  # adding zero turns -0.0 into 0.0
+        parts += field, text
+    return b"\0".join(parts)
 
 
 def _reader(column: Column, schema: Schema) -> Callable[[Texts, str], Array] | None:

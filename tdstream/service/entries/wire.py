@@ -2,6 +2,7 @@
 
 import json
 import struct
+import zlib
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -105,6 +106,21 @@ def decode(data: bytes) -> list[Transitions]:
     except (struct.error, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise InputError(f"the batch cannot be decoded: {error}") from None
     return batches
+
+
+def digest(data: bytes) -> int:
+    """A CRC-32 of an entry's exact values, whatever their types. A column of nothing but its default is left out."""
+    try:
+        batch = Transitions.concatenate(parts) if len(parts := decode(data)) > 1 else parts[0]
+    except ValueError:  # it will be set aside
+        return zlib.crc32(data)
+    total = 0
+    for name, values in batch.columns().items():
+        if (default := COLUMNS[name].default) is None or (values != default).any():
+            exact = values.astype("<i8" if COLUMNS[name].type == "label" else "<f8", order="C")  # lanes need 64 bits
+            exact += 0  # turns -0.0 into 0.0
+            total = zlib.crc32(exact.data, zlib.crc32(name.encode(), total))
+    return total
 
 
 class _FrameReader:
