@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import gc
 import logging
+import math
+import socket
+import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -15,6 +18,7 @@ import click
 import tdstream
 from tdstream.cli import options, output, processes
 from tdstream.cli.processes import child
+from tdstream.errors import TdstreamError
 
 if TYPE_CHECKING:
     from tdstream.service.client import Client
@@ -24,6 +28,8 @@ log = logging.getLogger(__name__)
 
 START_SECONDS = 10
 SHORTEST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1, 30  # before a learner that has ended is started again
+HUNG_SECONDS = 10  # after a learner's lease has lapsed
+LEAVING_SECONDS = 2  # the same, once it has been told to stop
 
 
 @click.command()
@@ -40,7 +46,7 @@ def serve(
     """Learn a stream and answer over HTTP, with a live page.
 
     It creates the stream if need be, and runs until SIGTERM or Ctrl-C. The learner is a process of its own, so it
-    cannot hold up queries, and it is started again if it ends.
+    cannot hold up queries, and it is started again if it ends or hangs.
     """
     from tdstream.web.app import serving
     from tdstream.web.server import listen
@@ -82,15 +88,37 @@ def _keep_learning(client: Client, name: str, stop: threading.Event) -> None:
     from tdstream.features.code import allowed_names
 
     arguments = ["learn", name, "--until-stdin-closes", *(f"--allow={function}" for function in allowed_names())]
-    pause = SHORTEST_PAUSE_SECONDS
+    pause, patience = SHORTEST_PAUSE_SECONDS, HUNG_SECONDS
     while not stop.is_set():
         started = time.monotonic()
         with child(client, arguments) as learner:
-            while learner.poll() is None:
-                if stop.wait(0.2):
-                    return
+            if _hangs(learner, client, name, stop, patience):
+                log.error("the learner has stopped responding, and is killed; a model's function may hang in C code")
+                learner.kill()
+                patience *= 2  # it may have been one long step, which the next learner must be able to finish
+        if stop.is_set():
+            return
         if time.monotonic() - started > LONGEST_PAUSE_SECONDS:
             pause = SHORTEST_PAUSE_SECONDS
         log.warning("the learner ended with status %d; starting another in %d s", learner.returncode, pause)
         stop.wait(pause)
         pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+
+def _hangs(learner: subprocess.Popen[bytes], client: Client, name: str, stop: threading.Event, patience: float) -> bool:
+    """Watches a learner until it ends, or has been off the stream's roll for too long. It passes `stop` on."""
+    identity, seen, deadline = f"{socket.gethostname()}:{learner.pid}", math.inf, math.inf
+    while learner.poll() is None:
+        if stop.is_set() and deadline == math.inf:
+            learner.terminate()
+            patience, deadline = LEAVING_SECONDS, time.monotonic() + processes.STOP_SECONDS
+        try:
+            if identity in client.open(name).learners():
+                seen = time.monotonic()
+        except TdstreamError:  # the server's silence is not the learner's
+            seen = max(seen, time.monotonic())
+        if time.monotonic() > min(seen + patience, deadline):
+            return True
+        with suppress(subprocess.TimeoutExpired):
+            learner.wait(0.25)
+    return False

@@ -105,7 +105,11 @@ class Stream:
 
     def has_learner(self) -> bool:
         """One live learner is enough: it takes over any shard that has none."""
-        return bool(attend(self.plan.shards[0]))
+        return bool(self.learners())
+
+    def learners(self) -> list[str]:
+        """The live ones, standbys included, as host:pid."""
+        return [learner.partition(" ")[2] for learner in attend(self.plan.shards[0])]
 
     def status(self) -> StreamStatus:
         from tdstream.service.admin.status import status

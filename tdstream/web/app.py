@@ -33,6 +33,8 @@ async def readyz(request: Request, allow_stale: bool = False) -> dict[str, str |
     # This route needs no token, so its refusals name no server, model or cause.
     watcher = watcher_of(request)
     served = watcher.streams.get(watcher.served or "")
+    if watcher.served and not served:
+        raise UnavailableError("the served stream is gone, or has never been read")
     if served and not allow_stale and any(model.problem for model in served.models.values()):
         raise UnavailableError("a model is stale; the stream's status says which, and why")
     if not any(model.estimate for watched in list(watcher.streams.values()) for model in watched.models.values()):
@@ -46,8 +48,8 @@ async def readyz(request: Request, allow_stale: bool = False) -> dict[str, str |
 def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
     """The API, the page and the metrics, answered from what `watcher` holds."""
     registry = CollectorRegistry()
-    routers = [queries.router, streams.router, _readiness, metrics_router(registry, watcher.client), page.router]
-    app = _guarded_app(routers, token)
+    metrics = metrics_router(registry, watcher.client, [watcher.served] if watcher.served else [], and_others=True)
+    app = _guarded_app([queries.router, streams.router, _readiness, metrics, page.router], token)
     app.add_middleware(RequestTimer, registry=registry)
     app.state.watcher = watcher
     return app

@@ -63,18 +63,20 @@ _LATENCY_BUCKETS = (0.0002, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10)
 
 
 class StatusCollector(Collector):
-    """Of the named streams, or else of all that the server has."""
+    """Of the named streams, which must exist, and perhaps of all the others that the server has."""
 
-    def __init__(self, client: Client, names: Sequence[str] | None) -> None:
+    def __init__(self, client: Client, names: Sequence[str], and_others: bool) -> None:
         self._client = client
         self._names = names
+        self._and_others = and_others
 
     def collect(self) -> Iterator[Metric]:
         try:
-            streams, is_up = list(self._statuses()), True
+            streams = list(self._statuses())
+            is_up = {stream.name for stream in streams}.issuperset(self._names)
         except TdstreamError:
             streams, is_up = [], False
-        yield GaugeMetricFamily("tdstream_up", "1 if the streams' status could be read from the server.", is_up)
+        yield GaugeMetricFamily("tdstream_up", "0 if the server is away, or this process's stream is gone.", is_up)
         shards = [([stream.name, str(shard.shard)], shard) for stream in streams for shard in stream.shards]
         models = [([stream.name, model.name], model) for stream in streams for model in stream.models]
         yield from _families(_OF_STREAM, ["stream"], [([stream.name], stream) for stream in streams])
@@ -82,7 +84,7 @@ class StatusCollector(Collector):
         yield from _families(_OF_MODEL, ["stream", "model"], models)
 
     def _statuses(self) -> Iterator[StreamStatus]:
-        for name in self._names or self._client.names():
+        for name in self._client.names() if self._and_others else self._names:
             with suppress(NotFoundError):
                 yield self._client.open(name).status()
 
@@ -125,9 +127,11 @@ class RequestTimer:
         await self._app(scope, receive, observe)
 
 
-def metrics_router(registry: CollectorRegistry, client: Client, names: Sequence[str] | None = None) -> APIRouter:
-    """The /metrics route, for the named streams or else for all."""
-    registry.register(StatusCollector(client, names))
+def metrics_router(
+    registry: CollectorRegistry, client: Client, names: Sequence[str], and_others: bool = False
+) -> APIRouter:
+    """The /metrics route, for the named streams and perhaps all others."""
+    registry.register(StatusCollector(client, names, and_others))
     router = APIRouter()
 
     @router.get("/metrics", response_class=PlainTextResponse)

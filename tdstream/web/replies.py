@@ -200,7 +200,7 @@ async def explanation(_request: Request, error: Exception) -> Response:
             first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
             key = ".".join(map(str, first["loc"][1:])) or "body"
             return refusal(422, f"{key:.80}: {_REWORDED.get(first['type'], first['msg'])}")
-        case errors.InputError():
+        case errors.InputError() if not isinstance(error, errors.UserCodeError):
             return refusal(422, str(error), row=error.row, column=error.column)
         case errors.NotFoundError():
             return refusal(404, str(error))

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -144,3 +145,35 @@ def test_a_port_in_use_is_one_line_and_creates_nothing(client, spec_file, name):
     assert result.returncode == 1
     assert result.stderr.startswith("Error: cannot listen on 127.0.0.1")
     assert name not in client.names()
+
+
+def test_a_learner_that_holds_the_interpreter_lock_is_replaced_and_does_not_delay_a_stop(client, name, tmp_path):
+    (tmp_path / "spin.py").write_text("""
+import pathlib, re, sys
+def once(states):
+    if "learn" in sys.argv and (flag := pathlib.Path(__file__).with_name("flag")).exists():
+        flag.unlink()
+        re.match("(a+)+$", "a" * 99 + "b")
+    return states
+""")
+    features = '{ kind = "function", function = "spin:once", size = 1 }'
+    (spec := tmp_path / "s.toml").write_text(
+        f'name = "{name}"\nstate_size = 1\n[models.lstd]\ngamma = 0.5\nfeatures = {features}'
+    )
+    (tmp_path / "sitecustomize.py").write_text(
+        "import tdstream.store.leases as leases, tdstream.cli.serve as serve\n"
+        "leases.LEASE_SECONDS, serve.HUNG_SECONDS = 1, 3"
+    )
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    with serve_process(spec, "--url", client.url, PYTHONPATH=path) as (process, http):
+        stream, flag = client.open(name), tmp_path / "flag"
+        flag.touch()
+        post(http, name, **ending(1, 3))
+        eventually(lambda: not flag.exists())
+        eventually(lambda: "the learner has died or hangs" in str(stream.stale_reason()))
+        eventually(lambda: stream.status().models[0].transitions == 1)
+        flag.touch()
+        post(http, name, 2, **ending(1, 3))
+        eventually(lambda: not flag.exists())
+        process.terminate()
+        assert process.wait(20) == 0

@@ -86,3 +86,26 @@ def test_a_function_that_hangs_in_a_query_holds_up_only_its_own_model(client, na
         finally:
             database.answering.set()
         assert answer(http, name, [0], "mine")["values"] == [pytest.approx(3)]
+
+
+def test_a_served_stream_that_is_gone_is_not_ready_and_not_up(client, name):
+    with with_database(client, name) as stream, served(client, name) as http:
+        spec = stream.spec
+        client.delete(name)
+        eventually(lambda: http.get("/readyz").status_code == 503, 10)
+        assert http.get("/readyz?allow_stale=true").status_code == 503
+        assert scrape(http)["tdstream_up",] == 0
+        client.create(spec)
+        eventually(lambda: http.get("/readyz").status_code == 200, 10)
+        assert scrape(http)["tdstream_up",] == 1
+
+
+def test_a_function_that_raises_in_a_query_asks_for_a_retry(client, name, monkeypatch):
+    with with_database(client, name), served(client) as http:
+        post(http, name, 1, **ending(0, 1))
+        drain(client, name)
+        assert ask(http, name, [7], "mine").status_code == 422
+        monkeypatch.setattr(database, "answering", None)
+        refused = ask(http, name, [0], "mine")
+        assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
+        assert "looked_up raised AttributeError" in refused.text
