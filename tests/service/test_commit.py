@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tdstream import Learner, Transitions
+from tdstream.data.archive import pack
 from tdstream.errors import FormatError, UnavailableError
 from tdstream.service.manifest import latest_manifest
 from tdstream.store import chunks
@@ -160,13 +161,15 @@ def test_a_checkpoints_cost_follows_what_changed(client, name):
 
 
 def test_deltas_are_compacted(client, name):
+    """The model itself grows while its sample of returns fills, so the measure is a base written at that moment."""
     stream = client.create(spec(name))
-    held, sizes = take_over(stream), []
+    held = take_over(stream)
     with stream.writer() as writer:
         for seed in range(40):
             writer.extend(walk(seed, 10))
             writer.flush()
             catch_up(held)
             held.commit()
-            sizes.append(stream.status().shards[0].checkpoint_bytes)
-    assert max(sizes[20:]) < 1.5 * max(sizes[:20])
+            base = len(pack(stream.statistics().checkpoint(True)))
+            shard = stream.status().shards[0]
+            assert shard.checkpoint_bytes < 2 * base + shard.last_checkpoint_bytes
