@@ -53,6 +53,7 @@ class Ledger:
     lost_entries: int = 0
     missing_batches: int = 0
     rollbacks: int = 0
+    remade: int = 0  # the log's latest deletion that has been noted
     set_aside: int = 0
     recent_losses: list[dict[str, Any]] = field(default_factory=list)
     recent_set_aside: list[dict[str, Any]] = field(default_factory=list)
@@ -109,6 +110,12 @@ class Ledger:
         self._note_loss(
             "rollback", entries, f"the server lost acknowledged writes, {entries:,} or more of them entries"
         )
+
+    def note_deletion(self, remade: int, entries: int = 0) -> None:
+        """The log's count went with it, so `entries` is only what a learner had seen waiting."""
+        self.rollbacks, self.remade = self.rollbacks + 1, remade
+        self.breaks = [*self.breaks, self.reached][-RECENT:]
+        self._note_loss("rollback", entries, f"the log's key was deleted, with {entries:,} or more unlearned entries")
 
     def note_set_aside(self, entry: Entry, reason: str) -> None:
         self.set_aside += 1
@@ -185,6 +192,8 @@ class SavedModel:
     missed: int = 0  # rows that left the log before the model read them
     skipped: int = 0
     skip_reason: str | None = None
+    skip_run: int = 0  # rows skipped since it last learned one
+    skip_began: float = 0.0  # when the first of those was
     transitions: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     stopped: str | None = None  # for good

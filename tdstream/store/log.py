@@ -52,6 +52,7 @@ class View(NamedTuple):
     owner: str | None  # None when the lease is free
     backlog_bytes: int
     now: float  # the server's clock
+    remade: int  # when the log was last found to have been deleted, in milliseconds; 0 if never
 
 
 class LogEnd(NamedTuple):
@@ -79,9 +80,9 @@ class Log:
         self._last_request = b"0-0"
 
     def look(self) -> View:
-        length, added, newest, token, commit, owner, backlog, now = self.shard.run("look", ("transitions",))
-        token, commit = (token or b"").decode(), (commit or b"").decode()
-        return View(length, added, Position.parse(newest), token, commit, owner and owner.decode(), backlog, now / 1000)
+        length, added, newest, token, commit, owner, backlog, now, remade = self.shard.run("look", ("transitions",))
+        token, commit, owner = (token or b"").decode(), (commit or b"").decode(), owner and owner.decode()
+        return View(length, added, Position.parse(newest), token, commit, owner, backlog, now / 1000, remade)
 
     def reserve(self, size: int, cap: int) -> Position | None:
         """Counts bytes into the backlog and returns the newest position; None while the backlog is over the cap."""
@@ -151,7 +152,7 @@ class Log:
         return Position.parse(first) if first else None
 
     def align(self, token: str, view: View, position: Position, added: int) -> bool:
-        """Moves the log's counters forward. False if it has changed since `view`."""
+        """Sets the log's counters. False if it has changed since `view`."""
         newest = str(max(view.newest, position))
         return bool(self.shard.run("align", ("transitions",), token, newest, added, str(view.newest)))
 

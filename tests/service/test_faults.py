@@ -11,7 +11,7 @@ import pytest
 import tdstream
 from tdstream.errors import DeadlineError, NotFoundError, ServiceError, UnavailableError
 from tdstream.store.local import LocalServer
-from tests.service.helpers import assert_learned, drain, eventually, learning, raw, spec, walk, write
+from tests.service.helpers import assert_learned, drain, eventually, key, learning, raw, spec, walk, write
 
 LEARNER = "import sys, tdstream; tdstream.Learner(tdstream.connect(sys.argv[1]), sys.argv[2], lease_seconds=1).run()"
 
@@ -140,3 +140,22 @@ def test_a_learner_ends_when_its_stream_is_deleted_and_leaves_no_key(client, nam
         client.delete(name)
         eventually(lambda: not learner.shards)
     assert raw(client).keys(f"*{name}*") == []
+
+
+@pytest.mark.parametrize(("learned", "later"), [(0, 0), (0, 2), (1, 4), (3, 1)])
+def test_a_deleted_log_is_reported_once_however_far_it_has_grown_again(client, name, learned, later):
+    stream, server = client.create(spec(name)), raw(client)
+
+    def add(entries):
+        for _ in range(entries):
+            server.xadd(key(name), {"state": 1, "reward": 1, "next_state": 2})
+
+    if learned:
+        add(learned)
+        drain(client, name)
+    add(3)
+    server.delete(key(name))
+    add(later)
+    for status in (stream.status(), drain(client, name), drain(client, name)):
+        assert status.rollbacks == 1 and ["was deleted" in loss.detail for loss in status.losses] == [True]
+    assert (status.transitions, status.lag_entries, status.lost_entries) == (learned + later, 0, 0)

@@ -78,6 +78,7 @@ def test_a_model_waits_for_its_function_with_its_rows_kept(client, name, trouble
         with learning(client, name):
             writer.extend(batch[:100])
             assert stream.estimate("theirs", fresh=True).transitions == 100
+            eventually(lambda: theirs(stream).transitions == 100)  # saved too, or those would count as waiting
             if trouble == "raises":
                 database.before = away
             else:
@@ -362,3 +363,20 @@ def test_a_learner_with_a_stopped_model_still_stops_promptly(client, name, tune,
     stop.set()
     thread.join(30)
     assert (thread.is_alive(), stream.status().shards[0].owner) == (False, None)
+
+
+def test_a_model_that_skips_every_row_is_stale_until_it_learns_one(client, name, monkeypatch):
+    stream, database.bad_state = client.create(spec(name, models={"lstd": LSTD, "theirs": THEIRS})), 5
+
+    def reasons(*batches):
+        write(stream, *batches)
+        drain(client, name)
+        fresh = stream.estimate("theirs", fresh=True).coverage["stale_reason"]
+        return {fresh, stream.stale_reason("theirs"), stream.status().models[1].stale_reason}
+
+    monkeypatch.setattr("tdstream.service.publishing.staleness.STALE_SECONDS", 0)
+    assert reasons(step(0)) == reasons(*[step(5)] * 9) == {None}
+    (reason,) = reasons(step(5))
+    assert "skipped all of its latest 10 rows" in reason and stream.stale_reason("lstd") is None
+    monkeypatch.undo()
+    assert reasons(step(0)) == reasons(Transitions([5] * 20, [0] * 20, [1] * 20)) == {None}  # too brief

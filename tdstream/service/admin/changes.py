@@ -10,7 +10,7 @@ from tdstream.service.publishing.subscription import note_failure
 from tdstream.spec import Spec
 from tdstream.store.catalog import Catalog, ModelRecord, Record
 from tdstream.store.estimates import Estimates
-from tdstream.store.log import Position
+from tdstream.store.log import Log, Position
 from tdstream.store.server import random_id
 from tdstream.store.settings import check_servers
 
@@ -34,6 +34,8 @@ def create(catalog: Catalog, spec: Spec) -> Plan:
         )
     if record.state == "creating":
         catalog.furnish(record)
+        for shard in plan.shards:
+            Log(shard).look()  # makes the log, so that even its first deletion shows
         catalog.swap(spec.name, record, replace(record, state="ready"))
     return change(plan, lambda stored: stored.model_copy(update=_preferences(spec)))
 

@@ -119,6 +119,9 @@ def status(plan: Plan) -> StreamStatus:
     manifests, shards = [reading.manifest for reading in readings], list(map(_shard, readings))
     models = [_model(plan, name, readings, bool(learners)) for name in plan.record.models]
     progress = [manifest.progress for manifest in manifests]
+    for reading, ledger in zip(readings, progress, strict=True):
+        if reading.view.remade > ledger.remade:  # no learner has noted it yet
+            ledger.note_deletion(reading.view.remade)
     losses = [Loss(index, **note) for index, each in enumerate(progress) for note in each.recent_losses]
     strays = plan.catalog.strays(plan.record.name, plan.record.shards)
     for index, entries in strays.items():

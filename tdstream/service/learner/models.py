@@ -88,6 +88,7 @@ class LiveModel:
         self.runs_user_code = plan.runs_user_code(name)
         self._changed = False
         self._missed, self._skipped, self._skip_reason = 0, 0, self.saved.skip_reason
+        self._skip_run, self._skip_began = 0, 0.0
         self._unwritten: NewBlobs = []
         self._saving = threading.Lock()
         self._stall: Stall | None = None
@@ -110,6 +111,7 @@ class LiveModel:
     def _start_from(self, saved: SavedModel, reached: Mark) -> None:
         self.model, self.saved, self.reached, self._unwritten, self._changed = None, saved, reached, [], False
         self._missed, self._skipped, self._skip_reason = saved.missed, saved.skipped, saved.skip_reason
+        self._skip_run, self._skip_began = saved.skip_run, saved.skip_began
 
     def load(self, build: Callable[[], Model] | None = None) -> None:
         model = build() if build else self.plan.build(self.name)
@@ -125,7 +127,8 @@ class LiveModel:
         self._changed = True
         learn_many = blaming_rows_only(model.learn_many)
         try:
-            list(sift(batch, lambda part: call(partial(learn_many, part)), self._skip))
+            if list(sift(batch, lambda part: call(partial(learn_many, part)), self._skip)):
+                self._skip_run = 0
         except DivergedError as error:
             log.warning("model %s has stopped: %s", self.name, error)
 
@@ -134,6 +137,7 @@ class LiveModel:
         if not self._skipped:
             log.warning("model %s skips rows that it cannot learn; status counts them: %s", self.name, reason)
         self._skipped, self._skip_reason = self._skipped + 1, reason
+        self._skip_run, self._skip_began = self._skip_run + 1, self._skip_began if self._skip_run else time.time()
 
     def end_traces(self) -> None:
         assert self.model
@@ -153,6 +157,7 @@ class LiveModel:
         saved = replace(
             self.saved, bookmark=bookmark, missed=self._missed, skipped=self._skipped, skip_reason=self._skip_reason
         )
+        saved = replace(saved, skip_run=self._skip_run, skip_began=self._skip_began)
         if self._changed:
             full = outgrown(saved.chain)
             with self.lock:

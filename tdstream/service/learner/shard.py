@@ -98,12 +98,18 @@ class ShardLearner:
         """Squares the checkpoint with the log, and with what this learner knew of the shard before."""
         ledger, view = self.ledger, self._view
         unread = max(ledger.seen, earlier.added if earlier else 0) - view.added
-        if unread > 0 or (earlier and earlier.checkpoints > self._manifest.number):
+        if is_remade := view.remade > ledger.remade:
+            with self._holding_models():
+                ledger.note_deletion(view.remade, max(0, earlier.added - ledger.seen) if earlier else 0)
+                self._in_step(LiveModel.end_traces)
+            self._changed = True
+        elif unread > 0 or (earlier and earlier.checkpoints > self._manifest.number):
             ledger.note_rollback(max(0, unread))
             self._changed = True
-        while view.added < ledger.seen or view.newest < ledger.position:
+        while is_remade or view.added < ledger.seen or view.newest < ledger.position:
             unlearned = sum(map(len, self._log.pages(ledger.position, view.newest)))
-            self._log.align(self._lease.token, view, ledger.position, max(view.length, ledger.seen + unlearned))
+            added = max(view.length, ledger.seen + unlearned)
+            is_remade &= not self._log.align(self._lease.token, view, ledger.position, added)
             view = self._log.look()
         self._view, self.has_begun = view, True
 
@@ -250,6 +256,8 @@ class ShardLearner:
 
     def _checked(self, view: View) -> View:
         self._check_lease(view)
+        if view.remade > self.ledger.remade:
+            raise RolledBackError("the log's key has been deleted")
         if view.added < self.footprint().added or view.newest < self.ledger.position or view.commit != self._commit_id:
             raise RolledBackError("the server has lost writes")
         return view

@@ -12,6 +12,7 @@ from tdstream.store.log import Log, Position
 from tdstream.store.shard import Shard
 
 STALE_SECONDS = 10.0  # longer than a standby needs to take over
+STALE_SKIPS = 10  # fewer in a row may just be bad rows
 
 
 class ShardReading:
@@ -55,6 +56,15 @@ def stop_reason(model_id: str, readings: Sequence[ShardReading]) -> str | None:
     return None
 
 
+def skipping_reason(model_id: str, readings: Sequence[ShardReading]) -> str | None:
+    """Why the model has long learned nothing on some shard, although it reads every row."""
+    for reading in readings:
+        saved = reading.manifest.models.get(model_id)
+        if saved and saved.skip_run >= STALE_SKIPS and time.time() - saved.skip_began > STALE_SECONDS:
+            return f"it has skipped all of its latest {saved.skip_run:,} rows: {saved.skip_reason}"
+    return None
+
+
 def stale_reason(model_id: str, readings: Sequence[ShardReading], posted: Posted, has_learner: bool) -> str | None:
     if reason := stop_reason(model_id, readings):
         return reason
@@ -62,10 +72,11 @@ def stale_reason(model_id: str, readings: Sequence[ShardReading], posted: Posted
         return str(posted.failure["problem"])
     answered = answered_through(posted) or [Position()] * len(readings)
     if not has_learner and not covers(answered, [reading.view.newest for reading in readings]):
-        return "rows are waiting, and no learner is running"
+        has_lapsed = any(reading.view.token for reading in readings)  # a learner that stops gives its leases back
+        return "rows are waiting, and " + ("the learner has died or hangs" if has_lapsed else "no learner is running")
     for reading in readings:
         bookmark = reading.manifest.bookmark_of(model_id)
         is_idle = time.time() - bookmark.time > STALE_SECONDS
         if has_learner and is_idle and reading.seconds_waiting(bookmark.reached.position) > STALE_SECONDS:
             return f"rows have waited over {STALE_SECONDS:g} s on shard {reading.shard.index}, and none were learned"
-    return None
+    return skipping_reason(model_id, readings)

@@ -8,7 +8,14 @@ from typing import Any
 from tdstream.errors import DeadlineError, FormatError, NoEstimateError, NoLearnerError, UnavailableError
 from tdstream.estimators.estimate import Estimate
 from tdstream.service.manifest import Stall
-from tdstream.service.publishing.staleness import ShardReading, answered_through, covers, stale_reason, stop_reason
+from tdstream.service.publishing.staleness import (
+    ShardReading,
+    answered_through,
+    covers,
+    skipping_reason,
+    stale_reason,
+    stop_reason,
+)
 from tdstream.service.retry import after, patiently
 from tdstream.store.estimates import Estimates, Posted
 from tdstream.store.leases import attend
@@ -118,7 +125,8 @@ class Subscription:
         if failure := failure_of(posted):
             raise failure.as_error()
         estimate = self._read(posted)
-        return self._marked(estimate, estimate.diagnostics.get("stopped"))
+        skipping = skipping_reason(self._model_id, self._readings()) if estimate.coverage.get("skipped") else None
+        return self._marked(estimate, estimate.diagnostics.get("stopped") or skipping)
 
     def _await_answer(self, deadline: float, timeout: float) -> Posted:
         grace = min(timeout, GRACE_SECONDS)

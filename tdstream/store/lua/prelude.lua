@@ -14,15 +14,20 @@ local function number(field) return tonumber(redis.call('HGET', head, field) or 
 local function fenced_out(token) return token ~= '' and redis.call('HGET', head, 'token') ~= token end
 local FENCED = redis.error_reply('FENCED another learner has the shard')
 
+-- A log carries a consumer group that nobody reads. An XADD makes a deleted log again without it, which shows the loss.
+local function mark(log)
+  redis.call('XGROUP', 'CREATE', log, 'tdstream', '$', 'MKSTREAM')
+  redis.call('HSET', head, 'remade', redis.call('HEXISTS', head, 'remade') == 1 and now_ms() or 0)
+end
+
 -- The log's length, its count of entries ever added, and its newest id. Makes the log again if someone deleted it.
 local function log_counts(log)
-  if redis.call('EXISTS', log) == 0 then
-    redis.call('XGROUP', 'CREATE', log, 'create', '$', 'MKSTREAM')
-    redis.call('XGROUP', 'DESTROY', log, 'create')
-  end
+  if redis.call('EXISTS', log) == 0 then mark(log) end
   local reply, info = redis.pcall('XINFO', 'STREAM', log, 'FULL', 'COUNT', 1), {}
   if reply.err then reply = redis.call('XINFO', 'STREAM', log) end -- fakeredis; this form copies two entries
   for i = 1, #reply, 2 do info[reply[i]] = reply[i + 1] end
+  local groups = info['groups']
+  if (type(groups) == 'table' and #groups or groups) == 0 then mark(log) end
   return info['length'], info['entries-added'], info['last-generated-id']
 end
 

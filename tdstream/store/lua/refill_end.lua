@@ -8,4 +8,5 @@ for _, entry in ipairs(entries) do
 end
 if #entries == 1000 then return entries[#entries][1] end
 redis.call('RENAME', refilled, log)
+redis.call('HSET', head, 'remade', 0)
 return false
