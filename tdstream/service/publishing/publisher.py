@@ -120,15 +120,16 @@ class Publisher:
         is_news = reached != (answered or [Position()] * len(reached))
         is_asked = any(covers(reached, targets) for targets in self._waiting)
         if (is_due and is_news) or is_asked or (self._is_failing and self._may_retry()):
-            self._solve(reached)
+            # A change of ridge is posted as a failure, once there is an estimate.
+            self._solve(reached, same_spec=bool(posted.version and not posted.failure))
             self._waiting = deque((each for each in self._waiting if not covers(reached, each)), MOST_REQUESTS)
         if is_due and (score := self._solver.held_out()):
             self._estimates.note(self._token, "held_out", score)
 
-    def _solve(self, reached: list[Position]) -> None:
+    def _solve(self, reached: list[Position], same_spec: bool) -> None:
         began = time.monotonic()
         try:
-            estimate, coverage = self._solver.solve()
+            estimate, coverage = self._solver.solve(same_spec)
         except (UnavailableError, NotFoundError, NotReadyError):
             raise
         except Exception as error:  # whatever it is, those who wait must hear of it

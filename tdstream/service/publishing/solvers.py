@@ -19,6 +19,7 @@ from tdstream.service.entries.decoder import blaming_rows_only, sift
 from tdstream.service.manifest import Chain, Manifest, latest_manifest, restore_model
 from tdstream.service.plan import Plan
 from tdstream.service.publishing.samples import SampleWindow
+from tdstream.service.retry import after
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
 from tdstream.store.log import Position
@@ -26,6 +27,8 @@ from tdstream.store.shard import Shard
 
 if TYPE_CHECKING:
     from tdstream.estimators.model import Model
+
+PLAN_SECONDS = 0.5
 
 Solved = tuple[Estimate, dict[str, Any]]  # with its coverage
 
@@ -110,7 +113,8 @@ class Solver(Protocol):
     def positions(self) -> list[Position]:
         """How far into each shard a solve would reach now."""
 
-    def solve(self) -> Solved: ...
+    def solve(self, same_spec: bool = False) -> Solved:
+        """`same_spec` spares a round trip, where nothing suggests that the model's ridge has changed."""
 
     def held_out(self) -> dict[str, Any] | None:
         """The latest solve's score, if it has one that was not yet asked for."""
@@ -123,15 +127,17 @@ class StatisticsSolver:
         self._plan = plan
         self._name = name
         self._sources = [first, *(CheckpointedShare(plan, shard, name) for shard in plan.shards[1:])]
+        self._plan_is_old = after(0)
         self._unscored: tuple[Model, Estimate] | None = None
 
     def positions(self) -> list[Position]:
         return [source.position() for source in self._sources]
 
-    def solve(self) -> Solved:
+    def solve(self, same_spec: bool = False) -> Solved:
         self._unscored = None
         shares = [source.share() for source in self._sources]
-        self._plan = _latest(self._plan, self._name)
+        if not same_spec or self._plan_is_old():
+            self._plan, self._plan_is_old = _latest(self._plan, self._name), after(PLAN_SECONDS)
         model = summed(self._plan, self._name, shares)
         estimate = model.estimate()
         self._unscored = model, estimate
@@ -156,7 +162,7 @@ class PolicySolver:
     def positions(self) -> list[Position]:
         return [window.newest() for window in self._windows]
 
-    def solve(self) -> Solved:
+    def solve(self, same_spec: bool = False) -> Solved:
         self._plan = _latest(self._plan, self._name)
         for window in self._windows:
             window.refresh(-(-self._plan.spec.sample_limit(self._name) // len(self._windows)))

@@ -77,6 +77,7 @@ class Subscription:
         self._shards = shards
         self._name = name
         self._model_id = model_id
+        self._news = b"0-0"  # kept between calls, or each would first be woken by old news
         self._kept: tuple[Any, Estimate] | None = None
         self._last_marked: tuple[Estimate, Estimate] | None = None
 
@@ -130,7 +131,8 @@ class Subscription:
 
     def _await_answer(self, deadline: float, timeout: float) -> Posted:
         grace = min(timeout, GRACE_SECONDS)
-        past_grace, is_slow, stream, news = after(grace), after(CHECK_SECONDS), self._shards[0].stream, b"0-0"
+        past_grace, is_slow, stream = after(grace), after(CHECK_SECONDS), self._shards[0].stream
+        news = self._news
         targets = patiently(lambda: ask(self._shards, self._model_id), past_grace)
         while not has_answered(posted := patiently(self.estimates.posted, after(grace)), targets):
             if past_grace() and not patiently(lambda: attend(self._shards[0]), after(grace)):
@@ -147,6 +149,7 @@ class Subscription:
                     f"no fresh estimate within {timeout:g} s; {why or f'`tdstream status {stream}` shows the lag'}"
                 )
             news = patiently(partial(self.estimates.await_news, news, min(left, CHECK_SECONDS)), after(grace))
+        self._news = news
         return posted
 
     def _read(self, posted: Posted) -> Estimate:
