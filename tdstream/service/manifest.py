@@ -115,7 +115,7 @@ class Ledger:
         """The log's count went with it, so `entries` is only what a learner had seen waiting."""
         self.rollbacks, self.remade = self.rollbacks + 1, remade
         self.breaks = [*self.breaks, self.reached][-RECENT:]
-        self._note_loss("rollback", entries, f"the log's key was deleted, with {entries:,} or more unlearned entries")
+        self._note_loss("rollback", entries, "the log's key was deleted, and any unlearned entries with it")
 
     def note_set_aside(self, entry: Entry, reason: str) -> None:
         self.set_aside += 1
