@@ -4,8 +4,12 @@ Names load on first use, so that a producer or a query never pays for Numba or S
 """
 
 import threading  # noqa: F401 (a writer can tell that the program is ending only if this was imported before then)
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+with suppress(RuntimeError):  # redis-py needs this, and Python refuses to import it once the program has ended
+    import concurrent.futures.thread  # noqa: F401
 
 if TYPE_CHECKING:
     from tdstream.data.transitions import Transitions as Transitions
@@ -51,7 +55,9 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"tdstream.{_HOMES[name]}"), name)
-    if name[0].isupper():
+    if name.endswith("Error"):
+        return getattr(import_module("tdstream.errors"), name)
+    if name[:1].isupper():
         for estimator in import_module("tdstream.estimators.registry").ESTIMATORS.values():
             if estimator.__name__ == name:
                 return estimator

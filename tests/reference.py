@@ -43,27 +43,27 @@ def td(features, batch, gamma, lam, step, update="step", step_decay=None, correc
     """TD(λ) weights for one reward signal. `corrected` gives GTD(λ), which is TDC with traces."""
     w = np.zeros(len(features)) if initial is None else np.array(initial, float)
     h = np.zeros(len(features))
-    carried, pending, old_value, episodes = {}, {}, {}, 0
+    carried, pending, drift, episodes = {}, {}, {}, 0
     for row in _rows(batch):
         lane, ratio = row["trajectory"], float(row["ratio"])
         phi, following, discount = _vectors(features, row, gamma)
         alpha = step if step_decay is None else step * (step_decay + 1) / (step_decay + episodes + 1)
         if row["fresh"]:
             w = w + pending.pop(lane, 0)
-            carried[lane], old_value[lane] = np.zeros_like(phi), 0.0
+            carried[lane], drift[lane] = np.zeros_like(phi), 0.0
         value, next_value = w @ phi, w @ following
         delta = float(row["reward"]) + discount * next_value - value
         if update == "true_online":
             trace = carried[lane] + alpha * (1 - carried[lane] @ phi) * phi
-            w = w + delta * trace + (value - old_value[lane]) * (trace - alpha * phi)
-            old_value[lane] = next_value
+            w = w + delta * trace + drift[lane] * (trace - alpha * phi)
+            drift[lane] = w @ following - next_value  # V − V_old, without what other lanes do meanwhile
         elif update == "episode":
             trace = carried[lane] + phi
             pending[lane] = pending.get(lane, 0) + alpha * delta * trace
             if row["ends"]:
                 w = w + pending.pop(lane)
         else:
-            trace = ratio * (carried[lane] + phi)
+            trace = ratio * (carried[lane] + float(row["weight"]) * phi)
             w = w + alpha * delta * trace
             if corrected:
                 w = w - alpha * discount * (1 - (0 if row["ends"] else lam)) * (trace @ h) * following
@@ -81,6 +81,6 @@ def lstdq(features, batch, actions, gamma, probabilities):
         phi, following, discount = _vectors(features, row, gamma)
         taken = np.kron(np.eye(actions)[row["action"]], phi)
         expected = 0 if row["terminated"] else np.kron(probabilities(row["next_state"]), following)
-        a += np.outer(taken, taken - discount * expected)
-        b += np.multiply.outer(taken, np.asarray(row["reward"], float))
+        a += float(row["weight"]) * np.outer(taken, taken - discount * expected)
+        b += float(row["weight"]) * np.multiply.outer(taken, np.asarray(row["reward"], float))
     return a, b

@@ -43,6 +43,19 @@ def as_json(value: Any) -> NDArray[np.uint8]:
     return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
+def as_record(arrays: Arrays) -> NDArray[np.void]:
+    """Several arrays as the fields of one, since each member of an archive has a fixed cost."""
+    fields = [(name, array.dtype, array.shape) for name, array in arrays.items()]
+    record = np.zeros((), np.dtype(fields, align=True))
+    for name, array in arrays.items():
+        record[name] = array
+    return record
+
+
+def fields_in(record: NDArray[np.void]) -> Arrays:
+    return {name: record[name] for name in record.dtype.names or ()}
+
+
 def section(arrays: Arrays, name: str) -> Arrays:
     """The arrays that `within(name, ...)` put there."""
     return {key.removeprefix(f"{name}."): array for key, array in arrays.items() if key.startswith(f"{name}.")}

@@ -28,7 +28,7 @@ class EmphaticLSTD(LSTD):
     """
 
     algorithm = "emphatic_lstd"
-    takes = ("lam", "ridge", "intervals", "lanes")
+    takes = ("lam", "ridge", "intervals", "lanes", "autoresets")
     lane_numbers = 1
 
     def _update(self, chunk: Chunk, steps: Steps) -> None:

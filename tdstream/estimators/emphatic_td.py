@@ -21,7 +21,7 @@ class EmphaticTD(TD):
     """
 
     algorithm = "emphatic_td"
-    takes = ("lam", "step", "step_decay", "initial", "lanes")
+    takes = ("lam", "step", "step_decay", "initial", "lanes", "autoresets")
     lane_numbers = 1
 
     def _update(self, chunk: Chunk, steps: Steps) -> None:

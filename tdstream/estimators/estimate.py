@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tdstream.data.archive import Arrays, as_json, pack, section, unpack, within
+from tdstream.data.archive import Arrays, as_json, as_record, fields_in, pack, section, unpack
 from tdstream.data.atomic import replacing
 from tdstream.data.numbers import LARGEST, Array, Floats, as_table, check_range
 from tdstream.data.schema import Schema
@@ -28,6 +28,7 @@ from tdstream.numerics.jackknife import DEFAULT_LEVEL, Jackknife
 from tdstream.numerics.support import Support
 
 FORMAT_VERSION = 2
+_VISITS_TO_CHOOSE = 30
 _QUERY_NUMBERS = 1 << 20  # features held at a time while answering
 _FACTS = ("algorithm", "gamma", "transitions", "diagnostics", "version", "published", "coverage", "columns")
 
@@ -133,7 +134,10 @@ class Estimate:
         used = np.flatnonzero(total)
         rows = Rows(used[None].astype(np.int32), total[None, used]) if len(used) else None
         value = (total @ self.weights)[None]
-        below, above = self._margins(rows, value, level) if rows else (0, 0)
+        margins = self._margins(rows, value, level, abs(shares.sum())) if rows else np.zeros(2)
+        if (shares < 0).any():  # which turns a long tail of the rewards to the other side
+            margins = np.maximum(margins[::-1], margins if (shares > 0).any() else 0)
+        below, above = margins
         low, high = self._bounds(size * np.stack([value - below - extra[0], value + above + extra[1]], axis=-1))
         return low[0], high[0]
 
@@ -188,8 +192,12 @@ class Estimate:
                 reasons[row] = "with no discount it has no value, since the data shows no way from it to an ending"
             elif no_data[row]:
                 reasons[row] = "it has no data"
-            elif shares[row] > 0.5:
-                lacking = "states or actions with no data" if self.has_intervals else "what has not been learned yet"
+            elif self.support and shares[row] > self.support.tolerated:
+                lacking = (
+                    "what has not been learned yet"
+                    if "update" in self.diagnostics
+                    else "states or actions with no data"
+                )
                 reasons[row] = f"{shares[row]:.0%} of its value rests on {lacking}"
             else:
                 reasons[row] = "the fit there is far outside what the rewards could add up to"
@@ -205,11 +213,13 @@ class Estimate:
             unknown |= (low > most + 1e-7 * abs(most)) | (high < least - 1e-7 * abs(least))
         return np.stack([np.where(unknown, -np.inf, low), np.where(unknown, np.inf, high)], axis=-1)
 
-    def _margins(self, rows: Rows, values: Floats, level: float) -> Floats:
+    def _margins(self, rows: Rows, values: Floats, level: float, net: float = 1) -> Floats:
         """(2, n, R): the sampling error, below and above."""
         if not 0 < level < 1:
             raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level}")
-        return self.jackknife.margins(rows, values, level) if self.jackknife else np.full((2, *values.shape), np.inf)
+        return (
+            self.jackknife.margins(rows, values, level, net) if self.jackknife else np.full((2, *values.shape), np.inf)
+        )
 
     def _allowance(self, terms: Terms) -> Floats:
         """(2, n, R): what an interval adds to the sampling error, below and above."""
@@ -225,7 +235,7 @@ class Estimate:
 
     def _facts(self) -> dict[str, Any]:
         facts = {name: getattr(self, name) for name in _FACTS}
-        return facts | {"features": self.features.describe(), "shape": dataclasses.asdict(self.schema)}
+        return facts | {"features": self.features.stored(), "shape": dataclasses.asdict(self.schema)}
 
     def to_bytes(self) -> bytes:
         return pack({"facts": as_json({"format": FORMAT_VERSION, **self._facts()})} | self._arrays())
@@ -235,7 +245,7 @@ class Estimate:
         if self.state_range is not None:
             arrays["state_range"] = np.array(self.state_range)
         for name, part in (("jackknife", self.jackknife), ("support", self.support)):
-            arrays |= within(name, part.arrays()) if part else {}
+            arrays |= {name: as_record(part.arrays())} if part else {}
         return arrays
 
     @staticmethod
@@ -250,16 +260,16 @@ class Estimate:
         if (version := facts.pop("format")) > FORMAT_VERSION:
             raise FormatError(f"the estimate has format {version}, and this release reads {FORMAT_VERSION}: upgrade")
         schema = Schema.from_json(facts.pop("shape"))
-        jackknife, support = section(arrays, "spread" if version == 1 else "jackknife"), section(arrays, "support")
+        jackknife = Jackknife(**fields_in(arrays["jackknife"])) if "jackknife" in arrays else None
+        if "spread.shifts" in arrays:
+            jackknife = Jackknife.from_format_1(section(arrays, "spread"))
         fields = facts | {
             "features": from_description(facts["features"]),
             "schema": schema,
             "weights": arrays["weights"],
             "visited": arrays["visited"],
-            "jackknife": (Jackknife.from_format_1(jackknife) if version == 1 else Jackknife(**jackknife))
-            if jackknife
-            else None,
-            "support": Support(**support) if support else None,
+            "jackknife": jackknife,
+            "support": Support(**fields_in(arrays["support"])) if "support" in arrays else None,
             "state_range": tuple(arrays["state_range"]) if "state_range" in arrays else None,
         }
         if "target" not in facts:
@@ -334,7 +344,7 @@ class Policy(Estimate):
         if not self._all_visited:
             lacking = (shares > 0) & np.isnan(self._action_values.of(rows)[:, :, 0])
             # Without a typical value to stand in for an action, a policy that ever takes it has no value.
-            is_filled = self.support is not None and self.support.declines
+            is_filled = self.support is not None and self.support.tolerated < 1
             no_data = (lacking == (shares > 0)).all(axis=1) if is_filled else lacking.any(axis=1)
         if self.cross_fit is None:
             return Terms(blended, no_data)
@@ -353,7 +363,10 @@ class Policy(Estimate):
 
     def _allowance(self, terms: Terms) -> Floats:
         sides = super()._allowance(terms)
-        sides[0] += 0 if terms.optimism is None else terms.optimism
+        if terms.optimism is not None and self.jackknife:
+            sides[0] += terms.optimism
+            # Among actions that were each tried a few times, the best is one that has been lucky in both halves.
+            sides[:, self.jackknife.evidence(terms.rows)[0] < _VISITS_TO_CHOOSE] = np.inf
         return sides
 
     def _arrays(self) -> Arrays:

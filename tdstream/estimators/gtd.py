@@ -15,8 +15,6 @@ from tdstream.numerics.step_sizes import step_size
 from tdstream.numerics.traces import add_to_weights, add_trace, add_visit, decay, dot_trace, step_along
 from tdstream.numerics.vectors import add_features, dots
 
-_RECENT_ROWS = 1024
-
 
 @leaf
 def _gtd(m: Learning, source: Source, start: int, end: int) -> int:
@@ -28,7 +26,6 @@ def _gtd(m: Learning, source: Source, start: int, end: int) -> int:
         overlap, square = look_here(m, run, t)
         alpha = step_size(m.rule, m.tally[0], overlap, gain, interest, square, True)
         upkeep.decay += 0.0 if m.rule.step else alpha * interest
-        upkeep.learned += (m.signals[m.rule.unit].now - upkeep.learned) / _RECENT_ROWS
         add_visit(m.z, m.w, gain, run.phi, t)
         next_phi, u = look_ahead(m, run, t)
         for i in range(len(m.w)):

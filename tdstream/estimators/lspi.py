@@ -70,7 +70,7 @@ class LSPI(Model):
     """Keeps each sample's features. A change of policy redoes only the rows whose next action it changes."""
 
     algorithm = "lspi"
-    takes = ("ridge", "iterations", "intervals", "samples")
+    takes = ("ridge", "iterations", "intervals", "samples", "autoresets")
     keeps = Sums
     learns_actions = needs_all_samples = True
     uses_ratios = False
@@ -127,7 +127,7 @@ class LSPI(Model):
             solution = self._solved(evaluation.sums)
             if len(tried) >= most:
                 return "cap", len(tried), solution
-            if not evaluation.improve(self._action_values(solution.weights.T, visited)):
+            if not evaluation.improve(self._action_values(solution.weights.T, solution.has_value)):
                 return "converged", len(tried), solution
             if (fingerprint := evaluation.fingerprint()) in tried:
                 return "cycling", len(tried), self._solved(evaluation.sums)

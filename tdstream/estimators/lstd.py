@@ -39,7 +39,7 @@ class LSTD(Model):
     """
 
     algorithm = "lstd"
-    takes: ClassVar[tuple[str, ...]] = ("lam", "ridge", "half_life", "intervals", "lanes")
+    takes: ClassVar[tuple[str, ...]] = ("lam", "ridge", "half_life", "intervals", "lanes", "autoresets")
     keeps = Sums
 
     def estimate(self) -> Estimate:
@@ -48,6 +48,8 @@ class LSTD(Model):
     def _update(self, chunk: Chunk, steps: Steps) -> None:
         sums, traces = self._state, self._lanes.traces
         rows = chunk.rewards, chunk.links, steps
+        if self._observed.may_be_a_table:
+            sums.note_endings(chunk.phi, chunk.terminated)
         if len(chunk.column("ratio")):
             add_shortfall(sums.shortfall, chunk.phi, steps.interest, steps.gain)
         if chunk.phi.dense:

@@ -39,7 +39,7 @@ class LSTDQ(Model):
     """
 
     algorithm = "lstdq"
-    takes = ("policy", "ridge", "half_life", "intervals")
+    takes = ("policy", "ridge", "half_life", "intervals", "autoresets")
     keeps = Sums
     learns_actions = True
     uses_ratios = False  # the action is given, so how it was chosen does not matter
@@ -78,6 +78,7 @@ def add_taken(sums: Sums, size: int, chunk: Chunk, steps: Steps) -> Samples:
     """A += φ(s, a) φ(s, a)ᵀ and b += φ(s, a) r, which need no policy."""
     action = np.array(chunk.batch.action, np.int64)
     samples = Samples(size, chunk.phi, chunk.next_phi(), steps.group, action, -steps.discount * steps.gain)
+    sums.note_endings(chunk.phi, chunk.terminated, action * size)
     _add_rewards(sums.table, samples, chunk.rewards, steps.gain)
     _add_pairs(sums, samples, chunk.phi, np.arange(len(chunk)), action, steps.gain)
     return samples

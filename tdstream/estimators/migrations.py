@@ -41,26 +41,28 @@ def new_in_format_2(live: Arrays, features: Features) -> Arrays:
         new |= {"returns.weight": 1.0 * (taken & complete & is_fair), "returns.tails": live["returns.states"]}
     if "unit" in live:
         new["moments"] = np.zeros(live["moments"].shape) + np.array([[0], [1], [0], [0], [0]])  # no scaling so far
-        # What TD had seen is taken as learned. Features that do not say how to make a constant are left as they were.
-        constant = features.constant()
-        new["upkeep"] = live["upkeep"].copy()
-        new["upkeep"]["lacks_unit"] = constant is None
+        # Without units, what TD had seen is taken as learned. With them it may be far off, so its step starts again.
+        constant = None if features.has_units else features.constant()
         new["unit"] = live["seen"] * (0.0 if constant is None else constant)
+        new["upkeep"], new["tally"] = live["upkeep"].copy(), live["tally"].copy()
+        new["upkeep"]["lacks_unit"], new["upkeep"]["learned"] = constant is None, 1
+        new["tally"]["rows"] *= not features.has_units
     return new
 
 
 def _td_lanes(arrays: Arrays, signals: int, lam: float, update: str, whole: bool) -> Arrays:
-    """A record held the trace, each signal's pending update, the features if they were listed, and the old values."""
+    """A record held the trace, each signal's pending update, the features if they were listed, and the old values.
+
+    True online TD now carries what its last update did to the next value, which was not kept, and is taken as 0.
+    """
     records = np.split(arrays["lanes.traces"], np.cumsum(arrays["lanes.lengths"]))[:-1]
     padded, episodic = signals + 2 - signals % 2, update == "episode"
-    carried, traces = np.zeros((len(records), padded)), []
-    for lane, record in enumerate(records):
-        carried[lane, :signals] = record[-signals:] if len(record) else 0
+    carried, traces = np.zeros((len(records), padded * (update == "true_online"))), []
+    for record in records:
         parts = record[:-signals].reshape(1 + signals * episodic + (not whole), -1)
         vectors = np.zeros((1 + padded * episodic, parts.shape[1]))
         vectors[: 1 + signals * episodic] = parts[: 1 + signals * episodic]
         vectors[0] /= lam or 1  # it had decayed by λ already
         traces.append((vectors if whole else np.vstack([parts[-1], vectors, np.ones(parts.shape[1])]).T).ravel())
     lengths = np.array([len(trace) for trace in traces], np.int64)
-    carried = carried if update == "true_online" else carried[:, :0]
     return {"lanes.traces": np.concatenate([np.empty(0), *traces]), "lanes.lengths": lengths, "lanes.carried": carried}

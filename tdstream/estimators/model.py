@@ -50,6 +50,7 @@ _BUFFERED_ROWS = 1024
 _CHUNK_NUMBERS, _LONGEST_CHUNK = 1 << 22, 32_768
 _CHUNK_ENTRIES = 1 << 21  # the most that one chunk should add to a sparse A
 _HALF_LIVES_BEFORE_RESCALING, _HALF_LIVES_A_CHUNK = 256, 128  # together they keep weights below 2^384
+_MANY_CUTS = 0.01
 _COUNTS = ("transitions", "episodes", "cuts", "evicted", "clipped", "autoresets")
 
 
@@ -152,7 +153,7 @@ class Model(ABC):
         self._catch_up()
         if not self._stopped_at[0]:
             return None
-        cure = f"use a step below {self.options.step:g}, leave it out" if self.options.step else "rescale the features"
+        cure = f"use a step below {self.options.step:g}, leave it out" if self.options.step else "lower lambda"
         cause = "its values outgrew any sum of the rewards"
         return f"TD diverged at transition {self._stopped_at[0]:,}: {cause}; {cure}, or use LSTD"
 
@@ -217,8 +218,8 @@ class Model(ABC):
         """The solution of A θ = b, for this model's sums or others like them."""
         from tdstream.numerics.fixed_point import FixedPoint, Setting  # SciPy is slow to import, and a writer lacks it
 
-        background, forgets = self._background(), self.options.half_life is not None
-        setting = Setting(background, self.options.ridge, self._newest_weight, forgets, self.features.count)
+        background, options = self._background(), self.options
+        setting = Setting(background, options.ridge, self._newest_weight, options.half_life, self.features.count)
         return FixedPoint(sums or self._sums(), setting, among)
 
     def _described(self, fields: dict[str, Any], **diagnostics: Any) -> dict[str, Any]:
@@ -230,7 +231,14 @@ class Model(ABC):
         if counts["autoresets"]:
             note = (
                 f"{counts['autoresets']:,} rows were left out as the steps in which a Gymnasium vector environment "
-                "resets: each has no reward, and starts from the next_state on which the episode before it ended"
+                "resets: each has no reward, and starts from the next_state on which the episode before it ended. "
+                "If they are real steps, set the model's `autoresets` to false"
+            )
+            diagnostics["notes"] = [*diagnostics.get("notes", ()), note]
+        if self.options.lam and counts["cuts"] > _MANY_CUTS * counts["transitions"] + 10:
+            note = (
+                f"{counts['cuts']:,} rows do not start where their lane's last row led. With lambda above 0 the values "
+                "need each trajectory's rows in the order in which they happened: give `trajectory`, or use lambda 0"
             )
             diagnostics["notes"] = [*diagnostics.get("notes", ()), note]
         if self.stopped:
@@ -354,7 +362,8 @@ class Model(ABC):
         options, lanes, links, clock = self.options, self._lanes, chunk.links, self._clock
         slots, cuts = lanes.enter(links, chunk.states)
         rows = chunk.states, chunk.rewards, chunk.next_states, chunk.terminated
-        resumes, autoresets = find_restarts(self._restarts, *rows, links, clock, self.schema.states is not None)
+        kind = self.schema.states is not None, options.autoresets
+        resumes, autoresets = find_restarts(self._restarts, *rows, chunk.column("duration"), links, clock, *kind)
         weights = chunk.weights_without(autoresets)
         columns = chunk.terminated, chunk.column("duration"), chunk.column("ratio"), weights
         rates = options.gamma, options.lam, options.half_life or np.inf
@@ -380,8 +389,9 @@ class Model(ABC):
         assert self._last_sound is not None
         self._stopped_at[0] = self._clock - rows_left
         arrays, self._totals["transitions"] = self._last_sound
-        for name, array in self._state.answering().items():
-            array[...] = arrays[name]
+        live = self._state.arrays()
+        for name, array in arrays.items():
+            live[name][...] = array
 
     # Copying and adding
 
@@ -415,11 +425,11 @@ class Model(ABC):
         both_begun = self._signals_known and other._signals_known
         mine, theirs = (
             [type(each), each.options, each.features.describe(), getattr(each.features, "code", None)]
-            + [each._identity(), each._layout.dense] * both_begun
+            + [each._identity(), each._layout.dense, dataclasses.replace(each.schema, actions=None)] * both_begun
             for each in (self, other)
         )
         if mine != theirs:
-            raise SpecError("only models with the same features, signals and settings add")
+            raise SpecError("only models with the same features, signals and settings add; their labels must match too")
         if not both_begun:
             return (self if self._signals_known else other).copy()
         if self._layout.groups > other._layout.groups:  # groups can be merged, but not split
@@ -433,6 +443,10 @@ class Model(ABC):
         for name in TOTALS.names or ():
             total._totals[name] += other._totals["transitions" if name == "origin" else name]
         return total
+
+    def __radd__(self, zero: int) -> Self:
+        """Lets `sum` add models."""
+        return self.copy() if zero == 0 else NotImplemented
 
     # Checkpoints and files
 
@@ -472,7 +486,7 @@ class Model(ABC):
         if self.options.policy:
             options["policy"] = self.options.policy.describe()
         definition = {
-            "features": self.features.describe(),
+            "features": self.features.stored(),
             "options": options,
             "schema": dataclasses.asdict(self.schema),
         }

@@ -47,6 +47,7 @@ class Options:
     update: str = _option(_one_of(UPDATES), "step")
     initial: tuple[float, ...] | None = _option(lambda name, value: tuple(numbers(name, value).ravel().tolist()), None)
     policy: Any = field(default=None, metadata={"check": lambda _, value: value})  # `TargetPolicy` checks it
+    autoresets: bool = _option(_one_of((True, False)), True)
     iterations: int = _option(partial(whole, most=100_000), 100)
     samples: int | None = _option(partial(whole, most=2**62), None)
 

@@ -65,7 +65,7 @@ class TD(Model):
     """
 
     algorithm = "td"
-    takes: ClassVar[tuple[str, ...]] = ("lam", "step", "step_decay", "update", "initial", "lanes")
+    takes: ClassVar[tuple[str, ...]] = ("lam", "step", "step_decay", "update", "initial", "lanes", "autoresets")
     keeps = Weights
 
     def estimate(self) -> Estimate:
@@ -87,7 +87,7 @@ class TD(Model):
             (options.step or 0.0, options.step_decay or 0.0),
             not options.step and (update is learn_gtd or not active),
         )
-        waits = bool(rows) and update is learn_gtd and self._state.has_unit and self._background().constant is not None
+        waits = self._state.has_unit and self._observed.has_constant
         unit = self._state.signals if waits else -1
         rule = StepRule(*given, options.gamma, options.lam, active, options.update == "episode", unit, averages)
         while rows:

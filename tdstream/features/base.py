@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,14 +12,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from tdstream.data.numbers import LARGEST, Floats, as_table, check_choices, check_range, read_only
 from tdstream.data.schema import Schema
-from tdstream.errors import InputError
-from tdstream.features.code import run_user_code
+from tdstream.errors import InputError, SpecError
+from tdstream.features.code import name_of, run_user_code
 
 MOST_FEATURES = 2**28  # a group, a row and a column of A then fit one 64-bit key
 _GATHERED_NUMBERS = 1 << 19
 
 NO_INDICES = np.empty((0, 0), np.int32)
 NO_VALUES = np.empty((0, 0))
+ARRAY_ARGUMENTS = "array arguments"  # in a description, the names of those that were NumPy arrays
 FAMILIES: dict[str, type[Features]] = {}  # by kind
 
 
@@ -120,7 +122,7 @@ class Features(ABC):
 
     def __init_subclass__(cls) -> None:
         is_ours = cls.__module__.startswith("tdstream.")
-        cls.kind = cls.__name__.lower() if is_ours else f"{cls.__module__}:{cls.__qualname__}"
+        cls.kind = cls.__name__.lower() if is_ours else name_of(cls)
         cls.fallible = cls.fallible or not is_ours
         if "arguments" not in vars(cls) and "__init__" in vars(cls):
             cls.arguments = tuple(inspect.signature(cls).parameters)
@@ -186,8 +188,36 @@ class Features(ABC):
 
     def describe(self) -> dict[str, Any]:
         """The JSON from which `from_description` builds the same features."""
-        values = {name: np.asarray(getattr(self, name)).tolist() for name in self.arguments}
+        for name in (name for name in self.arguments if not hasattr(self, name)):
+            raise SpecError(f"{self.kind} must keep each argument of its constructor as an attribute, and lacks {name}")
+        values = {name: _plain(getattr(self, name)) for name in self.arguments}
         return {"kind": self.kind, **values}
+
+    def stored(self) -> dict[str, Any]:
+        """The description to save. Of the user's own family, it is first made sure to build the same features."""
+        description = self.describe()
+        if self.kind.isalpha():
+            return description
+        arrays = [name for name in self.arguments if isinstance(getattr(self, name), np.ndarray)]
+        try:
+            copied = json.loads(json.dumps(description))
+        except TypeError:
+            copied = {}
+        arguments = {
+            name: np.array(copied.get(name)) if name in arrays else copied.get(name) for name in self.arguments
+        }
+        if copied != description or type(self)(**arguments).describe() != description:
+            raise SpecError(
+                f"{self.kind} would not load as it is saved: keep its arguments unchanged, and let each be a number, "
+                "a text, an array, a list of such, or a dict with texts for keys"
+            )
+        return description | ({ARRAY_ARGUMENTS: arrays} if arrays else {})
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.count} features)"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -5,8 +5,10 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+import numpy as np
+
 from tdstream.errors import SpecError
-from tdstream.features.base import FAMILIES, Features
+from tdstream.features.base import ARRAY_ARGUMENTS, FAMILIES, Features
 from tdstream.features.code import UserFunction
 from tdstream.features.custom import Function
 
@@ -16,6 +18,7 @@ def from_description(description: dict[str, Any]) -> Features:
     arguments = dict(description)
     kind = arguments.pop("kind", None)
     family = _family(kind)
+    arguments |= {name: np.array(arguments[name]) for name in arguments.pop(ARRAY_ARGUMENTS, ())}
     parameters = inspect.signature(family).parameters
     for name in arguments.keys() - parameters.keys():
         raise SpecError(f"{name}: unknown key; {kind} features take {', '.join(parameters)}")

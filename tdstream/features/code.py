@@ -27,6 +27,11 @@ def allow(function: str | Callable[..., Any], folder: Path | None = None) -> Non
         _allowed.setdefault(UserFunction(function).name, None)
 
 
+def name_of(code: Any) -> str:
+    """A spawned process knows the main script under another name, which its parent would not recognise."""
+    return f"{code.__module__.replace('__mp_main__', '__main__')}:{code.__qualname__}"
+
+
 class UserFunction:
     """A callable that the program handed over, or a name that is imported at the first call if it was allowed."""
 
@@ -34,7 +39,7 @@ class UserFunction:
         self._function = function if callable(function) else None
         if callable(function):
             named = function if hasattr(function, "__qualname__") else type(function)
-            self.name = f"{named.__module__}:{named.__qualname__}"
+            self.name = name_of(named)
         elif isinstance(function, str) and re.fullmatch(r"[\w.]+:[\w.<>]+", function):
             self.name = function
         else:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdstream.data.numbers import LARGEST, Floats, as_table, check_range, read_only
-from tdstream.errors import InputError, SpecError
+from tdstream.errors import InputError, SpecError, UserCodeError
 from tdstream.features.arguments import whole
 from tdstream.features.base import NO_INDICES, NO_VALUES, Features, Rows
 from tdstream.features.code import UserFunction, allow
@@ -88,7 +88,7 @@ class Function(Features):
         expected = (len(states), self._sparse.state_size if self._sparse else self.size)
         output = np.asarray(self.code(read_only(states))) if len(states) else np.empty(expected)
         if output.shape != expected or output.dtype.kind not in "biuf":
-            raise InputError(f"{self.function} must return {expected} numbers, not {output.shape} of {output.dtype}")
+            raise UserCodeError(f"{self.function} must return {expected} numbers, not {output.shape} of {output.dtype}")
         table = as_table(output).copy()  # the function may reuse its buffer
         check_range(table, "features", -LARGEST, LARGEST)
         if self._sparse is None:

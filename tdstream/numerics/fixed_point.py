@@ -19,14 +19,16 @@ from tdstream.numerics.jackknife import Jackknife
 from tdstream.numerics.observed import Background
 from tdstream.numerics.solve import NO_VALUE, System
 from tdstream.numerics.sums import Sums
-from tdstream.numerics.support import Support, limits_of
-from tdstream.numerics.traps import sort_out
+from tdstream.numerics.support import MOSTLY, Support, limits_of
+from tdstream.numerics.traps import never_seen_to_end, sort_out
 
 _RIDGE, _RIDGE_OF_MANY_TILES, _MANY = 0.1, 1.0, 2048  # many tiles are thinly visited, and are solved iteratively
 _FEWEST_ROWS = 150  # with fewer, an outcome of one row in fifty may well not have come up
 _PROBES = 8
 _OUTSIDE_THE_DATA = 5e5  # a state has no value once a millionth of its squared length lies where no data does
 _SIGNIFICANT = 4.0
+_UNSEEN_EVENTS = 3.7  # so many might have been expected, and none come up, one time in forty
+_SURELY_ABSORBING = 1000  # visits
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Setting:
     background: Background
     ridge: float | None
     unit: float  # what the newest row weighs
-    forgets: bool
+    half_life: float | None
     block: int  # features for each action
 
 
@@ -62,6 +64,7 @@ class FixedPoint:
                 self._ridge[self._constant != 0] = 0
                 self._known = self.visited.reshape(blocks, -1).any(axis=1).repeat(setting.block)
         self._unknown = ~self._known & ~self._endings
+        self.has_value = (self.visited & ~self._unknown) | self._endings
         # One unit of value on the features with no data, which is how they would add to b.
         missing = self._unknown * (self._constant if self._constant.any() else background.feature_share)
         leak = -(matrix @ missing) * self._known if missing.any() else missing
@@ -100,7 +103,7 @@ class FixedPoint:
             diagnostics["trapped"] = int(np.count_nonzero(trapped))
         return {
             "weights": np.ascontiguousarray(self.weights.T),
-            "visited": (self.visited & ~trapped) | self._endings,
+            "visited": self.has_value,
             "jackknife": self._jackknife() if len(self._sums.table) > 1 else None,
             "support": self._support(trapped, diagnostics["rank"]),
             "diagnostics": diagnostics,
@@ -141,13 +144,18 @@ class FixedPoint:
             shifts = self.respond(pull.reshape(-1, b.shape[2])).reshape(b.shape)
         visits = mass / (self._setting.unit * background.mean_weight)
         shifts = np.ascontiguousarray(shifts.transpose(2, 0, 1))
-        return Jackknife.of(shifts, visits, background.extremes, background.latest_block)
+        rows = min(background.rows, (self._setting.half_life or np.inf) / np.log(2))
+        stays = 1 / self._system.diagonal().clip(1e-12, 1) if background.is_table else np.ones(len(visits[0]))
+        leverage = np.array([background.horizon, background.horizon**2]) / rows
+        return Jackknife.of(shifts, visits, stays, background.extremes, leverage, background.latest_block)
 
     def _support(self, trapped: Array, rank: int | None) -> Support:
         background = self._setting.background
         # With no discount, what the ridge holds back never fades, so a value can rest on it as on no data at all.
         unseen = self._unseen + self._pulled * background.is_undiscounted
         doubts: dict[str, Any] = {"unseen": unseen, "untaken": self._untaken(), "trapped": trapped}
+        if background.is_table and background.has_endings:
+            doubts |= self._doubts_about_endings(trapped)
         if self._shrinks:
             doubts["pull"] = self.respond(self._ridge * (self.weights - np.outer(self._typical, self._constant))).T
         if self._shrinks and not background.is_partition:
@@ -160,7 +168,22 @@ class FixedPoint:
             doubts["probe_norms"] = scale**2 / _OUTSIDE_THE_DATA
         present = {name: doubt for name, doubt in doubts.items() if doubt.any()}
         limits = limits_of(background.bounds, self._shrinks)
-        return Support(np.array(self._setting.ridge != 0), background.bounds, limits, self._room(), **present)
+        return Support(
+            np.array(np.inf if self._setting.ridge == 0 else MOSTLY), background.bounds, limits, self._room(), **present
+        )
+
+    def _doubts_about_endings(self, trapped: Array) -> dict[str, Floats]:
+        """In a log that has endings, states that have never been seen to reach one may only lack the data to."""
+        if (self._sums.ended | ~self.visited).all():
+            return {}
+        matrix, row_weight = self._sums.matrices()[0], self._setting.unit * self._setting.background.mean_weight
+        visits = never_seen_to_end(matrix, self._mass / row_weight, self.visited, self._sums.ended | ~self.visited)
+        # With no discount, any chance of a way out changes everything.
+        closed = self._constant * (trapped | (self._endings & (visits < _SURELY_ABSORBING)))
+        endings = np.divide(_UNSEEN_EVENTS * self._mass, visits, out=np.zeros(len(visits)), where=visits > 0)
+        reaching, odds = self._system.solve(np.stack([-(matrix @ closed), endings * self._constant]))
+        odds = abs(odds) / max(self._constant.max(), 1e-300)
+        return {"closed": closed + reaching, "at_risk": self._system.solve(endings * self.weights / (1 + odds)).T}
 
     def _untaken(self) -> Floats:
         """Ratios average 1 in a state where the log has every action that the policy takes."""
@@ -189,5 +212,5 @@ class FixedPoint:
 
 def has_data(mass: Floats, setting: Setting) -> Array:
     # Only where features have no units does a small Σ φ² show that a feature is long forgotten.
-    is_forgettable = setting.forgets and setting.background.is_partition
+    is_forgettable = setting.half_life is not None and setting.background.is_partition
     return np.asarray(mass > (2.0**-40 * setting.unit * setting.background.mean_weight if is_forgettable else 1e-250))

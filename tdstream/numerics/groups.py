@@ -1,8 +1,9 @@
 """Deals rows to the groups of the jackknife, which must be independent of one another.
 
 A trajectory's episodes may be alike, so a trajectory goes to one group, chosen by a hash of its label. One that holds
-over an eighth of the rows would crowd its group. Its episodes go to random groups instead, whatever their order; and
-a long episode goes to one group after another, in blocks that lengthen as data grows.
+over an eighth of the rows would crowd its group, unless twice as many came before it and have filled the others. Its
+episodes go to random groups instead, whatever their order; and a long episode goes to one group after another, in
+blocks that lengthen as data grows.
 """
 
 from __future__ import annotations
@@ -25,7 +26,12 @@ _BUCKETS = 1021
 _CROWDED, _BLOCK_SHARE = 1 / 8, 1 / 16
 _FIRST_BLOCK, _LATER_BLOCK = 256, 64
 
-_BUCKET = record_type(rows="<f8", block="<i8", group="<i8")  # the last two are for a lane that resumes
+_BUCKET = record_type(
+    rows="<f8",
+    before="<f8",  # the rows that came before its first
+    block="<i8",  # this and `group` are for a lane that resumes
+    group="<i8",
+)
 _DEALER = record_type(rows="<f8", blocked="<f8", episodes="<i8", labels="<i8", latest="<i8")
 
 
@@ -62,7 +68,8 @@ def _deal(
         number = links.lane[unsigned(row)]
         lane, bucket = lanes[steps.slots[number]], buckets[places[number]]
         if links.starts[row] or lane.block <= 0:
-            is_crowded = bucket.rows > _CROWDED * dealer.rows
+            bucket.before = bucket.before if bucket.rows else dealer.rows
+            is_crowded = bucket.rows > max(_CROWDED * dealer.rows, bucket.before / 2)
             if resumes[row] and is_crowded:
                 lane.group, lane.block = bucket.group, bucket.block
             if not (resumes[row] and is_crowded and lane.block > 0):
@@ -109,3 +116,4 @@ def _forget(dealer: Any, buckets: Array, half_life: float) -> None:
         dealer.rows, dealer.blocked = dealer.rows / 2, dealer.blocked / 2
         for place in range(len(buckets)):
             buckets[place].rows /= 2
+            buckets[place].before /= 2

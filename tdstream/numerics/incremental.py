@@ -22,7 +22,7 @@ from tdstream.numerics.weights import Weights
 
 # As multiples of the largest value that the rewards could add up to.
 _RUNAWAY, _SOUND = 1000.0, 2.0
-_EVERY_ROW_UNTIL = 256
+_EVERY_ROW_UNTIL, _RECENT_ROWS = 256, 1024
 _SCALED_NUMBERS = 2048  # held at a time, so that they stay in the nearest cache
 _SURPRISE = 64.0  # the mean square of a row's scaled features that has the moments looked at again
 
@@ -187,6 +187,7 @@ def look_here(m: Learning, run: Run, t: int) -> tuple[float, float]:
     overlap, square = predict(m.z, m.w, run.phi, t, run.clock + t)
     for signal in range(len(m.signals)):
         m.signals[signal].now = m.z.signals[signal].value
+    m.upkeep[0].learned += (m.signals[m.rule.unit].now - m.upkeep[0].learned) * (1 / _RECENT_ROWS)
     return overlap, square
 
 

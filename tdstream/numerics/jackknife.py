@@ -15,7 +15,7 @@ DEFAULT_LEVEL = 0.95
 _FEWEST_GROUPS = 4  # a state seen in fewer says too little about its own spread
 _FEWEST_VISITS = 2  # with fewer for each feature, the fit is exact and shows no spread at all
 _ROUNDING = 1e-10
-_ORDINARY = 4  # a reward within this many standard deviations of the mean is no surprise
+_ORDINARY = 4.5  # a reward within this many standard deviations of the mean is no surprise
 _SLOW_GROUPS = 4  # where neighbouring blocks are alike, they are joined into this many
 _ALIKE = 0.2  # a correlation between neighbours above this is taken to be real
 
@@ -28,11 +28,20 @@ class Jackknife:
     mixing: Floats  # (G, M) turns a value's G moves into M independent parts of its error
     mass: Floats  # (K,) Σ φ²
     support: Floats  # (K,) over how many groups that mass is spread, in effect
+    stays: Floats  # (K,) how many steps in a row a visit lasts, where that is known; else 1
     quantiles: Floats  # Student's t for 2 .. M groups, kept so that a query at the default level needs no SciPy
     extremes: Floats  # (2, R) how far the rewards have been below and above their mean; 0 if there is no telling
+    leverage: Floats  # (2,) H / n and H² / n: what one of n rows adds to a value over a horizon H, and to its variance
 
     @staticmethod
-    def of(shifts: Floats, mass_by_group: Floats, extremes: Floats, latest_block: int | None) -> Jackknife:
+    def of(
+        shifts: Floats,
+        mass_by_group: Floats,
+        stays: Floats,
+        extremes: Floats,
+        leverage: Floats,
+        latest_block: int | None,
+    ) -> Jackknife:
         """`latest_block` is given if the groups are blocks of time, and says where their order ends."""
         mass = mass_by_group.sum(axis=0)
         parts = mass_by_group / np.where(mass > 0, mass, 1)
@@ -46,22 +55,24 @@ class Jackknife:
                 joined = np.zeros((len(shares), _SLOW_GROUPS))
                 joined[order, ((shares[order].cumsum() - shares[order] / 2) * _SLOW_GROUPS).astype(int)] = 1
                 mixing = mixing_of(shares, joined) * (1 + excess)  # even these long blocks are somewhat alike
-        return Jackknife(shifts, mixing, mass, support, _quantiles(DEFAULT_LEVEL, mixing.shape[1]), extremes)
+        return Jackknife(
+            shifts, mixing, mass, support, stays, _quantiles(DEFAULT_LEVEL, mixing.shape[1]), extremes, leverage
+        )
 
     @staticmethod
     def unknown(shifts: Floats) -> Jackknife:
         """For too little data: every interval is unbounded."""
         size, groups, signals = shifts.shape
-        evidence = np.zeros(size), np.ones(size), _quantiles(DEFAULT_LEVEL, groups)
-        return Jackknife(shifts, np.zeros((groups, groups)), *evidence, np.zeros((2, signals)))
+        evidence = np.zeros(size), np.ones(size), np.ones(size), _quantiles(DEFAULT_LEVEL, groups)
+        return Jackknife(shifts, np.zeros((groups, groups)), *evidence, np.zeros((2, signals)), np.zeros(2))
 
     @staticmethod
     def from_format_1(arrays: Arrays) -> Jackknife:
         """Format 1 took its groups to be of one size, and knew nothing of the rewards."""
         used, shifts = arrays["in_use"], arrays["shifts"]
         mixing = mixing_of(used / max(1, used.sum()), np.diag(used))
-        stored = arrays["mass"], arrays["support"], arrays["usual_quantiles"]
-        return Jackknife(shifts, mixing, *stored, np.zeros((2, shifts.shape[2])))
+        stored = arrays["mass"], arrays["support"], np.ones(len(shifts)), arrays["usual_quantiles"]
+        return Jackknife(shifts, mixing, *stored, np.zeros((2, shifts.shape[2])), np.zeros(2))
 
     @property
     def is_known(self) -> bool:
@@ -70,18 +81,22 @@ class Jackknife:
     def arrays(self) -> Arrays:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
-    def margins(self, terms: Rows, values: Floats, level: float) -> Floats:
-        """(2, n, R): how far the intervals reach below and above `values`, which is terms @ weights."""
+    def margins(self, terms: Rows, values: Floats, level: float, net: float = 1) -> Floats:
+        """(2, n, R): how far the intervals reach below and above `values`, which is terms @ weights.
+
+        `net` is how much of a change to every value would show in these: none, in a difference.
+        """
         parts = terms.times(self._parts).reshape(len(values), self.shifts.shape[2], self.mixing.shape[1])
         errors, rounding = np.sqrt(np.einsum("nrm,nrm->nr", parts, parts)), _ROUNDING * abs(values)
-        visits, support = (each[:, None] for each in self._evidence(terms))
+        visits, support, *own_leverage = (each[:, None] for each in self.evidence(terms))
         quantiles = self.quantiles if level == DEFAULT_LEVEL else _quantiles(level, self.mixing.shape[1])
         margins = np.maximum(errors * np.interp(support, np.arange(2, len(quantiles) + 2), quantiles), rounding)
         with np.errstate(all="ignore"):
             # Rare rewards and long tails are mostly missing from a sample. An outcome like the most extreme one so far
             # may have a chance of −ln((1 − level) / 2) / n, and yet not come up in n visits.
-            surprises = np.maximum(self.extremes[:, None] - _ORDINARY * errors * np.sqrt(visits), 0)
-            unseen = -np.log((1 - level) / 2) * surprises / visits
+            effect, variance = map(np.maximum, own_leverage, self.leverage * [net, net**2])
+            surprises = np.maximum(self.extremes[:, None] - _ORDINARY * errors / np.sqrt(variance), 0)
+            unseen = -np.log((1 - level) / 2) * surprises * effect
         known = (support >= _FEWEST_GROUPS - 1e-9) & (visits >= _FEWEST_VISITS)
         return np.where(known & ((errors > rounding) | self.extremes.any(axis=0)), margins + unseen, np.inf)
 
@@ -90,19 +105,20 @@ class Jackknife:
         """(K, R·M)"""
         return np.asarray(self.shifts.transpose(0, 2, 1) @ self.mixing).reshape(len(self.shifts), -1)
 
-    def _evidence(self, terms: Rows) -> tuple[Floats, Floats]:
-        """How many visits, and how many groups, stand behind each row. For a table, just those of its state.
+    def evidence(self, terms: Rows) -> tuple[Floats, Floats, Floats, Floats]:
+        """How many visits and groups stand behind each row, and the `leverage` of one of those visits.
 
-        Otherwise features count by φ² / mass, because the rarely seen ones carry the variance.
+        For a table they are just those of its state. Otherwise
+        features count by φ² / mass, because the rarely seen ones carry the variance.
         """
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
             sums = terms.squared().times(self._rarity)
-            return 1 / sums[:, 0], sums[:, 0] / sums[:, 1]
+            return 1 / sums[:, 0], sums[:, 0] / sums[:, 1], sums[:, 2], sums[:, 3]
 
     @cached_property
     def _rarity(self) -> Floats:
         rarity = 1 / np.maximum(self.mass, 1e-200)
-        return np.column_stack([rarity, rarity / self.support])
+        return np.column_stack([rarity, rarity / self.support, rarity * self.stays, rarity * self.stays**2])
 
 
 def mixing_of(shares: Floats, joined: Floats) -> Floats:

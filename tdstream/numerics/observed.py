@@ -26,6 +26,7 @@ _NOTES = record_type(
     largest_discount="<f8",
     weight="<f8",  # of the rows that have any
     weighed="<i8",
+    leaving="<f8",  # Σ (1 − discount) over those rows
 )
 
 
@@ -40,7 +41,9 @@ class Background:
     feature_share: float  # how much of a state one feature is taken to be: half, if they are dense
     is_undiscounted: bool  # some rows have a discount of 1
     is_endless: bool  # all have
+    has_endings: bool
     rows: int
+    horizon: float  # the mean number of steps that a value adds up
     mean_weight: float
     bounds: Floats  # (2, R) the least and the most that the rewards could add up to
     extremes: Floats  # (2, R) how far the rewards have been below and above their mean
@@ -55,12 +58,20 @@ class Observed:
         # For each signal: the least and greatest reward r, and the least and greatest r / (1 − discount).
         self._rewards = np.tile([np.inf, -np.inf], (signals, 2))
         self._reward_sums, self._notes = np.zeros(signals), np.zeros(1, _NOTES)
-        self._infers_constant = features.constant() is None
+        self._infers_constant, self._is_table = features.constant() is None, features.per_state == 1
 
     @property
     def state_range(self) -> tuple[Floats, Floats] | None:
         low, high = self._states.copy()
         return (low, high) if len(low) and (low <= high).all() else None
+
+    @property
+    def has_constant(self) -> bool:
+        return bool(not self._infers_constant or self._notes["total"][0] > 0)
+
+    @property
+    def may_be_a_table(self) -> bool:
+        return self._is_table or bool(self._notes["most_active"][0] == 1 and self._notes["total"][0] > 0)
 
     def arrays(self) -> Arrays:
         return {
@@ -87,11 +98,14 @@ class Observed:
         notes.total = -1 if totals and not np.isclose(totals[0], totals[-1], rtol=1e-6) else sum(totals[:1])
         notes.most_active = max(notes.most_active, others.most_active)
         notes.largest_discount = max(notes.largest_discount, others.largest_discount)
+        notes.leaving += others.leaving
         notes.weight, notes.weighed = notes.weight + others.weight, notes.weighed + others.weighed
 
     def background(self, features: Features, gamma: float, totals: Any, latest_block: int | None) -> Background:
         notes, constant = self._notes[0], features.constant()
-        if constant is None and notes.total > 0:
+        if constant is not None:
+            constant = np.asarray(constant, np.float64)
+        elif notes.total > 0:
             constant = np.full(features.count, 1 / notes.total)
         is_partition = constant is not None and bool(constant.all())
         least, most, low, high = self._rewards.T
@@ -103,11 +117,13 @@ class Observed:
         return Background(
             constant=constant,
             is_partition=is_partition,
-            is_table=is_partition and (features.per_state == 1 or notes.most_active == 1),
+            is_table=is_partition and self.may_be_a_table,
             wants_ridge=features.wants_ridge,
             feature_share=1 / (features.active or 2),
             is_undiscounted=gamma == 1 or notes.largest_discount == 1,
             is_endless=gamma == 1 and not totals.terminations,
+            has_endings=bool(totals.terminations),
+            horizon=notes.weighed / max(notes.leaving, 1),
             rows=int(totals.transitions),
             mean_weight=notes.weight / notes.weighed if notes.weighed else 1.0,
             bounds=np.where(low <= high, [low, high], [[-np.inf], [np.inf]]),
@@ -153,17 +169,18 @@ def _observe_rewards(
     ranges: Floats, notes: Any, rewards: Floats, signal: int, discount: Floats, interest: Floats
 ) -> float:
     """Returns their sum. A value is a weighted mean of r / (1 − discount), so it lies within the range of those."""
-    total = 0.0
+    total = leaving = 0.0
     least, most, low, high, largest = ranges[0], ranges[1], ranges[2], ranges[3], notes.largest_discount
     for row in range(len(discount)):
         if interest[row] > 0:
             reward = rewards[row, signal]
-            total += reward
+            total, leaving = total + reward, leaving + (1 - discount[row])
             rate = reward / (1 - discount[row])  # 0 / 0 says nothing, and as NaN it is neither least nor greatest
             least, most = reward if reward < least else least, reward if reward > most else most
             low, high = rate if rate < low else low, rate if rate > high else high
             largest = discount[row] if discount[row] > largest else largest
     ranges[0], ranges[1], ranges[2], ranges[3], notes.largest_discount = least, most, low, high, largest
+    notes.leaving += 0.0 if signal else leaving
     return total
 
 

@@ -31,6 +31,8 @@ _RECORD = record_type(
     suspect_state="<u8",
     varied="<i8",  # suspects that start from another state than the suspect before
     leaps="<i8",  # suspects that cover far more distance than the ending before them
+    restarts="<i8",  # suspects that lead to the stream's first state
+    first_state="<u8",
     cleared="<i8",  # other rows that follow an ending
     rewards="<i8",  # a sample of the remaining rows
     zeros="<i8",  # those among them with no reward
@@ -45,22 +47,26 @@ def new_history() -> Array:
 
 @kernel
 def find_restarts(
-    history: Array, states: Floats, rewards: Floats, next_states: Floats, terminated: Array, links: Links,
-    clock: int, discrete: bool,
+    history: Array, states: Floats, rewards: Floats, next_states: Floats, terminated: Array, durations: Floats,
+    links: Links, clock: int, discrete: bool, may_be_autoresets: bool,
 ) -> tuple[Array, Array]:  # fmt: skip
     """Returns which rows carry on from where a truncation left off, and the rows that are autoresets."""
     count, whole = len(states), history[_BUCKETS]
     resumes, suspects, found = np.zeros(count, np.bool_), np.empty(count, np.int64), 0
+    if clock == 0:
+        whole.first_state = fingerprint(states, 0)
     for row in _edges(links.starts, links.ends):
         label = links.labels[links.lane[row]]
         lane = history[label % _BUCKETS]
         if links.starts[row] and lane.ended and lane.label == label:
             goes_on = fingerprint(states, row) == lane.last_state
             resumes[row] = goes_on and lane.ended == _TRUNCATED
-            if goes_on and rewards[row, 0] == 0 and not links.ends[row]:
+            is_blank = rewards[row, 0] == 0 and not links.ends[row] and (len(durations) == 0 or durations[row] == 1)
+            if goes_on and is_blank and may_be_autoresets:
                 leaps = _move(states, next_states, row) > 2 * lane.last_move
-                _note_suspect(whole, lane.last_state, leaps)
-                _note_suspect(lane, lane.last_state, leaps)
+                restarts = fingerprint(next_states, row) == whole.first_state
+                _note_suspect(whole, lane.last_state, leaps, restarts)
+                _note_suspect(lane, lane.last_state, leaps, restarts)
                 suspects[found] = row
                 found += 1
             else:
@@ -107,19 +113,23 @@ def _move(states: Floats, next_states: Floats, row: int) -> float:
 
 
 @leaf
-def _note_suspect(record: Any, state: int, leaps: bool) -> None:
+def _note_suspect(record: Any, state: int, leaps: bool, restarts: bool) -> None:
+    record.restarts += int(restarts)
     record.varied += int(record.suspects > 0 and state != record.suspect_state)
     record.suspects, record.leaps, record.suspect_state = record.suspects + 1, record.leaps + int(leaps), state
 
 
 @leaf
 def _is_proven(record: Any, whole: Any, fewest: int, discrete: bool, is_vector: bool) -> bool:
-    """Nearly every ending is followed by a suspect, and both its reward and its move set it apart.
+    """Nearly every ending is followed by a suspect, and something sets the suspects apart.
 
+    Either they lead from many states to the one start, or both their reward and their move are unusual.
     Distance means nothing between discrete states. Between vectors, enough leaps are proof by themselves.
     """
     if record.suspects < fewest or 50 * record.cleared > record.suspects:
         return False
+    if record.restarts == record.suspects and record.varied >= fewest:
+        return True
     unusual_reward = record.unpaid_openings == 0 and 10 * whole.zeros < whole.rewards
     if 5 * record.leaps >= 4 * record.suspects:
         return bool(unusual_reward or (is_vector and record.suspects >= _FEWEST_IN_A_LANE))

@@ -80,6 +80,12 @@ class System:
     def solve_exactly(self, vectors: Floats) -> Floats:
         return self._applied(lambda scaled: self._refined(self._inverse, scaled), vectors)
 
+    def diagonal(self) -> Floats:
+        """Of A, over Σ φ²; 1 for the features that are left out."""
+        diagonal = np.ones(self._size)
+        diagonal[self._kept] = self._matrix.diagonal()
+        return diagonal
+
     def null_vectors(self, count: int) -> tuple[Floats, Floats]:
         """(K, count) random weights that A takes to nothing, and the scale that each weight was drawn with."""
         random = np.random.default_rng(0).choice([-1.0, 1.0], (len(self._kept), count))

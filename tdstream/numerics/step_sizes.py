@@ -24,7 +24,7 @@ class StepRule(NamedTuple):
     lam: float
     active: int  # features a state; 0 if dense
     episodic: bool
-    unit: int  # the unit signal, if the gradient-corrected rate waits for it to be learned; else −1
+    unit: int  # the unit signal, if the rate waits for it to be learned; else −1
     averages: bool  # whether the estimate is an average of the weights over time
 
 
@@ -57,7 +57,7 @@ def step_size(
 def update_rate(rule: StepRule, tally: Any, learned: float) -> None:
     """It falls as rows^(−2/3), once news has had time to cross the states seen so far.
 
-    Off-policy that can take far longer, so there it also waits for `learned`, the unit signal's mean, to near 1.
+    That can take far longer than it seems, so it also waits for `learned`, the unit signal's mean, to near 1.
     """
     length = (tally.rows + RATE_ROWS) / (tally.episodes + 1)
     horizon = length / max(1.0, length * (1 - rule.gamma))

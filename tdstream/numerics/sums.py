@@ -44,6 +44,7 @@ class Sums:
         self.table = aligned_zeros(layout.groups, unknowns * layout.dense + signals + 1, unknowns)
         self.sparse = SparseMatrix()
         self.shortfall = np.zeros((2, unknowns))  # Σ (1 − ρ) φ, and the sum of its squares
+        self.ended = np.zeros(unknowns, np.bool_)  # features of the rows that terminated
         self._b_starts = unknowns * layout.dense
 
     @staticmethod
@@ -70,7 +71,7 @@ class Sums:
         )
 
     def arrays(self) -> Arrays:
-        return {"sums": self.table, "shortfall": self.shortfall}
+        return {"sums": self.table, "shortfall": self.shortfall, "ended": self.ended}
 
     def matrices(self, among: slice = slice(None)) -> tuple[Any, Callable[[Floats], Floats]]:
         """A new array with the whole of A, and a function that multiplies (G, R, K) vectors by each group's part."""
@@ -99,6 +100,14 @@ class Sums:
             self.sparse.reserve(2 * phi.indices.size)
         return self.sparse.table
 
+    def note_endings(self, phi: Rows, terminated: Array, offsets: Array | None = None) -> None:
+        """Only a table has use for this, so only a row's largest feature is noted. `offsets` are of its block."""
+        if len(rows := np.flatnonzero(terminated)):
+            ending = phi.take(rows)
+            places = ending.values.argmax(axis=1) if ending.values.shape[1] else 0
+            features = places if ending.dense else ending.indices[np.arange(len(rows)), places]
+            self.ended[features if offsets is None else features + offsets[rows]] = True
+
     def check_growth(self, more: int) -> None:
         """Refuse to go on if a sparse A with `more` entries could no longer be saved and solved."""
         entries = len(self.sparse)
@@ -108,6 +117,7 @@ class Sums:
     def copy(self) -> Sums:
         twin = copy.copy(self)
         twin.table, twin.sparse, twin.shortfall = self.table.copy(), self.sparse.copy(), self.shortfall.copy()
+        twin.ended = self.ended.copy()
         vars(twin).pop("blocks", None)
         return twin
 
@@ -120,6 +130,7 @@ class Sums:
         for group, theirs in enumerate(other.table):
             self.table[group * len(self.table) // len(other.table)] += theirs * factor
         self.sparse.add(other.sparse, factor)
+        self.ended |= other.ended
         self.shortfall += other.shortfall * [[factor], [factor**2]]
 
 

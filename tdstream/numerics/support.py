@@ -11,7 +11,8 @@ from tdstream.data.archive import Arrays
 from tdstream.data.numbers import LARGEST, Array, Floats
 from tdstream.features.base import Rows
 
-_MOSTLY = 0.5 + 1e-9
+MOSTLY = 0.5 + 1e-9
+_NOTICEABLE = 0.01
 _NEGLIGIBLE = 1e-9
 
 
@@ -19,7 +20,7 @@ _NEGLIGIBLE = 1e-9
 class Support:
     """Each array has a row for each weight, unless it says otherwise. One that is absent has nothing to add."""
 
-    declines: Array  # () whether a value that rests mostly on no data is withheld
+    tolerated: Floats  # () a value is withheld if more than this share of it rests on no data; infinite for never
     bounds: Floats  # (2, R) the least and the most that the rewards could add up to
     limits: Floats  # (2, R) a value outside these is withheld
     room: Floats  # (2, R) how far below and above its assumed value a state with no data might be
@@ -27,6 +28,8 @@ class Support:
     untaken: Floats | None = None  # x = φ·untaken, and x / (1 + x) is the share from actions that the log lacks
     untaken_anywhere: Floats | None = None  # () such an x for every state, where it cannot be traced to some
     trapped: Array | None = None  # features that collect reward without end
+    closed: Floats | None = None  # φ·closed is the chance of reaching states that may only seem to have no way out
+    at_risk: Floats | None = None  # (K, R) what endings that have not come up yet might take away
     probes: Floats | None = None  # (K, P) what the data leaves standing of random weights
     probe_norms: Floats | None = None  # φ²·probe_norms is the mean of (φ·probe)² where there is no data
     probe_scale: Floats | None = None  # (R,) the size of the real weights, beside the random ones
@@ -37,18 +40,13 @@ class Support:
 
     def unsupported(self, terms: Rows) -> Floats:
         """(n,) from 0 to 1."""
-        shares = self._missing(terms)
-        if self.probes is not None and self.probe_norms is not None:
-            norms = terms.squared().times(self.probe_norms[:, None])[:, 0]
-            free = np.divide(self._probed(terms), norms, out=np.ones(len(norms)), where=norms > 0)
-            shares = np.maximum(shares, np.where(free < 0.01, 0, free))
-        return np.minimum(shares, 1)
+        return np.minimum(np.maximum(self._missing(terms), self._free(terms)), 1)
 
     def withheld(self, terms: Rows, values: Floats) -> Array | None:
         """(n, R), or None if there is surely none."""
         if not self.can_withhold:
             return None
-        return np.asarray((self.unsupported(terms) > _MOSTLY)[:, None] | self.absurd(values))
+        return np.asarray((self.unsupported(terms) > self.tolerated)[:, None] | self.absurd(values))
 
     def absurd(self, values: Floats) -> Array:
         return np.asarray((values < self.limits[0]) | (values > self.limits[1]))
@@ -60,12 +58,19 @@ class Support:
         pulled = np.zeros(below.shape) if self.pull is None else np.abs(terms.times(self.pull))
         if self.probe_scale is not None:
             pulled = np.maximum(pulled, 2 * np.sqrt(self._probed(terms))[:, None] * self.probe_scale)
-        return np.array([below + pulled, above + pulled])
+        if self.at_risk is not None:
+            at_risk = terms.times(self.at_risk)
+            below, above = below + np.maximum(at_risk, 0), above + np.maximum(-at_risk, 0)
+        sides = np.array([below + pulled, above + pulled])
+        if self.closed is not None:
+            sides[(terms.times(self.closed[:, None]) > _NOTICEABLE) & np.isinf(self.bounds)[:, None]] = np.inf
+        sides[:, self._free(terms) > 0] = np.inf
+        return sides
 
     @cached_property
     def can_withhold(self) -> bool:
         doubts = self.unseen, self.untaken, self.untaken_anywhere, self.probes
-        return bool(self.declines and (any(each is not None for each in doubts) or np.isfinite(self.limits).any()))
+        return bool(self.tolerated < 1 and (any(each is not None for each in doubts) or np.isfinite(self.limits).any()))
 
     def _missing(self, terms: Rows) -> Floats:
         odds = np.zeros(terms.length) + (0 if self.untaken_anywhere is None else self.untaken_anywhere)
@@ -75,6 +80,14 @@ class Support:
         if self.unseen is not None:
             shares += np.abs(terms.times(self.unseen[:, None])[:, 0])
         return np.where(shares > _NEGLIGIBLE, np.minimum(shares, 1), 0)
+
+    def _free(self, terms: Rows) -> Floats:
+        """The share of each row that points where the data does not hold the weights."""
+        if self.probes is None or self.probe_norms is None:
+            return np.zeros(terms.length)
+        norms = terms.squared().times(self.probe_norms[:, None])[:, 0]
+        free = np.divide(self._probed(terms), norms, out=np.ones(len(norms)), where=norms > 0)
+        return np.where(free < _NOTICEABLE, 0, free)
 
     def _probed(self, terms: Rows) -> Floats:
         assert self.probes is not None

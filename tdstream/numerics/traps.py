@@ -1,4 +1,4 @@
-"""With no discount, which states of a table have a value. A's pattern says which states lead to which."""
+"""Which states of a table lead to an ending, as with no discount they must to have a value. A's pattern says."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import dijkstra
+from scipy.sparse.csgraph import connected_components, dijkstra
 
 from tdstream.data.numbers import Array, Floats
 
@@ -19,19 +19,34 @@ def sort_out(matrix: Any, b: Floats, mass: Floats, visited: Array, row_weight: f
     A state whose row of A adds up to more than nothing has ended an episode. States from which neither a reward nor a
     way out can be reached are absorbing. If there are no endings of either kind, those that are only ever reached are.
     """
-    rounding = _ROUNDING * mass
-    exits = visited & (matrix @ np.ones(len(mass)) > rounding)
+    exits = visited & (matrix @ np.ones(len(mass)) > _ROUNDING * mass)
     if (exits == visited).all():
         return visited, np.zeros(len(mass), bool)
-    entries = sparse.coo_array(matrix)
-    real = (np.abs(entries.data) > rounding[entries.row]) & visited[entries.row]
-    rows, columns = entries.row[real].astype(np.int32), entries.col[real].astype(np.int32)
-    backwards = sparse.csr_array((np.ones(len(rows)), (columns, rows)), matrix.shape)
-    reached = ~visited & (np.bincount(columns, minlength=len(mass)) > 0)
+    backwards = _backwards(matrix, mass, visited)
+    reached = ~visited & (np.diff(backwards.indptr) > 0)
     endings = visited & ~_leading_to(exits | reached | (visited & b.any(axis=0)), backwards)
     if not (exits.any() or endings.any()):
         endings = reached & _are_ends(-(np.ones(len(mass)) @ matrix)[reached] / row_weight, mass[visited] / row_weight)
     return visited & ~endings & _leading_to(exits | endings, backwards), endings
+
+
+def never_seen_to_end(matrix: Any, mass: Floats, visited: Array, ended: Array) -> Floats:
+    """For each state that leads to none that has `ended`, the visits to the states that it circles among; else 0."""
+    backwards = _backwards(matrix, mass, visited)
+    stuck = np.flatnonzero(visited & ~_leading_to(ended, backwards))
+    visits = np.zeros(len(mass))
+    if len(stuck):
+        classes = connected_components(backwards[stuck][:, stuck], connection="strong")[1]
+        visits[stuck] = np.bincount(classes, mass[stuck])[classes]
+    return visits
+
+
+def _backwards(matrix: Any, mass: Floats, visited: Array) -> Any:
+    """The graph with an edge from each state to those that lead to it."""
+    entries = sparse.coo_array(matrix)
+    real = (np.abs(entries.data) > _ROUNDING * mass[entries.row]) & visited[entries.row]
+    rows, columns = entries.row[real].astype(np.int32), entries.col[real].astype(np.int32)
+    return sparse.csr_array((np.ones(len(rows)), (columns, rows)), matrix.shape)
 
 
 def _leading_to(targets: Array, backwards: Any) -> Array:

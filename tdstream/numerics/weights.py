@@ -21,17 +21,18 @@ from tdstream.numerics.layout import Layout
 from tdstream.numerics.observed import Background
 from tdstream.numerics.scaling import ANCHOR, SQUARES, new_moments, to_raw
 from tdstream.numerics.step_sizes import TALLY
-from tdstream.numerics.support import Support, limits_of
+from tdstream.numerics.support import MOSTLY, Support, limits_of
 
 UPKEEP = record_type(
     averaged="<i8",  # how many sets of weights the average holds
     decay="<f8",  # what the gradient correction's weights have yet to decay by, as an exponent
-    learned="<f8",  # the unit signal's recent values, under the gradient correction
+    learned="<f8",  # the unit signal's recent values
     earlier_at="<i8",  # the clocks of the two `earlier` weights
     later_at="<i8",
     lacks_unit="<i8",  # set if the unit signal was not learned from the start
 )
 _SIGNIFICANT = 4.0
+_TOLERATED = 0.2
 
 
 class Weights:
@@ -100,7 +101,15 @@ class Weights:
                 shortfall / max(endings, 1) * totals.transitions / max(totals.ratio_sum, 1)
             )
         limits = limits_of(background.bounds, background.wants_ridge)
-        support = Support(np.array(self.has_unit), background.bounds, limits, np.zeros((2, self.signals)), **doubts)
+        # There is no interval to widen, so less is tolerated, unless the rewards leave no room for values to differ.
+        tolerated = MOSTLY if np.allclose(background.bounds[0], background.bounds[1], rtol=1e-9, atol=0) else _TOLERATED
+        support = Support(
+            np.array(tolerated if self.has_unit else np.inf),
+            background.bounds,
+            limits,
+            np.zeros((2, self.signals)),
+            **doubts,
+        )
         diagnostics = {"visited": int(np.count_nonzero(self.seen))}
         return {
             "weights": weights.T.copy(),

@@ -21,7 +21,8 @@ PROBLEMS = {
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_the_automatic_step(name):
     problem, features = PROBLEMS[name]
-    batch, truth, weights = problem.path(1_000_000, 0), problem.values(), problem.distribution()
+    count = 2_000_000 if name == "1000 states" else 1_000_000  # with fewer, whole-episode updates still withhold values
+    batch, truth, weights = problem.path(count, 0), problem.values(), problem.distribution()
     for update in ("step", "true_online") if name == "endless" else ("step", "true_online", "episode"):
         for lam in (0, 0.8):
             values = learned(TD(features, problem.gamma, lam, update=update), batch).estimate().value(range(len(truth)))
@@ -44,3 +45,11 @@ def test_the_automatic_step_waits_for_long_traces(update):
     batch = Transitions(np.zeros(500_000, int), 1.0, np.zeros(500_000, int), np.arange(500_000) % 200 == 199)
     value = learned(TD(Tabular(1), 1.0, 1.0, update=update), batch).estimate().value([0])
     np.testing.assert_allclose(value, [100.5], rtol=0.05)
+
+
+@pytest.mark.parametrize("lanes", [1, 8, 64])
+def test_true_online_on_interleaved_lanes(lanes):
+    path = np.random.default_rng(0).integers(8, size=(64_000 // lanes + 1, lanes))
+    batch = Transitions(path[:-1].ravel(), 1.0, path[1:].ravel(), trajectory=np.arange(64_000) % lanes)
+    values = learned(TD(Tabular(8), 0.99, 0.9, update="true_online"), batch).estimate().value(range(8))
+    np.testing.assert_allclose(values, 100, rtol=0.01)

@@ -281,3 +281,49 @@ def test_real_first_steps_are_kept_when_an_ending_holds_the_next_start(name, fir
     batch = batch.replace(next_state=np.roll(batch.state, -1, axis=0), reward=batch.reward * ~np.roll(ends, 1))
     features = Polynomial(4, 1) if name == "CartPole-v1" else Tabular(16)
     assert learned(LSTD(features, 0.99), batch[first_row:-1]).counts["autoresets"] == 0
+
+
+def customers(moves, rewards, starts, months, seed):
+    """One trajectory for each start. What a row of `moves` lacks of 1 is the chance of ending."""
+    rng, moves, parts = np.random.default_rng(seed), np.array(moves), []
+    state, lane, months = np.array(starts), np.arange(len(starts)), np.broadcast_to(months, len(starts))
+    while len(lane):
+        following = (rng.random((len(lane), 1)) > moves.cumsum(axis=1)[state]).sum(axis=1)
+        ended = following == len(moves)
+        parts.append(Transitions(state, np.take(rewards, state), following * ~ended, ended, trajectory=lane))
+        stays = ~ended & (months[lane] > len(parts))
+        state, lane = following[stays], lane[stays]
+    return Transitions.concatenate(parts)
+
+
+def test_a_new_plan_that_nobody_has_left_yet():
+    batch = customers([[0.9, 0], [0, 0.9]], [10, 50], [0] * 1000 + [1] * 10, [12] * 1000 + [1] * 10, seed=0)
+    batch = batch[~(batch.terminated & (batch.state == 1))]
+    assert_covered(learned(LSTD(Tabular(2), 0.99), batch).estimate(), [1], 50 / (1 - 0.99 * 0.9))
+
+
+def test_with_no_discount_a_state_may_only_seem_to_have_no_way_out():
+    batch = customers([[0.9, 0.01], [0, 1]], [10, 10], [0] * 300, 12, seed=0)
+    estimate = learned(LSTD(Tabular(2), 1.0), batch).estimate()
+    assert estimate.interval([0])[1] >= 300  # which is the truth if one in 200 leaves state 1 each month
+
+
+def test_autoresets_are_found_where_most_rows_have_no_reward():
+    batch, real = vector_loop("FrozenLake-v1", 1000)
+    assert learned(LSTD(Tabular(16), 0.99), batch).counts["autoresets"] == np.count_nonzero(~real)
+    assert learned(LSTD(Tabular(16), 0.99, autoresets=False), batch).counts["autoresets"] == 0
+
+
+def test_lspi_does_not_vouch_for_an_action_that_it_saw_a_few_times():
+    rng = np.random.default_rng(0)
+    states = np.repeat([0, 1], [2000, 24])
+    batch = Transitions(states, rng.normal(size=len(states)), states, True, action=rng.integers(2, size=len(states)))
+    low, high = lspi(batch, Tabular(2), actions=2, gamma=0.9).interval([0, 1])
+    assert_array_equal(np.isfinite(high - low), [True, False])
+
+
+def test_rows_out_of_order_are_pointed_out_where_traces_need_them():
+    batch = sim.random_walk(5).episodes(300, seed=0)
+    batch = batch[np.argsort(batch.next_state, kind="stable")].replace(trajectory=0)
+    assert learned(LSTD(Tabular(5), 1.0), batch).estimate().notes == []
+    assert "order in which they happened" in learned(LSTD(Tabular(5), 1.0, 0.8), batch).estimate().notes[0]

@@ -131,7 +131,9 @@ def test_a_first_import_after_the_program_has_ended_names_the_cure(client):
     assert "call tdstream.connect() once before then" in result.stderr
 
 
-@pytest.mark.parametrize("writer", ["writer = opened().writer()", "opened()"], ids=["opened before", "opened there"])
+@pytest.mark.parametrize(
+    "writer", ["writer = opened().writer()", "opened()", ""], ids=["opened before", "opened there", "connected there"]
+)
 def test_rows_given_in_atexit_are_delivered(run, writer):
     result, rows = run(f"""
 import atexit
