@@ -2,7 +2,8 @@
 
 Realised returns are mostly noise, so held-out error cannot separate good models. A model's squared error is instead
 estimated as its squared distance from a reference model with next to no bias, less the part of that distance that is
-chance, plus its own variance. The jackknife gives both variances.
+chance, plus its own variance. The jackknife gives both variances. Among close models, the first is the one that is most
+often nearly the best, over true values drawn around their consensus.
 """
 
 from __future__ import annotations
@@ -26,6 +27,8 @@ from tdstream.numerics.jackknife import mixing_of
 _REAL = 2.36  # standard errors: Student's t at 95% for the parts that models share
 _REFUTED = 4.0
 _COMPARED_ROWS = 4096
+_NEAR = 0.1
+_DRAWS = 400
 
 
 @dataclass(frozen=True)
@@ -90,13 +93,14 @@ def _ranked(entries: dict[str, _Entry]) -> Ranking:
     names, listed = list(entries), list(entries.values())
     errors, weights = _errors_on_shared_rows(listed)
     losses, doubts = mean_and_error(errors - errors[:, [errors.sum(axis=0).argmin()]], weights)
-    is_refuted = np.zeros(len(names), bool)
+    is_refuted, is_favourite = np.zeros((2, len(names)), bool)
     if all(entry.estimate.jackknife for entry in listed):  # TD has none, and is ranked by held-out error alone
         comparison = _Comparison(listed)
         # Real returns have the last word: a model that they show to be biased is neither the reference nor the best.
         is_refuted = losses - 2 * comparison.variances > _REFUTED * doubts
         losses, doubts = comparison.losses(comparison.reference(~is_refuted))
-    order = np.lexsort((losses, is_refuted))
+        is_favourite[comparison.favourite(np.where(is_refuted, np.inf, losses))] = True
+    order = np.lexsort((losses, ~is_favourite, is_refuted))
     best = order[0]
     is_tied = ~is_refuted & (losses - losses[best] <= _REAL * np.hypot(doubts, doubts[best]))
     ties = [names[place] for place in order[1:] if is_tied[place]]
@@ -152,3 +156,14 @@ class _Comparison:
         squared_bias = np.maximum(np.square(gaps).sum(axis=1) - np.square(noise).sum(axis=(1, 2)), 0)
         doubts = 4 * np.square(np.einsum("mn,mnp->mp", gaps, noise)).sum(axis=1) + np.square(self.variances / 4)
         return squared_bias + self.variances, np.sqrt(doubts)
+
+    def favourite(self, losses: Floats) -> int:
+        least = max(losses.min(), np.finfo(float).tiny)
+        shares = np.exp((1 - np.minimum(losses, 100 * least) / least) / _NEAR)
+        shares /= shares.sum()
+        gaps, noise = self._values - shares @ self._values, np.einsum("m,mnp->np", shares, self._parts)
+        draws = np.random.default_rng(0).normal(size=(noise.shape[1], _DRAWS))
+        lengths = np.einsum("pd,pd->d", draws, noise.T @ noise @ draws)
+        errors = np.square(gaps).sum(axis=1, keepdims=True) - 2 * gaps @ noise @ draws + lengths
+        wins = (errors <= (1 + _NEAR) ** 2 * errors.min(axis=0)).sum(axis=1)
+        return int(np.lexsort((losses, -wins * (losses <= 2 * least)))[0])
