@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/run-ready
 	$(BIN)/tdstream demo
 
+# Idle BLAS threads spin, and would take the cores from the other test process.
 test: .venv/dev-ready
-	$(BIN)/pytest -n 2 --dist loadfile
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .

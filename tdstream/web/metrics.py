@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tdstream.errors import NotFoundError, TdstreamError
+from tdstream.errors import FormatError, NotFoundError, SpecError, TdstreamError
 from tdstream.service.admin.status import StreamStatus
 from tdstream.service.client import Client
 
@@ -85,7 +85,7 @@ class StatusCollector(Collector):
 
     def _statuses(self) -> Iterator[StreamStatus]:
         for name in self._client.names() if self._and_others else self._names:
-            with suppress(NotFoundError):
+            with suppress(NotFoundError, FormatError, SpecError):  # one unreadable stream must not hide the others
                 yield self._client.open(name).status()
 
 

@@ -16,6 +16,7 @@ import tdstream
 from tdstream import sim
 from tdstream.cli import output
 from tdstream.cli.main import main
+from tdstream.sim import experiments
 from tests.service.helpers import LSTD, assert_learned, drain, spec, sums, walk, write
 from tests.web.helpers import answer, ask, ending, post, scrape, served
 
@@ -100,7 +101,10 @@ def test_a_vector_environment_loses_no_row_to_its_neighbour():
     assert len(batch) == 200 and batch.terminated.any()
 
 
-def test_compare_draws(tmp_path):
+def test_compare_draws(tmp_path, monkeypatch):
+    """It is the drawing that depends on Plotly's version, and the experiments would first have to compile TD."""
+    result = experiments.Experiment("Five-state walk", "episodes", "error", [1, 10], {"LSTD": [0.5, 0.1]})
+    monkeypatch.setattr(experiments, "compare", lambda *_: [result] * 4)
     result = CliRunner().invoke(main, ["compare", "--runs", "1", "--out", str(tmp_path / "compare.html")])
     assert result.exit_code == 0, result.output
     assert "Five-state walk" in (tmp_path / "compare.html").read_text("utf-8")

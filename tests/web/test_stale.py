@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from tdstream.cli.main import main
-from tests.service.helpers import drain, eventually, learning
+from tests.service.helpers import drain, eventually, key, learning, raw, spec
 from tests.web.helpers import answer, ask, database, ending, post, scrape, served, with_database
 
 
@@ -18,6 +18,7 @@ def test_a_model_whose_function_fails_is_stale_everywhere_until_it_recovers(clie
         post(http, name, 1, **ending(0, 1))
         assert not answer(http, name, [0], "mine", fresh=True)["stale"]
         eventually(lambda: http.get("/readyz").json() == {"status": "ready", "stale": False})
+        eventually(lambda: all(model.transitions == 1 for model in client.open(name).status().models))
 
         database.is_away = True
         post(http, name, 2, **ending(1, 5))
@@ -109,3 +110,13 @@ def test_a_function_that_raises_in_a_query_asks_for_a_retry(client, name, monkey
         refused = ask(http, name, [0], "mine")
         assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
         assert "looked_up raised AttributeError" in refused.text
+
+
+def test_an_unreadable_stream_does_not_hide_the_metrics_of_the_others(client, name):
+    client.create(spec(name))
+    client.create(spec(f"{name}x"))
+    record = raw(client).getset(key(f"{name}x", "record"), '{"format": 99}')
+    with served(client, name) as http:
+        samples = scrape(http)
+    raw(client).set(key(f"{name}x", "record"), record)
+    assert (samples["tdstream_up",], samples["tdstream_transitions_total", name]) == (1, 0)

@@ -184,6 +184,7 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
     ailing = "stopped" if stop_reason(model_id, readings) else "failing" if posted.failure else None
     places = [(manifest.bookmark_of(model_id).reached.rows, manifest.progress) for manifest in manifests]
     overrun = sum(max(0, ledger.trimmed.rows - rows) for rows, ledger in places)
+    sampled = {} if model_id in plan.learned_models else coverage  # LSPI has no checkpoint to count from
     counts: Counter[str] = Counter()
     for each in saved:
         counts.update(each.counts)
@@ -196,8 +197,8 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
         stale_reason=reason,
         waiting=sum(max(0, ledger.reached.rows - rows) for rows, ledger in places) - overrun,
         missed=sum(each.missed for each in saved) + overrun,
-        transitions=sum(each.transitions for each in saved) if saved else coverage.get("transitions", 0),
-        skipped=sum(each.skipped for each in saved) if saved else coverage.get("skipped", 0),
+        transitions=sum(each.transitions for each in saved) + sampled.get("transitions", 0),
+        skipped=sum(each.skipped for each in saved) + sampled.get("skipped", 0),
         skip_reason=next((each.skip_reason for each in saved if each.skip_reason), None),
         counts=dict(counts),
         version=posted.version,
