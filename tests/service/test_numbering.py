@@ -1,11 +1,15 @@
 """Batches that their producer numbers itself: in any order, from any thread, and after a restart."""
 
+import itertools
+import random
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from tdstream import Transitions
+from tdstream.service.entries.numbering import Numbering
 from tests.service.helpers import LSTD, assert_learned, catch_up, drain, key, raw, spec, take_over, walk
 from tests.web.helpers import served
 
@@ -162,3 +166,29 @@ def test_a_plain_resend_counts_once_however_its_values_are_spelt(client, name):
             raw(client).xadd(key(name), fields | {"writer": writer})
     status = drain(client, name)
     assert (status.duplicates, status.transitions) == (len(same), len(same) + 2 * len(other))
+
+
+def mixed_runs(rng):
+    """Short runs of three threads under one name, with resends, through a server that holds some requests up."""
+    sent, start = [(0.0, 2, 2), (0.1, 1, 1)], 1.0
+    for _ in range(6):
+        ready, end = [start + 0.02 * rng.random() for _ in range(3)], start + rng.choice([0.05, 0.2, 1])
+        for number in itertools.count(1):
+            thread, digest = ready.index(min(ready)), rng.getrandbits(32)
+            if ready[thread] > end:
+                break
+            for _ in range(rng.choice([1, 1, 1, 2, 3])):
+                ready[thread] += rng.random() * (0.2 if rng.random() < 0.05 or ready[thread] > end - 0.03 else 0.02)
+                sent.append((ready[thread], number, digest))
+                ready[thread] += 0.02
+        start = end
+    return sorted(sent)
+
+
+def test_runs_whose_requests_arrive_mixed_count_each_batch_once():
+    for seed in range(300):
+        numbering, counted = Numbering(), Counter()
+        for place, (time, number, digest) in enumerate(mixed_runs(random.Random(seed))):
+            entry = f"{int(1000 * time) + 1}-{place}"
+            counted[digest] += numbering.admit_named(b"poster", number, digest, 300, entry) is not None
+        assert set(counted.values()) == {1}, seed

@@ -26,7 +26,7 @@ from tdstream.store.log import Position
 MOST_WRITERS = 10_000  # as many as a server takes connections by default
 MOST_RECEIPTS = 200_000
 OPENING_BATCHES = 16  # the first of a life keep their digests, since a producer that starts again starts there
-EARLIER_LIVES = 3
+EARLIER_LIVES, MOST_OVERLAPPING = 3, 256
 CHANCE_BYTES = 1024  # up to this size, two runs of a producer may well send equal batches by chance
 MOST_IN_FLIGHT = 64
 ACTIVE_SECONDS = 60
@@ -64,6 +64,8 @@ class NamedWriter:
     resent_life: int = 0  # the life that it repeated
     unchecked: int = 0
     is_unordered: bool = False  # whether this name has ever sent a number late, as threads do
+    born: int = 0  # when this life began, in the server's milliseconds
+    overlapping: int = 0  # the lives just before it, which may still have had batches in flight then
     opening: dict[int, int] = field(default_factory=dict)
 
 
@@ -105,15 +107,19 @@ class Numbering:
         digest, unchecked = digest or 1, 0
         writer = self._named.get(name) or NamedWriter(sequence, sequence - 1)
         known = self._digest_of(name, writer, sequence)
-        if (life := self._life_repeated(name, writer, sequence, known, digest, size)) is not None:
+        writer.is_unordered |= known is None and sequence < writer.highest
+        life = self._life_repeated(name, writer, sequence, known, digest, size)
+        if life is None and writer.is_unordered and _is_young(writer, entry):
+            life = self._life_in_flight(name, writer, sequence, digest)
+        if life is not None:
             writer.resent, writer.resent_life, writer.entry = sequence, life, entry
             _remember(self._named, name, writer)
             return None
         if known is not None:
             unchecked, earlier = writer.unchecked, writer
             writer = NamedWriter(sequence, sequence - 1, life=earlier.life + 1, earlier_highest=earlier.highest)
-            writer.is_unordered = earlier.is_unordered
-        writer.is_unordered |= sequence < writer.highest
+            writer.is_unordered, writer.born = earlier.is_unordered, Position.parse(entry)[0]
+            writer.overlapping = min(1 + earlier.overlapping * _is_young(earlier, entry), MOST_OVERLAPPING)
         salt = self._salt(name, writer, sequence, entry)
         if sequence > writer.highest:
             missing = sequence - writer.highest - 1
@@ -154,6 +160,19 @@ class Numbering:
             is_equal = self._receipts.get(_key(name, life, sequence), 0) & 0xFFFFFFFF == digest
             if is_equal and (replaying == life or not may_be_chance):
                 return life
+        return None
+
+    def _life_in_flight(self, name: bytes, writer: NamedWriter, sequence: int, digest: int) -> int | None:
+        """The recent life that had this among its last batches.
+
+        When the requests of a stopped run and of its successor arrive mixed, each clash of numbers begins another life.
+        """
+        is_opening = len(writer.opening) < OPENING_BATCHES  # it may have filled a gap in the life before
+        for life in range(writer.life - writer.overlapping, writer.life):
+            if self._receipts.get(_key(name, life, sequence), 0) & 0xFFFFFFFF == digest:
+                later = sum(_key(name, life, sequence + step) in self._receipts for step in range(2 * MOST_IN_FLIGHT))
+                if is_opening or later <= MOST_IN_FLIGHT:
+                    return life
         return None
 
     def _salt(self, name: bytes, writer: NamedWriter, sequence: int, entry: str) -> int:
@@ -207,6 +226,10 @@ class Numbering:
             self._keep_receipt(_key(name, 0, sequence), writer.salt, _ANY_DIGEST)
         self._forgotten_through = Position(*saved["forgotten_through"])
         self._unsaved_receipts = 0
+
+
+def _is_young(writer: NamedWriter, entry: str) -> bool:
+    return writer.born > 0 and Position.parse(entry)[0] - writer.born < 1000 * ACTIVE_SECONDS
 
 
 def _is_due(writer: NamedWriter, sequence: int) -> bool:
