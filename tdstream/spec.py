@@ -290,7 +290,7 @@ def _code_in(part: Any) -> list[str]:
 def _plain(value: Any) -> Any:
     """With NumPy's arrays and numbers as Python's, and a family as its description, so that a spec can be stored."""
     if isinstance(value, Features):
-        return value.describe()
+        return value.stored()
     if isinstance(value, Mapping):
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple | range):

@@ -184,6 +184,7 @@ def export(
     NAME is a stream, or for coefficients and values an estimate that fit saved. The statistics are A and b.
     """
     from tdstream import files
+    from tdstream.estimators.estimate import load
     from tdstream.mapping import ColumnMapping
 
     def results(estimate: Estimate, columns: ColumnMapping) -> int:
@@ -195,7 +196,7 @@ def export(
     if name.lower().endswith(".npz"):
         if what not in ("coefficients", "values"):
             raise click.UsageError(f"a saved estimate has coefficients and values; only a stream has {what}")
-        saved = tdstream.load(name)
+        saved = load(name)
         rows = results(saved, ColumnMapping.model_validate(saved.columns or {}))
     else:
         with tdstream.connect(**server) as client:

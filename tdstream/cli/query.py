@@ -43,7 +43,9 @@ def pass_estimate(command: options.Command) -> options.Command:
         if name.endswith(".npz") or os.sep in name:
             if model or fresh:
                 raise click.UsageError("--model and --fresh are for streams; a file holds one finished estimate")
-            estimate = tdstream.load(name)
+            from tdstream.estimators.estimate import load
+
+            estimate = load(name)
         else:
             with tdstream.connect(url, cluster=cluster) as client:
                 estimate = client.open(name).estimate(model, fresh=fresh, timeout=timeout)

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from numpy.testing import assert_allclose
 
 import tdstream
 from tdstream import LSTD, TD, Transitions
+from tdstream.cli.main import main
 from tdstream.data.archive import pack, unpack
 from tdstream.errors import CapacityError, InputError
 from tdstream.features import Features, Identity, Rows, Tabular
@@ -167,3 +169,20 @@ def test_models_run_with_no_folder_to_cache_in(tmp_path):
         "import numba, numpy; tdstream.LSTD; from tdstream.features import Polynomial; print(Polynomial(1, 2)([3]))"
     )
     assert run(script, tmp_path, **nowhere).stdout.strip() == "[[1. 3. 9.]]"
+
+
+def test_a_family_in_a_spec_is_built_as_it_was_or_refused():
+    def spec_with(features):
+        return tdstream.load_spec({"name": "x", "state_size": 1, "models": {"m": {"gamma": 0, "features": features}}})
+
+    matrix = np.array([[0.0], [1.0]])
+    assert_allclose(spec_with(Projection(matrix)).features("m")([1.0]), [[1, np.cos(1)]])
+    with pytest.raises(tdstream.SpecError, match="would not load as it is saved"):
+        spec_with(Halved(matrix))
+
+
+@pytest.mark.parametrize("words", [["value", "m.npz", "0"], ["export", "m.npz", "values", "--out", "values.csv"]])
+def test_commands_refuse_a_saved_model_in_place_of_an_estimate(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    learned(LSTD(Tabular(1), 0.0), rows((0, 1, "T"))).save("m.npz")
+    assert "is not a tdstream estimate" in CliRunner().invoke(main, words).output

@@ -12,7 +12,7 @@ import pytest
 import tdstream
 from tdstream import Learner, Transitions
 from tdstream.errors import CapacityError, DeadlineError, UntrustedCodeError, UserCodeError
-from tdstream.features import Tabular, code
+from tdstream.features import Features, Rows, Tabular, code
 from tests.service.helpers import (
     LSTD,
     STATES,
@@ -380,3 +380,19 @@ def test_a_model_that_skips_every_row_is_stale_until_it_learns_one(client, name,
     assert "skipped all of its latest 10 rows" in reason and stream.stale_reason("lstd") is None
     monkeypatch.undo()
     assert reasons(step(0)) == reasons(Transitions([5] * 20, [0] * 20, [1] * 20)) == {None}  # too brief
+
+
+class Holed(Features):
+    """One-hot, with no features for state 2."""
+
+    count, state_size = STATES, 1
+
+    def rows(self, states):
+        return Rows.of(np.where(states == 2, np.nan, states == np.arange(STATES)))
+
+
+def test_lspi_leaves_out_the_samples_that_the_users_family_fails_on(client, name):
+    stream = client.create(two_models(name, {"algorithm": "lspi", "gamma": 0.9, "features": Holed()}, actions=2))
+    write(stream, batch := walk(0, 600, actions=2))
+    good = (batch.state != 2) & (batch.terminated | (batch.next_state != 2))
+    assert stream.improve("theirs").coverage["samples"] == good.sum()

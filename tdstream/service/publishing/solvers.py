@@ -197,9 +197,9 @@ class PolicySolver:
             part = schema.check(part, features.check)
             if with_features:
                 going_on = np.flatnonzero(~part.terminated)
-                features.rows(as_table(part.state))
+                features.compute(as_table(part.state))
                 try:
-                    features.rows(as_table(part.next_state[going_on]))
+                    features.compute(as_table(part.next_state[going_on]))
                 except InputError as error:
                     raise error if error.row is None else error.at_row(int(going_on[error.row])) from error.__cause__
             return part
