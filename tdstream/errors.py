@@ -29,7 +29,7 @@ class SpecError(TdstreamError, ValueError):
 
 
 class CapacityError(SpecError):
-    """A model that does not fit, or no longer fits, in the memory that this process may use. Nothing was changed."""
+    """A model that does not fit, or no longer fits, in the memory that this process may use."""
 
 
 class NoValueError(TdstreamError):

@@ -42,3 +42,5 @@ COLUMNS = {
 }
 # A batch always holds the first four. It holds None for any of the others that it was not given.
 OPTIONAL = tuple(COLUMNS.values())[4:]
+# Entries and exports with only these are written as format 1, which 0.1 can still read.
+FORMAT_1_COLUMNS = frozenset(list(COLUMNS)[:9])

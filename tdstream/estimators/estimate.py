@@ -205,9 +205,9 @@ class Estimate:
 
     def _interval(self, terms: Terms, level: float) -> Floats:
         """(n, R, 2)"""
-        values = terms.rows.times(self.weights)
+        values = self._values(terms)
         sides = self._margins(terms.rows, values, level) + self._allowance(terms)
-        low, high, unknown = values - sides[0], values + sides[1], np.isnan(self._values(terms))
+        low, high, unknown = values - sides[0], values + sides[1], np.isnan(values)
         if self.support:
             least, most = self.support.bounds
             unknown |= (low > most + 1e-7 * abs(most)) | (high < least - 1e-7 * abs(least))

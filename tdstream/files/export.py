@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from numpy.lib import format as npy
 
 from tdstream.data.atomic import replacing
-from tdstream.data.columns import COLUMNS
+from tdstream.data.columns import FORMAT_1_COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
@@ -29,8 +29,6 @@ from tdstream.files.rows import NamedArrays, count
 from tdstream.files.sources.table import chunk_rows
 from tdstream.files.spill import Spool
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
-
-_FIRST_COLUMNS = 9  # how many of the columns format 1 has
 
 Target = str | os.PathLike[str]
 
@@ -102,7 +100,7 @@ def transitions(batches: Iterable[Transitions], schema: Schema, path: Target) ->
     """A file that `read`, `fit` and `push` take as it is, with any spec of the same shape."""
     with Spool(_exported(batches, schema)) as spool:
         # The first release would pass over a column that it does not know, and misread the rest.
-        version = 1 if spool.kinds.keys() <= set(list(COLUMNS)[:_FIRST_COLUMNS]) else EXPORT_VERSION
+        version = 1 if FORMAT_1_COLUMNS.issuperset(spool.kinds) else EXPORT_VERSION
         marked = (rows | {EXPORT_MARK: np.full(count(rows), version, np.uint8)} for rows in spool)
         return _write(marked, path, "no transitions are retained: a spec keeps them with retain_mb")
 

@@ -157,8 +157,7 @@ class Numbering:
             return writer.life
         may_be_chance = known is None and size <= CHANCE_BYTES and _is_due(writer, sequence)
         for life in range(max(0, writer.life - EARLIER_LIVES), writer.life):
-            is_equal = self._receipts.get(_key(name, life, sequence), 0) & 0xFFFFFFFF == digest
-            if is_equal and (replaying == life or not may_be_chance):
+            if self._has_sent(name, life, sequence, digest) and (replaying == life or not may_be_chance):
                 return life
         return None
 
@@ -169,11 +168,14 @@ class Numbering:
         """
         is_opening = len(writer.opening) < OPENING_BATCHES  # it may have filled a gap in the life before
         for life in range(writer.life - writer.overlapping, writer.life):
-            if self._receipts.get(_key(name, life, sequence), 0) & 0xFFFFFFFF == digest:
+            if self._has_sent(name, life, sequence, digest):
                 later = sum(_key(name, life, sequence + step) in self._receipts for step in range(2 * MOST_IN_FLIGHT))
                 if is_opening or later <= MOST_IN_FLIGHT:
                     return life
         return None
+
+    def _has_sent(self, name: bytes, life: int, sequence: int, digest: int) -> bool:
+        return self._receipts.get(_key(name, life, sequence), 0) & 0xFFFFFFFF == digest
 
     def _salt(self, name: bytes, writer: NamedWriter, sequence: int, entry: str) -> int:
         """A batch continues the traces of the number before it, if that has come."""

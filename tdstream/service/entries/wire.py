@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tdstream.data.columns import COLUMNS
+from tdstream.data.columns import COLUMNS, FORMAT_1_COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError
@@ -21,8 +21,6 @@ MOST_ENTRY_BYTES = 32 * 2**20
 _MAGIC = b"TDS"
 _HEADER = struct.Struct("<3sBIII")  # magic, format, rows, lag, length of the layout
 _TYPES = frozenset(np.dtype(code).newbyteorder("<").str for code in "?bBhHiIqQfd")
-# A frame with none of the later columns is written as format 1, which a learner of 0.1 can still read.
-_FORMAT_1_COLUMNS = frozenset(list(COLUMNS)[:9])
 _ENCODINGS = ("raw", "bits", "cycle", "follows")
 
 
@@ -56,7 +54,7 @@ def _encode(batch: Transitions) -> bytes:
         layout.append((name, values.dtype.str, values.shape[1] if values.ndim == 2 else 0, encoding))
         sections += stored
     text = _layout_text(tuple(layout))
-    version = 1 if _FORMAT_1_COLUMNS.issuperset(columns) else FORMAT
+    version = 1 if FORMAT_1_COLUMNS.issuperset(columns) else FORMAT
     parts: list[bytes | memoryview] = [_HEADER.pack(_MAGIC, version, len(batch), lag, len(text)), text]
     for section in sections:
         parts += (np.ascontiguousarray(section).data, bytes(-section.nbytes % 8))
