@@ -100,11 +100,6 @@ class Ledger:
         if (count := batches + sum(note["count"] for note in earlier)) > 0:
             self._note_loss("gap", count, f"{count:,}{whose}")
 
-    def note_unchecked(self, writer: bytes, batches: int) -> None:
-        self.missing_batches += batches
-        detail = f"{batches:,} batches of writer {_printable(writer)} were taken for resends, and may have been new"
-        self._note_loss("gap", batches, detail)
-
     def note_rollback(self, entries: int) -> None:
         self.rollbacks += 1
         self._note_loss(

@@ -63,11 +63,14 @@ class Stream:
         self._outboxes.add(writer.outbox)
         return writer
 
-    def send(self, batch: Transitions, writer: str, sequence: int, *, timeout: float = TIMEOUT_SECONDS) -> None:
-        """One batch from a caller that numbers its own. Sending the same number and rows again changes nothing."""
+    def send(self, batch: Transitions, writer: str, sequence: int, *, timeout: float = TIMEOUT_SECONDS) -> bool:
+        """One batch from a caller that numbers its own. False if it is a resend, which changes nothing.
+
+        ConflictError if the number has been used for other rows: each run of a producer needs its own `writer`.
+        """
         from tdstream.service.producer.delivery import send
 
-        send(self.plan, batch, writer, sequence, timeout)
+        return send(self.plan, batch, writer, sequence, timeout)
 
     def push(self, key: str, batches: Iterable[Transitions], *, timeout: float = TIMEOUT_SECONDS) -> Pushed:
         """A bulk load. With the same key again, at any time, it sends only the rows after those that it has sent.

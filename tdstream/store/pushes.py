@@ -46,12 +46,8 @@ class Pushes:
 
     def fields(self) -> dict[str, bytes]:
         """All of them. The revision is read first, so that it is never later than the notes."""
-        revision, found, cursor = self._call("HGET", self._key, REVISION) or b"0", dict[str, bytes](), 0
-        while True:
-            cursor, page = self._call("HSCAN", self._key, cursor, "COUNT", 256)
-            found |= {name.decode(): value for name, value in page.items()}
-            if not cursor:
-                return found | {REVISION: revision}
+        revision = self._call("HGET", self._key, REVISION) or b"0"
+        return self._shard.scan("pushes") | {REVISION: revision}
 
     def note(self, revision: int, key: str, text: str, dropped: Iterable[str]) -> bool:
         """False if another note has been stored since `revision`."""

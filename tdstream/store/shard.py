@@ -6,7 +6,8 @@ from typing import Any
 from tdstream.errors import NotFoundError
 from tdstream.store.server import Argument, Server
 
-KINDS = ("head", "transitions", "checkpoint", "requests", "pushes", "learners", "news", "turn", "refill")
+_SENDERS_KINDS = ("pushes", "receipts", "receipt_order", "names")
+KINDS = ("head", "transitions", "checkpoint", "requests", "learners", "news", "turn", "refill", *_SENDERS_KINDS)
 
 
 def key_of(stream: str, shard: int, kind: str) -> str:
@@ -28,6 +29,15 @@ class Shard:
     def check_exists(self) -> None:
         if self.server.call("HGET", self.key("head"), "stream") != self.stream_id.encode():
             raise NotFoundError("the stream has been deleted")
+
+    def scan(self, kind: str) -> dict[str, bytes]:
+        """A whole hash, a page at a time."""
+        found, cursor = dict[str, bytes](), 0
+        while True:
+            cursor, page = self.server.call("HSCAN", self.key(kind), cursor, "COUNT", 256)
+            found |= {name.decode(): value for name, value in page.items()}
+            if not cursor:
+                return found
 
     def run(self, script: str, kinds: tuple[str, ...], *arguments: Argument) -> Any:
         """Runs a script on the head and the other given keys; NotFoundError once the stream is deleted."""

@@ -22,6 +22,7 @@ class Receipt(BaseModel):
     writer: str
     sequence: int
     rows: int
+    duplicate: bool = Field(description="It had this writer, sequence and rows already, so they do not count again.")
 
 
 class Refusal(BaseModel):
@@ -161,7 +162,8 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
     503: {"model": Refusal, "description": "The server or the learner is away or behind. It is safe to try again."},
 }
 EXPECTED_ERRORS = (errors.TdstreamError, HTTPException, RequestValidationError)
-_ABOUT_THE_MODEL = (
+_CONFLICTS = (
+    errors.ConflictError,
     errors.NoEstimateError,
     errors.NoValueError,
     errors.DivergedError,
@@ -204,6 +206,6 @@ async def explanation(_request: Request, error: Exception) -> Response:
             return refusal(422, str(error), row=error.row, column=error.column)
         case errors.NotFoundError():
             return refusal(404, str(error))
-    if isinstance(error, _ABOUT_THE_MODEL):
+    if isinstance(error, _CONFLICTS):
         return refusal(409, str(error))
     return refusal(503, str(error), {"Retry-After": "1"})

@@ -110,7 +110,7 @@ class SumQuery(Query):
 
 
 class _Numbered(_Body):
-    writer: str = Field(min_length=1, max_length=LONGEST_WRITER_NAME, description="The producer's name.")
+    writer: str = Field(min_length=1, max_length=LONGEST_WRITER_NAME, description="A new name for each run.")
     sequence: int = Field(ge=0, le=LARGEST_SEQUENCE, description="The batch's number, counted by the producer.")
 
     def transitions(self) -> Transitions:

@@ -97,5 +97,5 @@ async def transitions(request: Request, body: PostedBatch, name: StreamName) -> 
 
 def _send(stream: Stream, body: PostedBatch) -> Response:
     batch = body.transitions()
-    stream.send(batch, body.writer, body.sequence, timeout=POST_WAIT_SECONDS)
-    return JsonReply({"writer": body.writer, "sequence": body.sequence, "rows": len(batch)})
+    is_new = stream.send(batch, body.writer, body.sequence, timeout=POST_WAIT_SECONDS)
+    return JsonReply({"writer": body.writer, "sequence": body.sequence, "rows": len(batch), "duplicate": not is_new})

@@ -90,29 +90,40 @@ def run_writer(url, tally, life, given):
                 tally.owed[life] = count
 
 
-def run_poster(port, tally, lives):
-    """Every run has the same name and starts its numbers again. Its threads share them."""
-    numbers = itertools.count(1)
+def run_poster(port, tally, lives, earlier_name, own_name):
+    """It starts its numbers again under the last run's name, and takes its own when refused. Its threads share them."""
+    names, numbers = [earlier_name], {name: itertools.count(1) for name in (earlier_name, own_name)}
+
+    def is_taken(columns):
+        """None if a refusal leaves that unknown."""
+        name, may_have_arrived = names[-1], False
+        body = json.dumps(columns | {"writer": name, "sequence": next(numbers[name])})
+        while (status := posted(port, body)) not in (200, 409) or (status == 200 and random.random() < 0.05):
+            may_have_arrived = True  # as if the reply were lost
+            time.sleep(PAUSE_SECONDS)
+        return status == 200 or (None if may_have_arrived else False)
 
     def post_all(life):
         for batch in tally.batches(life):
             columns = {name: values.tolist() for name, values in batch.columns().items()}
-            body = json.dumps(columns | {"writer": "poster", "sequence": next(numbers)})
-            while not is_posted(port, body) or random.random() < 0.05:  # as if the reply were lost
-                time.sleep(PAUSE_SECONDS)
+            while (taken := is_taken(columns)) is False:
+                names.append(own_name)
+            if not taken:
+                return
             tally.owed[life] += 1
 
-    for thread in [threading.Thread(target=post_all, args=(life,)) for life in lives]:
-        thread.start()
+    for life in lives:
+        threading.Thread(target=post_all, args=(life,)).start()
+    threading.Event().wait()
 
 
-def is_posted(port, body):
+def posted(port, body):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
     try:
         connection.request("POST", "/streams/chaos/transitions", body, {"Content-Type": "application/json"})
-        return connection.getresponse().status == 200
+        return connection.getresponse().status
     except (OSError, http.client.HTTPException):
-        return False
+        return None
     finally:
         connection.close()
 
@@ -168,6 +179,7 @@ class Storm:
         self._http = started(run_http, pair.url, self._listener)
         self._learners = [started(run_learner, pair.url) for _ in range(LEARNERS)]
         self._writers = [self._new_writer() for _ in range(WRITERS)]
+        self._names = itertools.pairwise(f"{run} poster" for run in itertools.count())
         self._poster = self._new_poster()
 
     def _new_writer(self):
@@ -176,7 +188,7 @@ class Storm:
 
     def _new_poster(self):
         lives = [self._tally.new_life(posts=True) for _ in range(POSTING_THREADS)]
-        return started(run_poster, self._listener.getsockname()[1], self._tally, lives)
+        return started(run_poster, self._listener.getsockname()[1], self._tally, lives, *next(self._names))
 
     def _replace_writer(self):
         self._writers.append(self._new_writer())

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from tdstream.service.entries import numbering
+from tdstream.store import receipts
 from tests.service.helpers import LSTD, catch_up, spec, step, take_over
 
 
@@ -19,8 +19,8 @@ def test_the_chaos_check_fails_without_deduplication():
 
 
 def test_writers_and_lanes_that_never_say_goodbye_leave_the_checkpoint_flat(client, name, monkeypatch):
-    monkeypatch.setattr(numbering, "MOST_WRITERS", 40)
-    monkeypatch.setattr(numbering, "MOST_RECEIPTS", 40)
+    monkeypatch.setattr(receipts, "MOST_WRITERS", 40)
+    monkeypatch.setattr(receipts, "MOST_RECEIPTS", 40)
     stream = client.create(spec(name, models={"lstd": LSTD | {"lanes": 40, "intervals": False}}))
     held, sizes = take_over(stream), []
     for visit in range(40):

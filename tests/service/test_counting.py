@@ -6,9 +6,9 @@ import pytest
 from tdstream import TD, Transitions
 from tdstream.errors import UnavailableError
 from tdstream.features import Tabular
-from tdstream.service.entries import numbering
 from tdstream.service.entries.wire import frames
 from tdstream.service.producer.delivery import Delivery, Gate
+from tdstream.store import receipts
 from tests import reference
 from tests.estimators.samples import FAMILIES, dense, experience, split
 from tests.service.helpers import (
@@ -126,7 +126,7 @@ def test_learning_goes_on_after_someone_deletes_the_log(client, name):
 
 
 def test_a_forgotten_writer_goes_on_but_is_never_counted_twice(client, name, monkeypatch):
-    monkeypatch.setattr(numbering, "MOST_WRITERS", 3)
+    monkeypatch.setattr(receipts, "MOST_WRITERS", 3)
     server, flaky = meddled(client)
     stream = flaky.create(spec(name))
     sleeper, first, second = delivery(stream), walk(0), walk(1)
@@ -144,7 +144,7 @@ def test_a_forgotten_writer_goes_on_but_is_never_counted_twice(client, name, mon
 
 
 def test_many_short_lived_writers_do_not_crowd_out_a_named_one(client, name, monkeypatch):
-    monkeypatch.setattr(numbering, "MOST_WRITERS", 3)
+    monkeypatch.setattr(receipts, "MOST_WRITERS", 3)
     stream = client.create(spec(name))
     stream.send(step(), "named", 1)
     for _ in range(5):

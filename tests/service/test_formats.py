@@ -86,13 +86,13 @@ def test_backups(folder, rows, client, name):
     assert_resumes(client, stream, rows)
 
 
-def test_a_writer_that_0_1_knew_may_start_its_numbers_again(client, name):
+def test_numbers_that_were_used_under_0_1_stay_used(client, name):
     folder = FOLDERS[0]
     stream, rows = client.restore(folder / "backup.zip", name), Transitions(**np.load(folder / "rows.npz"))
-    for number in (1, 2, 3):
+    for number in (1, 2, 3, 4):
         stream.send(rows[290 + 10 * number : 300 + 10 * number], "writer", number)
     status = drain(client, name)
-    assert (status.transitions, status.duplicates, status.losses) == (330, 0, [])
+    assert (status.transitions, status.duplicates, status.set_aside) == (310, 0, 3)
 
 
 def test_a_later_releases_stream_is_refused_not_misread(client, name):

@@ -1,16 +1,32 @@
 """Batches that their producer numbers itself: in any order, from any thread, and after a restart."""
 
-import itertools
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
 
 from tdstream import Transitions
+from tdstream.errors import ConflictError, InputError, UnavailableError
 from tdstream.service.entries.numbering import Numbering
-from tests.service.helpers import LSTD, assert_learned, catch_up, drain, key, raw, spec, take_over, walk
+from tdstream.store import receipts
+from tdstream.store.log import Position
+from tests.service.helpers import (
+    LSTD,
+    assert_learned,
+    catch_up,
+    drain,
+    failing,
+    key,
+    meddled,
+    raw,
+    spec,
+    step,
+    take_over,
+    walk,
+)
 from tests.web.helpers import served
 
 
@@ -29,41 +45,108 @@ def send_all(stream, batches, first=1):
         stream.send(batch, "sim", number)
 
 
-def test_http_posts_from_threads_and_after_a_restart_are_each_learned_once(client, name):
-    stream, batches = client.create(spec(name)), [episodes(seed) for seed in range(80)]
+def arrivals(rng, runs):
+    """(number, reward) of runs that often agree by chance, with resends. Any of them may be held up for any time."""
+    timed = []
+    for run in range(runs):
+        for number in range(rng.randint(1, 30)):
+            batch = number, rng.randint(1, 3)
+            for _ in range(rng.randint(1, 3)):
+                timed.append((20 * run + number + rng.choice([0, 2, 60]) * rng.random(), batch))
+    return [batch for _, batch in sorted(timed)]
 
-    def post(index):
+
+def verdicts(batches, remembered):
+    """The rule, with everything kept in one list."""
+    learned, contested = [], -1
+    for number, reward in batches:
+        forgotten = max((number for number, _ in learned[:-remembered]), default=-1)
+        if number > forgotten and number not in dict(learned):
+            learned.append((number, reward))
+            yield "new"
+        elif number > contested and (number, reward) in learned[-remembered:]:
+            yield "resend"
+        else:
+            contested = max(learned)[0]
+            yield "refused"
+
+
+@pytest.mark.parametrize("remembered", [4, 1000])
+def test_no_number_is_learned_twice_whatever_comes_and_whenever_the_learner_restarts(monkeypatch, remembered):
+    monkeypatch.setattr(receipts, "MOST_RECEIPTS", remembered)
+    for seed in range(200):
+        rng, numbering, saved, since, found = random.Random(seed), Numbering(), [], None, []
+        batches = arrivals(rng, runs := 1 + seed % 4)
+        for time, (number, reward) in enumerate(batches, 1):
+            try:
+                found.append("new" if numbering.admit_named(b"sim", number, reward, f"{time}-0") else "resend")
+            except InputError:
+                found.append("refused")
+            if rng.random() < 0.05:
+                saved.append(numbering.checkpoint(since))
+                numbering, since = Numbering(), Position(time)
+                for blob in saved:
+                    numbering.restore(blob)
+        assert found == list(verdicts(batches, remembered)), seed
+        learned = Counter(number for (number, _), verdict in zip(batches, found, strict=True) if verdict == "new")
+        assert set(learned.values()) == {1}
+        if remembered == 1000:
+            assert learned.keys() == dict(batches).keys()
+            assert runs > 1 or "refused" not in found
+
+
+@pytest.mark.parametrize("remembered", [4, 1000])
+@pytest.mark.parametrize("runs", [1, 4])
+def test_a_batch_is_learned_if_and_only_if_its_sender_is_told_so(client, name, monkeypatch, tmp_path, remembered, runs):
+    monkeypatch.setattr(receipts, "MOST_RECEIPTS", remembered)
+    stream, rng, found, taken = client.create(spec(name)), random.Random(runs), [], []
+    batches, held = arrivals(rng, runs), take_over(stream)
+    for place, (number, reward) in enumerate(batches):
+        batch, verdict = step(number % 5, reward, terminated=True), "refused"
+        with suppress(ConflictError):
+            verdict = "new" if stream.send(batch, "sim", 2**63 - 40 + number) else "resend"
+        found.append(verdict)
+        taken += [batch] * (verdict == "new")
+        if rng.random() < 0.1:
+            catch_up(held)
+            held.commit()
+        if place == len(batches) // 2 and remembered == 1000:
+            stream.backup(tmp_path / "backup.zip")
+            stream = client.restore(tmp_path / "backup.zip", f"{name}-copy")
+        if place == len(batches) // 2 or rng.random() < 0.05:
+            held = take_over(stream)
+    assert found == list(verdicts(batches, remembered))
+    status = drain(client, stream.name)
+    assert (status.duplicates, status.set_aside) == (found.count("resend"), 0)
+    assert_learned(stream, *taken)
+
+
+def test_http_learns_posts_from_threads_once_and_refuses_a_second_run_of_the_name(client, name):
+    stream, batches = client.create(spec(name)), [episodes(seed) for seed in range(41)]
+
+    def post(index, number=None, writer="sim"):
         columns = {column: values.tolist() for column, values in batches[index].columns().items()}
-        body = columns | {"writer": "sim", "sequence": 1 + index % 40}
-        assert http.post(f"/streams/{name}/transitions", json=body).status_code == 200
+        body = columns | {"writer": writer, "sequence": number or 1 + index}
+        return http.post(f"/streams/{name}/transitions", json=body)
 
-    rng = np.random.default_rng(0)
     with served(client, name) as http, ThreadPoolExecutor(4) as pool:
-        for run in (0, 40):
-            list(pool.map(post, rng.permutation([*range(run, run + 40), *range(run, run + 40, 5)]).tolist()))
+        replies = pool.map(post, np.random.default_rng(0).permutation([*range(40), *range(0, 40, 5)]).tolist())
+        assert Counter(reply.json()["duplicate"] for reply in replies) == {False: 40, True: 8}
+        other, equal_by_chance = post(40, number=1), post(1)
+        assert (other.status_code, equal_by_chance.status_code) == (409, 409)
+        assert "Give each run of a producer a new name" in other.json()["detail"]
+        assert post(40, number=1, writer="sim-2").json()["duplicate"] is False
     status = drain(client, name)
-    assert (status.transitions, status.duplicates, status.missing_batches, status.losses) == (800, 16, 0, [])
+    assert (status.transitions, status.duplicates, status.missing_batches, status.losses) == (410, 8, 0, [])
     assert_learned(stream, *batches)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_any_order_resend_restart_and_takeover_learns_each_batch_once(client, name, seed):
-    stream, rng, sent = client.create(spec(name)), np.random.default_rng(seed), []
-    held = take_over(stream)
-    for run in range(3):
-        batches = [episodes(100 * run + number) for number in range(rng.integers(3, 25))]
-        numbers = rng.permutation([*range(len(batches)), *rng.integers(len(batches), size=6)]).tolist()
-        # A run must open with a number that the one before has used, as a producer that starts again does.
-        for number in [0, *numbers]:
-            stream.send(batches[number], "sim", number)
-            if rng.random() < 0.2:
-                catch_up(held)
-                held.commit()
-            if rng.random() < 0.1:
-                held = take_over(stream)
-        sent += batches
-    assert drain(client, name).losses == []
-    assert_learned(stream, *sent)
+def test_a_lost_reply_does_not_make_a_new_batch_look_like_a_resend(client, name):
+    server, flaky = meddled(client)
+    stream = flaky.create(spec(name))
+    server.after = failing("numbered", UnavailableError("lost reply"))
+    assert [stream.send(step(), "sim", 1) for _ in range(2)] == [True, False]
+    assert drain(client, name).transitions == 1
 
 
 def test_a_trace_carries_to_the_next_number_if_that_comes_later(client, name):
@@ -77,30 +160,22 @@ def test_a_trace_carries_to_the_next_number_if_that_comes_later(client, name):
     assert_learned(stream, batch[:4], batch[4:10], batch[10:])
 
 
-def test_a_restart_begins_new_traces_and_a_late_copy_from_before_it_is_dropped(client, name):
-    stream, old, new = client.create(spec(name)), chain(2), chain(3).replace(reward=-1.0)
-    for number, batch in [(1, old[:1]), (2, old[1:]), (1, new[:1]), (2, old[1:]), (2, new[1:2]), (3, new[2:])]:
-        stream.send(batch, "sim", number)
-    assert drain(client, name).duplicates == 1
-    assert_learned(stream, old, new)
-
-
-def test_plain_rows_of_a_restarted_producer_count_even_where_they_equal_the_last_runs(client, name):
-    stream, rng, runs = client.create(spec(name)), np.random.default_rng(0), []
-    for run in range(3):
-        runs.append(chain(60).replace(reward=[10 + run, *rng.integers(2, size=59)]))
-        for number, reward in enumerate(runs[-1].reward.tolist()):
+def test_plain_rows_of_a_second_run_are_all_set_aside_even_where_they_equal_the_firsts(client, name):
+    stream, rng = client.create(spec(name)), np.random.default_rng(0)
+    runs = [chain(60).replace(reward=[10 + run, *rng.integers(2, size=59)]) for run in range(2)]
+    for run in runs:
+        for number, reward in enumerate(run.reward.tolist()):
             fields = {"writer": "sim", "sequence": number, "state": 0, "reward": reward, "next_state": 0}
             raw(client).xadd(key(name), fields)
-            if number % 7 == 0:
+            if run is runs[0] and number % 10 == 0:
                 raw(client).xadd(key(name), dict(reversed(fields.items())))
-    assert drain(client, name).transitions == 180
-    assert_learned(stream, *runs)
+    status = drain(client, name)
+    assert (status.duplicates, status.set_aside) == (6, 60)
+    assert "Give each run of a producer a new name" in status.set_aside_entries[-1].reason
+    assert_learned(stream, runs[0])
 
 
-@pytest.mark.parametrize("remembered", [1000, 5])
-def test_a_producer_that_repeats_itself_from_the_start_adds_only_what_is_new(client, name, tune, remembered):
-    tune("entries.numbering.MOST_RECEIPTS", remembered)
+def test_a_producer_that_repeats_itself_from_the_start_adds_only_what_is_new(client, name):
     stream, batch = client.create(spec(name)), chain(50)
     for last in (40, 50):
         send_all(stream, [batch[row : row + 1] for row in range(last)])
@@ -109,23 +184,14 @@ def test_a_producer_that_repeats_itself_from_the_start_adds_only_what_is_new(cli
     assert_learned(stream, batch)
 
 
-def test_a_restart_is_seen_after_the_digests_are_forgotten(client, name, tune):
-    tune("entries.numbering.MOST_RECEIPTS", 5)
-    stream, batches = client.create(spec(name)), [episodes(seed) for seed in range(90)]
-    send_all(stream, batches[:40])
-    send_all(stream, batches[40:80])
-    send_all(stream, batches[80:], first=20)  # from a saved counter
-    assert drain(client, name).losses == []
-    assert_learned(stream, *batches)
-
-
-def test_a_repeat_that_parts_from_the_original_where_nothing_can_be_checked_is_reported(client, name, tune):
-    tune("entries.numbering.MOST_RECEIPTS", 5)
-    stream, batches = client.create(spec(name)), [episodes(seed) for seed in range(50)]
-    send_all(stream, batches[:40])
-    send_all(stream, batches[:30] + batches[40:])
-    (loss,) = drain(client, name).losses
-    assert "19 batches of writer sim were taken for resends" in loss.detail
+def test_the_server_keeps_receipts_of_a_bounded_number_of_batches_and_names(client, name, monkeypatch):
+    monkeypatch.setattr(receipts, "MOST_RECEIPTS", 5)
+    monkeypatch.setattr(receipts, "MOST_WRITERS", 10)
+    stream = client.create(spec(name))
+    for writer in range(40):
+        stream.send(step(), str(writer), 1)
+    assert raw(client).hlen(key(name, "receipts")) <= 5 + 2 * 10
+    assert (raw(client).llen(key(name, "receipt_order")), raw(client).zcard(key(name, "names"))) == (5, 10)
 
 
 def test_a_model_added_later_joins_the_traces_of_a_writer_whose_start_is_gone(client, name):
@@ -150,9 +216,10 @@ def test_a_resend_counts_once_however_its_values_are_typed(client, name):
     other = [{"reward": [1 + 1e-12, 0]}, {"duration": [1, 2]}, {"ratio": [1, 2]}, {"truncated": [0, 1]}]
     for writer, change in enumerate(same + other):
         stream.send(Transitions(**row), str(writer), 1)
-        stream.send(Transitions(**row | change), str(writer), 1)
+        with pytest.raises(ConflictError) if writer >= len(same) else nullcontext():
+            stream.send(Transitions(**row | change), str(writer), 1)
     status = drain(client, name)
-    assert (status.duplicates, status.transitions) == (len(same), 2 * len(same) + 4 * len(other))
+    assert (status.duplicates, status.transitions) == (len(same), 2 * len(same + other))
 
 
 def test_a_plain_resend_counts_once_however_its_values_are_spelt(client, name):
@@ -165,30 +232,4 @@ def test_a_plain_resend_counts_once_however_its_values_are_spelt(client, name):
         for fields in (row, row | change):
             raw(client).xadd(key(name), fields | {"writer": writer})
     status = drain(client, name)
-    assert (status.duplicates, status.transitions) == (len(same), len(same) + 2 * len(other))
-
-
-def mixed_runs(rng):
-    """Short runs of three threads under one name, with resends, through a server that holds some requests up."""
-    sent, start = [(0.0, 2, 2), (0.1, 1, 1)], 1.0
-    for _ in range(6):
-        ready, end = [start + 0.02 * rng.random() for _ in range(3)], start + rng.choice([0.05, 0.2, 1])
-        for number in itertools.count(1):
-            thread, digest = ready.index(min(ready)), rng.getrandbits(32)
-            if ready[thread] > end:
-                break
-            for _ in range(rng.choice([1, 1, 1, 2, 3])):
-                ready[thread] += rng.random() * (0.2 if rng.random() < 0.05 or ready[thread] > end - 0.03 else 0.02)
-                sent.append((ready[thread], number, digest))
-                ready[thread] += 0.02
-        start = end
-    return sorted(sent)
-
-
-def test_runs_whose_requests_arrive_mixed_count_each_batch_once():
-    for seed in range(300):
-        numbering, counted = Numbering(), Counter()
-        for place, (time, number, digest) in enumerate(mixed_runs(random.Random(seed))):
-            entry = f"{int(1000 * time) + 1}-{place}"
-            counted[digest] += numbering.admit_named(b"poster", number, digest, 300, entry) is not None
-        assert set(counted.values()) == {1}, seed
+    assert (status.duplicates, status.set_aside, status.transitions) == (len(same), len(other), len(same + other))

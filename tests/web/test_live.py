@@ -23,21 +23,6 @@ def test_a_batch_posted_twice_counts_once(client, name, http):
     assert (found["values"], found["transitions"], found["stale"]) == ([pytest.approx(0.5)], 2, False)
 
 
-def test_every_200_counts_once_in_any_order_and_across_restarts(client, name, http):
-    """Two runs of one producer both count from 1, from several threads, and each resends some batches."""
-    rng = np.random.default_rng(0)
-    runs = [[(number, 100.0 * run + number) for number in range(1, 41)] for run in (0, 1)]
-    with learning(client, name), ThreadPoolExecutor(4) as pool:
-        for batches in runs:
-            posts = [(batches + batches[::3])[place] for place in rng.permutation(40 + 14)]
-            replies = pool.map(lambda each: post(http, name, each[0], **ending(0, each[1])), posts)
-            assert {reply.status_code for reply in replies} == {200}
-        found = answer(http, name, [0], fresh=True)
-    assert (found["transitions"], found["values"]) == (80, [pytest.approx(70.5)])
-    status = drain(client, name)
-    assert (status.duplicates, status.missing_batches) == (28, 0)
-
-
 def test_every_column_arrives_as_it_was_posted(client, name, http):
     spec = {"name": f"{name}-wide", "state_size": 2, "actions": 2, "rewards": ["a", "b"]}
     stream = client.create(spec)

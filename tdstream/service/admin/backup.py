@@ -22,6 +22,7 @@ from tdstream.store.catalog import Catalog, Record
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
 from tdstream.store.log import Entry, Log, LogEnd, Position
+from tdstream.store.receipts import Receipts
 from tdstream.store.server import random_id
 from tdstream.store.settings import check_servers
 from tdstream.store.shard import Shard
@@ -83,7 +84,8 @@ def _write_shard(archive: zipfile.ZipFile, shard: Shard) -> dict[str, Any]:
         pages += 1
         hold.keep()
     hold.renew()
-    return {"manifest": stored, "extent": extent, "pages": pages}
+    # Receipts go last, so that they cover every entry.
+    return {"manifest": stored, "extent": extent, "pages": pages, "receipts": Receipts(shard).saved()}
 
 
 def restore(catalog: Catalog, path: Path, name: str | None) -> Plan:
@@ -144,6 +146,7 @@ def _restore_shard(archive: zipfile.ZipFile, shard: Shard, saved: dict[str, Any]
             if words[0] == b"stream":
                 words[1] = renamed.get(words[1], words[1])
         log.refill(entries)
+    Receipts(shard).restore(saved.get("receipts", {}))
     if saved["manifest"]:
         manifest = Manifest.from_json(saved["manifest"])
         blobs = [(blob, archive.read(f"{shard.index}/blobs/{blob.id}")) for blob in manifest.blobs()]

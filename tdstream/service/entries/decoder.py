@@ -139,17 +139,14 @@ class Decoder:
             return salt_of(writer, -1)
         sequence, stamp = _numbers(fields)
         if stamp is None:
-            content = fields.get(b"batch") or plain.content(fields, self._schema)
-            digest = wire.digest(content) if b"batch" in fields else crc32(content)
-            admitted = self._numbering.admit_named(writer, sequence, digest, len(content), at.decode())
+            digest = wire.digest(fields[b"batch"]) if b"batch" in fields else crc32(plain.content(fields, self._schema))
+            admitted = self._numbering.admit_named(writer, sequence, digest, at.decode())
         else:
             admitted = self._numbering.admit_stamped(writer, sequence, stamp, at.decode())
         if admitted is None:
             return None
         if admitted.missing:
             self._ledger.note_gap(writer, admitted.missing)
-        if admitted.unchecked:
-            self._ledger.note_unchecked(writer, admitted.unchecked)
         return admitted.salt
 
 

@@ -5,40 +5,35 @@ There are two kinds of writer, each with a bounded table that forgets those who 
 Our own writers send in order, and stamp each batch with a position that comes before every copy of it. A batch from an
 unknown one is surely new if its stamp is not behind the last entry of any forgotten writer. Otherwise it is refused.
 
-Writers that name themselves may send in any order and may start their numbers again. Their batches are told apart by a
-digest of the content. A known number with another digest begins a new life of that name.
+For writers that name themselves, each number is learned once, in whatever order the numbers come. A used number with
+the same rows is a resend. With any other rows it shows that two runs share the name, so it is refused, and from then on
+so is any repeat of the numbers used so far, which could be either run's. Rows are compared by the digest in a receipt;
+a number whose receipt has been forgotten stays used.
 """
 
 import base64
 import json
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass
 from functools import lru_cache
 from itertools import islice, takewhile
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from tdstream.data.transitions import lane_id
 from tdstream.errors import InputError
+from tdstream.store import receipts
 from tdstream.store.log import Position
 
-MOST_WRITERS = 10_000  # as many as a server takes connections by default
-MOST_RECEIPTS = 200_000
-OPENING_BATCHES = 16  # the first of a life keep their digests, since a producer that starts again starts there
-EARLIER_LIVES, MOST_OVERLAPPING = 3, 256
-CHANCE_BYTES = 1024  # up to this size, two runs of a producer may well send equal batches by chance
-MOST_IN_FLIGHT = 64
 ACTIVE_SECONDS = 60
 
 _ANY_DIGEST = 0  # format 1 kept no digests
-_NO_NUMBER = -2
 
 
 class Admitted(NamedTuple):
     salt: int  # added to the batch's lanes; traces carry from one batch to another only if their salts are equal
     missing: int = 0  # the numbers that it skipped, or -1 if it filled a gap
-    unchecked: int = 0  # batches just before it that were taken for resends with no digest to show it
 
 
 class StampedWriter(NamedTuple):
@@ -49,24 +44,13 @@ class StampedWriter(NamedTuple):
 
 @dataclass(slots=True)
 class NamedWriter:
-    """The current life of a name."""
-
     lowest: int
     highest: int
     entry: str = ""  # its latest
-    life: int = 0
-    earlier_highest: int = _NO_NUMBER  # of the life before
-    missing: int = 0  # numbers between `lowest` and `highest` that have not come
-    digest: int = _ANY_DIGEST  # of `highest`
     salt: int = 0  # of `highest`
     began: str = "0-0"  # the entry that first had that salt
-    resent: int = _NO_NUMBER  # the number of its latest entry, if that was a resend
-    resent_life: int = 0  # the life that it repeated
-    unchecked: int = 0
-    is_unordered: bool = False  # whether this name has ever sent a number late, as threads do
-    born: int = 0  # when this life began, in the server's milliseconds
-    overlapping: int = 0  # the lives just before it, which may still have had batches in flight then
-    opening: dict[int, int] = field(default_factory=dict)
+    forgotten: int = -1  # the highest number whose receipt is gone
+    contested: int = -1  # `highest` when a batch was last refused
 
 
 Known = TypeVar("Known", StampedWriter, NamedWriter)
@@ -79,7 +63,7 @@ class Numbering:
         self._ahead = ahead
         self._stamped: OrderedDict[bytes, StampedWriter] = OrderedDict()
         self._named: OrderedDict[bytes, NamedWriter] = OrderedDict()
-        self._receipts: OrderedDict[int, int] = OrderedDict()  # salt << 32 | digest, by name, life and number
+        self._receipts: OrderedDict[tuple[bytes, int], int] = OrderedDict()  # salt << 32 | digest, by name and number
         self._forgotten_through = Position()
         self._unsaved_receipts = 0
 
@@ -102,98 +86,46 @@ class Numbering:
             self._forgotten_through = max(self._forgotten_through, Position.parse(forgotten.entry))
         return Admitted(salt_of(name, run, stamped=True), missing)
 
-    def admit_named(self, name: bytes, sequence: int, digest: int, size: int, entry: str) -> Admitted | None:
+    def admit_named(self, name: bytes, sequence: int, digest: int, entry: str) -> Admitted | None:
         """None for a resend."""
-        digest, unchecked = digest or 1, 0
-        writer = self._named.get(name) or NamedWriter(sequence, sequence - 1)
-        known = self._digest_of(name, writer, sequence)
-        writer.is_unordered |= known is None and sequence < writer.highest
-        life = self._life_repeated(name, writer, sequence, known, digest, size)
-        if life is None and writer.is_unordered and _is_young(writer, entry):
-            life = self._life_in_flight(name, writer, sequence, digest)
-        if life is not None:
-            writer.resent, writer.resent_life, writer.entry = sequence, life, entry
-            _remember(self._named, name, writer)
+        digest, receipt = digest or 1, self._receipts.get((name, sequence))
+        writer = self._named.get(name) or NamedWriter(sequence, sequence - (receipt is None))
+        salt, writer.entry = self._salt(name, writer, sequence, entry), entry
+        _remember(self._named, name, writer)
+        if receipt is not None and receipt & 0xFFFFFFFF in (digest, _ANY_DIGEST) and sequence > writer.contested:
             return None
-        if known is not None:
-            unchecked, earlier = writer.unchecked, writer
-            writer = NamedWriter(sequence, sequence - 1, life=earlier.life + 1, earlier_highest=earlier.highest)
-            writer.is_unordered, writer.born = earlier.is_unordered, Position.parse(entry)[0]
-            writer.overlapping = min(1 + earlier.overlapping * _is_young(earlier, entry), MOST_OVERLAPPING)
-        salt = self._salt(name, writer, sequence, entry)
+        if receipt is not None or sequence <= writer.forgotten:
+            writer.contested = writer.highest
+            raise InputError(used_number(name, sequence))
         if sequence > writer.highest:
             missing = sequence - writer.highest - 1
             writer.began = writer.began if salt == writer.salt else entry
-            writer.highest, writer.digest, writer.salt = sequence, digest, salt
+            writer.highest, writer.salt = sequence, salt
         elif sequence < writer.lowest:
             missing, writer.lowest = writer.lowest - sequence - 1, sequence
         else:
-            missing = -1 if writer.missing else 0
-        writer.missing += missing
-        writer.entry, writer.resent, writer.unchecked = entry, _NO_NUMBER, 0
-        if len(writer.opening) < OPENING_BATCHES:
-            writer.opening[sequence] = digest
-        _remember(self._named, name, writer)
-        self._keep_receipt(_key(name, writer.life, sequence), salt, digest)
-        return Admitted(salt, missing, unchecked)
-
-    def _digest_of(self, name: bytes, writer: NamedWriter, sequence: int) -> int | None:
-        """Of the batch that had this number in the writer's current life, if that is remembered."""
-        if (receipt := self._receipts.get(_key(name, writer.life, sequence))) is not None:
-            return receipt & 0xFFFFFFFF
-        return writer.digest if sequence == writer.highest else writer.opening.get(sequence)
-
-    def _life_repeated(
-        self, name: bytes, writer: NamedWriter, sequence: int, known: int | None, digest: int, size: int
-    ) -> int | None:
-        """The life that has sent this batch already, or None if it is new."""
-        if known == digest:
-            return writer.life
-        if known == _ANY_DIGEST:  # its last batch under 0.1, unless the writer has been through its numbers again
-            return None if _key(name, writer.life, sequence - 1) in self._receipts else writer.life
-        replaying = writer.resent_life if sequence == writer.resent + 1 else None
-        if known is None and replaying == writer.life and sequence < writer.highest and not writer.missing:
-            writer.unchecked += 1  # it repeats its batches in order, and has reached those whose digests are gone
-            return writer.life
-        may_be_chance = known is None and size <= CHANCE_BYTES and _is_due(writer, sequence)
-        for life in range(max(0, writer.life - EARLIER_LIVES), writer.life):
-            if self._has_sent(name, life, sequence, digest) and (replaying == life or not may_be_chance):
-                return life
-        return None
-
-    def _life_in_flight(self, name: bytes, writer: NamedWriter, sequence: int, digest: int) -> int | None:
-        """The recent life that had this among its last batches.
-
-        When the requests of a stopped run and of its successor arrive mixed, each clash of numbers begins another life.
-        """
-        is_opening = len(writer.opening) < OPENING_BATCHES  # it may have filled a gap in the life before
-        for life in range(writer.life - writer.overlapping, writer.life):
-            if self._has_sent(name, life, sequence, digest):
-                later = sum(_key(name, life, sequence + step) in self._receipts for step in range(2 * MOST_IN_FLIGHT))
-                if is_opening or later <= MOST_IN_FLIGHT:
-                    return life
-        return None
-
-    def _has_sent(self, name: bytes, life: int, sequence: int, digest: int) -> bool:
-        return self._receipts.get(_key(name, life, sequence), 0) & 0xFFFFFFFF == digest
+            missing = -1
+        self._keep_receipt(name, sequence, salt, digest)
+        return Admitted(salt, missing)
 
     def _salt(self, name: bytes, writer: NamedWriter, sequence: int, entry: str) -> int:
         """A batch continues the traces of the number before it, if that has come."""
-        if writer.entry and sequence == writer.highest + 1:
+        if writer.salt and sequence == writer.highest + 1:
             return writer.salt
-        if (receipt := self._receipts.get(_key(name, writer.life, sequence - 1))) is not None:
+        if (receipt := self._receipts.get((name, sequence - 1))) is not None:
             return receipt >> 32
         ahead = self._ahead and self._ahead._named.get(name)
         if ahead and sequence > writer.highest and Position.parse(ahead.began) <= Position.parse(entry):
             return ahead.salt
         return lane_id(b"\xfe%b %b" % (entry.encode(), name))
 
-    def _keep_receipt(self, key: int, salt: int, digest: int) -> None:
-        self._receipts[key] = salt << 32 | digest
-        self._receipts.move_to_end(key)
+    def _keep_receipt(self, name: bytes, sequence: int, salt: int, digest: int) -> None:
+        self._receipts[name, sequence] = salt << 32 | digest
         self._unsaved_receipts += 1
-        if len(self._receipts) > MOST_RECEIPTS:
-            self._receipts.popitem(last=False)
+        if len(self._receipts) > receipts.MOST_RECEIPTS:
+            (name, sequence), _ = self._receipts.popitem(last=False)
+            if writer := self._named.get(name):
+                writer.forgotten = max(writer.forgotten, sequence)
 
     def count_since(self, position: Position) -> int:
         return len(_since(self._stamped, position)) + len(_since(self._named, position))
@@ -202,12 +134,14 @@ class Numbering:
         """Everything; or, given the position of the checkpoint before, what has changed."""
         count = len(self._receipts) if since is None else self._unsaved_receipts
         newest = list(islice(reversed(self._receipts.items()), count))[::-1]
-        receipts = np.array([(key, receipt >> 32, receipt & 0xFFFFFFFF) for key, receipt in newest], "<i8")
+        names: dict[bytes, int] = {}
+        rows = [(names.setdefault(name, len(names)), number, *divmod(kept, 2**32)) for (name, number), kept in newest]
         self._unsaved_receipts, since = 0, since or Position()
         saved = {
             "stamped": [(name, *writer) for name, writer in _since(self._stamped, since)],
-            "lives": [(name, *_fields(writer)) for name, writer in _since(self._named, since)],
-            "receipts": base64.b64encode(receipts.tobytes()).decode(),
+            "numbered": [(name, *astuple(writer)) for name, writer in _since(self._named, since)],
+            "names": [name.decode("latin-1") for name in names],
+            "receipts": base64.b64encode(np.array(rows, "<i8").tobytes()).decode(),
             "forgotten_through": self._forgotten_through,
         }
         return json.dumps(saved, separators=(",", ":")).encode()
@@ -216,31 +150,28 @@ class Numbering:
         saved = json.loads(data)
         for name, *fields in saved["stamped"]:
             _remember(self._stamped, name.encode("latin-1"), StampedWriter(*fields))
-        for name, *fields, opening in saved.get("lives", ()):
-            _remember(self._named, name.encode("latin-1"), writer := NamedWriter(*fields))
-            writer.opening = dict(opening)
-        for receipt in np.frombuffer(base64.b64decode(saved.get("receipts", "")), "<i8").reshape(-1, 3).tolist():
-            self._keep_receipt(*receipt)
+        for name, *fields in saved.get("numbered", ()):
+            _remember(self._named, name.encode("latin-1"), NamedWriter(*fields))
+        names = [name.encode("latin-1") for name in saved.get("names", ())]
+        rows = np.frombuffer(base64.b64decode(saved.get("receipts", "")), "<i8").reshape(-1, 4)
+        for whose, *receipt in rows.tolist():
+            self._keep_receipt(names[whose], *receipt)
         for text, sequence, run, entry in saved.get("named", ()):  # format 1
             name = text.encode("latin-1")
-            _remember(self._named, name, writer := NamedWriter(0, sequence, entry, salt=salt_of(name, run)))
-            self._receipts.pop(_key(name, 0, sequence - 1), None)
-            self._keep_receipt(_key(name, 0, sequence), writer.salt, _ANY_DIGEST)
+            if earlier := self._named.get(name):
+                self._receipts.pop((name, earlier.highest), None)
+            writer = NamedWriter(0, sequence, entry, salt_of(name, run), forgotten=sequence)
+            _remember(self._named, name, writer)
+            self._keep_receipt(name, sequence, writer.salt, _ANY_DIGEST)
         self._forgotten_through = Position(*saved["forgotten_through"])
         self._unsaved_receipts = 0
 
 
-def _is_young(writer: NamedWriter, entry: str) -> bool:
-    return writer.born > 0 and Position.parse(entry)[0] - writer.born < 1000 * ACTIVE_SECONDS
-
-
-def _is_due(writer: NamedWriter, sequence: int) -> bool:
-    """Whether this life is due to send that number, and the life before can no longer have it in flight."""
-    if writer.is_unordered:
-        may_be_in_flight = abs(writer.earlier_highest - sequence) < MOST_IN_FLIGHT
-    else:
-        may_be_in_flight = sequence == writer.earlier_highest and len(writer.opening) < OPENING_BATCHES
-    return writer.lowest < sequence <= writer.highest + 1 and not may_be_in_flight
+def used_number(name: bytes, sequence: int) -> str:
+    return (
+        f"writer {name.decode(errors='replace')!r:.60} has used number {sequence} before, and this is not known to be a"
+        " resend. Give each run of a producer a new name"
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -249,19 +180,11 @@ def salt_of(name: bytes, run: int, stamped: bool = False) -> int:
     return lane_id(b"\xff%d %d %b" % (stamped, run, name))
 
 
-def _key(name: bytes, life: int, sequence: int) -> int:
-    return (salt_of(name, life) + sequence) % 2**63
-
-
-def _fields(writer: NamedWriter) -> list[Any]:
-    return [*(getattr(writer, name) for name in NamedWriter.__slots__[:-1]), list(writer.opening.items())]
-
-
 def _remember(table: OrderedDict[bytes, Known], name: bytes, writer: Known) -> Known | None:
     """Returns the writer that had to make room, if any."""
     table[name] = writer
     table.move_to_end(name)
-    return table.popitem(last=False)[1] if len(table) > MOST_WRITERS else None
+    return table.popitem(last=False)[1] if len(table) > receipts.MOST_WRITERS else None
 
 
 def _since(table: OrderedDict[bytes, Known], position: Position) -> list[tuple[str, Known]]:

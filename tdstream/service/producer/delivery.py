@@ -5,12 +5,14 @@ from collections.abc import Callable
 from functools import partial
 
 from tdstream.data.transitions import Transitions
-from tdstream.errors import DeadlineError, InputError, UnavailableError
+from tdstream.errors import ConflictError, DeadlineError, InputError, UnavailableError
 from tdstream.service.entries import wire
 from tdstream.service.entries.decoder import LARGEST_SEQUENCE, LONGEST_WRITER_NAME
+from tdstream.service.entries.numbering import used_number
 from tdstream.service.plan import Plan
 from tdstream.service.retry import Result, after, patiently
 from tdstream.store.log import Fields, Log, Position
+from tdstream.store.receipts import Receipts
 from tdstream.store.server import random_id
 from tdstream.store.shard import Shard
 
@@ -75,7 +77,7 @@ class Delivery:
         self._stamp = None
 
 
-def send(plan: Plan, batch: Transitions, writer: str, sequence: int, timeout: float) -> None:
+def send(plan: Plan, batch: Transitions, writer: str, sequence: int, timeout: float) -> bool:
     name = writer.encode(errors="backslashreplace")
     if not 0 < len(name) <= LONGEST_WRITER_NAME:
         raise InputError(f"a writer's name has 1 to {LONGEST_WRITER_NAME} bytes")
@@ -86,7 +88,14 @@ def send(plan: Plan, batch: Transitions, writer: str, sequence: int, timeout: fl
         raise InputError(f"a numbered batch holds from one row to {wire.MOST_ENTRY_BYTES >> 20} MB of rows")
     gate = gate_for(plan, name)
     within(timeout, partial(gate.admit, len(payload)))
-    within(timeout, partial(gate.add, {b"writer": name, b"sequence": b"%d" % sequence, b"batch": payload}))
+    fields = {b"writer": name, b"sequence": b"%d" % sequence, b"batch": payload}
+    verdict = within(timeout, partial(Receipts(gate.log.shard).add, fields, wire.digest(payload), random_id()))
+    if verdict == "refused":
+        raise ConflictError(
+            f"nothing was added: {used_number(name, sequence)}. Any batch of this run that was taken for a resend was"
+            " not added either"
+        )
+    return verdict == "new"
 
 
 def gate_for(plan: Plan, writer: bytes) -> Gate:
