@@ -18,17 +18,20 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import FormatError, InputError, SpecError
+from tdstream.estimators.design.families import AUTO, completed, family_of, kind_of
+from tdstream.estimators.design.sample import Sample
 from tdstream.estimators.estimate import Estimate, Policy, load
 from tdstream.estimators.lspi import LSPI, lspi, sample_limit
 from tdstream.estimators.model import Model
 from tdstream.estimators.options import MOST_ACTIONS, MOST_SIGNALS, Options, key_of
 from tdstream.estimators.registry import ESTIMATORS
 from tdstream.estimators.target import TargetPolicy
-from tdstream.features import Features, from_description
+from tdstream.features import Features
 from tdstream.features.base import MOST_FEATURES
 from tdstream.features.code import allow
 from tdstream.mapping import ColumnMapping
 from tdstream.numerics.sums import Sums
+from tdstream.state_table import named_state
 
 # Names become parts of keys, URLs and metric labels.
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
@@ -38,6 +41,9 @@ Code = Annotated[int, Field(ge=-(2**53), le=2**53, strict=True)]
 _FORMAT = 2
 _LARGEST_FILE = 16 << 20
 _RETAINED_WITH_ACTIONS_MB = 256
+_UNDESIGNED = (
+    "this model makes its choices from data: use `fit` or a stream, or first call `spec.designed(name, batch)`"
+)
 _EXPLANATIONS = {
     "missing": "missing",
     "extra_forbidden": "unknown key; docs/spec.md lists the keys",
@@ -56,20 +62,28 @@ class ModelSpec(_Section):
 
     algorithm: str = "lstd"
     gamma: Any
-    features: dict[str, Any]
+    features: dict[str, Any] = {"kind": AUTO}
 
     @model_validator(mode="before")
     @classmethod
     def _with_every_option(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or not {"gamma", "features"} <= given.keys():
+        if not isinstance(given, dict) or "gamma" not in given:
             return given
         algorithm = given.get("algorithm", "lstd")
         if not isinstance(algorithm, str) or algorithm not in ESTIMATORS:
             raise SpecError(f"algorithm: expected one of {', '.join(ESTIMATORS)}, got {algorithm!r}")
         takes = ESTIMATORS[algorithm].takes
+        features = given.get("features", AUTO)
+        features = {"kind": features} if isinstance(features, str) else features
+        is_automatic = isinstance(features, dict) and kind_of(features) == AUTO
+        leaves_lambda = "lam" in takes and given.get("lambda", given.get("lam", is_automatic and AUTO)) == AUTO
         options = Options.of(algorithm, takes, _by_name(given))
         checked = {key_of(name): getattr(options, name) for name in ("gamma", *takes)}
-        return {"algorithm": algorithm, "features": given["features"]} | checked
+        return {"algorithm": algorithm, "features": features} | checked | ({"lambda": AUTO} if leaves_lambda else {})
+
+    @property
+    def leaves_lambda(self) -> bool:
+        return dict(self).get("lambda") == AUTO
 
     @property
     def estimator(self) -> type[Model]:
@@ -77,12 +91,14 @@ class ModelSpec(_Section):
 
     @property
     def options(self) -> Options:
-        return Options(**_by_name(dict(self)))
+        """A λ that is still to be chosen counts as one half."""
+        return Options(**_by_name(dict(self) | ({"lambda": 0.5} if self.leaves_lambda else {})))
 
 
 def _by_name(table: dict[str, Any]) -> dict[str, Any]:
-    """The options in a model's table, by their names in Python."""
-    return {"lam" if key == "lambda" else key: v for key, v in table.items() if key not in ("algorithm", "features")}
+    """The options in a model's table, by their names in Python, without those that are left to be chosen."""
+    named = {"lam" if key == "lambda" else key: v for key, v in table.items() if key not in ("algorithm", "features")}
+    return {name: v for name, v in named.items() if not (name in ("lam", "ridge") and isinstance(v, str) and v == AUTO)}
 
 
 class Spec(_Section):
@@ -90,7 +106,10 @@ class Spec(_Section):
     states: Annotated[int, Field(ge=1, le=MOST_FEATURES, strict=True)] | list[Label] | list[Code] | None = None
     terminal_states: list[Label | Code] | None = None
     state_size: int | None = Field(None, ge=1, le=2**17)
-    actions: int | None = Field(None, ge=1, le=MOST_ACTIONS)
+    state: dict[Label, Any] | None = None
+    actions: (
+        Annotated[int, Field(ge=1, le=MOST_ACTIONS)] | Annotated[list[Label], Field(max_length=MOST_ACTIONS)] | None
+    ) = None
     rewards: list[Label] | None = Field(None, min_length=1, max_length=MOST_SIGNALS)
     shards: int = Field(1, ge=1, le=1024)
     retain_mb: float = Field(default_factory=lambda given: _RETAINED_WITH_ACTIONS_MB * bool(given.get("actions")), ge=0)
@@ -101,9 +120,12 @@ class Spec(_Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if (self.states is None) == (self.state_size is None):
-            raise SpecError("states, state_size: give exactly one; `states` if they are discrete, else `state_size`")
-        for key, names in (("states", self.states), ("rewards", self.rewards)):
+        if (self.states, self.state_size, self.state).count(None) != 2:
+            raise SpecError(
+                "states, state_size: give exactly one, or a [state] table; `states` if they are discrete, "
+                "`state_size` for a vector, [state] for named columns"
+            )
+        for key, names in (("states", self.states), ("rewards", self.rewards), ("actions", self.actions)):
             if isinstance(names, list) and not 0 < len(names) == len(set(names)):
                 raise SpecError(f"{key}: expected one or more names, all different")
         if self.terminal_states and self.states is None:
@@ -119,8 +141,12 @@ class Spec(_Section):
 
     def _check_model(self, model: ModelSpec) -> None:
         estimator = model.estimator
-        if ":" not in str(model.features.get("kind")):  # the user's own family is imported only where it is used
-            self._features(model)
+        if self._completed(model) is None and estimator.keeps is not Sums and kind_of(model.features) == AUTO:
+            raise SpecError(
+                f"features: {model.algorithm} needs them named; the automatic ones are for lstd, lstdq and lspi"
+            )
+        if ":" not in kind_of(model.features):  # the user's own family is imported only where it is used
+            self._provisional(model)
         if estimator.keeps is not Sums and self.shards > 1:
             raise SpecError(
                 "algorithm: TD's weights do not add across shards, as LSTD's sums do; use lstd or one shard"
@@ -136,7 +162,11 @@ class Spec(_Section):
         names = tuple(self.rewards) if self.rewards else None
         labels, codes = _labels_or_codes(self.states) if isinstance(self.states, list) else (None, None)
         states = len(self.states) if isinstance(self.states, list) else self.states
-        schema = Schema(states, self.state_size, self.actions, len(names) if names else None, labels, names, codes)
+        named = None if self.state is None else named_state(self.state)
+        action_names = tuple(self.actions) if isinstance(self.actions, list) else None
+        actions = len(self.actions) if isinstance(self.actions, list) else self.actions
+        size, signals = len(named.names) if named else self.state_size, len(names) if names else None
+        schema = Schema(states, size, actions, signals, labels, names, codes, (), named, action_names)
         if not self.terminal_states:
             return schema
         terminal = np.concatenate([schema.check_states([state]) for state in self.terminal_states])
@@ -145,20 +175,50 @@ class Spec(_Section):
     def features(self, name: str) -> Features:
         return self._features(self.models[name])
 
-    def _features(self, model: ModelSpec) -> Features:
-        schema = self.schema
-        implied: dict[str, dict[str, Any]] = {
-            "tabular": {"states": schema.states, "codes": schema.codes},
-            "identity": {"size": schema.width},
-            "polynomial": {"size": schema.width},
-            "sparse": {"active": schema.width // (1 + bool(model.features.get("weighted")))},
-            "function": {"state_size": schema.width},
-        }
-        kind = str(model.features.get("kind")).lower()
+    def needs_design(self, name: str) -> bool:
+        """Whether something about the model must be chosen from data before it can be built."""
+        return self.models[name].leaves_lambda or self._completed(self.models[name]) is None
+
+    def designed(self, name: str, sample: Sample | Transitions, is_final: bool = True) -> Spec:
+        """This spec, with all that the model leaves open chosen from the sample.
+
+        Without `is_final`, more rows may come, so a column that looks like an id is left out and not refused.
+        """
+        from tdstream.estimators.design.choices import choose
+
+        model, sample = self.models[name], sample if isinstance(sample, Sample) else Sample.of(self.schema, sample)
+        options, lam = model.options, None if model.leaves_lambda else model.options.lam
+        features, lam = choose(sample, model.features, options.gamma, lam, model.estimator.learns_actions, is_final)
+        return self.with_design(name, {"features": features} | ({"lambda": lam} if model.leaves_lambda else {}))
+
+    def design_of(self, name: str) -> dict[str, Any]:
+        """The JSON with which `with_design` makes the same choices again."""
+        return {key: value for key, value in self.models[name] if key in ("features", "lambda")}
+
+    def with_design(self, name: str, design: dict[str, Any]) -> Spec:
+        with _explained():
+            model = ModelSpec.model_validate(dict(self.models[name]) | design)
+        return self.model_copy(update={"models": self.models | {name: model}})
+
+    def _completed(self, model: ModelSpec) -> dict[str, Any] | None:
         with _under("features"):
-            if kind == "tabular" and schema.states is None:
-                raise SpecError("kind: tabular features need discrete `states`, not `state_size`")
-            features = from_description(implied.get(kind, {}) | model.features)
+            return completed(model.features, self.schema)
+
+    def _provisional(self, model: ModelSpec) -> Features | None:
+        """Its features, if need be for a made-up sample, so that their keys and their size can be checked."""
+        with _under("features"):
+            description = completed(model.features, self.schema, Sample(self.schema))
+        return self._family(description) if description else None
+
+    def _features(self, model: ModelSpec) -> Features:
+        if (description := self._completed(model)) is None:
+            raise SpecError(_UNDESIGNED)
+        return self._family(description)
+
+    def _family(self, description: dict[str, Any]) -> Features:
+        schema = self.schema
+        with _under("features"):
+            features = family_of(description, schema)
         if features.state_size != schema.width:
             raise SpecError(
                 f"features: they take states of {features.state_size} numbers; the stream's have {schema.width}"
@@ -179,12 +239,16 @@ class Spec(_Section):
         model = self.models[name]
         if model.estimator.needs_all_samples:
             raise SpecError(f"models.{name}: lspi keeps no statistics; it runs on samples, through `improve`")
+        if model.leaves_lambda:
+            raise SpecError(_UNDESIGNED)
         return model.estimator.build(self._features(model), self.schema, self._options(model))
 
     def improve(self, name: str, batch: Transitions, start: Policy | None = None) -> Policy:
         """Run an lspi model on samples."""
+        if self.needs_design(name):
+            return self.designed(name, batch).improve(name, batch, start)
         model = self.models[name]
-        features, actions = self._features(model), self.actions or 0
+        features, actions = self._features(model), self.schema.actions or 0
         return lspi(batch, features, actions, start=start, schema=self.schema, **self._options(model))
 
     def sample_limit(self, name: str) -> int:
@@ -195,8 +259,8 @@ class Spec(_Section):
         """Raises CapacityError if a model cannot fit."""
         for name, model in self.models.items():
             with _under(f"models.{name}", ": "):
-                estimator = model.estimator
-                estimator.keeps.check_memory(*estimator.plan(self._features(model), self.schema, model.options))
+                if features := self._provisional(model):
+                    model.estimator.keeps.check_memory(*model.estimator.plan(features, self.schema, model.options))
 
     def with_models(self, models: Mapping[str, ModelSpec | dict[str, Any]]) -> Spec:
         """This stream with exactly these models. Those given as dicts come from the user, who may name code."""

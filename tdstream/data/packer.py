@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import hypot
+from math import hypot, nan
 from operator import index
 from struct import Struct
 from struct import error as PackError
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from tdstream.data.columns import COLUMNS, OPTIONAL, Column
+from tdstream.data.labels import label_code
+from tdstream.data.named import Field, NamedState
 from tdstream.data.numbers import LARGEST
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions, by_name, lane_id
@@ -92,6 +94,8 @@ class RowPacker:
 def _cell(column: Column, schema: Schema, largest: float) -> tuple[str, Copier]:
     """How a column's value is stored, as a `struct` code, and its copier."""
     match column.type:
+        case "state" if schema.named:
+            return f"{8 * schema.width}s", _named(schema.named) if largest else _never
         case "state" if schema.codes:
             codes = {code: code for code in schema.codes if abs(code) <= largest}
             return "q", (codes | {str(code): code for code in codes}).__getitem__
@@ -108,9 +112,28 @@ def _cell(column: Column, schema: Schema, largest: float) -> tuple[str, Copier]:
         case "label":
             return "q", lambda label: label if type(label) is int else lane_id(label)
         case "choice":
-            return "q", _choice(schema.actions, {}) if schema.actions else lambda _: 0
+            return "q", _choice(schema.actions, schema.action_numbers) if schema.actions else lambda _: 0
         case "number":
             return "d", _number(0, column.largest)
+
+
+def _named(state: NamedState) -> Copier:
+    copiers = [(field.name, _field(field)) for field in state.fields]
+    pack = Struct("=" + "".join(f"{8 * field.size}s" if field.size else "d" for field in state.fields)).pack
+    return lambda value: pack(*[copy(value[name]) for name, copy in copiers]) if type(value) is dict else _never(value)
+
+
+def _field(field: Field) -> Copier:
+    if field.is_label:
+        return dict(zip(field.labels, field.codes.tolist(), strict=True)).__getitem__ if field.labels else label_code
+    if field.size:
+        return _vector(field.size, LARGEST)
+    number = _number(-LARGEST, LARGEST)
+    return lambda value: nan if value is None or (type(value) is float and value != value) else number(value)
+
+
+def _never(_: Any) -> Any:
+    raise ValueError
 
 
 def _choice(count: float, labels: dict[str, int]) -> Copier:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from tdstream.data.columns import OPTIONAL, Column
+from tdstream.data.frames import as_records, by_position, names_in
+from tdstream.data.named import NamedState
 from tdstream.data.numbers import LARGEST, Array, as_array, check_choices, check_numbers, is_shifted
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError
@@ -23,7 +26,7 @@ class Schema:
     """Discrete `states` (perhaps with `labels`) or vectors of `state_size`; `signals` is None for a scalar reward.
 
     Discrete states are numbered from 0, unless they have `codes`: then a state is its code. A row that leads to one of
-    the `terminal` states is terminated.
+    the `terminal` states is terminated. If a state is `named`, its normal form is a vector of `state_size`.
     """
 
     states: int | None = None
@@ -34,10 +37,14 @@ class Schema:
     signal_names: tuple[str, ...] | None = None
     codes: tuple[int, ...] | None = None
     terminal: tuple[int, ...] = ()
+    named: NamedState | None = None
+    action_names: tuple[str, ...] | None = None
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> Schema:
         values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
+        if values.get("named"):
+            values["named"] = NamedState.from_json(values["named"])
         return Schema(**values)
 
     @property
@@ -57,6 +64,10 @@ class Schema:
             return {str(code): code for code in self.codes}
         return {label: number for number, label in enumerate(self.labels or ())}
 
+    @cached_property
+    def action_numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.action_names or ())}
+
     def check(self, batch: Transitions, also: StateCheck | None = None) -> Transitions:
         """The batch in normal form, or an InputError that names a bad row and its column.
 
@@ -66,6 +77,8 @@ class Schema:
             raise InputError(f"expected Transitions(state=..., reward=..., ...), got {type(batch).__name__}")
         checked = batch[:]
         checked.state = self._states(batch.state, "state", also)
+        if len(checked.state) != len(batch):
+            raise InputError(f"expected {self.width} values a row, got 1", row=0, column="state")
         checked.next_state = self._next_states(batch, checked.state, also)
         checked.reward = self._rewards(batch.reward)
         if self.terminal:
@@ -91,13 +104,29 @@ class Schema:
                 return None
             if values is None:
                 raise InputError(f"it is missing: give each row one of 0 to {self.actions - 1}", column=column.name)
-            return check_choices(values, column.name, self.actions)
+            return self.check_actions(values, column.name)
         if column.type == "number" and values is not None:
             return check_numbers(values, column.name, 0, column.largest)
         return values
 
-    def check_states(self, states: Any, also: StateCheck | None = None) -> Array:
-        """The states of a query in normal form. One state alone counts as a batch of one."""
+    def check_actions(self, actions: Array, column: str) -> Array:
+        """As numbers. They may be given by name."""
+        if self.action_names and actions.dtype.kind in "UOT":
+            actions = _numbered(actions, self.action_numbers, "actions", column)
+        return check_choices(actions, column, self.actions or 0)
+
+    def check_states(self, states: Any, also: StateCheck | None = None, names: Sequence[str] = ()) -> Array:
+        """The states of a query in normal form. One state alone counts as a batch of one.
+
+        `names` are those of an unnamed state's columns in a log. A frame that has any of them is read by them.
+        """
+        if self.named:
+            return self._states(states, "state", also)
+        if (found := names_in(states)) is not None:
+            names = names if set(names) & set(found) else ()
+            for name in (name for name in names if name not in found):
+                raise InputError(f"it lacks {name!r}; the state is {', '.join(names)}", column="state")
+            states = by_position(as_records(states, "state"), names)
         array = np.atleast_1d(as_array(states, "state"))
         if self.width > 1 and array.shape == (self.width,):
             array = array[None]
@@ -110,28 +139,21 @@ class Schema:
         return checked
 
     def _normal_states(self, states: Array, column: str) -> Array:
+        if self.named:
+            return self.named.check(states, column)
+        if states.dtype.names:
+            states = by_position(states)
         if self.states is None:
             return check_numbers(_table(states, column, self.width), column, -LARGEST, LARGEST)
         states = _table(states, column, 1)[:, 0]
         if (self.labels or self.codes) and states.dtype.kind in "UOT":
-            states = self._numbered(states, column)
+            states = _numbered(states, self.label_numbers, "states", column)
         if not self.codes:
             return check_choices(states, column, self.states)
         states = check_numbers(states, column, -LARGEST, LARGEST)
         for row in np.flatnonzero(~np.isin(states, self.codes)):
-            raise self._unknown(states, int(row), column)
+            raise _unknown(states, int(row), self.label_numbers, "states", column)
         return states.astype(np.int64, copy=False)
-
-    def _numbered(self, states: Array, column: str) -> Array:
-        given = states.tolist()
-        numbers = [self.label_numbers.get(state) if isinstance(state, str) else state for state in given]
-        if None in numbers:
-            raise self._unknown(states, numbers.index(None), column)
-        return as_array(numbers, column)
-
-    def _unknown(self, states: Array, row: int, column: str) -> InputError:
-        known = ", ".join(list(self.label_numbers)[:12]) + (", ..." if len(self.label_numbers) > 12 else "")
-        return InputError(f"{states.item(row)!r:.60} is not one of the states ({known})", row=row, column=column)
 
     def _next_states(self, batch: Transitions, states: Array, also: StateCheck | None) -> Array:
         if states.dtype == batch.state.dtype and is_shifted(batch.state, batch.next_state):
@@ -141,17 +163,42 @@ class Schema:
         try:
             return self._states(batch.next_state, "next_state", also)
         except InputError:
-            if not batch.terminated.any() or batch.next_state.size != batch.state.size:
+            if not batch.terminated.any():
                 raise
-        # What follows a termination is ignored, so look again with those rows made harmless.
-        repaired = batch.next_state.astype(np.result_type(batch.next_state, batch.state))
-        ended = np.flatnonzero(batch.terminated)
-        repaired[ended] = batch.state[ended].reshape(len(ended), *repaired.shape[1:])
-        return self._states(repaired, "next_state", also)
+        # What follows a termination is ignored, so look again without those rows.
+        live = np.flatnonzero(~batch.terminated)
+        try:
+            checked = self._states(batch.next_state[live], "next_state", also)
+        except InputError as error:
+            raise error.at_row(None if error.row is None else int(live[error.row])) from None
+        following = states.astype(np.result_type(states, checked))
+        following[live] = checked
+        return following
 
     def _rewards(self, rewards: Array) -> Array:
         table = _table(rewards, "reward", self.signals or 1)
         return check_numbers(table if self.signals else table[:, 0], "reward", -LARGEST, LARGEST)
+
+
+def schema_of(batch: Transitions) -> Schema:
+    """The states of a batch that comes with no spec: named ones, labels, or else numbers."""
+    states = batch.state if isinstance(batch, Transitions) else np.empty(0)
+    if states.dtype.kind in "UO" and states.ndim == 1:
+        states = as_records({"state": states}, "state")
+    named = NamedState.of_records(states) if states.dtype.names else None
+    return Schema(state_size=len(named.names) if named else prod(states.shape[1:]), named=named)
+
+
+def _numbered(values: Array, numbers: dict[str, int], what: str, column: str) -> Array:
+    found = [numbers.get(value) if isinstance(value, str) else value for value in values.tolist()]
+    if None in found:
+        raise _unknown(values, found.index(None), numbers, what, column)
+    return as_array(found, column)
+
+
+def _unknown(values: Array, row: int, numbers: dict[str, int], what: str, column: str) -> InputError:
+    known = ", ".join(list(numbers)[:12]) + (", ..." if len(numbers) > 12 else "")
+    return InputError(f"{values.item(row)!r:.60} is not one of the {what} ({known})", row=row, column=column)
 
 
 def _table(values: Array, column: str, width: int) -> Array:

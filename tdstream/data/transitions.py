@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tdstream.data.columns import COLUMNS, OPTIONAL, Column
+from tdstream.data.frames import as_records, names_in
 from tdstream.data.numbers import Array, as_array
 from tdstream.errors import InputError
 
@@ -20,6 +21,8 @@ class Transitions:
     After `terminated`, any other column of `tdstream.data.columns.COLUMNS` may follow, by position or by name:
 
         Transitions(state=[2, 3], reward=[0, 1], next_state=[3, None], terminated=[False, True], trajectory="a")
+
+    States with named columns, such as a data frame or a list of dicts, are kept as a structured array.
     """
 
     __slots__ = tuple(COLUMNS)
@@ -38,13 +41,13 @@ class Transitions:
         *more: ArrayLike | None,
         **named: ArrayLike | None,
     ) -> None:
-        self.state = as_array(state, "state")
+        self.state = _states(state, "state")
         if self.state.ndim == 0:
             raise InputError("expected one row a transition, got a single value", column="state")
         rows = len(self.state)
         self.reward = _column(reward, "reward", rows)
         self.terminated = _flags(False if terminated is None else terminated, "terminated", rows)
-        self.next_state = _column(self._without_ignored(next_state), "next_state", rows)
+        self.next_state = _column(_states(self._without_ignored(next_state), "next_state"), "next_state", rows)
         given = by_name(more, named)
         for column in OPTIONAL:
             values = given.get(column.name)
@@ -65,7 +68,9 @@ class Transitions:
             return next_state
         rows = list(next_state)
         for row in np.flatnonzero(self.terminated):
-            if not _is_like(rows[row], self.state[row]):
+            if self.state.dtype.names:
+                rows[row] = _named_like(rows[row], self.state[row])
+            elif not _is_like(rows[row], self.state[row]):
                 rows[row] = self.state[row]
         return rows
 
@@ -136,6 +141,16 @@ def lane_ids(labels: ArrayLike) -> NDArray[np.int64]:
     listed = array.tolist()
     ids = {label: lane_id(label) for label in set(listed)}
     return np.fromiter(map(ids.__getitem__, listed), np.int64, len(listed))
+
+
+def _states(values: Any, column: str) -> Array:
+    return as_array(values, column) if names_in(values) is None else as_records(values, column)
+
+
+def _named_like(value: Any, state: np.void) -> dict[str, Any]:
+    names = state.dtype.names or ()
+    source = value if isinstance(value, Mapping) and value.keys() >= set(names) else state
+    return {name: source[name] for name in names}
 
 
 def _is_like(value: Any, state: Any) -> bool:

@@ -23,7 +23,7 @@ from tdstream.errors import FormatError, InputError
 from tdstream.estimators.actions import ActionValues, blend, one_hot
 from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
-from tdstream.features.base import Rows
+from tdstream.features.base import Novelty, Rows
 from tdstream.numerics.jackknife import DEFAULT_LEVEL, Jackknife
 from tdstream.numerics.support import Support
 
@@ -39,6 +39,15 @@ class Terms(NamedTuple):
     rows: Rows  # their product with the weights is the values
     no_data: Any  # (n,) whether all that is asked for has no data; or False, for all of them
     optimism: Floats | None = None  # (n, 1) how much of each value may come from choosing the best of noisy actions
+    novelty: Novelty | None = None
+
+
+class Asked(NamedTuple):
+    """Checked states, and their features."""
+
+    states: Array
+    rows: Rows
+    novelty: Novelty | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,6 +88,19 @@ class Estimate:
         return self._per_signal(self.weights)
 
     @property
+    def coefficient_names(self) -> list[str]:
+        """One for each row of `coefficients`."""
+        if self.features.states and self.schema.label_numbers:
+            return list(self.schema.label_numbers)
+        return list(map(str, range(self.features.count))) if self.features.states else self.features.names()
+
+    @property
+    def design(self) -> dict[str, Any] | None:
+        """What was chosen from the data, if the features were. `columns` has each one's share in the values."""
+        findings = self.features.findings()
+        return findings and findings | {"features": self.features.count, "lambda": self.diagnostics.get("lambda")}
+
+    @property
     def labels(self) -> tuple[str, ...] | None:
         return self.schema.labels
 
@@ -102,19 +124,19 @@ class Estimate:
 
     def value(self, states: Any) -> Floats:
         """(n,), or (n, R). NaN where the data gives no value: `reasons` says why."""
-        return self._per_signal(self._answer(states, lambda part, rows: self._values(self._terms(part, rows))))
+        return self._per_signal(self._answer(states, lambda asked: self._values(self._terms(asked))))
 
     def interval(self, states: Any, level: float = DEFAULT_LEVEL) -> tuple[Floats, Floats]:
         """Bounds on `value`, for sampling error and for what rests on no data; infinite where there is too little."""
-        return self._bounds(self._answer(states, lambda part, rows: self._interval(self._terms(part, rows), level)))
+        return self._bounds(self._answer(states, lambda asked: self._interval(self._terms(asked), level)))
 
     def unsupported(self, states: Any) -> Floats:
         """(n,) from 0 to 1: how much of each value rests on states or actions with no data."""
-        return self._answer(states, lambda part, rows: self._unsupported(self._terms(part, rows)))
+        return self._answer(states, lambda asked: self._unsupported(self._terms(asked)))
 
     def reasons(self, states: Any) -> list[str | None]:
         """For each state, why it has no value, or None if it has one."""
-        return list(self._answer(states, lambda part, rows: self._reasons(self._terms(part, rows))))
+        return list(self._answer(states, lambda asked: self._reasons(self._terms(asked))))
 
     def sum_interval(self, states: Any, weights: ArrayLike, level: float = DEFAULT_LEVEL) -> tuple[Any, Any]:
         """Bounds on Σ weights × value(states), such as a mean start value or the difference of two states."""
@@ -127,7 +149,7 @@ class Estimate:
         checked, shares = checked[counted], shares[counted] / size
         total, extra = np.zeros(len(self.weights)), np.zeros((2, self.weights.shape[1]))
         for part in self._parts(len(checked)):
-            terms = self._terms(checked[part], self.features.compute(as_table(checked[part])))
+            terms = self._terms(self._asked(checked[part]))
             total += terms.rows.total(shares[part], len(total))
             sides = np.where(np.isnan(self._values(terms)), np.inf, self._allowance(terms))
             extra += np.einsum("n,snr->sr", abs(shares[part]), np.where(shares[part, None] > 0, sides, sides[::-1]))
@@ -145,7 +167,20 @@ class Estimate:
         return dataclasses.replace(self, **changes)
 
     def _checked(self, states: Any) -> Array:
-        return self.schema.check_states(states, self.features.check)
+        names = (self.columns or {}).get("state") or ()
+        return self.schema.check_states(states, self.features.check, names)
+
+    def _asked(self, states: Array) -> Asked:
+        table = as_table(states)
+        rows = self.features.compute(table)
+        novelty = self.features.novelty(table, rows, self._visits) if self.features.is_designed else None
+        return Asked(states, novelty.rows if novelty else rows, novelty)
+
+    @cached_property
+    def _visits(self) -> Floats:
+        """How much data each feature has, whatever the action."""
+        mass = self.jackknife.mass if self.jackknife and self.jackknife.is_known else self.visited
+        return np.asarray(mass.reshape(-1, self.features.count).sum(axis=0))
 
     def _parts(self, count: int) -> list[slice]:
         return [slice(start, start + self._part_rows) for start in range(0, count, self._part_rows)]
@@ -154,17 +189,18 @@ class Estimate:
     def _part_rows(self) -> int:
         return max(1, _QUERY_NUMBERS // self.features.per_state)
 
-    def _answer(self, states: Any, query: Callable[[Array, Rows], Array]) -> Array:
+    def _answer(self, states: Any, query: Callable[[Asked], Array]) -> Array:
         checked = self._checked(states)
         if len(checked) > self._part_rows:
             return np.concatenate([self._answer(checked[part], query) for part in self._parts(len(checked))])
-        answers = query(checked, self.features.compute(as_table(checked)))
+        answers = query(self._asked(checked))
         if self.schema.terminal:
             answers[np.isin(checked, self.schema.terminal)] = None if answers.dtype == object else 0
         return answers
 
-    def _terms(self, states: Array, rows: Rows) -> Terms:
-        return Terms(rows, np.False_ if self._all_visited else ~rows.touch(self.visited[:, None])[:, 0])
+    def _terms(self, asked: Asked) -> Terms:
+        no_data = np.False_ if self._all_visited else ~asked.rows.touch(self.visited[:, None])[:, 0]
+        return Terms(asked.rows, no_data, novelty=asked.novelty)
 
     @cached_property
     def _all_visited(self) -> bool:
@@ -179,9 +215,10 @@ class Estimate:
         return values
 
     def _unsupported(self, terms: Terms) -> Floats:
-        return np.where(
-            terms.no_data, 1.0, self.support.unsupported(terms.rows) if self.support else np.zeros(terms.rows.length)
-        )
+        shares = self.support.unsupported(terms.rows) if self.support else np.zeros(terms.rows.length)
+        if terms.novelty:
+            shares = shares + (1 - shares) * terms.novelty.share
+        return np.where(terms.no_data, 1.0, shares)
 
     def _reasons(self, terms: Terms) -> Array:
         reasons, shares = np.full(terms.rows.length, None), self._unsupported(terms)
@@ -223,9 +260,13 @@ class Estimate:
 
     def _allowance(self, terms: Terms) -> Floats:
         """(2, n, R): what an interval adds to the sampling error, below and above."""
-        if self.support:
-            return self.support.allowance(terms.rows)
-        return np.zeros((2, terms.rows.length, self.weights.shape[1]))
+        if not self.support:
+            return np.zeros((2, terms.rows.length, self.weights.shape[1]))
+        sides = self.support.allowance(terms.rows)
+        if terms.novelty:
+            reach = terms.novelty.reach[:, None]
+            sides = sides + np.where(reach > 0, self.support.room[:, None], 0) * reach
+        return sides
 
     def _bounds(self, intervals: Floats) -> tuple[Floats, Floats]:
         return self._per_signal(intervals[..., 0]), self._per_signal(intervals[..., 1])
@@ -296,6 +337,15 @@ class Policy(Estimate):
         return len(self.weights) // self.features.count
 
     @property
+    def action_names(self) -> list[str]:
+        return list(self.schema.action_names or map(str, range(self.actions)))
+
+    @property
+    def coefficient_names(self) -> list[str]:
+        names = super().coefficient_names
+        return [f"{action}: {name}" for action in self.action_names for name in names]
+
+    @property
     def outcome(self) -> str | None:
         """How policy iteration ended: "converged", "cycling", "cap", or "uninformed" if no action is better."""
         return self.diagnostics.get("outcome")
@@ -312,11 +362,15 @@ class Policy(Estimate):
         """(n, A), or (n, A, R). NaN for an action whose value the data does not give."""
         if self.support and self.support.can_withhold:
             return self._per_signal(self._for_each_action(states, self._values))
-        return self._per_signal(self._answer(states, lambda _, rows: self._action_values.of(rows)))
+        return self._per_signal(self._answer(states, lambda asked: self._action_values.of(asked.rows)))
 
     def greedy(self, states: Any) -> Array:
         """The best action among those with data, by the first reward signal; action 0 if none has any."""
-        return self._answer(states, lambda _, rows: self._action_values.best(rows))
+        return self._answer(states, lambda asked: self._action_values.best(asked.rows))
+
+    def greedy_names(self, states: Any) -> list[str]:
+        """`greedy`, by the actions' names."""
+        return list(map(self.action_names.__getitem__, self.greedy(states).tolist()))
 
     def q_interval(self, states: Any, level: float = DEFAULT_LEVEL) -> tuple[Floats, Floats]:
         """Bounds on `q`, as `interval` gives them on `value`."""
@@ -327,18 +381,19 @@ class Policy(Estimate):
         return ActionValues(self.weights, self.visited, self.actions)
 
     def _for_each_action(self, states: Any, query: Callable[[Terms], Floats]) -> Floats:
-        def stacked(part: Array, rows: Rows) -> Floats:
-            choices = (np.tile(choice, (len(part), 1)) for choice in np.eye(self.actions))
-            return np.stack([query(self._terms_for(rows, choice, False)) for choice in choices], axis=1)
+        def stacked(asked: Asked) -> Floats:
+            choices = (np.tile(choice, (len(asked.states), 1)) for choice in np.eye(self.actions))
+            return np.stack([query(self._terms_for(asked, choice, False)) for choice in choices], axis=1)
 
         return self._answer(states, stacked)
 
-    def _terms(self, states: Array, rows: Rows) -> Terms:
+    def _terms(self, asked: Asked) -> Terms:
         if self.target:
-            return self._terms_for(rows, self.target.shares(states), False)
-        return self._terms_for(rows, one_hot(self._action_values.best(rows), self.actions), True)
+            return self._terms_for(asked, self.target.shares(asked.states), False)
+        return self._terms_for(asked, one_hot(self._action_values.best(asked.rows), self.actions), True)
 
-    def _terms_for(self, rows: Rows, shares: Floats, is_greedy: bool) -> Terms:
+    def _terms_for(self, asked: Asked, shares: Floats, is_greedy: bool) -> Terms:
+        rows = asked.rows
         blended = blend(rows, shares, self.features.count)
         no_data: Any = np.False_
         if not self._all_visited:
@@ -347,12 +402,12 @@ class Policy(Estimate):
             is_filled = self.support is not None and self.support.tolerated < 1
             no_data = (lacking == (shares > 0)).all(axis=1) if is_filled else lacking.any(axis=1)
         if self.cross_fit is None:
-            return Terms(blended, no_data)
+            return Terms(blended, no_data, None, asked.novelty)
         fair = 0.0
         for chooser, judge in self._cross_values:
             chosen = one_hot(chooser.best(rows), self.actions) if is_greedy else shares
             fair += np.einsum("na,nar->nr", chosen, judge.of(rows, 0)) / 2
-        return Terms(blended, no_data, np.maximum(blended.times(self.weights) - fair, 0))
+        return Terms(blended, no_data, np.maximum(blended.times(self.weights) - fair, 0), asked.novelty)
 
     @cached_property
     def _cross_values(self) -> list[list[ActionValues]]:

@@ -8,19 +8,25 @@ Lagoudakis and Parr (2003), "Least-squares policy iteration".
 from __future__ import annotations
 
 import hashlib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
-from tdstream.data.schema import Schema
+from tdstream.data.schema import Schema, schema_of
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError, NoValueError, SpecError
 from tdstream.estimators.actions import ActionValues, one_hot
+from tdstream.estimators.design.families import AUTO, family_of
+from tdstream.estimators.design.sample import Sample
 from tdstream.estimators.estimate import Policy
 from tdstream.estimators.lstdq import Samples, add_following, add_taken
 from tdstream.estimators.model import Model
+from tdstream.estimators.options import MOST_ACTIONS, Options
 from tdstream.features import Features
+from tdstream.features.arguments import whole
 from tdstream.jit import kernel
 from tdstream.numerics import memory
 from tdstream.numerics.chunk import Chunk
@@ -38,7 +44,13 @@ _VALUE_ITERATIONS, _SETTLED = 1000, 1e-6
 
 
 def lspi(
-    batch: Transitions, features: Features, actions: int, gamma: float, *, start: Policy | None = None, **options: Any
+    batch: Transitions,
+    features: Features | str,
+    actions: int | Sequence[str],
+    gamma: float,
+    *,
+    start: Policy | None = None,
+    **options: Any,
 ) -> Policy:
     """The best policy that these samples and features give, improved from `start` or from a uniformly random one.
 
@@ -46,7 +58,16 @@ def lspi(
         policy.greedy([0, 1, 2, 3])
 
     The options are `ridge`, `intervals` and `iterations`. `policy.outcome` says how the iteration ended.
+    `features` may be "auto", and `actions` a list of names.
     """
+    names = tuple(actions) if isinstance(actions, list | tuple) else None
+    actions = whole("actions", len(names) if names else actions, most=MOST_ACTIONS)
+    if features == AUTO:
+        options["schema"] = schema = replace(schema_of(batch), actions=actions, action_names=names)
+        features = start.features if start else _automatic(batch, schema, gamma)
+    elif names and isinstance(features, Features):
+        options["schema"] = replace(features.schema(actions), action_names=names)
+    features = cast(Features, features)  # the model refuses anything else
     model = LSPI(features, actions, gamma, **options)
     if start is not None and (start.features.describe(), start.actions) != (features.describe(), actions):
         raise SpecError("start: that policy has other features or actions")
@@ -55,6 +76,12 @@ def lspi(
         memory.require(len(batch) * _sample_bytes(features), what)
     model.learn_many(batch)
     return model.estimate(start)
+
+
+def _automatic(batch: Transitions, schema: Schema, gamma: float) -> Features:
+    from tdstream.estimators.design.choices import choose
+
+    return family_of(choose(Sample.of(schema, batch), {"kind": AUTO}, Options(gamma).gamma, 0.0, True, True)[0], schema)
 
 
 def sample_limit(features: Features) -> int:

@@ -217,9 +217,12 @@ class Model(ABC):
     def _solved(self, sums: Sums | None = None, among: slice = slice(None)) -> FixedPoint:
         """The solution of A θ = b, for this model's sums or others like them."""
         from tdstream.numerics.fixed_point import FixedPoint, Setting  # SciPy is slow to import, and a writer lacks it
+        from tdstream.numerics.penalised import PenalisedPoint
 
         background, options = self._background(), self.options
         setting = Setting(background, options.ridge, self._newest_weight, options.half_life, self.features.count)
+        if (prior := self.features.prior()) and options.ridge != 0:
+            return PenalisedPoint(sums or self._sums(), setting, among, prior)
         return FixedPoint(sums or self._sums(), setting, among)
 
     def _described(self, fields: dict[str, Any], **diagnostics: Any) -> dict[str, Any]:
@@ -241,6 +244,11 @@ class Model(ABC):
                 "need each trajectory's rows in the order in which they happened: give `trajectory`, or use lambda 0"
             )
             diagnostics["notes"] = [*diagnostics.get("notes", ()), note]
+        if (named := self.schema.named) and (places := self.features.places):
+            used = {named.owners[place].name for place in places}
+            if unused := [name for name in named.places if name not in used]:
+                note = f"these features take no account of {', '.join(unused)}; the automatic ones would"
+                diagnostics["notes"] = [*diagnostics.get("notes", ()), note]
         if self.stopped:
             diagnostics["stopped"] = self.stopped
         about = {"features": self.features.count, "lambda": self.options.lam} | diagnostics

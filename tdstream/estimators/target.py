@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tdstream.data.numbers import Array, Floats, as_array, check_choices, check_numbers, places_of, read_only
+from tdstream.data.numbers import Array, Floats, as_array, check_numbers, places_of, read_only
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError, SpecError
 from tdstream.estimators.actions import one_hot
@@ -22,12 +22,12 @@ class TargetPolicy:
     """A table or function that gives each state an action or a row of probabilities, or a `Policy` to follow."""
 
     def __init__(self, policy: Any, schema: Schema) -> None:
-        self._actions = schema.actions or 0
+        self._schema, self._actions = schema, schema.actions or 0
         self.fallible = not isinstance(policy, list | tuple | np.ndarray)  # a table is checked once and for all
         self._source: Any
         self._codes = schema.all_states if schema.codes else None
         if hasattr(policy, "greedy"):
-            if (policy.actions, policy.schema.width) != (schema.actions, schema.width):
+            if (policy.actions, *_state_of(policy.schema)) != (schema.actions, *_state_of(schema)):
                 raise SpecError("policy: that estimate has other states or actions than this model")
             self._source = policy.replace(jackknife=None, support=None, target=None, cross_fit=None)
         elif isinstance(policy, str) or callable(policy):
@@ -63,13 +63,15 @@ class TargetPolicy:
             return np.asarray(self._source[states if self._codes is None else places_of(states, self._codes)])
         if not len(states):
             return np.empty((0, self._actions))
-        choose = self._source if isinstance(self._source, UserFunction) else self._source.greedy
-        return self._as_shares(choose(read_only(states)), len(states))
+        if not isinstance(self._source, UserFunction):
+            return self._as_shares(self._source.greedy(states), len(states))
+        named, given = self._schema.named, read_only(states)
+        return self._as_shares(self._source(named.columns(given) if named else given), len(states))
 
     def _as_shares(self, choices: Any, count: int) -> Floats:
         array = as_array(choices, "policy")
         if array.shape == (count,):
-            return one_hot(check_choices(array, "policy", self._actions), self._actions)
+            return one_hot(self._schema.check_actions(array, "policy"), self._actions)
         if array.shape != (count, self._actions):
             expected = f"{count} actions, or {count} rows of {self._actions} probabilities"
             raise InputError(f"expected {expected}, got shape {array.shape}", column="policy")
@@ -90,3 +92,7 @@ class TargetPolicy:
             case {"estimate": str(encoded), **rest} if not rest:
                 return TargetPolicy(load(base64.b64decode(encoded)), schema)
         raise SpecError(_EXPECTED)
+
+
+def _state_of(schema: Schema) -> tuple[int, list[str] | None]:
+    return schema.width, schema.named.names if schema.named else None

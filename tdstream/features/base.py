@@ -91,6 +91,23 @@ class Rows(NamedTuple):
         return matrix
 
 
+class Prior(NamedTuple):
+    """What a design has found out about the weights and the values."""
+
+    penalty: Floats  # (K, K) is added to A, times `ridge`
+    scale: Floats  # (R,) the weights' standard deviation along a direction whose penalty is 1
+    misfit: float  # times `scale`: the error that the features themselves may have
+    deviation: Floats  # (R,) of the values
+
+
+class Novelty(NamedTuple):
+    """Of states with labels or numbers that their features were not designed for."""
+
+    rows: Rows  # for a typical state in their place
+    share: Floats  # (n,) how much of each value rests on them
+    reach: Floats  # (n,) how far each value may lie from the typical one, beside how far any state's does
+
+
 class Features(ABC):
     """`count` features of states made of `state_size` numbers; at most `active` are non-zero, if they are sparse.
 
@@ -113,10 +130,12 @@ class Features(ABC):
     states: int | None = None  # set if the family takes the whole numbers below it only
     codes: tuple[int, ...] | None = None  # or these whole numbers only
     largest = LARGEST  # states no larger than this are sure to pass `check`
-    fallible: ClassVar[bool] = False  # whether `rows` can fail on states that passed `check`
-    wants_ridge: ClassVar[bool] = False  # whether thin data leaves some weights loose enough to need one by default
+    fallible: bool = False  # whether `rows` can fail on states that passed `check`
+    wants_ridge: bool = False  # whether thin data leaves some weights loose enough to need one by default
     takes_indices: ClassVar[bool] = False  # whether `rows` takes an array of whole numbers too
     has_units: bool = True  # whether features can differ in size by orders of magnitude
+    is_designed: ClassVar[bool] = False  # whether it was made from a sample, and so may meet what it does not know
+    places: list[int] | None = None  # those of a named state that it looks at, if not all
     kind: ClassVar[str]
     arguments: ClassVar[tuple[str, ...]] = ()
 
@@ -164,6 +183,26 @@ class Features(ABC):
     def bounds(self) -> tuple[Floats, Floats] | None:
         """The box to which states are clipped, if they are."""
         return None
+
+    def prior(self) -> Prior | None:
+        """If the features bring a ridge of their own."""
+        return None
+
+    def novelty(self, states: Floats, rows: Rows, visits: Floats) -> Novelty | None:
+        """None if the features know all of these states. `visits` says how much data each feature has."""
+        return None
+
+    def findings(self) -> dict[str, Any] | None:
+        """What was chosen, if these features were."""
+        return None
+
+    def names(self) -> list[str]:
+        """One for each feature."""
+        return self.names_over([f"state[{place}]" for place in range(self.state_size)])
+
+    def names_over(self, columns: list[str]) -> list[str]:
+        """One for each feature, if the state's numbers are called `columns`."""
+        return [f"{type(self).__name__.lower()} {number}" for number in range(self.count)]
 
     @property
     def per_state(self) -> int:
@@ -215,6 +254,12 @@ class Features(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.count} features)"
+
+
+def for_actions(penalty: Floats, actions: int) -> Floats:
+    """A penalty for each action's block of weights. Most of a state's value is taken to be common to its actions."""
+    own = 0.3
+    return np.kron(np.linalg.inv(1 - own + own * np.eye(actions)), penalty) if actions > 1 else penalty
 
 
 def _plain(value: Any) -> Any:

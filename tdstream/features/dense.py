@@ -29,6 +29,9 @@ class Identity(Features):
     def rows(self, states: Floats) -> Rows:
         return Rows(NO_INDICES, states)
 
+    def names_over(self, columns: list[str]) -> list[str]:
+        return columns
+
 
 class Polynomial(Features):
     """All monomials of `size` variables up to `degree`: the constant, then degree by degree."""
@@ -52,6 +55,10 @@ class Polynomial(Features):
 
     def constant(self) -> Floats:
         return np.eye(1, self.count).ravel()
+
+    def names_over(self, columns: list[str]) -> list[str]:
+        degrees = range(self.degree + 1)
+        return [" × ".join(term) or "constant" for d in degrees for term in combinations_with_replacement(columns, d)]
 
     def check(self, states: NDArray[Any], column: str) -> None:
         check_range(states, column, -self.largest, self.largest)

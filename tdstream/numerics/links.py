@@ -72,7 +72,8 @@ def _chain(lane: Array, last: Array, after: Array) -> None:
 def _same(these: Floats, this: int, those: Floats, that: int) -> bool:
     differing = 0
     for place in range(these.shape[1]):
-        differing += these[this, place] != those[that, place]
+        one, other = these[this, place], those[that, place]
+        differing += (one != other) & ((one == one) | (other == other))  # two missing numbers are the same
     return differing == 0
 
 

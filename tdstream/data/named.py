@@ -1,0 +1,189 @@
+"""States made of named numbers, vectors and labels.
+
+In normal form such a state is a row of floats in the spec's order: a label is its code, and what is missing is NaN.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tdstream.data.frames import column_in, common_length, names_in
+from tdstream.data.labels import are_codes, is_missing, label_code, label_codes, label_text, label_texts
+from tdstream.data.numbers import LARGEST, Array, Floats, as_array, check_numbers
+from tdstream.errors import InputError
+
+MOST_NUMBERS = 4096  # in one state
+_REAL = (int, float, np.integer, np.floating, np.bool_)
+
+
+@dataclass(frozen=True)
+class Field:
+    """One entry of `[state]`: a label, a number, or a vector of `size` numbers."""
+
+    name: str
+    is_label: bool = False
+    labels: tuple[str, ...] | None = None  # if only these are allowed
+    size: int | None = None
+    low: float | None = None
+    high: float | None = None
+    bins: int | None = None
+
+    @property
+    def width(self) -> int:
+        return self.size or 1
+
+    @property
+    def parts(self) -> list[str]:
+        """A name for each of its numbers."""
+        return [self.name] if self.size is None else [f"{self.name}[{place}]" for place in range(self.size)]
+
+    @cached_property
+    def codes(self) -> Floats:
+        """Of the listed labels."""
+        return np.array([label_code(label) for label in self.labels or ()])
+
+
+@dataclass(frozen=True)
+class NamedState:
+    fields: tuple[Field, ...]
+
+    def __post_init__(self) -> None:
+        for field in self.fields:
+            field.codes  # noqa: B018 (so that the process knows their texts)
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> NamedState:
+        listed = ((field, field["labels"] and tuple(field["labels"])) for field in stored["fields"])
+        return NamedState(tuple(Field(**field | {"labels": labels}) for field, labels in listed))
+
+    @staticmethod
+    def of_records(records: Array) -> NamedState:
+        """What a structured array's types suggest: a column with any text is a label."""
+        names = records.dtype.names or ()
+        fields = (Field(name, size=records[name].shape[1] if records[name].ndim > 1 else None) for name in names)
+        has_text = {name for name in names if any(isinstance(value, str) for value in records[name].flat)}
+        return NamedState(tuple(dataclasses.replace(field, is_label=field.name in has_text) for field in fields))
+
+    @cached_property
+    def places(self) -> dict[str, slice]:
+        """Where each field lies in the row."""
+        ends = accumulate(field.width for field in self.fields)
+        return {field.name: slice(end - field.width, end) for field, end in zip(self.fields, ends, strict=True)}
+
+    @cached_property
+    def owners(self) -> list[Field]:
+        """The field of each place in the row."""
+        return [field for field in self.fields for _ in range(field.width)]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Of each place in the row."""
+        return [part for field in self.fields for part in field.parts]
+
+    @cached_property
+    def label_places(self) -> list[int]:
+        return [place for place, field in enumerate(self.owners) if field.is_label]
+
+    def check(self, states: Any, role: str) -> Floats:
+        """The normal form of states that are given by name, or are in it already."""
+        names = names_in(states)
+        table = self._by_position(states, role) if names is None else self._by_name(states, names, role)
+        is_absent = np.isnan(table)
+        for row, place in np.argwhere(~(is_absent | (np.abs(table) <= LARGEST)))[:1]:
+            problem = f"{table[row, place]} is not a finite number up to {LARGEST:g}"
+            raise InputError(problem, row=int(row), column=f"{role}.{self.names[place]}")
+        for place in self.label_places:
+            _check_labels(self.owners[place], table[:, place], role)
+        return np.where(is_absent, np.nan, table) if is_absent.any() else table  # NaNs differ in their bits
+
+    def columns(self, states: Floats) -> dict[str, Array]:
+        """The inverse of `check`."""
+        columns = {}
+        for field in self.fields:
+            values = states[:, self.places[field.name]]
+            columns[field.name] = (
+                label_texts(values[:, 0]) if field.is_label else values if field.size else values[:, 0]
+            )
+        return columns
+
+    def _by_position(self, states: Any, role: str) -> Floats:
+        if hasattr(states, "to_dict") and self.places.keys() <= set(getattr(states, "index", ())):  # a frame's row
+            return self._by_name(states.to_dict(), self.places, role)
+        array, width = as_array(states, role), len(self.names)
+        if len(self.fields) == 1 and (array.dtype.kind not in "iuf" or not self.label_places):
+            return self._by_name(
+                {self.fields[0].name: array[:, 0] if array.shape[1:] == (1,) else states}, self.places, role
+            )
+        if array.size and (
+            array.dtype.kind not in "biuf" or (array.shape[-1:] != (width,) and width > 1) or array.ndim > 2
+        ):
+            listed = ", ".join(list(self.places)[:12])
+            raise InputError(f"give each state by name, in a dict or a data frame with {listed}", column=role)
+        return np.asarray(array.reshape(-1, width), np.float64)
+
+    def _by_name(self, frame: Any, names: Collection[str], role: str) -> Floats:
+        columns = {field: _column_of(field, frame, names, role) for field in self.fields}
+        shapes = {field.name: values.shape[: values.ndim - bool(field.size)] for field, values in columns.items()}
+        table = np.empty((common_length(shapes, role), len(self.names)))
+        for field, values in columns.items():
+            column = f"{role}.{field.name}"
+            if len(shapes[field.name]) > 1 or (field.size and values.size and values.shape[-1:] != (field.size,)):
+                expected = f"{field.size} numbers" if field.size else "one value"
+                raise InputError(f"expected {expected} for each state, got shape {values.shape}", column=column)
+            rows = values.reshape(-1, field.width)
+            table[:, self.places[field.name]] = (
+                label_codes(rows[:, 0], column)[:, None] if field.is_label else _numbers(rows, column)
+            )
+        return table
+
+
+def _column_of(field: Field, frame: Any, names: Collection[str], role: str) -> Array:
+    """A vector is one column of lists, or a column for each of its numbers."""
+    if field.name in names:
+        values = column_in(frame, field.name, role)
+        if not field.size or values.dtype != object:
+            return values
+        if not values.ndim and is_missing(values.item()):
+            return np.full(field.size, np.nan)
+        if values.ndim == 1 and (any(map(np.ndim, values)) or len(values) != field.size):
+            return as_array(
+                [[None] * field.size if is_missing(each) else each for each in values], f"{role}.{field.name}"
+            )
+        return values
+    for parts in (field.parts, [f"{field.name}_{place}" for place in range(field.width)]) if field.size else ():
+        if all(part in names for part in parts):
+            return np.stack([column_in(frame, part, role) for part in parts], axis=-1)
+    found = ", ".join(map(str, list(names)[:12])) or "none"
+    raise InputError(f"it lacks {field.name!r}; its columns are {found}", column=role)
+
+
+def _numbers(values: Array, column: str) -> Array:
+    if values.dtype.kind in "biuf":
+        return values
+    if values.dtype.kind != "O":
+        return check_numbers(values, column, -LARGEST, LARGEST)
+    numbers = np.full(values.shape, np.nan)
+    for place, value in np.ndenumerate(values):
+        if (isinstance(value, _REAL) or type(value).__name__ == "Decimal") and not abs(value) > 10 * LARGEST:
+            numbers[place] = value
+        elif not is_missing(value):
+            raise InputError(f"expected a number up to {LARGEST:g}, got {value!r:.60}", row=place[0], column=column)
+    return numbers
+
+
+def _check_labels(field: Field, codes: Floats, role: str) -> None:
+    column = f"{role}.{field.name}"
+    for row in np.flatnonzero(~are_codes(codes))[:1]:
+        problem = f"expected a label, which is text or a whole number, got {codes[row]}"
+        raise InputError(problem, row=int(row), column=column)
+    for row in np.flatnonzero(~(np.isin(codes, field.codes) | np.isnan(codes)))[:1] if field.labels else ():
+        known = ", ".join((field.labels or ())[:12]) + ", ..." * (len(field.codes) > 12)
+        problem = f"{label_text(codes[row])!r:.60} is not one of its labels ({known})"
+        raise InputError(problem, row=int(row), column=column)

@@ -1,0 +1,1 @@
+"""Designing a model from a sample: its features, λ and ridges."""

@@ -1,0 +1,100 @@
+"""Makes the choices that a model leaves open: its features, and λ."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tdstream.data.numbers import Floats, as_table
+from tdstream.data.schema import Schema
+from tdstream.data.transitions import Transitions
+from tdstream.errors import InputError
+from tdstream.estimators.design.columns import inputs_of
+from tdstream.estimators.design.families import completed, family_of, labels_axis
+from tdstream.estimators.design.folds import Folds
+from tdstream.estimators.design.report import described
+from tdstream.estimators.design.sample import Sample
+from tdstream.estimators.design.search import Search
+from tdstream.estimators.lstd import LSTD
+from tdstream.estimators.ranking import rank
+from tdstream.features import Features
+
+_SMALL_TABLE, _LARGEST_TABLE, _MOST_CELLS = 32, 1024, 2**20
+_ROWS_A_LABELLED_CELL, _ROWS_A_NUMBERED_CELL = 100, 400
+_ID_ROWS, _ID_TRAJECTORIES = 1000, 500
+_LAMBDAS = (0.0, 0.5, 0.8, 0.95, 1.0)
+
+
+def choose(
+    sample: Sample, description: dict[str, Any], gamma: float, lam: float | None, learns_actions: bool, is_final: bool
+) -> tuple[dict[str, Any], float]:
+    """The features' description and λ. `is_final` says that no more rows will come, so that ids can be told."""
+    schema = sample.schema
+    if not sample.seen:
+        raise InputError("there are no rows to choose features from")
+    batch, features = sample.batch(), completed(description, schema, sample)
+    if features is None:
+        ids = _ids(schema, batch)
+        for place in ids if is_final and schema.named else ():
+            problem = f"it has a label for each {ids[place]}, so it looks like an id; take it out of [state]"
+            raise InputError(problem, column=_columns(schema)[place])
+        if (features := _table(sample, batch)) is None:
+            folds = Folds(batch, gamma, schema.actions if learns_actions else None)
+            inputs = inputs_of(folds.states, schema.named.label_places if schema.named else [], list(ids))
+            search = Search(folds, inputs, None if learns_actions else lam)
+            best = search.run()
+            return described(search, best, _columns(schema)), best.lam
+    return features, _best_lambda(family_of(features, schema), schema, batch, gamma) if lam is None else lam
+
+
+def _columns(schema: Schema) -> list[str]:
+    return schema.named.names if schema.named else [f"state[{place}]" for place in range(schema.width)]
+
+
+def _ids(schema: Schema, batch: Transitions) -> dict[int, str]:
+    """The label columns that only tell rows or trajectories apart, and which of the two."""
+    found, lanes = {}, np.zeros(len(batch)) if batch.trajectory is None else batch.trajectory
+    for place in schema.named.label_places if schema.named else ():
+        distinct, first, inverse = np.unique(batch.state[:, place], return_index=True, return_inverse=True)
+        if len(batch) >= _ID_ROWS and len(distinct) > 0.99 * len(batch):
+            found[place] = "row"
+        elif _ID_TRAJECTORIES <= len(distinct) == len(np.unique(lanes)) and (lanes[first][inverse] == lanes).all():
+            found[place] = "trajectory"
+    return found
+
+
+def _table(sample: Sample, batch: Transitions) -> dict[str, Any] | None:
+    """If there are few states, and much data for each. Numbers have an order, so a smooth fit rivals a table sooner."""
+    named, columns = sample.schema.named, _columns(sample.schema)
+    states = np.vstack([as_table(batch.state), as_table(batch.next_state[~batch.terminated])])
+    rows_a_cell = _ROWS_A_LABELLED_CELL if len(sample.labels) == len(columns) else _ROWS_A_NUMBERED_CELL
+    most = min(_LARGEST_TABLE, max(min(_SMALL_TABLE, len(batch) // 2 + 2), sample.seen // rows_a_cell))
+    if _count_distinct(states[: 4 * most]) > most or _count_distinct(states) > most:
+        return None
+    axes: list[Any] = []
+    for place, name in enumerate(columns):
+        numbers = [None if each != each else each for each in np.unique(states[:, place]).tolist()]
+        is_label = named and place in sample.labels
+        axes.append(
+            labels_axis(named, place, sample)
+            if named and is_label
+            else {"name": name, "place": place, "numbers": numbers}
+        )
+    cells = prod(1 + len(axis.get("labels") or axis["numbers"]) for axis in axes)
+    return {"kind": "table", "state_size": len(columns), "axes": axes} if cells <= _MOST_CELLS else None
+
+
+def _count_distinct(states: Floats) -> int:
+    return len(np.unique(np.ascontiguousarray(states + 0.0).view(f"V{8 * states.shape[1]}")))
+
+
+def _best_lambda(features: Features, schema: Schema, batch: Transitions, gamma: float) -> float:
+    """0, which is the most exact on a Markov state, unless another is better by more than chance."""
+    models = {str(lam): LSTD(features, gamma, lam, schema=schema) for lam in _LAMBDAS}
+    for model in models.values():
+        model.learn_many(batch)
+    for ranking in rank(models):
+        return min(map(float, [ranking.best, *ranking.ties])) if "0.0" in ranking.ties else float(ranking.best)
+    return 0.0

@@ -1,0 +1,58 @@
+"""Freezes the best candidate as `Automatic` features, with what a user would ask about it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tdstream.data.numbers import Floats
+from tdstream.estimators.design.search import Search
+from tdstream.estimators.design.trial import Trial
+from tdstream.features.automatic import Automatic
+
+_PROBES = 1024
+
+
+def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]:
+    folds, basis, ridges = search.folds, best.basis, best.ridges.copy()
+    for each, effects in search.effects.items():
+        ridges[1 + np.flatnonzero(basis.linear == each)] = effects.ridge
+    shares = _shares(search, best, len(columns))
+    by_column: dict[str, float] = {}
+    for place in np.argsort(-shares, kind="stable"):
+        by_column[columns[place]] = round(float(shares[place]), 3)
+    penalty = basis.roughness() * best.ridges[:, None]
+    scale = np.sqrt(
+        np.einsum("akr,kl,alr->r", best.weights, penalty, best.weights, optimize=True)
+        / (best.freedom.sum() * folds.actions)
+    )
+    found = {
+        "kind": "automatic",
+        "rows": folds.rows,
+        "columns": by_column,
+        "curves": len(set(basis.bends[:, 0])),
+        "pairs": len(basis.pairs),
+        "bumps": len(basis.centres),
+        "freedom": round(float(best.freedom.sum()), 1),
+    }
+    doubts = {
+        "shares": shares.tolist(),
+        "scale": (scale * folds.scale).tolist(),
+        "deviation": (best.values.std(axis=0) * folds.scale).tolist(),
+        "misfit": float(search.misfit(best) / max(np.sqrt(np.square(scale).sum()), 1e-300)),
+    }
+    return Automatic(columns, search.inputs.arguments, basis.arguments, ridges.tolist(), found, doubts).describe()
+
+
+def _shares(search: Search, best: Trial, width: int) -> Floats:
+    """How much the values change when one place of the state is shuffled, as a share of that for all places."""
+    random, folds, owners = np.random.default_rng(0), search.folds, search.inputs.owners
+    x = search.inputs(folds.states[random.choice(folds.rows, min(_PROBES, folds.rows), replace=False)])
+    weights, changes = np.hstack(list(best.weights)), np.zeros(width)
+    values = best.basis(x) @ weights
+    for place in np.unique(owners[best.basis.used]):
+        shuffled = x.copy()
+        shuffled[:, owners == place] = np.roll(x[:, owners == place], 1, axis=0)
+        changes[place] = np.square(best.basis(shuffled) @ weights - values).sum()
+    return np.asarray(changes / changes.sum() if changes.any() else np.full(width, 1 / width))

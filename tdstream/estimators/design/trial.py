@@ -1,0 +1,107 @@
+"""One candidate, fitted on the sample: a ridge for each kind of feature, and values that are held out by fold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tdstream.data.numbers import Array, Floats
+from tdstream.estimators.design.folds import FOLDS, Folds
+from tdstream.features.automatic import Basis
+from tdstream.features.base import for_actions
+
+_ROUNDS, _SPARSE, _C, _STRENGTHS = 6, 1.0, 1.0, (0.25, 1.0, 4.0, 16.0)
+
+
+@dataclass(frozen=True)
+class Trial:
+    basis: Basis
+    lam: float
+    ridges: Floats  # for each feature
+    freedom: Floats  # for each feature: the share of its weight that the data decides, and not the ridge
+    weights: Floats  # (A, K, R)
+    values: Floats  # (states, R), each by the folds that do not hold it
+
+
+def attempt(folds: Folds, basis: Basis, phi: Floats, lam: float, groups: Array, ridges: Floats) -> Trial:
+    """Features of one of `groups` share a ridge. `ridges` is where their search starts."""
+    sums, size, roughness = folds.sums(phi, lam), phi.shape[1], basis.roughness()
+    total = sums.sum(axis=0)
+    floor = 1e-10 * np.abs(np.diag(total)) + 1e-12
+    for _ in range(_ROUNDS):
+        penalty = for_actions(roughness * ridges[:, None], folds.actions)
+        factors, freedom = _corrections(sums, total, penalty, floor, np.tile(groups, folds.actions))
+        ridges = (ridges * factors[groups]).clip(max=1e9)
+    penalty = for_actions(roughness * ridges[:, None], folds.actions)
+    strengths = _STRENGTHS
+    weights = np.empty((FOLDS, size, len(strengths), total.shape[1] - size))
+    rest = total - sums
+    for place, strength in enumerate(strengths):
+        weights[:, :, place] = np.linalg.solve(
+            rest[:, :, :size] + (strength * penalty + np.diag(floor)), rest[:, :, size:]
+        )
+    values = _held_out(folds, phi, weights)
+    best = int(losses(folds, values).argmin())
+    by_action = weights[:, :, best].mean(axis=0).reshape(folds.actions, basis.count, -1)
+    return Trial(
+        basis,
+        lam,
+        ridges * strengths[best],
+        freedom.reshape(folds.actions, -1).mean(axis=0),
+        by_action,
+        values[:, best],
+    )
+
+
+def _corrections(sums: Floats, total: Floats, penalty: Floats, floor: Floats, groups: Array) -> tuple[Floats, Floats]:
+    """By what factor each group's ridge is off; and each feature's freedom.
+
+    If the data decides a share s of a weight and the ridge is right, then 1 − s of the weight's square is noise. The
+    folds show how much is.
+    """
+    size = len(total)
+    inverse = np.linalg.inv(total[:, :size] + penalty + np.diag(floor))
+    weights, held = inverse @ total[:, size:], inverse @ penalty
+    left = sums[:, :, size:] - sums[:, :, :size] @ weights
+    shifts = inverse @ np.hstack(list(left - left.mean(axis=0)))
+    freedom = (1 - np.diag(held)).clip(0, 1)
+    noise, squares, decided, expected = (
+        np.bincount(groups, each).clip(1e-300)
+        for each in (
+            (shifts * (penalty @ shifts)).sum(axis=1) * FOLDS / (FOLDS - 1),
+            (weights * (penalty @ weights)).sum(axis=1),
+            1 - np.diag(held),
+            np.diag(held) - (held * held.T).sum(axis=1),
+        )
+    )
+    # Chance alone often makes one weight look real, so a group with few must do better than that.
+    factors = noise / squares * (1 + _SPARSE / np.maximum(decided, 1)) / (expected / decided).clip(1e-6, 1)
+    return np.nan_to_num(factors, nan=1).clip(1 / 20, 20), freedom
+
+
+def _held_out(folds: Folds, phi: Floats, weights: Floats) -> Floats:
+    values = np.empty((len(phi), *weights.shape[2:]))
+    tails = np.searchsorted(folds.fold[folds.rows :], np.arange(FOLDS + 1)) + folds.rows
+    for fold, rows in enumerate(folds.slices):
+        flat = weights[fold].reshape(phi.shape[1], -1).astype(phi.dtype)
+        for part in (rows, slice(tails[fold], tails[fold + 1])):
+            values[part] = (phi[part] @ flat).reshape(-1, *weights.shape[2:])
+    return values
+
+
+def gaps(folds: Folds, values: Floats) -> Floats:
+    """(folds, C, C): by how much each candidate's squared error on held-out returns exceeds each other's.
+
+    Returns that bootstrap from one candidate would favour it, so each pair is scored on returns from their mean.
+    """
+    errors = folds.errors(values, max(0.0, 1 - _C / folds.horizon)) * folds.weight[:, None, None]
+    own = values[: folds.rows] - values[: folds.rows].mean(axis=1, keepdims=True)
+    products = np.array([np.tensordot(own[rows], errors[rows], ([0, 2], [0, 2])) for rows in folds.slices])
+    each = np.einsum("fcc->fc", products)
+    return np.asarray((each[:, None] - each[:, :, None] + products.transpose(0, 2, 1) - products) / folds.weight.sum())
+
+
+def losses(folds: Folds, values: Floats) -> Floats:
+    """For each candidate, its worst gap."""
+    return np.asarray(gaps(folds, values).sum(axis=0).max(axis=1))

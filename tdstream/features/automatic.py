@@ -1,0 +1,145 @@
+"""The features that the automatic model chooses. `estimators/design` does the choosing; these are its frozen result.
+
+For inputs x: φ = [1, x, |x − knot|, products of two inputs, k(‖x W − centre‖)].
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tdstream.data.numbers import Array, Floats
+from tdstream.features.base import NO_INDICES, Features, Novelty, Prior, Rows
+from tdstream.features.inputs import Inputs
+
+_BLOCK_NUMBERS = 1 << 14  # so that each step finds the last one's result in cache
+_JITTER = 1e-6
+
+
+class Basis:
+    """`linear` lists inputs; `bends` has rows of an input and a knot; `pairs` has rows of two inputs.
+
+    `projection` is W, for the `projected` inputs, and `centres` lie in its space.
+    """
+
+    def __init__(
+        self,
+        linear: Any,
+        bends: Any = (),
+        pairs: Any = (),
+        projected: Any = (),
+        projection: Any = (),
+        centres: Any = (),
+    ) -> None:
+        self.linear, self.projected = np.array(linear, int), np.array(projected, int)
+        self.bends, self.pairs = np.array(bends, float).reshape(-1, 2), np.array(pairs, int).reshape(-1, 2)
+        self.projection, self.centres = np.array(projection, float, ndmin=2), np.array(centres, float)
+        self.kernel_start = 1 + len(self.linear) + len(self.bends) + len(self.pairs)
+        self.count = self.kernel_start + len(self.centres)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        names = "linear", "bends", "pairs", "projected", "projection", "centres"
+        return {name: getattr(self, name).tolist() for name in names}
+
+    @property
+    def used(self) -> Array:
+        """The inputs that any feature depends on."""
+        return np.unique(np.r_[self.linear, self.bends[:, 0], self.pairs.ravel(), self.projected]).astype(int)
+
+    def __call__(self, x: Floats) -> Floats:
+        phi = np.empty((len(x), self.count), x.dtype)
+        bent, knots, step = self.bends[:, 0].astype(int), self.bends[:, 1].astype(x.dtype), _BLOCK_NUMBERS // 64
+        for start in range(0, len(x), step):
+            part = x[start : start + step]
+            columns = [
+                np.ones((len(part), 1), x.dtype),
+                part.take(self.linear, axis=1),
+                abs(part.take(bent, axis=1) - knots),
+            ]
+            columns.append(part.take(self.pairs[:, 0], axis=1) * part.take(self.pairs[:, 1], axis=1))
+            if len(self.centres):
+                columns.append(self._kernel(part.take(self.projected, axis=1) @ self.projection.astype(x.dtype)))
+            np.concatenate(columns, axis=1, out=phi[start : start + step])
+        return phi
+
+    def _kernel(self, points: Floats) -> Floats:
+        """(1 + 4r) / (1 + r)⁴: a mixture of Matérn-3/2 kernels of many widths, which needs no exponential."""
+        extended = np.column_stack([points, np.square(points).sum(axis=1), np.ones(len(points), points.dtype)])
+        r = extended @ self._extended_centres.astype(points.dtype, copy=False)
+        np.sqrt(np.abs(r, out=r), out=r)
+        falling = r + 1
+        falling *= falling
+        falling *= falling
+        r *= 4
+        r += 1
+        r /= falling
+        return np.asarray(r)
+
+    @cached_property
+    def _extended_centres(self) -> Floats:
+        """One product with these gives squared distances."""
+        return np.vstack([-2 * self.centres.T, np.ones(len(self.centres)), np.square(self.centres).sum(axis=1)])
+
+    def roughness(self) -> Floats:
+        """The matrix whose quadratic form in the weights is the squared norm of the function that they make."""
+        matrix = np.eye(self.count)
+        if len(self.centres):
+            matrix[self.kernel_start :, self.kernel_start :] = self._kernel(self.centres) + _JITTER * np.eye(
+                len(self.centres)
+            )
+        return matrix
+
+
+class Automatic(Features):
+    """`columns` names each place of the state, and `ridges` has a penalty for each feature.
+
+    `found` is what the design reports. `doubts` has the rest of `Prior`, and each place's share in the values.
+    """
+
+    is_designed = True
+
+    def __init__(
+        self,
+        columns: list[str],
+        inputs: dict[str, Any],
+        basis: dict[str, Any],
+        ridges: list[float],
+        found: dict[str, Any],
+        doubts: dict[str, Any],
+    ) -> None:
+        self.columns, self.inputs, self.basis, self.ridges, self.found = columns, inputs, basis, ridges, found
+        self._inputs, self._basis = Inputs(**inputs), Basis(**basis)
+        self.state_size, self.count = len(columns), self._basis.count
+        self.doubts, self._shares = doubts, np.array(doubts["shares"])
+
+    def constant(self) -> Floats:
+        return np.eye(1, self.count).ravel()
+
+    def rows(self, states: Floats) -> Rows:
+        return Rows(NO_INDICES, self._basis(self._inputs(states)))
+
+    def prior(self) -> Prior:
+        penalty, doubts = self._basis.roughness() * np.array(self.ridges)[:, None], self.doubts
+        return Prior(penalty, np.array(doubts["scale"]), doubts["misfit"], np.array(doubts["deviation"]))
+
+    def novelty(self, states: Floats, rows: Rows, visits: Floats) -> Novelty | None:
+        strange = self._inputs.strangeness(states)
+        if not strange.any():
+            return None
+        return Novelty(rows, np.minimum(strange, 1) @ self._shares, np.sqrt(np.square(strange) @ self._shares))
+
+    def names(self) -> list[str]:
+        basis, inputs = self._basis, self._inputs.names(self.columns)
+        return [
+            "constant",
+            *(inputs[each] for each in basis.linear),
+            *(f"{inputs[int(each)]}, bend at {knot:+.3g} sd" for each, knot in basis.bends),
+            *(f"{inputs[one]} × {inputs[other]}" for one, other in basis.pairs),
+            *(f"bump {number}" for number in range(len(basis.centres))),
+        ]
+
+    def findings(self) -> dict[str, Any]:
+        return self.found
