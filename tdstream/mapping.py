@@ -101,6 +101,7 @@ class ColumnMapping(_RoleKeys):
 
     time_unit: TimeUnit | None = None
     time_order: Literal["sort", "newest_first", "restarts"] | None = None
+    file_order: Literal["ascending", "descending", "listed"] | None = None
     time_limit: int | None = Field(default=None, gt=0, strict=True)
     last_row: Literal["terminated", "truncated"] | None = None
     state_by_count: States | None = None
@@ -108,6 +109,8 @@ class ColumnMapping(_RoleKeys):
 
     blank: dict[str, int | float | str] | None = None
     missing: Annotated[list[str], BeforeValidator(_listed)] | None = None
+    padding: Literal["skip", "real"] | None = None
+    placeholder_dates: Literal["skip", "real"] | None = None
     time_format: str | None = None
     time_zones: dict[str, Annotated[float, Field(ge=-24, le=24)]] | None = None
     decimal: Literal[".", ","] | None = None

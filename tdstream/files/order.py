@@ -3,7 +3,7 @@
 Most logs are in order already. A first look at the trajectory and time columns alone shows whether this one is.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.roles import ENDINGS, Roles
 from tdstream.files.rows import NamedArrays, Scan, join, repeats, successors, take
+from tdstream.files.sources.table import PART_ROWS
 from tdstream.files.spill import sort
 from tdstream.numerics.layout import DEFAULT_LANES
 
@@ -155,6 +156,33 @@ def _marking_changes(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
     for rows, after in pairwise(chain(chunks, [{}])):
         lanes = rows["trajectory"]
         yield rows | {"last": np.append(lanes[1:] != lanes[:-1], not after or after["trajectory"][0] != lanes[-1])}
+
+
+def check_file_order(chunks: Iterable[NamedArrays], files: Sequence[str]) -> None:
+    """Asks if a trajectory goes on from one file into another, and only the order of the files says which way."""
+    edges = join([_edges(rows) for rows in chunks])
+    keys = [edges[role] for role in ("time", "trajectory") if role in edges]
+    order = np.lexsort(keys)
+    edges, tied = take(edges, order), np.all([np.diff(key.take(order)) == 0 for key in keys], axis=0)
+    parts, groups = edges["row"] // PART_ROWS, np.append(0, np.cumsum(~tied))
+    crosses = tied & (np.diff(parts) != 0)
+    left_open = np.append(crosses | ~tied, True) & ~(edges["terminated"] | edges["truncated"])
+    for place in np.flatnonzero(crosses & np.isin(groups[:-1], groups[left_open])):
+        raise unknown_file_order(files[parts[place] - 1], files[parts[place + 1] - 1], "a trajectory has rows in both")
+
+
+def unknown_file_order(first: str, second: str, reason: str) -> InputError:
+    return InputError(
+        f'nothing shows whether {first} or {second} is older, and {reason}: add to [columns] file_order = "ascending"'
+        ' if the names go from old to new, "descending" if they go from new to old, as when log.1 is older than log, or'
+        ' "listed" and list the files oldest first'
+    )
+
+
+def _edges(rows: NamedArrays) -> NamedArrays:
+    """The first and the last row of each trajectory."""
+    lanes = rows["trajectory"]
+    return take(rows, np.flatnonzero((successors(lanes) < 0) | (successors(lanes[::-1]) < 0)[::-1]))
 
 
 def is_chronological(chunks: Iterable[NamedArrays]) -> bool:

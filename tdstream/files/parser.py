@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError, SpecError
-from tdstream.files.cells.clock import Clock, find_clock, times_of_day
+from tdstream.files.cells.clock import Clock, Placeholders, find_clock, times_of_day
 from tdstream.files.cells.labels import StateLabels, TrajectoryLabels
 from tdstream.files.cells.numbers import Numbers, decimal_marks, flags, width_of
 from tdstream.files.cells.text import is_blank, numbers_in, plain, without
@@ -34,7 +34,7 @@ class RowParser:
         self.roles, self.rows_left_out = roles, 0
         self._table, self._columns, self._schema = table, columns, schema
         self._states = StateLabels(schema.labels, table.guessed_encoding) if schema.labels else None
-        self._lanes = {name: TrajectoryLabels(columns) for name in roles.get("trajectory", ())}
+        self._lanes = {name: TrajectoryLabels(columns, table.textual) for name in roles.get("trajectory", ())}
         self._skipping = [role for role in ("trajectory", "time") if role in roles and columns.skips(role)]
         first = self._cleaned(table.head(self._names(_NUMERIC) or self._names(roles)))
         marks = self._decimal_marks(first)
@@ -55,18 +55,24 @@ class RowParser:
         """
         roles = [role for role in self.roles if wanted is None or role in wanted]
         roles.sort(key=lambda role: role not in _FLAGS)  # next_state needs terminated
-        chunks = self._table.scan(
-            list(dict.fromkeys(self._names(roles + self._skipping) + (unused.names if unused else [])))
-        )
+        skips_placeholders = "time" in self.roles and self._columns.placeholder_dates == SKIP
+        deciding = self._skipping + ["time"] * skips_placeholders
+        chunks = self._table.scan(list(dict.fromkeys(self._names(roles + deciding) + (unused.names if unused else []))))
+        placeholders = Placeholders(self.clock)
         left_out, above = 0, dict[str, Cells]()
         for whole in ahead(chunks) if self._table.textual else chunks:
             chunk = self._without_skipped(self._filled(self._cleaned(whole), above))
+            if skips_placeholders and len(chunk.rows):
+                chunk = _without(chunk, placeholders.outside(_read(self.clock, self.roles["time"][0], chunk)))
             left_out += len(whole.rows) - len(chunk.rows)
             if len(chunk.rows):
                 rows = self._parsed(chunk, roles, is_full=wanted is None)
+                if "time" in rows and not self._columns.placeholder_dates:
+                    placeholders.note(rows["time"], rows["row"])
                 if unused:
                     unused.check(chunk, rows)
                 yield rows
+        placeholders.finish(", ".join(self.roles.get("time", ())))
         self.rows_left_out = left_out
 
     def listed_states(self, key: str, listed: list[Any]) -> Array:
@@ -102,9 +108,7 @@ class RowParser:
         blank = np.zeros(len(chunk.rows) if self._skipping else 0, bool)
         for name in self._names(self._skipping):
             blank |= self._are_blank(name, chunk)
-        if not blank.any():
-            return chunk
-        return CellChunk({name: plain(cells).filter(~blank) for name, cells in chunk.cells.items()}, chunk.rows[~blank])
+        return _without(chunk, blank)
 
     def _decimal_marks(self, first: CellChunk) -> str:
         samples = [cells[: _SAMPLE_CELLS // len(first.cells) + 1] for cells in first.cells.values()]
@@ -253,6 +257,12 @@ class RowParser:
             problem = _blank_cell(role) if error.problem.startswith("nan ") else error.problem
             row = None if error.row is None else int(row_numbers[error.row])
             raise InputError(problem, row=row, column=", ".join(names) or error.column) from None
+
+
+def _without(chunk: CellChunk, rows: Array) -> CellChunk:
+    if not rows.any():
+        return chunk
+    return CellChunk({name: plain(cells).filter(~rows) for name, cells in chunk.cells.items()}, chunk.rows[~rows])
 
 
 def _blank_cell(role: str) -> str:

@@ -15,10 +15,19 @@ from tdstream.data.transitions import Transitions
 from tdstream.errors import FormatError, InputError
 from tdstream.files.cells.numbers import Numbers
 from tdstream.files.episodes import closed, cut_at_gaps, linked, with_counted_states, with_endings
-from tdstream.files.order import OrderedRows, in_order, is_chronological
+from tdstream.files.order import OrderedRows, check_file_order, in_order, is_chronological, unknown_file_order
 from tdstream.files.parser import RowParser
 from tdstream.files.questions import DroppedRewards, UnusedColumns
-from tdstream.files.roles import EXPORT_MARK, EXPORT_VERSION, Header, Roles, assign_roles, request_for, state_roles
+from tdstream.files.roles import (
+    ENDINGS,
+    EXPORT_MARK,
+    EXPORT_VERSION,
+    Header,
+    Roles,
+    assign_roles,
+    request_for,
+    state_roles,
+)
 from tdstream.files.rows import NamedArrays, Scan, ahead, count, take
 from tdstream.files.silence import with_silence
 from tdstream.files.sources import open_table
@@ -90,8 +99,8 @@ class SourceReader:
             header = Header(table.names, self.columns)
             self.roles = assign_roles(header, self.columns, spec.schema)
             self._parser = RowParser(table, self.roles, self.columns, spec.schema)
-            traces = any(getattr(model.options, "lam", 0) for model in spec.models.values())
-            self._unused = UnusedColumns(table, header, self.roles, self.columns, traces)
+            self._traces = any(getattr(model.options, "lam", 0) for model in spec.models.values())
+            self._unused = UnusedColumns(table, header, self.roles, self.columns, self._traces)
         self._dropped = DroppedRewards()
         self.summary = ReadSummary(caution=None if spec.schema.terminal else _caution(self.roles, self.columns))
         self.dated = "time" in self.roles and self._parser.clock.is_dated
@@ -114,7 +123,11 @@ class SourceReader:
     @property
     def forgets(self) -> bool:
         """Forgetting goes by order of arrival, so all trajectories must then be merged in time order."""
-        return bool(self.columns.time_unit) and any(model.options.half_life for model in self._spec.models.values())
+        return bool(self.columns.time_unit) and self._has_half_life
+
+    @property
+    def _has_half_life(self) -> bool:
+        return any(model.options.half_life for model in self._spec.models.values())
 
     def _batches(self) -> Iterator[NumberedBatch]:
         with self._table.naming_files(), ExitStack() as cleanup:
@@ -122,7 +135,13 @@ class SourceReader:
             if self._table.textual and self._needs_order and {"time", "trajectory"} & set(self.roles):
                 spool = cleanup.enter_context(Spool(self._scan(None)))  # parse once for several passes
                 scan = partial(_replay, spool)
-            yield from map(self._batch, filter(count, self._steps(scan)))
+            if self._needs_order:
+                ordered = in_order(scan, self.roles, self.columns.time_order, self.dated)
+            else:
+                ordered = OrderedRows(scan(None))
+            yield from map(self._batch, filter(count, self._steps(ordered, scan)))
+            if not self._table.in_sure_order:
+                self._check_file_order(scan, ordered.restarts)
             if not (self.columns.last_row or self.columns.silence):
                 self._dropped.finish(self.roles, bool(self._spec.schema.terminal))
         if not self.summary.transitions:
@@ -159,13 +178,15 @@ class SourceReader:
         said = self.columns.time_limit or self.columns.last_row == "terminated" or self._has_gaps
         return self._needs_successors or bool(said or {"time", "start"} & set(self.roles))
 
-    def _steps(self, scan: Scan) -> Iterator[NamedArrays]:
+    def _check_file_order(self, scan: Scan, restarts: bool) -> None:
+        if self._has_half_life and not self.forgets:
+            raise unknown_file_order(self._table.files[0], self._table.files[1], "half_life forgets by arrival")
+        if self._needs_successors or self._traces or self.columns.time_limit or self.columns.last_row == "terminated":
+            check_file_order(scan(["trajectory", *ENDINGS] + ["time"] * (not restarts)), self._table.files)
+
+    def _steps(self, ordered: OrderedRows, scan: Scan) -> Iterator[NamedArrays]:
         columns, parser = self.columns, self._parser
         ticks_in_unit = parser.clock.ticks_in_unit if columns.time_unit else None
-        if self._needs_order:
-            ordered = in_order(scan, self.roles, columns.time_order, self.dated)
-        else:
-            ordered = OrderedRows(scan(None))
         self.interleaved = ordered.interleaved
         ordered = ordered._replace(chunks=self._unused.checking_order(ordered.chunks, ordered.reverses_ties))
         rows = with_endings(ordered, self.roles, columns)

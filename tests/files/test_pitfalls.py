@@ -12,6 +12,7 @@ import pytest
 import xlsxwriter
 
 from tdstream.errors import InputError
+from tdstream.files.sources import records
 from tests.files.helpers import by_lane, read_all, spec_of
 
 ENDED = {"state": [0, 1, 2], "terminated": [1, 1, 1]}
@@ -256,3 +257,124 @@ def test_endings_in_a_discount_and_time_limits_among_terminals():
     log |= {"terminal": [0, 1, 1], "TimeLimit.truncated": [0, 0, 1]}
     batch = answered(log, 'done = "terminal"', {"done": "terminal", "truncated": "TimeLimit.truncated"})
     assert (batch.terminated.tolist(), batch.truncated.tolist()) == ([0, 1, 0], [0, 0, 1])
+
+
+def replay(states, reached, padding=0):
+    """A buffer with one environment, in which only a move is rewarded."""
+    log = {"observations": states, "next_observations": reached, "rewards": np.not_equal(states, reached) * 1.0}
+    log |= dict.fromkeys(["dones", "timeouts"], np.zeros(len(states)))
+    return {name: np.pad(column, (0, padding))[:, None] for name, column in log.items()}
+
+
+@pytest.mark.parametrize("padding", [1, 3, 12])
+@pytest.mark.parametrize("keys", [{}, {"environments": 1}])
+def test_a_little_padding_in_a_buffer_with_no_position(tmp_path, small_chunks, padding, keys):
+    log = replay([0, 0, 0, 0, 1], [0, 0, 0, 1, 2], padding)
+    np.savez(tmp_path / "log.npz", **log, infos=np.full(5 + padding, None))
+    for source in tmp_path / "log.npz", {name: array[:, 0] for name, array in log.items()}:
+        batch = answered(source, "steps from 5 on are all zeros", {"padding": "skip"}, **keys)
+        assert batch.next_state.tolist() == [0, 0, 0, 1, 2]
+        assert len(read_all(source, spec_of({"padding": "real"}))) == 5 + padding
+
+
+def test_last_steps_of_zeros_that_are_like_earlier_ones_are_real():
+    path = [0, 0, 0, 1, 0, 0, 0]
+    assert read_all(replay(path[:-1], path[1:]), spec_of()).next_state.tolist() == path[1:]
+    assert len(answered(replay(path[:-1], path[1:], 1), "all zeros", {"padding": "real"})) == 7
+    assert read_all({"state": [2, 1, 0], "reward": [1, 1, 0], "terminated": [0] * 3}, spec_of()).state.tolist() == [
+        2,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("times", "keys"),
+    [
+        *((["2024-01-01", day, "2024-01-03"], {}) for day in ("1970-01-01", "1969-12-31", "0001-01-01", "9999-12-31")),
+        (np.array(["2024-01-01", "1900-01-01", "2024-01-03"], "M8[s]"), {}),
+        ([1718755200, 0, 1718928000], {"time_format": "unix"}),
+        ([45000, 0, 45002], {}),
+    ],
+)
+def test_a_placeholder_for_an_unknown_date(times, keys):
+    keys = {"time": "when", "time_unit": "days"} | keys
+    batch = answered(timed(times), "row 1, column when: .*unknown one", {"placeholder_dates": "skip"}, **keys)
+    assert (batch.state.tolist(), batch.next_state.tolist(), batch.duration.tolist()) == ([0], [2], [2])
+    assert len(read_all(timed(times), spec_of(keys | {"placeholder_dates": "real"}))) == 2
+
+
+def test_real_dates_around_1970(small_chunks):
+    assert durations(timed([f"{year}-01-01" for year in range(1900, 2021, 10)]), "years") == [10] * 12
+    assert durations(timed(pd.to_datetime([0, 1, 3], unit="D"))) == [1, 2]
+    assert durations(timed([0, 40_000, 80_000])) == [40_000] * 2
+
+
+@pytest.mark.parametrize("plain_rows", [1, 7])
+def test_times_of_which_only_some_have_an_offset(small_chunks, plain_rows):
+    log = timed([f"2024-06-19 0{hour}:00:00" for hour in range(plain_rows)] + ["2024-06-19 12:00:00+02:00"])
+    batch = answered(log, "only some times have a zone", {"time_zones": {"local": 2}}, time="when", time_unit="hours")
+    assert batch.duration.sum() == 12
+
+
+def in_parts(saved, names, time=lambda state: ""):
+    """One episode through states 0, 1, 2 and so on, two rows a file."""
+    rows = [f"7,{state},1,{state == 2 * len(names) - 1},{time(state)}\n" for state in range(2 * len(names))]
+    header = "episode,state,reward,terminated,when\n"
+    return [saved(header + "".join(rows[2 * n : 2 * n + 2]), name) for n, name in enumerate(names)]
+
+
+@pytest.mark.parametrize(
+    ("names", "order"),
+    [
+        (["log.10.csv", "log.2.csv", "log.1.csv", "log.csv"], "descending"),
+        (["log.csv.2", "log.csv.1"], "descending"),
+        (["log.csv", "log.1.csv", "log.2.csv"], "ascending"),
+        (["log-1.csv", "log.csv"], "descending"),
+        (["jan.csv", "feb.csv"], "descending"),
+        (["31-01-2024.csv", "01-02-2024.csv"], "descending"),
+    ],
+)
+def test_files_whose_names_give_no_order(tmp_path, saved, names, order):
+    paths, states = in_parts(saved, names), list(range(2 * len(names)))
+    for source in tmp_path, sorted(paths):
+        assert answered(source, "is older, and a trajectory", {"file_order": order}).state.tolist() == states
+    assert read_all(paths, spec_of({"file_order": "listed"})).state.tolist() == states
+    in_parts(saved, names, time=lambda state: f"2024-01-1{state}")
+    assert read_all(tmp_path, spec_of({"time": "when"})).state.tolist() == states
+    in_parts(saved, names, time=lambda state: f"2024-01-1{(state + 1) // 2}")
+    assert answered(tmp_path, "is older", {"file_order": order}, time="when").state.tolist() == states
+
+
+@pytest.mark.parametrize("names", [["part-2.csv", "part-10.csv"], ["2023-12-31.csv", "2024-01-01.csv"], ["a", "b"]])
+def test_files_whose_names_count(tmp_path, saved, names):
+    paths = in_parts(saved, names)
+    for source in tmp_path, paths, sorted(paths):
+        assert read_all(source, spec_of()).state.tolist() == [0, 1, 2, 3]
+
+
+def test_the_order_of_files_is_questioned_only_where_it_is_unknown_and_matters(tmp_path, saved):
+    assert read_all(in_parts(saved, ["jan.csv", "feb.csv"]), spec_of()).state.tolist() == [0, 1, 2, 3]
+    jumbled = in_parts(saved, ["2.csv", "3.csv", "1.csv"])
+    assert answered(jumbled, "is older", {"file_order": "listed"}).state.tolist() == list(range(6))
+    whole = [saved("episode,state,reward,terminated\n0,0,1,0\n0,1,1,1\n", name) for name in ("log.1.csv", "log.csv")]
+    assert len(read_all(whole, spec_of())) == 4
+    model = {"gamma": 0.9, "half_life": 10, "features": {"kind": "tabular"}}
+    with pytest.raises(InputError, match="is older, and half_life"):
+        read_all(whole, spec_of(states=2, models={"m": model}))
+
+
+@pytest.mark.parametrize("labels", [("1000", "001000"), ("001000", "1000"), ("01000", "001000"), (1000, "001000")])
+@pytest.mark.parametrize("rows", [2, 7])
+def test_labels_that_differ_in_leading_zeros(saved, small_chunks, labels, rows):
+    log = [{"episode": label, "state": 0, "reward": 1} for label in labels for _ in range(rows)]
+    for source in pd.DataFrame(log), saved("\n".join(map(json.dumps, log)), "log.jsonl"):
+        assert len(answered(source, "may be one trajectory or two", {"similar_labels": "same"})) == 2 * rows - 1
+        assert len(read_all(source, spec_of({"similar_labels": "different"}))) == 2 * rows - 2
+    assert len(read_all(pd.DataFrame(log).replace({labels[0]: "1001"}), spec_of())) == 2 * rows - 2
+
+
+def test_a_flag_that_is_first_written_far_down(saved, monkeypatch):
+    monkeypatch.setattr(records, "_SAMPLE_RECORDS", 3)
+    flags = [{}, {"terminated": True}, {}, {}, {"truncated": True}, {}, {}]
+    path = saved("\n".join(json.dumps({"state": n, "reward": 1} | flag) for n, flag in enumerate(flags)), "log.jsonl")
+    assert read_all(path, spec_of()).state.tolist() == [0, 1, 2, 3, 5]

@@ -178,7 +178,8 @@ def test_zone_names(times, columns):
 
 def test_daylight_saving_is_no_jump(saved):
     text = "when,state,reward\n2024-03-10T01:00:00-05:00,0,0\n2024-03-10T03:00:00-04:00,0,0\n2024-03-10 07:30,0,0\n"
-    assert read_all(saved(text), spec_of({"time": "when", "time_unit": "hours"})).duration.tolist() == [1, 0.5]
+    columns = {"time": "when", "time_unit": "hours", "time_zones": {"local": 0}}
+    assert read_all(saved(text), spec_of(columns)).duration.tolist() == [1, 0.5]
 
 
 @pytest.mark.parametrize("name", ["log.csv", "log.jsonl"])

@@ -47,6 +47,8 @@ _YEAR_LAST = {"%d%m%Y": 8, "%m%d%Y": 8, "%m%Y": 6, "%d%m%y": 6, "%m%d%y": 6}  # 
 _DOTTED_MONTH = "%Y.%m"
 _LATEST = 1e16  # microseconds, in the year 2286
 _DAY = 86_400e6
+_PLAUSIBLE = np.array(["1971", "2099"], "M8[us]").astype(np.float64)
+_APART = 11 * 365 * _DAY  # more than lies between two censuses
 _TIMES_OF_DAY = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _DATES = {
     "%d/%m/%Y": ("%d/%m/%y", "%d/%m/%Y", "%d-%m-%y", "%d-%m-%Y"),
@@ -64,6 +66,8 @@ _FAMILIES = {name: [date + time for time in _TIMES_OF_DAY for date in dates] for
 _ISO_FORMATS = ["%Y-%m", *(date + time for date in ("%Y-%m-%d", "%Y/%m/%d") for time in _TIMES_OF_DAY if "%p" in time)]
 _ZONE = r"(?i)^(?P<time>.*:\d\d(?:\.\d+)?(?: ?[AP]M)?) *(?P<zone>[A-Z]{3,5})(?P<year> \d{4})?$"
 _NAME_AFTER_OFFSET = r"(:\d\d(?:\.\d+)?) ?([-+]\d\d:?\d\d) \(?[A-Z]{3,5}\)?$"
+_OFFSET = r"(?i):\d\d(?:[.,]\d+)?(?: ?[AP]M)? *(Z|(UTC|GMT)?[-+]\d\d?(:?\d\d)?)\b"
+_LOCAL = "LOCAL"  # the zone of times that give none
 # Hours east of UTC, for the names that have one meaning. BST, CST and IST, among others, have several.
 _ZONES = {"UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "MEZ": 1, "MESZ": 2, "EET": 2, "EEST": 3}
 _ZONES |= {"EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "AKST": -9, "AKDT": -8, "HST": -10}
@@ -96,6 +100,13 @@ class Clock:
             refuse(wrong, cells, like, cure if is_blank(cells)[wrong.argmax()] else "")
         return _by_calendar(times) if self.is_dated and self._columns.time_unit in ("months", "years") else times
 
+    @property
+    def plausible(self) -> Array:
+        """The range of times that cannot be placeholders, as 1970-01-01, 9999-12-31 and a count of 0 can."""
+        if not self.is_dated:
+            return np.array([np.finfo(float).tiny, np.inf])
+        return _by_calendar(_PLAUSIBLE) if self._columns.time_unit in ("months", "years") else _PLAUSIBLE
+
     def or_nan(self, cells: Cells) -> Array:
         """NaN for what is no date."""
         if pa.types.is_temporal(cells.type):
@@ -108,10 +119,11 @@ class Clock:
             self._check_unit(counts, times, cells)
             return times
         if self._spelling == _ISO and is_text(cells):
-            for zone in None, "UTC":
+            for zone in (None, "UTC") if cells.null_count < len(cells) else ():
                 with suppress(pa.ArrowInvalid):
                     cells[:1].cast(pa.timestamp("us", zone))  # failing costs far more than parsing
-                    return _microseconds(cells.cast(pa.timestamp("us", zone)))
+                    times = _microseconds(cells.cast(pa.timestamp("us", zone)))
+                    return times - float(self._zone_offsets(pa.array([zone or _LOCAL]))[0])
         return by_distinct(cells, lambda distinct: _dates(distinct, self._spelling) - self._offsets(distinct))
 
     def _check_unit(self, counts: Array, times: Array, cells: Cells) -> None:
@@ -126,13 +138,18 @@ class Clock:
         refuse(wrong, cells, f"a {self._spelling} date", 'if it is no date, use time_format = "number"')
 
     def _offsets(self, cells: Cells) -> Array:
-        """Of the zones given by name. One that is in doubt does no harm while it is the only one."""
-        zones = pc.utf8_upper(_zone_parts(_as_text(cells))[1]).fill_null("UTC")
-        self._zones_seen |= set(pc.unique(zones).to_pylist())
+        text = _as_text(cells)
+        unnamed = pc.if_else(pc.match_substring_regex(text, _OFFSET), "UTC", _LOCAL)
+        return self._zone_offsets(pc.coalesce(pc.utf8_upper(_zone_parts(text)[1]), unnamed))
+
+    def _zone_offsets(self, zones: Cells) -> Array:
+        """A zone that is in doubt does no harm while it is the only one."""
+        self._zones_seen |= set(pc.unique(zones.drop_null()).to_pylist())
         if len(self._zones_seen) > 1 and (unknown := sorted(self._zones_seen - self._zones.keys())):
             cure = f"add time_zones = {{ {unknown[0]} = HOURS }} to [columns], with the hours that it is ahead of UTC"
-            row = max(0, pc.index(zones, unknown[0]).as_py())
-            raise InputError(f"{unknown[0]} may stand for several time zones: {cure}", row=row)
+            problem = f"{unknown[0]} may stand for several time zones"
+            problem = "only some times have a zone or an offset" if unknown[0] == _LOCAL else problem
+            raise InputError(f"{problem}: {cure}", row=max(0, pc.index(zones, unknown[0]).as_py()))
         return by_distinct(
             zones, lambda names: 3.6e9 * np.array([self._zones.get(name, 0) for name in names.to_pylist()])
         )
@@ -143,6 +160,41 @@ class Clock:
             with suppress(InputError):
                 return float(Clock(self._columns, spelling)(pa.array([value]))[0])
         raise SpecError(f"columns.silence.until: {value!r} is not a time like those in the time column")
+
+
+class Placeholders:
+    """Watches one pass for times that stand for an unknown one: they are implausible, and far from all others."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._is_dated, (self._low, self._high) = clock.is_dated, clock.plausible
+        self._first, self._last = np.inf, -np.inf  # of the plausible times
+        self._early, self._late = (-np.inf, 0), (np.inf, 0)  # the others that are nearest to those, with their rows
+
+    def outside(self, times: Array) -> Array:
+        found: Array = (times < self._low) | (times >= self._high)
+        return found
+
+    def note(self, times: Array, row_numbers: Array) -> None:
+        if (outside := self.outside(times)).any():
+            early, late = np.where(times < self._low, times, -np.inf), np.where(times >= self._high, times, np.inf)
+            self._early = max(self._early, (early.max(), int(row_numbers[early.argmax()])))
+            self._late = min(self._late, (late.min(), int(row_numbers[late.argmin()])))
+            times = times[~outside]
+        self._first, self._last = times.min(initial=self._first), times.max(initial=self._last)
+
+    def finish(self, column: str) -> None:
+        if self._first > self._last:
+            return
+        counts_dates = any(low < self._first < high for low, high in (count.usual for count in _COUNTS.values()))
+        apart = _APART if self._is_dated else self._last - self._first if counts_dates else np.inf
+        for gap, row in (self._first - self._early[0], self._early[1]), (self._late[0] - self._last, self._late[1]):
+            if apart < gap < np.inf:
+                raise InputError(
+                    "this time is decades from the others, and may stand for an unknown one, as 1970-01-01 and 0 often"
+                    f' do: add to [columns] placeholder_dates = "{SKIP}" to leave such rows out, or "real"',
+                    row=row,
+                    column=column,
+                )
 
 
 def times_of_day(cells: Cells) -> Array:

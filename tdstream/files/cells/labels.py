@@ -18,6 +18,7 @@ from tdstream.files.sources.table import Cells, fold
 from tdstream.mapping import ABOVE, SKIP, ColumnMapping
 
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,18}")
+_ZERO_PADDED = re.compile(r"0[0-9]{1,18}")
 _DECIMAL = re.compile(
     r"-?(0|[1-9][0-9]*)(\.0+|(\.[0-9]+)?[eE]\+[01]?[0-9])"
 )  # a whole number, once it has been a float
@@ -40,6 +41,11 @@ def _may_be_rounded(floats: Cells) -> Array:
     long = sizes >= 10**_SPREADSHEET_DIGITS
     rounded: Array = sizes >= _EXACT_BELOW[floats.type]
     return rounded if rounded.any() or np.any(sizes[long] % 10) else long
+
+
+def _one_or_two(label: str, other: str, row: int) -> InputError:
+    cure = 'add similar_labels = "same" or "different" to [columns]'
+    return InputError(f"{label!r} and {other!r} may be one trajectory or two: {cure}", row=row)
 
 
 def _canonical(label: str) -> str:
@@ -92,8 +98,10 @@ class StateLabels:
 class TrajectoryLabels:
     """Turns labels into lanes. A whole number is the same lane, whether it is stored as text, a float or an integer."""
 
-    def __init__(self, columns: ColumnMapping) -> None:
-        self._similar = columns.similar_labels
+    def __init__(self, columns: ColumnMapping, textual: bool) -> None:
+        self._similar, self._textual = columns.similar_labels, textual
+        self._numbers = [np.empty(0, np.int64)]  # the labels that were plain numbers, in case 007 follows 7
+        self._padded: dict[int, str] = {}
         self._missing_words: list[str] | None = (
             None if columns.missing is None else []
         )  # None until the labels show what NA is
@@ -107,7 +115,7 @@ class TrajectoryLabels:
         cells = plain(cells)
         if cells.null_count or pa.types.is_floating(cells.type):
             refuse(as_numpy(cells.is_null(nan_is_null=True)), cells, "a trajectory's label", _FILLING)
-        if pa.types.is_integer(cells.type):
+        if pa.types.is_integer(cells.type) and not self._textual:
             return as_numpy(cells).astype(np.int64, copy=False)
         refuse([pa.types.is_nested(cells.type)], cells, "a trajectory's label")
         return by_distinct(cells, self._distinct_lanes)
@@ -136,7 +144,7 @@ class TrajectoryLabels:
             cells[:1].cast(pa.int64())  # failing on every cell would cost more than all the rest
             whole = cells.cast(pa.int64())
             if not is_text(cells) or whole.cast(pa.string()).equals(cells):
-                return as_numpy(whole)
+                return self._unpadded(as_numpy(whole))
         text = trimmed(cells.cast(pa.string()))
         refuse(as_numpy(text.is_null()), text, "a trajectory's label", _FILLING)
         cure = f"if that stands for no label, {_SKIPPING}; if it is a real one, add missing = []"
@@ -147,7 +155,21 @@ class TrajectoryLabels:
             refuse(
                 rounded, text, "a label with all its digits", f"a float or a spreadsheet has rounded it, {_UNROUNDING}"
             )
-        return self._looked_up(text)
+        known = len(self._padded)
+        lanes = self._looked_up(text)
+        if len(self._padded) > known:
+            for number in np.intersect1d(list(self._padded)[known:], np.concatenate(self._numbers)).tolist():
+                raise _one_or_two(self._padded[number], str(number), pc.index(text, self._padded[number]).as_py())
+        return lanes
+
+    def _unpadded(self, numbers: Array) -> Array:
+        if self._similar is None:
+            for row in np.flatnonzero(np.isin(numbers, list(self._padded))).tolist():
+                raise _one_or_two(str(numbers[row]), self._padded[numbers[row]], row)
+            self._numbers.append(numbers)
+            if sum(map(len, self._numbers)) > 2 * len(self._numbers[0]):
+                self._numbers = [as_numpy(pc.unique(np.concatenate(self._numbers)))]
+        return numbers
 
     def _looked_up(self, text: Cells) -> Array:
         """Python sees each label only once, so long as it is remembered."""
@@ -165,18 +187,19 @@ class TrajectoryLabels:
         label = label if self._similar == "different" else _canonical(label)
         spelling, loose = unicodedata.normalize("NFC", label), fold(label).rstrip(".")
         likeness = loose
+        if _ZERO_PADDED.fullmatch(loose):
+            likeness = str(int(loose))
+            if self._similar is None:
+                self._padded[int(loose)] = label
+            loose = likeness if self._similar == "same" else loose
         if not label.isascii():
             with suppress(UnicodeError):  # ZoÃ« is Zoë, in a file that two programs have written to
                 likeness = fold(label.encode("cp1252").decode()).rstrip(".")
         if self._similar is None and (other := self._spellings.setdefault(likeness, spelling)) != spelling:
-            if fold(other).rstrip(".") != loose:
+            if fold(other).rstrip(".").lstrip("0") != loose.lstrip("0"):
                 raise InputError(
                     f"{label!r} and {other!r} are one label in two encodings: save the file in one", row=row
                 )
-            raise InputError(
-                f'{label!r} and {other!r} may be one trajectory or two: add similar_labels = "same" or "different" to'
-                " [columns]",
-                row=row,
-            )
+            raise _one_or_two(label, other, row)
         name = spelling if self._similar == "different" else loose
         return lane_id(int(name) if _WHOLE_NUMBER.fullmatch(name) else name)

@@ -16,11 +16,11 @@ from numpy.lib import format as npy
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.columnar import as_cells
+from tdstream.files.sources.padding import check_padding, filled_length, zero_steps
 from tdstream.files.sources.table import Cells, Table, TableRequest, chunk_rows, flattened, numbered, opens, reading
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError)
 _SCOPE_LENGTH = "step_per_trajectory"
-_UNLIKELY_ZEROS = 64  # steps in a row that stay in discrete state 0
 
 
 def from_mapping(columns: Mapping[Any, Any], request: TableRequest) -> Table:
@@ -67,6 +67,9 @@ def from_arrays(opened: Callable[[], AbstractContextManager[Mapping[str, Any]]],
         is_buffer = _is_sb3_buffer(shapes) and not request.columns.environments and not spans
         if is_buffer:
             _check_axes(arrays)
+        if request.columns.padding == "skip" and not spans and len(zero := zero_steps(arrays)):
+            spans = [range(filled_length(zero))]
+    may_be_padded = not (spans or request.columns.padding)
     environments = _environments(shapes, request)
     axes = {shape[:2] for shape in shapes.values() if len(shape) > 1}
     if request.columns.environments and len(axes) == 1 and (both := axes.pop())[0] == environments != both[1]:
@@ -74,11 +77,16 @@ def from_arrays(opened: Callable[[], AbstractContextManager[Mapping[str, Any]]],
     adds_lanes = bool(block or environments > 1) and "trajectory" not in shapes
 
     def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
+        nonlocal may_be_padded
         stored = [name for name in names if name in shapes] or [max(shapes, key=lambda name: shapes[name][:1])]
         with opened() as arrays:
             for steps, part in _slices({name: arrays[name] for name in stored}, spans):
                 if is_buffer:
-                    _check_buffer(part, is_last=steps.stop == shapes[stored[0]][0])
+                    _check_dones(part.get("dones", np.empty(0)))
+                is_last = steps.stop == shapes[stored[0]][0]
+                if may_be_padded and is_last and all(np.all(array[-1:] == 0) for array in part.values()):
+                    check_padding(arrays, _is_sb3_buffer(shapes))
+                    may_be_padded = False
                 if environments > 1:
                     part = {name: _merged_axes(array, environments, name) for name, array in part.items()}
                 if adds_lanes:
@@ -114,17 +122,9 @@ def _two_axes(name: str, shape: tuple[int, ...]) -> InputError:
     )
 
 
-def _check_buffer(part: dict[str, Array], is_last: bool) -> None:
-    dones = part.get("dones", np.empty(0))
+def _check_dones(dones: Array) -> None:
     if dones.ndim == 2 and min(dones.shape) > 1 and dones[:, -1].all() and not dones[:, :-1].any():
         raise _two_axes("dones", dones.shape)
-    states = [array for name, array in part.items() if name.startswith("observations")]
-    tail = 2 if states and states[0].dtype.kind == "f" else _UNLIKELY_ZEROS
-    if is_last and states and len(states[0]) >= tail and not any(array[-tail:].any() for array in part.values()):
-        raise InputError(
-            "the last steps are all zeros, as in a buffer that is not full: cut each array to [:buffer.pos], or if"
-            f" they are real add environments = {states[0].shape[1]} to [columns]"
-        )
 
 
 def _filled_spans(arrays: Mapping[str, Any]) -> list[range] | None:
@@ -169,24 +169,24 @@ class _Member:
     def __init__(self, name: str, file: IO[bytes]) -> None:
         self._name, self._file = name.removesuffix(".npy"), file
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        self.shape, self._by_column, self._dtype = read_header(file)
+        self.shape, self._by_column, self.dtype = read_header(file)
         self._whole: Array | None = None
         self._start = file.tell()
 
     def __getitem__(self, rows: Any) -> Array:
-        if self._dtype.hasobject:
+        if self.dtype.hasobject:
             raise InputError("it holds pickled objects, which are never loaded: save plain arrays", column=self._name)
         if not self.shape:
             return self._next(())
         if not self._by_column:
-            self._file.seek(self._start + rows.start * math.prod(self.shape[1:]) * self._dtype.itemsize)
+            self._file.seek(self._start + rows.start * math.prod(self.shape[1:]) * self.dtype.itemsize)
             return self._next((min(rows.stop, self.shape[0]) - rows.start, *self.shape[1:]))
         if self._whole is None:  # stored column by column, so no row is complete before the end
             self._whole = self._next(self.shape[::-1]).T
         return np.asarray(self._whole[rows])
 
     def _next(self, shape: tuple[int, ...]) -> Array:
-        return np.frombuffer(self._file.read(math.prod(shape) * self._dtype.itemsize), self._dtype).reshape(shape)
+        return np.frombuffer(self._file.read(math.prod(shape) * self.dtype.itemsize), self.dtype).reshape(shape)
 
 
 def _slices(arrays: Mapping[str, Any], spans: list[range] | None) -> Iterator[tuple[range, dict[str, Array]]]:

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from tdstream.errors import InputError
 from tdstream.files.sources.episodic import open_minari
+from tdstream.files.sources.series import arranged, name_order
 from tdstream.files.sources.table import (
     FILE_COLUMN,
     OPENERS,
@@ -25,7 +26,6 @@ from tdstream.files.sources.table import (
     TableRequest,
     fold,
     in_file,
-    natural_order,
     opens,
     reading,
 )
@@ -77,7 +77,7 @@ def open_paths(paths: list[Path], request: TableRequest) -> Table:
     withdrawn = {folder / name for folder in {path.parent for path in paths} for name in _withdrawn(folder)}
     if stale := withdrawn.intersection(paths):
         raise InputError(f"{min(stale)} is a part that Databricks removed or never committed: name its folder instead")
-    return _joined({str(path): path for path in paths}, request)
+    return _joined({path.as_posix(): path for path in paths}, request)
 
 
 def _open_path(path: Path, request: TableRequest) -> Table:
@@ -160,7 +160,7 @@ def _log_files(folder: Path, request: TableRequest) -> list[Path]:
     """All the files of the one kind that holds the log. Those of other kinds, such as settings, are passed over."""
     for above in folder.resolve().parents:
         _refuse_table_format(above)
-    files = sorted(_files_under(folder, set()), key=lambda path: list(map(natural_order, path.parts)))
+    files = sorted(_files_under(folder, set()), key=lambda path: name_order(path.as_posix()))
     families: dict[str, list[Path]] = {}
     for path in files:
         # Text goes by any name, so a file with a strange one counts if it has the log's columns.
@@ -227,9 +227,10 @@ def _holds_a_log(path: Path, request: TableRequest) -> bool:
 def _joined(paths: dict[str, Path], request: TableRequest) -> Table:
     """The files one after another. Each must have every column that is read, in any order."""
     parts = []
-    for name, path in paths.items():
+    files, in_sure_order = arranged(list(paths), request.columns.file_order)
+    for name in files:
         try:
-            table = _open_path(path, request)
+            table = _open_path(paths[name], request)
         except InputError as error:
             raise in_file(error, name) from None
         if table.files:
@@ -258,7 +259,8 @@ def _joined(paths: dict[str, Path], request: TableRequest) -> Table:
         textual=any(table.textual for table in tables),
         semicolons=any(table.semicolons for table in tables),
         guessed_encoding=next(filter(None, (table.guessed_encoding for table in tables)), None),
-        files=list(paths),
+        files=files,
+        in_sure_order=in_sure_order,
         one_data_set=len(paths) == 1 or all(_suffix(path) in (".parquet", ".pq") for path in paths.values()),
     )
 

@@ -25,7 +25,8 @@ from tdstream.files.sources.text import DECOMPRESSORS, TextFile
 
 _LINES = "newline_delimited"
 _SAMPLE_RECORDS = 20_000
-_KEYS = "SELECT DISTINCT unnest(json_keys(json)) FROM (FROM read_json_objects(?, format = ?) LIMIT ?) ORDER BY 1"
+_KEYS = """SELECT key, count(*) FROM (SELECT unnest(json_keys(json)) AS key
+    FROM (FROM read_json_objects(?, format = ?) LIMIT ?)) GROUP BY key ORDER BY key"""
 _VALUES = "FROM read_json(?, format = ?, columns = ?, records = true, hive_partitioning = false) LIMIT ?"
 _NESTED_VALUES = "SELECT json_extract_string(json, $3) FROM read_json_objects($1, format = $2) LIMIT $4"
 
@@ -65,10 +66,10 @@ def _records(text: TextFile, layout: str, request: TableRequest) -> Table:
         first, _ = json.JSONDecoder().raw_decode(text.head, text.head.index("{"))
         nested = {name: f"/{name}" for name in flattened(first) if name not in first}
 
-    def keys(records: int | None) -> list[str]:
+    def keys(records: int | None) -> dict[str, int]:
+        """How many of the first records have each."""
         with _connected(text, layout) as connection:
-            found = [key for (key,) in connection.execute(_KEYS, [*file, records]).fetchall()]
-        return [key for key in found if not any(name.startswith(f"{key}/") for name in nested)] + list(nested)
+            return dict(connection.execute(_KEYS, [*file, records]).fetchall())
 
     def chunks(names: list[str], most: int | None = None) -> Iterator[dict[str, Cells]]:
         rows = chunk_rows(record_length // 8)
@@ -81,11 +82,14 @@ def _records(text: TextFile, layout: str, request: TableRequest) -> Table:
             for batch in connection.sql(_NESTED_VALUES, params=[*file, pointers, most]).to_arrow_reader(rows):
                 yield {name: pc.list_element(batch[0], place) for place, name in enumerate(names)}
 
-    names = keys(_SAMPLE_RECORDS)
+    found = keys(_SAMPLE_RECORDS)
     # A flag may be written only where it is true, which may be far down.
-    has_endings = request.columns.terminated is not None or any(re.match("termin|done", loose(name)) for name in names)
-    if not has_endings or not set(map(loose, request.named)) <= set(map(loose, names)):
-        names = keys(None)
+    always = [loose(key) for key, records in found.items() if records == max(found.values())]
+    flag = request.columns.terminated
+    has_endings = flag is False or any(re.match("termin|done", key) or key == loose(flag or "") for key in always)
+    if not has_endings or not set(map(loose, request.named)) <= set(map(loose, [*found, *nested])):
+        found = keys(None)
+    names = [key for key in found if not any(name.startswith(f"{key}/") for name in nested)] + list(nested)
     return Table(
         names,
         text.size // max(1, record_length),

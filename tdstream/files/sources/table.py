@@ -46,6 +46,7 @@ class Table:
     semicolons: bool = False  # they go with decimal commas
     guessed_encoding: str | None = None
     files: Sequence[str] = ()
+    in_sure_order: bool = True  # false if nothing shows that the oldest of the files comes first
     one_data_set: bool = True  # false for files that may each be a trajectory of their own
 
     def scan(self, names: list[str]) -> Iterator[CellChunk]:
