@@ -104,6 +104,7 @@ def wide() -> Iterator[Row]:
     with TemporaryDirectory() as folder:
         for rows in 1_000, MILLION:
             yield from formats(Path(folder), rows)
+        yield from floors(Path(folder), MILLION)
         yield from arrangements(Path(folder, "log.parquet"), 2 * MILLION)
         yield from customers(Path(folder, "customers.csv"), MILLION)
 
@@ -120,6 +121,27 @@ def formats(folder: Path, rows: int, only: Sequence[str] = ()) -> Iterator[Row]:
         frame = table.to_pandas()
         shifted = lambda: frame.groupby("episode")[STATE].shift(-1)  # noqa: E731
         yield reading("a data frame", frame, spec(), rows, "groupby.shift", shifted)
+
+
+def floors(folder: Path, rows: int) -> Iterator[Row]:
+    """The least that NumPy needs for the same transitions: the library's parse, then bare copies with no checks."""
+    table = pa.table(steps(rows))
+    copying = best_seconds(partial(link_unchecked, arrays_of(table)))
+    for name in "parquet", "feather", "npz", "hdf5":
+        write, library, load = FORMATS[name]
+        write(table, path := folder / f"{rows}.{name}")
+        parsing = best_seconds(partial(load, path))
+        yield Row(f"NumPy alone, {name}, {rows:,} rows", rows / (parsing + copying), rows / parsing, "rows/s", library)
+
+
+def link_unchecked(columns: dict[str, Any], size: int = 1 << 15) -> None:
+    """In pieces that stay in cache."""
+    for start in range(0, len(columns["reward"]), size):
+        part = {name: column[start : start + size + 1] for name, column in columns.items()}
+        states = np.column_stack([part[name] for name in STATE])
+        kept = np.flatnonzero(~part["truncated"][:-1])
+        for array in states, part["reward"], part["episode"], part["terminated"], states[1:], part["truncated"][1:]:
+            array.take(kept, axis=0)
 
 
 def arrays_of(table: Any) -> dict[str, Any]:

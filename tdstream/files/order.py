@@ -118,7 +118,7 @@ def _is_grouped(chunks: Iterable[NamedArrays], drift: _ClockDrift) -> bool:
         rows = join([*previous, chunk if "time" in chunk else {"trajectory": chunk["trajectory"]}])
         lanes = rows["trajectory"]
         changes = lanes[1:] != lanes[:-1]
-        seen.append(lanes[np.concatenate([[not previous], changes])])
+        seen.append(lanes.take(np.flatnonzero(np.append(not previous, changes))))
         if repeats(seen[-1]):
             return False
         if "time" in rows:

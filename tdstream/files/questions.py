@@ -157,10 +157,8 @@ class UnusedColumns:
 
     def _check_pairs(self, rows: NamedArrays, cells: dict[str, Cells]) -> None:
         """Looks at each row with the next of its trajectory, where no flag parts them."""
-        earlier, later = _pairs(rows["trajectory"])
-        joined = ~(rows["terminated"] | rows["truncated"])[earlier] & (
-            rows["trajectory"][earlier] == rows["trajectory"][later]
-        )
+        earlier, later, in_one_lane = _pairs(rows["trajectory"])
+        joined = ~(rows["terminated"] | rows["truncated"])[earlier] & in_one_lane
         if "start" in rows:
             joined &= ~rows["start"][later]
         for name, column in cells.items():
@@ -282,13 +280,13 @@ class _UnusedClock:
         self.goes_far_back |= bool(np.any(linked & (gaps < -_HOUR)))
 
 
-def _pairs(lanes: Array) -> tuple[Array | slice, Array | slice]:
+def _pairs(lanes: Array) -> tuple[Array | slice, Array | slice, Array | bool]:
     """The places of rows and of the next in their lanes. Where lanes come whole, all neighbours are quicker to give."""
-    runs = lanes[np.append(True, lanes[1:] != lanes[:-1])]
-    if not repeats(runs):
-        return slice(0, -1), slice(1, None)
+    changes = lanes[1:] != lanes[:-1]
+    if not repeats(lanes.take(np.append(np.flatnonzero(changes), -1))):
+        return slice(0, -1), slice(1, None), ~changes
     earlier = np.flatnonzero((following := successors(lanes)) >= 0)
-    return earlier, following.take(earlier)
+    return earlier, following.take(earlier), True
 
 
 def _ask(where: Array, row_numbers: Array, name: str, problem: str, cure: str) -> None:

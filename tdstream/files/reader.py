@@ -38,6 +38,9 @@ from tdstream.spec import Spec, load_spec
 
 OnProgress = Callable[[float], None]  # told of each further share of the job that is done
 
+# Once glibc has freed a block this large, it keeps twice as much for reuse, and no chunk needs fresh pages.
+_REUSED_BYTES = 30 << 20
+
 
 def read(source: Any, spec: Any) -> Iterator[Transitions]:
     """The transitions in a file, a folder, a list of them, a data frame or a dict of arrays, in checked batches.
@@ -108,6 +111,7 @@ class SourceReader:
 
     def batches(self) -> Iterator[NumberedBatch]:
         """Not yet checked against the shape, which a model does anyway."""
+        np.empty(_REUSED_BYTES, np.uint8)
         return ahead(self._batches())
 
     def checked(self, batch: NumberedBatch) -> Transitions:
@@ -154,7 +158,7 @@ class SourceReader:
         if wanted is not None:
             yield from self._parser.scan(wanted)
             return
-        for rows in self._parser.scan(None, self._unused):
+        for rows in ahead(self._parser.scan(None, self._unused)):
             if self._placing:
                 rows["place"] = self.summary.rows + np.arange(count(rows))
             self.summary.rows += count(rows)

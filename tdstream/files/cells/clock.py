@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -239,21 +237,15 @@ def _microseconds(cells: Cells) -> Array:
     return as_numpy(cells.cast(common, safe=False).cast(pa.int64())).astype(np.float64)
 
 
-@cache
-def _database() -> Any:
-    return database.connect()
-
-
 def _dates(cells: Cells, spelling: str) -> Array:
     import duckdb
 
     # DuckDB would take 1/5/24 for the year 1, and 1997011 for a day in January.
     shape = {_ISO: r"^\d{4}[-/]", _COMPACT: r"^\d{8}$"}.get(spelling, "")
     text = _as_duckdb_parses(_zone_parts(_as_text(cells))[0], spelling)
-    with _database().cursor() as cursor:
+    with database.connect() as cursor:
         cursor.register("cells", pa.table({"cell": pc.if_else(pc.match_substring_regex(text, shape), text, None)}))
         if spelling == _ISO:
-            cursor.execute("SET TimeZone = 'UTC'")
             parse, formats = "coalesce(try_cast(cell AS TIMESTAMPTZ), try_strptime(cell, ?))", _ISO_FORMATS
         else:
             parse, formats = "try_strptime(cell, ?)", _FAMILIES.get(spelling, [spelling.replace("%n", "%f")])

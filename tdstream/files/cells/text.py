@@ -21,7 +21,8 @@ _PLAIN_NUMBER = r"^-?(0|[1-9]\d*)([.,](\d{0,2}|\d{4,})|([.,]\d*)?[eE][-+]?\d+)?$
 
 def plain(cells: Cells) -> Cells:
     """The same values in Arrow's simplest type: every kind of text becomes `string`."""
-    kind = cells.type
+    if pa.types.is_primitive(kind := cells.type) and not pa.types.is_null(kind):
+        return cells
     if pa.types.is_dictionary(kind):
         return plain(cells.dictionary).take(cells.indices)
     if isinstance(cells, pa.ExtensionArray):

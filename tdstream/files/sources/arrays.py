@@ -17,7 +17,17 @@ from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.columnar import as_cells
 from tdstream.files.sources.padding import check_padding, filled_length, zero_steps
-from tdstream.files.sources.table import Cells, Table, TableRequest, chunk_rows, flattened, numbered, opens, reading
+from tdstream.files.sources.table import (
+    HEAD_ROWS,
+    Cells,
+    Table,
+    TableRequest,
+    chunk_rows,
+    flattened,
+    numbered,
+    opens,
+    reading,
+)
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError)
 _SCOPE_LENGTH = "step_per_trajectory"
@@ -76,11 +86,11 @@ def from_arrays(opened: Callable[[], AbstractContextManager[Mapping[str, Any]]],
         block = environments = both[1]  # the environments come first, so each is a block of rows
     adds_lanes = bool(block or environments > 1) and "trajectory" not in shapes
 
-    def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
+    def chunks(names: list[str], most: float = math.inf) -> Iterator[dict[str, Cells]]:
         nonlocal may_be_padded
         stored = [name for name in names if name in shapes] or [max(shapes, key=lambda name: shapes[name][:1])]
         with opened() as arrays:
-            for steps, part in _slices({name: arrays[name] for name in stored}, spans):
+            for steps, part in _slices({name: arrays[name] for name in stored}, spans, most):
                 if is_buffer:
                     _check_dones(part.get("dones", np.empty(0)))
                 is_last = steps.stop == shapes[stored[0]][0]
@@ -95,7 +105,12 @@ def from_arrays(opened: Callable[[], AbstractContextManager[Mapping[str, Any]]],
                 yield {name: array_cells(part[name]) for name in names}
 
     length = environments * max((shape[0] for shape in shapes.values() if shape), default=0)
-    return Table([*shapes] + ["trajectory"] * adds_lanes, length, lambda names: numbered(chunks(names)))
+    return Table(
+        [*shapes] + ["trajectory"] * adds_lanes,
+        length,
+        lambda names: numbered(chunks(names)),
+        lambda names: numbered(chunks(names, HEAD_ROWS)),
+    )
 
 
 def _is_sb3_buffer(shapes: dict[str, tuple[int, ...]]) -> bool:
@@ -189,14 +204,16 @@ class _Member:
         return np.frombuffer(self._file.read(math.prod(shape) * self.dtype.itemsize), self.dtype).reshape(shape)
 
 
-def _slices(arrays: Mapping[str, Any], spans: list[range] | None) -> Iterator[tuple[range, dict[str, Array]]]:
+def _slices(
+    arrays: Mapping[str, Any], spans: list[range] | None, most: float
+) -> Iterator[tuple[range, dict[str, Array]]]:
     lengths = {name: array.shape[0] if array.shape else 1 for name, array in arrays.items()}
     first, length = next(iter(lengths.items()))
     for name, array in arrays.items():
         if not array.shape or lengths[name] != length:
             found = f"{lengths[name]:,} rows" if array.shape else "a single value"
             raise InputError(f"it has {found}, but {first} has {length:,} rows", column=name)
-    rows = chunk_rows(sum(math.prod(array.shape[1:]) for array in arrays.values()))
+    rows = int(min(most, chunk_rows(sum(math.prod(array.shape[1:]) for array in arrays.values()))))
     for span in spans or [range(length)]:
         for start in span[::rows]:
             steps = range(start, min(start + rows, span.stop))
@@ -221,6 +238,9 @@ def array_cells(array: Array) -> Cells:
     if not array.size:
         return pa.nulls(len(array))
     flat = array.astype(array.dtype.newbyteorder("="), copy=False).reshape(-1)
-    cells = pa.array(flat) if flat.dtype.kind in "biuf" else as_cells(flat)
+    if flat.dtype == bool and not np.ma.isMaskedArray(flat):  # many times as fast as Arrow's own conversion
+        cells = pa.Array.from_buffers(pa.bool_(), len(flat), [None, pa.py_buffer(np.packbits(flat, bitorder="little"))])
+    else:
+        cells = pa.array(flat) if flat.dtype.kind in "biuf" else as_cells(flat)
     width = math.prod(array.shape[1:])
     return cells if width == 1 else pa.FixedSizeListArray.from_arrays(cells, width)

@@ -11,10 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tdstream.errors import InputError
-from tdstream.files.sources.table import Cells, Table, TableRequest, chunk_rows, numbered, opens, reading
+from tdstream.files.sources.table import HEAD_ROWS, Cells, Table, TableRequest, chunk_rows, numbered, opens, reading
 
 _BUFFER_BYTES = 1 << 20
-_HEAD_ROWS = 20_000
 _FEATHER = b"ARROW1"
 _PERIOD = "pandas.period"
 
@@ -35,7 +34,7 @@ def open_parquet(path: Path, _request: TableRequest) -> Table:
         [name for name, _ in fields],
         metadata.num_rows,
         lambda names: numbered(chunks(size, names)),
-        lambda names: numbered(chunks(min(size, _HEAD_ROWS), names)),
+        lambda names: numbered(chunks(min(size, HEAD_ROWS), names)),
     )
 
 
@@ -45,7 +44,7 @@ def open_feather(path: Path, _request: TableRequest) -> Table:
         stored = [place for place, column in enumerate(schema.names) if any(paths[name][0] == column for name in names)]
         with _record_batches(path, stored) as (_, batches):
             for batch in batches:
-                yield from _sliced(pa.table({name: leaf(batch, paths[name]) for name in names}))
+                yield from _sliced({name: leaf(batch, paths[name]) for name in names})
 
     with _record_batches(path, []) as (schema, _):
         fields = list(leaves(schema))
@@ -126,19 +125,22 @@ def _from_columns(named: list[tuple[Any, Any]]) -> Table:
     columns = {str(name): column for name, column in named}
 
     def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
-        return _sliced(pa.table({name: as_cells(columns[name]) for name in names}))
+        return _sliced({name: as_cells(columns[name]) for name in names})
 
     length = len(named[0][1]) if named else 0
     return Table([str(name) for name, _ in named], length, lambda names: numbered(chunks(names)))
 
 
-def _sliced(table: Any) -> Iterator[dict[str, Cells]]:
-    rows = chunk_rows(table.nbytes // (8 * max(1, len(table))))
-    for start in range(0, len(table), rows):
-        yield {name: _whole(table[name].slice(start, rows)) for name in table.column_names}
+def _sliced(columns: dict[str, Any]) -> Iterator[dict[str, Cells]]:
+    length = max(map(len, columns.values()))
+    rows = chunk_rows(sum(column.nbytes for column in columns.values()) // (8 * max(1, length)))
+    for start in range(0, length, rows):
+        yield {name: _whole(column.slice(start, rows)) for name, column in columns.items()}
 
 
 def _whole(column: Any) -> Cells:
+    if isinstance(column, pa.Array):
+        return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 

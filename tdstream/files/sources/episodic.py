@@ -25,7 +25,7 @@ def open_hdf5(path: Path, request: TableRequest) -> Table:
     @contextmanager
     def flat() -> Iterator[Mapping[str, Any]]:
         with _opened(path) as file:
-            yield _datasets(file)
+            yield {name: file[name] for name in stored}
 
     with _opened(path) as file:
         if "num_episodes" in file and "rewards_0" in file:
@@ -34,6 +34,7 @@ def open_hdf5(path: Path, request: TableRequest) -> Table:
             raise InputError(f"{path.name} is a pandas HDF store, which may hold pickles: save it with to_parquet")
         groups = [int(found[1]) for name in file if (found := re.fullmatch(r"episode_(\d+)", name))]
         if not (groups and hasattr(file[f"episode_{groups[0]}"], "visititems")):
+            stored = list(_datasets(file))
             return from_arrays(flat, request)
         first = _datasets(file[f"episode_{groups[0]}"])
         names, steps = list(first), len(first.get("rewards", ()))

@@ -27,8 +27,8 @@ _LINES = "newline_delimited"
 _SAMPLE_RECORDS = 20_000
 _KEYS = """SELECT key, count(*) FROM (SELECT unnest(json_keys(json)) AS key
     FROM (FROM read_json_objects(?, format = ?) LIMIT ?)) GROUP BY key ORDER BY key"""
-_VALUES = "FROM read_json(?, format = ?, columns = ?, records = true, hive_partitioning = false) LIMIT ?"
-_NESTED_VALUES = "SELECT json_extract_string(json, $3) FROM read_json_objects($1, format = $2) LIMIT $4"
+_VALUES = "FROM read_json(?, format = ?, columns = ?, records = true, hive_partitioning = false)"
+_NESTED_VALUES = "SELECT json_extract_string(json, $3) FROM read_json_objects($1, format = $2)"
 
 
 @opens(".json", ".jsonl", ".ndjson", signature=b"{")
@@ -72,14 +72,14 @@ def _records(text: TextFile, layout: str, request: TableRequest) -> Table:
             return dict(connection.execute(_KEYS, [*file, records]).fetchall())
 
     def chunks(names: list[str], most: int | None = None) -> Iterator[dict[str, Cells]]:
-        rows = chunk_rows(record_length // 8)
+        rows, limit = chunk_rows(record_length // 8), f" LIMIT {most}" if most else ""  # any LIMIT leaves one thread
         with _connected(text, layout) as connection:
             if nested.keys().isdisjoint(names):
-                records = connection.sql(_VALUES, params=[*file, dict.fromkeys(names, "VARCHAR"), most])
+                records = connection.sql(_VALUES + limit, params=[*file, dict.fromkeys(names, "VARCHAR")])
                 yield from (dict(zip(names, batch.columns, strict=True)) for batch in records.to_arrow_reader(rows))
                 return
             pointers = [nested.get(name) or "/" + name.replace("~", "~0").replace("/", "~1") for name in names]
-            for batch in connection.sql(_NESTED_VALUES, params=[*file, pointers, most]).to_arrow_reader(rows):
+            for batch in connection.sql(_NESTED_VALUES + limit, params=[*file, pointers]).to_arrow_reader(rows):
                 yield {name: pc.list_element(batch[0], place) for place, name in enumerate(names)}
 
     found = keys(_SAMPLE_RECORDS)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ Cells = Any  # a pyarrow.Array: one column of one chunk
 
 FILE_COLUMN = "file"  # in a table of several files, the name of each row's file
 PART_ROWS = 1 << 40  # such a table numbers the rows of its nth file from n times this
+HEAD_ROWS = 20_000
 _CHUNK_ROWS = 1 << 17
 _CHUNK_CELLS = 1 << 21
 
@@ -134,6 +136,7 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+@lru_cache(maxsize=1024)
 def loose(name: str) -> str:
     """A column's name, also without what parts its words: Next State, nextState and next_state are one."""
     return re.sub(r'[ _.\-"\[\]]', "", fold(name))
