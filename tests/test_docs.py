@@ -1,8 +1,10 @@
 """Runs the manual: each page's Python blocks in order, in one process, beside the spec files that it shows."""
 
+import multiprocessing
+import os
 import re
-import subprocess
-import sys
+import runpy
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,15 +21,23 @@ def examples(page):
     return [block for block in blocks(page, "python") if not block.startswith("# not run:")]
 
 
+def run_example(folder):
+    import tests.files.warm  # noqa: F401 (the fork server would pass over an ImportError)
+
+    os.chdir(folder)
+    os.environ["TDSTREAM_HOME"] = str(folder / "home")
+    runpy.run_path("example.py", run_name="__main__")
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path):
     for block in blocks(page, "toml"):
         if named := re.match(r"# (\S+\.toml)\n", block):
             (tmp_path / named[1]).write_text(block)
     (tmp_path / "example.py").write_text("\n".join(examples(page)))
-    monkeypatch.setenv("TDSTREAM_HOME", str(tmp_path / "home"))
-    finished = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr
+    (context := multiprocessing.get_context("forkserver")).set_forkserver_preload(["tests.files.warm", __name__])
+    with ProcessPoolExecutor(1, context) as fresh:
+        fresh.submit(run_example, tmp_path).result()
 
 
 def test_links_lead_somewhere():

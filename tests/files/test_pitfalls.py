@@ -222,6 +222,9 @@ def test_a_buffer_says_how_far_it_is_filled(tmp_path, small_chunks, full, stores
         tmp_path / "log.npz", pos=9, full=full, **log, **({"next_observations": states + 1} if stores_next else {})
     )
     assert read_all(tmp_path / "log.npz", spec_of()).state.tolist() == list(expected)
+    log |= {"next_observations": states + 1} if stores_next else {}
+    only_pos = {name: array * (full | (states < 9)) for name, array in log.items()} | {"pos": 9}
+    assert read_all(only_pos, spec_of()).state.tolist() == list(expected)
 
 
 def test_parts_that_databricks_has_withdrawn(tmp_path, saved):

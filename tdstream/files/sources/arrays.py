@@ -144,13 +144,14 @@ def _check_dones(dones: Array) -> None:
 
 def _filled_spans(arrays: Mapping[str, Any]) -> list[range] | None:
     """A buffer's steps, oldest first, if it says how far it is filled. A full one has wrapped around at `pos`."""
-    if any(name not in arrays or arrays[name].shape for name in ("pos", "full")):
+    if "pos" not in arrays or any(arrays[name].shape for name in ("pos", "full") if name in arrays):
         return None
     length = arrays["dones" if "dones" in arrays else "episode_starts"].shape[0]
     position = min(int(arrays["pos"][()]), length)
     # With no next_observations, the newest next state has overwritten the oldest state.
     overwritten = "dones" in arrays and not any(name.startswith("next_obs") for name in arrays)
-    return [range(position + overwritten, length), range(position)] if arrays["full"][()] else [range(position)]
+    full = arrays["full"][()] if "full" in arrays else filled_length(zero_steps(arrays)) > position + overwritten
+    return [range(position + overwritten, length), range(position)] if full else [range(position)]
 
 
 def _check_axes(arrays: Mapping[str, Any]) -> None:
