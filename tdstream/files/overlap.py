@@ -1,21 +1,22 @@
-"""Finds the transitions of a log that an earlier push has sent, from a note of a few kilobytes.
+"""Finds the transitions of a log that an earlier push has sent, from a note on that push.
 
 Each transition has a *mark*: a digest of its columns and its time. A note lists the *editions* of a log that were
 pushed. An edition has the sum of its marks, and how far it reached in each of a few orders in which logs grow. Those
-transitions of a later export that lie within that reach are the edition if their marks have the same sum. A note also
-has samples of marks, and the *contents* that occur just once, which show an overlap that no order explains. A content
-is a digest without the time and the trajectory's label, so it also shows how often transitions agree by chance.
+transitions of a later export that lie within that reach are the edition if their marks have the same sum.
+
+Any other two logs are separate only if their dates are, or if they have no *member* in common. A *content* is a digest
+without the time and the trajectory's label, by which a log is known under other labels.
 """
 
 import base64
 import json
-from collections import Counter
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import bdtrc, pdtrc
 
 from tdstream.data.digests import added, scrambled
 from tdstream.data.numbers import Array
@@ -27,8 +28,7 @@ MOST_EDITIONS = 32
 _MOST_TIES = 256
 _SAMPLED_MARKS, _SAMPLED_PASSAGES, _SAMPLED_LANES, _AT_EACH_END = 128, 32, 64, 8
 _PASSAGE_DOUBLINGS = 6  # a passage is 64 runs of equal transitions
-MOST_SINGLES = 1 << 18
-_CHANCE = 1e-3  # an agreement that is less likely than this is a sign of overlap
+MOST_MEMBERS = 1 << 18
 _TELLING = 32  # logs with so many different marks do not agree by chance
 
 # A pass over a log, in chunks that are the same each time. They hold the `mark` and the `content` of each transition,
@@ -64,21 +64,11 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Singles:
-    """The contents that occur once, and how many occur twice and more often. In a long log, of the least contents."""
+class Members:
+    """Every different `content`, `mark` or `lane` of a log. With no `kind`, they were too many to keep."""
 
+    kind: str = ""
     words: str = ""
-    twice: int = 0
-    more: int = 0
-
-    @classmethod
-    def of(cls, chunks: Iterable[Array], rows: int) -> Self:
-        bound, kept = np.uint64((2**64 - 1) * min(rows, MOST_SINGLES) // rows), []
-        for contents in chunks:
-            values, counts = np.unique(contents[contents <= bound], return_counts=True)
-            kept.append(np.repeat(values, np.minimum(counts, 3)))
-        values, counts = np.unique(np.concatenate(kept), return_counts=True)
-        return cls(_packed(values[counts == 1]), int(np.sum(counts == 2)), int(np.sum(counts > 2)))
 
     def __len__(self) -> int:
         return len(self.words) * 3 // 32
@@ -92,11 +82,12 @@ class LogNote:
     marks: Sample
     passages: Sample
     source: str  # a digest of its paths
-    has_vectors: bool
+    keys: str = ""  # which of `time` and `trajectory` its marks include
     dates: tuple[float, float] | None = None
     lanes: str = ""  # a sample of its trajectories, if it has dates
-    events: Sample = Sample()  # and of its contents with their dates
-    singles: Singles = Singles()
+    events: Sample = Sample()  # of its contents, with their dates if it has any
+    members: Members = Members()
+    forgotten: tuple[float, float] | None = None  # the span of the logs whose notes had been dropped by then
     revision: int = field(default=0, compare=False)
 
     @classmethod
@@ -106,7 +97,7 @@ class LogNote:
             raise FormatError(f"a push to this stream has format {version}, and this release reads {FORMAT}: upgrade")
         editions = [Edition(**_known(Edition, edition)) for edition in fields["editions"]]
         samples = {name: Sample(**_known(Sample, fields[name])) for name in _SAMPLES if name in fields}
-        fields |= samples | {"editions": editions, "singles": Singles(**_known(Singles, fields.get("singles", {})))}
+        fields |= samples | {"editions": editions, "members": Members(**_known(Members, fields.get("members", {})))}
         return cls(**_known(cls, fields))
 
     def __str__(self) -> str:
@@ -117,6 +108,14 @@ class LogNote:
         kept = [edition for edition in earlier if edition.rows < self.editions[-1].rows][1 - MOST_EDITIONS :]
         kept[:-2] = [replace(edition, ties="") for edition in kept[:-2]]  # only the last two are looked for
         return replace(self, editions=[*kept, self.editions[-1]])
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """A log with no dates could be from any time."""
+        return self.dates or (-sys.float_info.max, sys.float_info.max)
+
+    def meets(self, span: tuple[float, float]) -> bool:
+        return self.span[0] <= span[1] and span[0] <= self.span[1]
 
     @property
     def is_distinctive(self) -> bool:
@@ -143,10 +142,6 @@ def _unpacked(text: str) -> Array:
 
 def _lanes(chunk: NamedArrays) -> Array:
     return scrambled(chunk.get("trajectory", np.zeros(1)).astype(np.int64).view(np.uint64))
-
-
-def _events(chunk: NamedArrays) -> Array:
-    return scrambled(chunk["content"] + scrambled(chunk["time"].view(np.uint64)))
 
 
 def _passages(marks: Array) -> Array:
@@ -204,39 +199,49 @@ def _counts(chunks: Iterable[Array], wanted: Array) -> Counter[int]:
 class MarkedLog:
     """A log that is about to be pushed: its own `note`, and how it stands to the notes of earlier ones."""
 
-    def __init__(self, passes: Passes, source: str, dated: bool, has_vectors: bool) -> None:
-        self._passes, self._lanes = passes, Counter[int]()
+    def __init__(self, passes: Passes, source: str, dated: bool) -> None:
+        self._passes, self._dated = passes, dated
         marks, events, passages = _Sampler(_SAMPLED_MARKS), _Sampler(_SAMPLED_PASSAGES), _Sampler(_SAMPLED_PASSAGES)
         lanes = np.empty(0, np.uint64)
         rows, earliest, reach = 0, np.inf, dict[str, float]()
         for chunk in passes():
             places = rows + np.arange(count(chunk), dtype=np.float64)
             marks.add(chunk["mark"], chunk["time"] if dated else places)
+            events.add(self._events(chunk), chunk["time"] if dated else places)
             passages.add(words := _passages(chunk["mark"]), places[: len(words)])
-            if dated:
-                events.add(_events(chunk), chunk["time"])
             lanes = np.union1d(lanes, _lanes(chunk))[:_SAMPLED_LANES] if dated else lanes
             reach = {
                 order: max(chunk[order].max().item(), reach.get(order, -np.inf)) for order in ORDERS if order in chunk
             }
             rows, earliest = rows + count(chunk), min(earliest, chunk["time"].min()) if dated else earliest
-        edition = Edition(*_sums(chunk["mark"] for chunk in passes()), reach, self._ties(reach))
-        self._marks, self._passages = self._count(marks.words, passages.words)
-        self._events = _counts(map(_events, passes()), events.words) if dated else Counter[int]()
-        self._found, self._places = np.empty(0, np.uint64), np.empty(0, np.int64)
-        dates = (float(earliest), reach["time"]) if dated else None
+        self.edition = Edition(*_sums(self._all("mark")), reach, self._ties(reach))
+        self._found: dict[str, Counter[int]] = {}
         self.note = LogNote(
-            [edition],
-            marks.sample(self._marks),
-            passages.sample(self._passages),
+            [self.edition],
+            marks.sample(Counter()),
+            passages.sample(_counts(map(_passages, self._all("mark")), passages.words)),
             source,
-            has_vectors,
-            dates,
+            " ".join(key for key in ("time", "trajectory") if key in reach),
+            (float(earliest), reach["time"]) if dated else None,
             _packed(lanes),
-            events.sample(self._events),
-            Singles.of((chunk["content"] for chunk in passes()), rows),
+            events.sample(_counts(map(self._events, passes()), events.words)),
+            self._members(),
         )
-        self.edition = edition
+
+    def _all(self, kind: str) -> Iterator[Array]:
+        return (_lanes(chunk) if kind == "lane" else chunk[kind] for chunk in self._passes())
+
+    def _events(self, chunk: NamedArrays) -> Array:
+        return scrambled(chunk["content"] + (scrambled(chunk["time"].view(np.uint64)) if self._dated else 0))
+
+    def _members(self) -> Members:
+        """Undated episodes are often numbered anew, so their labels count only where their contents recur anyway."""
+        kind = "mark" if self._dated else "content"
+        words = _distinct(self._all(kind))
+        goes_by_labels = not self._dated and "trajectory" in self.edition.reach
+        if words is None or (goes_by_labels and 2 * len(words) <= self.edition.rows):
+            kind, words = "lane", _distinct(self._all("lane"))
+        return Members() if words is None else Members(kind, _packed(words))
 
     def _ties(self, reach: dict[str, float]) -> str:
         ties = np.empty(0, np.uint64)
@@ -244,82 +249,45 @@ class MarkedLog:
             ties = np.append(ties, chunk["mark"][chunk["next_time"] == reach["next_time"]])[: _MOST_TIES + 1]
         return _packed(ties) if len(ties) <= _MOST_TIES else ""
 
-    def _count(self, marks: Array, passages: Array) -> tuple[Counter[int], Counter[int]]:
-        return (
-            _counts((chunk["mark"] for chunk in self._passes()), marks),
-            _counts((_passages(chunk["mark"]) for chunk in self._passes()), passages),
-        )
-
     def look_for(self, notes: list[LogNote]) -> None:
-        """Counts these notes' samples in this log, which the questions below need."""
-        if notes:
-            samples = (np.concatenate([getattr(note, kind).words for note in notes]) for kind in ("marks", "passages"))
-            self._marks, self._passages = self._count(*samples)
-            self._locate(np.sort(np.concatenate([_unpacked(note.singles.words) for note in notes])))
-        if self.note.dates and notes:
-            self._lanes = _counts(map(_lanes, self._passes()), np.concatenate([_unpacked(n.lanes) for n in notes]))
-            self._events = _counts(map(_events, self._passes()), np.concatenate([n.events.words for n in notes]))
+        """Counts these notes' words in this log, which the questions below need."""
+        wanted = defaultdict[str, list[Array]](list)
+        for note in notes:
+            wanted["mark"].append(note.marks.words)
+            if self.note.meets(note.span):
+                wanted["event"].append(note.events.words)
+                wanted["lane"].append(_unpacked(note.lanes))
+                wanted[note.members.kind or "mark"].append(_unpacked(note.members.words))
+        self._found = defaultdict(Counter)
+        for kind, words in wanted.items():
+            own = map(self._events, self._passes()) if kind == "event" else self._all(kind)
+            self._found[kind] = _counts(own, np.concatenate(words))
 
-    def _locate(self, contents: Array) -> None:
-        """Which of these sorted contents the log has, and where each first comes."""
-        found, places, first = [self._found[:0]], [self._places[:0]], 0
-        for chunk in self._passes() if len(contents) else ():
-            values, at = np.unique(chunk["content"], return_index=True)
-            known = contents.take(np.searchsorted(contents, values), mode="clip") == values
-            found.append(values[known])
-            places.append(first + at[known])
-            first += count(chunk)
-        self._found, at = np.unique(np.concatenate(found), return_index=True)
-        self._places = np.concatenate(places).take(at)
+    def _shares(self, kind: str, words: Array) -> bool:
+        return not self._found[kind].keys().isdisjoint(words.tolist())
 
     def shares_a_mark(self, note: LogNote) -> bool:
-        return any(self._marks[word] for word in note.marks.words.tolist())
+        return self._shares("mark", note.marks.words)
 
     def may_overlap(self, note: LogNote) -> bool:
-        """Whether it has more in common with that log than another log of the same process would.
-
-        With dates, it is enough that the two have one trajectory over the same period.
-        """
-        if note.dates and self.note.dates:
-            (first, last), (own_first, own_last) = note.dates, self.note.dates
-            least = _unpacked(note.marks.least)
-            # None of a small log's marks may be low enough to be in the sample, even if that log has them all.
-            unseen = len(least) == _SAMPLED_MARKS and _unpacked(self.note.marks.least)[0] > least[-1]
-            alike = unseen or any(self._lanes[word] for word in _unpacked(note.lanes).tolist())
-            events = [self._events[word] == 1 for word in _once(note.events)]
-            relabelled = len(events) >= _AT_EACH_END and np.mean(events) >= 0.9
-            alike = alike or relabelled or self._shares_singles(note)
-            return self.shares_a_mark(note) or bool(alike and own_first < last and first < own_last)
-        single, passages = _once(note.marks), _once(note.passages)
-        shared = sum(self._marks[word] == 1 for word in single)
-        all_differ = len(single) >= 0.9 * len(note.marks.words)
-        enough = 2 if note.has_vectors else max(2, len(single) / 2)
-        if all_differ and (shared >= enough or (note.is_distinctive and self._joins(note))):
-            return True
-        return any(self._passages[word] == 1 for word in passages) or self._shares_singles(note)
-
-    def _joins(self, note: LogNote) -> bool:
-        """Whether one log starts with the last rows of the other, where hardly any rows are alike."""
-        own, other = (_unpacked(log.marks.ends).tolist() for log in (self.note, note))
-        meet = any(own[:rows] == other[-rows:] or other[:rows] == own[-rows:] for rows in range(1, _AT_EACH_END + 1))
-        return meet and _mostly_differ(note.singles)
-
-    def _shares_singles(self, note: LogNote) -> bool:
-        """Whether it has more of that log's singles than chance explains, or has them one after another.
-
-        By Good and Turing's estimate, an independent log as long as that one has two for each content that came twice.
-        """
-        singles, rows = _unpacked(note.singles.words), self.edition.rows
-        if not len(singles) or not len(self._found):
+        """Unless the note shows that it does not. An edited or relabelled copy counts as an overlap too."""
+        own, members = self.note, note.members
+        if not own.meets(note.span):
             return False
-        at = np.minimum(np.searchsorted(self._found, singles), len(self._found) - 1)
-        places = np.sort(self._places[at[self._found[at] == singles]])
-        shared, neighbours = len(places), int(np.count_nonzero(np.diff(places) == 1))
-        differ = _mostly_differ(note.singles)
-        odds = 2 * rows / note.editions[-1].rows * (1 if differ else 4)  # among few states, rare steps come in bursts
-        if shared and bdtrc(shared - 1, shared + note.singles.twice, odds / (1 + odds)) < _CHANCE:
+        is_comparable = members.kind and (own.keys, bool(own.dates)) == (note.keys, bool(note.dates))
+        if not is_comparable or self._shares(members.kind, _unpacked(members.words)):
             return True
-        return bool(differ and neighbours > 1 and pdtrc(neighbours - 1, shared**2 / rows) < _CHANCE)
+        (first, last), (own_first, own_last) = note.span, own.span
+        is_edited = self._shares("lane", _unpacked(note.lanes))
+        return own_first < last and first < own_last and (is_edited or self._is_relabelled(note.events))
+
+    def _is_relabelled(self, events: Sample) -> bool:
+        """Whether it has nearly all of that log's unique events, or of those at its start or its end."""
+        once, ends = set(_once(events)), _unpacked(events.ends).tolist()
+        for part in once, once.intersection(ends[:_AT_EACH_END]), once.intersection(ends[-_AT_EACH_END:]):
+            if len(part) >= _AT_EACH_END // 2 and np.mean([self._found["event"][word] > 0 for word in part]) >= 0.9:
+                return True
+        return False
 
     def find(self, edition: Edition) -> tuple[list[Array], bool] | None:
         """For each chunk, which transitions make up the edition, as packed bits; and whether they are in its order."""
@@ -356,8 +324,13 @@ class MarkedLog:
             yield chosen
 
 
-def _mostly_differ(singles: Singles) -> bool:
-    return len(singles) > 9 * (singles.twice + singles.more)
+def _distinct(chunks: Iterable[Array]) -> Array | None:
+    """None if they are too many to keep."""
+    found = np.empty(0, np.uint64)
+    for words in chunks:
+        if len(found := np.union1d(found, words)) > MOST_MEMBERS:
+            return None
+    return found
 
 
 def unpacked_bits(bits: Array, chunk: NamedArrays) -> Array:

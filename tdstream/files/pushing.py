@@ -19,7 +19,7 @@ from tdstream.data.digests import added
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
 from tdstream.errors import ConflictError, InputError
-from tdstream.files.overlap import MOST_SINGLES, Edition, LogNote, Singles
+from tdstream.files.overlap import MOST_MEMBERS, Edition, LogNote, Members
 from tdstream.files.reader import OnProgress, ReadSummary
 from tdstream.files.staging import (
     StagedLog,
@@ -33,7 +33,7 @@ from tdstream.files.staging import (
 from tdstream.spec import Spec, load_spec
 
 MOST_NOTES = 1000
-_ROOM_FOR_SINGLES = 4 * MOST_SINGLES  # in all of a stream's notes
+_ROOM_FOR_MEMBERS = 4 * MOST_MEMBERS  # in all of a stream's notes
 _ATTEMPTS = 20  # each is undone only by another push's progress
 Overlap = Literal["new", "grown"]
 
@@ -108,15 +108,18 @@ def _send(stream: Destination, log: StagedLog, overlap: Overlap | None, doubt: s
 
 
 def _store(ledger: Any, key: str, note: LogNote) -> bool:
-    """The oldest notes make room: they lose their singles first, and go altogether later."""
-    notes = {other: LogNote.parse(text) for other, text in ledger.notes.items() if other != key}
-    others = sorted(notes, key=lambda other: -notes[other].revision)
-    if not ledger.note(key, str(replace(note, revision=ledger.revision)), others[MOST_NOTES - 1 :]):
+    """The oldest notes make room: they lose their members first, and later leave only their span."""
+    notes = {other: LogNote.parse(text) for other, text in ledger.notes.items()}
+    others = sorted(notes.keys() - {key}, key=lambda other: -notes[other].revision)
+    kept, dropped = others[: MOST_NOTES - 1], others[MOST_NOTES - 1 :]
+    spans = [notes[other].span for other in dropped] + [each.forgotten for each in notes.values() if each.forgotten]
+    forgotten = (min(first for first, _ in spans), max(last for _, last in spans)) if spans else None
+    if not ledger.note(key, str(replace(note, revision=ledger.revision, forgotten=forgotten)), dropped):
         return False
-    room = _ROOM_FOR_SINGLES - len(note.singles)
-    for other in others[: MOST_NOTES - 1]:
-        room -= (size := len(notes[other].singles))
-        if size and room < 0 and not ledger.note(other, str(replace(notes[other], singles=Singles())), []):
+    room = _ROOM_FOR_MEMBERS - len(note.members)
+    for other in kept:
+        room -= (size := len(notes[other].members))
+        if size and room < 0 and not ledger.note(other, str(replace(notes[other], members=Members())), []):
             break  # another push has stored a note, and makes room in its turn
     return True
 
@@ -143,7 +146,7 @@ def _sequel(log: StagedLog, ledger: Any, overlap: Overlap | None, doubt: str | N
                 " with the file as it was then"
             )
     fresh = _Sequel(f"{own.total:x}" + ("" if marked.note.is_distinctive else f"-{own.in_order:x}"), [], [])
-    if overlap == "new":
+    if overlap == "new" or (ledger.tally(fresh.key).rows and fresh.key not in notes):  # its own note was dropped
         return fresh
     marked.look_for(list(notes.values()))
     sequels, doubts = list[_Sequel](), list[str]()
@@ -153,16 +156,18 @@ def _sequel(log: StagedLog, ledger: Any, overlap: Overlap | None, doubt: str | N
             sequel, matches = _going_on(log, key, note, tally, trusting=overlap == "grown")
         if sequel and not sequels:
             sequels.append(sequel)
+        elif not tally.rows and marked.shares_a_mark(note) and marked.find(note.editions[-1]):
+            fresh = fresh._replace(key=key)  # it failed, or is only starting: under one key, no row is sent by both
         elif matches or marked.may_overlap(note):
-            if tally.rows:
-                doubts.append(_doubt(tally.rows, matches and not sequel))
-            else:  # it failed, or is only starting: under one key, the two cannot both send a row
-                fresh = fresh._replace(key=key)
+            doubts.append(_doubt(tally.rows, matches and not sequel))
+    if any(note.forgotten and marked.note.meets(note.forgotten) for note in notes.values()):
+        doubts.append(f"it may share rows with a log from before the last {MOST_NOTES:,}, which are all that are known")
     doubts += [doubt] if doubt and not sequels else []
     if doubts and not (sequels and overlap == "grown"):
+        answer, what = ("grown", "the rows that it has gained") if sequels else ("new", "all of its rows")
         raise ConflictError(
-            f"nothing was sent, because {doubts[0]}. If all of its rows are new, push with --overlap new (in Python,"
-            ' overlap="new")'
+            f"nothing was sent, because {doubts[0]}. If {what} are new, push with --overlap {answer} (in Python,"
+            f' overlap="{answer}")'
         )
     if not sequels and overlap == "grown":
         raise ConflictError("this log holds no earlier push whole and unchanged, so nothing was sent")
@@ -196,7 +201,7 @@ def _doubt(rows: int, may_have_grown: bool) -> str:
             " it is that log, push with --overlap grown"
         )
     return (
-        f"it seems to share rows with an earlier push of {rows:,} transitions, but is not that log with more rows. Push"
+        f"it may share rows with an earlier push of {rows:,} transitions, and is not that log with more rows. Push"
         " just the rows that are new, or the whole log with the old rows unchanged"
     )
 

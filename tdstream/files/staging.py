@@ -30,7 +30,7 @@ class StagedLog:
 
     def __init__(self, reader: SourceReader, as_read: Spool, spool: Spool, source: Any) -> None:
         self.summary, self.as_read, self.spool = reader.summary, as_read, spool
-        self._dated, self._has_vectors = reader.dated, bool(as_read.kinds["state"][1])
+        self._dated = reader.dated
         names = [str(path.absolute()) for path in paths_of(source)]
         self._source = hashlib.blake2b(os.fsencode("\0".join(names)), digest_size=8).hexdigest() if names else ""
         self.marked = self.marked_part(spool, spool.length)
@@ -44,7 +44,7 @@ class StagedLog:
             for rows in first_rows(spool.chunks(["mark", "content", "place", *ORDERS]), length):
                 yield rows | {"from_end": last_place - rows["place"]}
 
-        return MarkedLog(passes, self._source, self._dated, self._has_vectors)
+        return MarkedLog(passes, self._source, self._dated)
 
     def arranged(self, roles: list[str], editions: list[list[Array]]) -> Iterator[NamedArrays]:
         """The rows of the first of these editions, then those that the next adds, and so on, and then the rest."""

@@ -12,7 +12,7 @@ import pytest
 import tdstream
 from tdstream import Transitions, files
 from tdstream.errors import ConflictError, InputError, UnavailableError
-from tdstream.files import pushing
+from tdstream.files import overlap, pushing
 from tests.files.helpers import TABULAR, run, walks
 from tests.service.helpers import failing, key, meddled, raw
 
@@ -104,13 +104,26 @@ def test_silence_goes_on_as_the_log_grows(client, create):
     assert_holds(client, stream, log)
 
 
-def test_other_logs_of_the_same_process_all_count(client, create):
-    stream, random = create(), np.random.default_rng(0)
-    numbered = [part.assign(episode=part["episode"] % 30) for _, part in walks(240).groupby(lambda row: row // 300)]
-    coins = [{"state": [0] * 500, "reward": random.random(500) < 0.3, "terminated": [1] * 500} for _ in range(2)]
-    for log in *numbered[:6], *coins:
-        assert files.push(stream, log).skipped == 0
-    assert_holds(client, stream, *numbered[:6], *coins)
+def test_other_episodes_of_the_same_process_all_count(client, create):
+    stream, log = create(), walks(120)
+    parts = [part for _, part in log.groupby(log["episode"] // 30)]
+    for part in parts:
+        assert files.push(stream, part).skipped == 0
+    assert_holds(client, stream, *parts)
+
+
+def test_logs_that_may_agree_by_chance_count_once_they_are_said_to_be_new(client, create, saved):
+    stream, log = create(), walks(90).drop(columns="episode")
+    first, second = saved(log[:300].to_csv(), "a.csv"), saved(log[400:600].to_csv(), "b.csv")
+    files.push(stream, first)
+    with pytest.raises(ConflictError, match="--overlap new"):
+        files.push(stream, second)
+    files.push(stream, second, overlap="new")
+    saved(log[400:].to_csv(), "b.csv")
+    with pytest.raises(ConflictError, match="the rows that it has gained are new, push with --overlap grown"):
+        files.push(stream, second)
+    files.push(stream, second, overlap="grown")
+    assert_holds(client, stream, first, second)
 
 
 def test_other_customers_over_the_same_days_all_count(client, create):
@@ -126,7 +139,7 @@ def test_the_parts_of_a_log_all_count(client, create):
     for part in parts:
         files.push(stream, part)
     assert_holds(client, stream, *parts)
-    with pytest.raises(ConflictError, match="seems to share rows"):
+    with pytest.raises(ConflictError, match="may share rows"):
         files.push(stream, log)
 
 
@@ -153,11 +166,16 @@ def test_an_overlap_that_cannot_be_settled_asks(create, change):
     assert files.push(stream, CHANGES[change](log), overlap="new").sent == 0
 
 
-def test_an_overlap_of_undated_rows_asks(create):
-    stream, log = create(), walks(300).drop(columns="episode")
-    files.push(stream, log[:1500])
-    with pytest.raises(ConflictError, match="seems to share rows"):
-        files.push(stream, log[1300:])
+@pytest.mark.parametrize("budget", [2**18, 5])
+@pytest.mark.parametrize("labelled", [(True, True), (False, False), (True, False)])
+def test_any_overlap_of_undated_rows_that_all_recur_asks(create, monkeypatch, labelled, budget):
+    monkeypatch.setattr(overlap, "MOST_MEMBERS", budget)
+    stream, (old, new) = create(), (walks(200).drop(columns=[] if each else "episode") for each in labelled)
+    files.push(stream, old[:1000])
+    renumbered = [new[new["episode"] == number].assign(episode=0) for number in range(1, 5) if labelled[1]]
+    for part in new[500:502], new[990:], pd.concat([new[1100:1300], new[700:705], new[1300:]]), *renumbered:
+        with pytest.raises(ConflictError, match="may share rows"):
+            files.push(stream, part)
 
 
 def purchases(seed=0, rows=3000):
@@ -182,35 +200,44 @@ REPEATS = {
 def test_undated_rows_that_come_again_ask(create, repeat):
     stream, log = create(), purchases()
     files.push(stream, log)
-    with pytest.raises(ConflictError, match="seems to share rows"):
+    with pytest.raises(ConflictError, match="may share rows"):
         files.push(stream, REPEATS[repeat](log))
     assert held(stream) == len(log)
 
 
-@pytest.mark.parametrize("amounts", [3, 300, 30_000])
-def test_rows_that_agree_by_chance_all_count(create, amounts):
+def test_undated_logs_with_no_row_in_common_all_count(create):
     stream = create()
-    for seed, rows in enumerate([3000, 30, 300, 3000, 300]):
-        log = purchases(seed, rows).assign(episode=range(rows))
-        assert files.push(stream, log.assign(reward=log["reward"] * amounts // 1)).sent == rows
+    for seed, rows in enumerate([3000, 30, 300]):
+        assert files.push(stream, purchases(seed, rows)).sent == rows
 
 
-@pytest.mark.parametrize("length", [200, 300])
-def test_a_dated_log_with_its_labels_respelled_asks(create, length):
+def test_a_log_too_long_to_list_is_told_from_others_by_its_trajectories(create, monkeypatch):
+    monkeypatch.setattr(overlap, "MOST_MEMBERS", 100)
+    stream, log = create(), purchases()
+    files.push(stream, log)
+    with pytest.raises(ConflictError, match="may share rows"):
+        files.push(stream, log[1500:1501])
+    assert files.push(stream, purchases(1).assign(episode=log["episode"] + 20)).sent == len(log)
+
+
+@pytest.mark.parametrize("part", [slice(200), slice(300), slice(150, 300)])
+def test_a_dated_log_with_its_labels_respelled_asks(create, part):
     stream, log = create(DATED), orders()
     files.push(stream, log[:200])
-    with pytest.raises(ConflictError, match="seems to share rows"):
-        files.push(stream, log[:length].assign(customer=log["customer"].str[1:]))
+    with pytest.raises(ConflictError, match="may share rows"):
+        files.push(stream, log[part].assign(customer=log["customer"].str[1:]))
 
 
-def test_older_notes_make_room_for_the_singles_of_newer_ones(create, monkeypatch):
-    monkeypatch.setattr(pushing, "_ROOM_FOR_SINGLES", 250)
+def test_older_notes_make_room_and_then_cannot_rule_out_an_overlap(create, monkeypatch):
+    monkeypatch.setattr(pushing, "_ROOM_FOR_MEMBERS", 250)
     stream = create()
     for seed, rows in enumerate([100, 100, 40, 200]):
         files.push(stream, purchases(seed, rows))
     notes = sorted(map(pushing.LogNote.parse, stream.push_ledger().notes.values()), key=lambda note: note.revision)
-    assert [len(note.singles) for note in notes] == [0, 0, 40, 200]
+    assert [len(note.members) for note in notes] == [0, 0, 40, 200]
     assert files.push(stream, purchases(0, 100)).sent == 0
+    with pytest.raises(ConflictError, match="may share rows"):
+        files.push(stream, purchases(0, 100)[50:51])
 
 
 def test_rows_that_are_all_alike_ask_whether_the_log_has_grown(create, saved, server_url):
@@ -264,11 +291,14 @@ def test_pushes_at_the_same_time(client, create, small_chunks):
 
 def test_the_server_keeps_a_bounded_note_of_a_bounded_number_of_logs(client, create, monkeypatch):
     monkeypatch.setattr(pushing, "MOST_NOTES", 2)
+    monkeypatch.setattr(overlap, "MOST_MEMBERS", 100)
     stream, log = create(DATED), orders(rows=5000)
-    for days in 0, 50, 100:
+    for days in 0, 50, 100, 150:
         files.push(stream, log.assign(date=log["date"] + pd.Timedelta(days=days)))
     notes = [text for name, text in raw(client).hgetall(key(stream.name, "pushes")).items() if name.startswith(b"log-")]
     assert len(notes) == 2 and max(map(len, notes)) < 10_000
+    with pytest.raises(ConflictError, match="a log from before the last 2"):
+        files.push(stream, log[100:200])
     assert files.push(stream, log).sent == 0
 
 
