@@ -94,19 +94,22 @@ def test_a_pools_unclosed_writers_deliver(run, method, first):
     [
         "threading.Thread(target=lambda: (threading.main_thread().join(), terminate())).start()",
         "Finalized(); time.sleep(20); exit('it did not end')",
+        "weakref.finalize(set(), terminate); time.sleep(20); exit('it did not end')",
+        "writer.close(); Finalized(); time.sleep(20); exit('it did not end')",
     ],
-    ids=["while it waits for its threads", "in a finalizer"],
+    ids=["while it waits for its threads", "in a finalizer", "in a weak reference's callback", "after closing"],
 )
 def test_a_child_that_inherits_an_exiting_handler_delivers_and_ends(run, signalled):
     result, rows = run(f"""
-import multiprocessing, threading, time
+import multiprocessing, threading, time, weakref
 def terminate():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
 class Finalized:
     def __del__(self):
         terminate()
 def work():
-    opened().writer().append(0, 1.0, 1)
+    writer = opened().writer()
+    writer.append(0, 1.0, 1)
     {signalled}
 signal.signal(signal.SIGTERM, lambda *_: exit(0))
 multiprocessing.get_context("fork").Process(target=work).start()

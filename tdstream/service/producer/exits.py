@@ -5,9 +5,9 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -67,44 +67,57 @@ def watch(holder: HoldsRows) -> None:
             _warn("only the main thread can watch for SIGTERM; keep a writer open there, or handle the signal")
         return
     _replace_handler(signal.SIG_DFL, _on_signal)
-    if multiprocessing.parent_process():
+    if multiprocessing.parent_process() and os.name != "nt":
         for number in _SIGNALS:
             if callable(handler := signal.getsignal(number)) and not _is_ours(handler):
-                signal.signal(number, _WrappedHandler(handler))
-        if hasattr(signal, "pthread_kill"):
-            _repeat_missed_signals()
+                signal.signal(number, _WrappedHandler(number, handler))
+        _repeat_missed_signals()
 
 
 def unwatch() -> None:
-    """Gives the signals their earlier actions back once no writer is open."""
+    """Gives the signals their default actions back once no writer is open."""
     if _is_main_thread() and all(holder.closed for holder in _all_holders()):
-        _restore_handlers()
-
-
-def _restore_handlers() -> None:
-    _replace_handler(_on_signal, signal.SIG_DFL)
-    for number in _SIGNALS:
-        if isinstance(wrapped := signal.getsignal(number), _WrappedHandler):
-            signal.signal(number, wrapped.handler)
+        _replace_handler(_on_signal, signal.SIG_DFL)
 
 
 class _WrappedHandler:
-    """Delivers around the program's own handler, whose exception may cut short a child's last wait for its threads."""
+    """Delivers around the program's own handler, whose exception may cut short a child's last wait for its threads.
 
-    def __init__(self, handler: Callable[[int, FrameType | None], Any]) -> None:
-        self.handler = handler
+    Python discards an exception in a finalizer, and a pool would wait for ever for that worker, so it is raised again.
+    """
+
+    def __init__(self, number: int, handler: Callable[[int, FrameType | None], Any]) -> None:
+        self.handler, self._number = handler, number
+        self._raised: BaseException | None = None
+        self._discarded: list[BaseException] = []
+        self._next_hook, sys.unraisablehook = sys.unraisablehook, self._on_discarded
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         global _heard_sigterm
-        if number == signal.SIGTERM and not _heard_sigterm:
-            if _wakeup_pipe and any(each.f_code.co_name == "__del__" for each, _ in traceback.walk_stack(frame)):
-                return  # Python would discard the handler's exception here, so wait for the signal to be repeated
-            _heard_sigterm = True
+        _heard_sigterm |= number == signal.SIGTERM
         _deliver(SIGNAL_SECONDS)
         try:
+            if self._discarded:
+                raise self._discarded.pop()
             self.handler(number, frame)
+        except BaseException as error:
+            self._raised = error
+            raise
         finally:
             _deliver(EXIT_SECONDS)  # what the handler itself gave
+
+    def _on_discarded(self, report: Any) -> None:
+        if self._raised is None or report.exc_value is not self._raised:
+            self._next_hook(report)
+        else:
+            self._discarded.append(self._raised)
+            timer = threading.Timer(REPEAT_SECONDS, _signal_main_thread, [self._number])
+            timer.daemon = True
+            timer.start()
+
+
+def _signal_main_thread(number: int) -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
 def _replace_handler(old: Any, new: Any) -> None:
@@ -151,7 +164,7 @@ def _repeat_missed_signals() -> None:
             if signal.SIGTERM in os.read(pipe, 64):
                 time.sleep(REPEAT_SECONDS)
                 if _is_ours(signal.getsignal(signal.SIGTERM)) and not (_terminating or _heard_sigterm):
-                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                    _signal_main_thread(signal.SIGTERM)
 
     if _wakeup_pipe is None:
         _wakeup_pipe = os.pipe()
@@ -199,7 +212,10 @@ def _after_fork() -> None:
 
 def _after_fork_in_child() -> None:
     global _wakeup_pipe, _terminating, _heard_sigterm
-    _restore_handlers()
+    _replace_handler(_on_signal, signal.SIG_DFL)
+    for number in _SIGNALS:
+        if isinstance(wrapped := signal.getsignal(number), _WrappedHandler):
+            signal.signal(number, wrapped.handler)
     if _wakeup_pipe and (other := signal.set_wakeup_fd(-1)) != _wakeup_pipe[1]:
         signal.set_wakeup_fd(other)
     _wakeup_pipe, _terminating, _heard_sigterm = None, False, False
