@@ -45,15 +45,17 @@ class Gate:
         self._credit -= size
         self._spent += size
 
-    def add(self, fields: Fields) -> None:
+    def add(self, fields: Fields, confirm: bool) -> None:
         """A plain XADD is quick, but cannot check that the log is still this stream's and not a namesake's.
 
-        So the entry carries the stream's id, which the learner checks, and the writer looks afterwards.
+        So the entry carries the stream's id, which the learner checks. To `confirm` is to look afterwards, which
+        vouches for the earlier entries too.
         """
         shard = self.log.shard
         while (added := self.log.add({b"stream": shard.stream_id.encode(), **fields})) is None:
             self.log.look()  # raises if the stream was deleted; makes the log again if only that was
-        shard.check_exists()
+        if confirm:
+            shard.check_exists()
         self.newest = added
 
 
@@ -66,13 +68,13 @@ class Delivery:
         self._sequence = 1
         self._stamp: bytes | None = None
 
-    def attempt(self, payload: bytes) -> None:
+    def attempt(self, payload: bytes, confirm: bool = True) -> None:
         """After a failure, the next call must bring the same payload."""
         if self._stamp is None:
             self._gate.admit(len(payload))
             self._stamp = str(self._gate.newest).encode()
         numbering = {b"writer": self._writer, b"sequence": b"%d" % self._sequence, b"after": self._stamp}
-        self._gate.add(numbering | {b"batch": payload})
+        self._gate.add(numbering | {b"batch": payload}, confirm)
         self._sequence += 1
         self._stamp = None
 

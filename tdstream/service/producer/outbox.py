@@ -197,9 +197,10 @@ class Outbox:
     def _send_parcel(self) -> int:
         """An entry that was not acknowledged goes again exactly as it was. Returns the items that it held."""
         parcel = self._parcel = self._parcel or self._next_parcel()
+        last, *following = self._queue[parcel.items - 1 : parcel.items + 1]
         if parcel.payload:
-            patiently(partial(self._attempt, parcel.payload), self._is_abandoned)
-        last = self._queue[parcel.items - 1]
+            is_midstream = _rows_in(last) and any(map(_rows_in, following))
+            patiently(partial(self._attempt, parcel.payload, confirm=not is_midstream), self._is_abandoned)
         self.acknowledged += parcel.rows
         del self._queue[: parcel.items]
         self._sent_bytes += parcel.size
@@ -233,9 +234,9 @@ class Outbox:
     def _size_of(self, part: Transitions | wire.Frame) -> int:
         return len(part.data) if isinstance(part, wire.Frame) else len(part) * self._row_bytes
 
-    def _attempt(self, payload: bytes) -> None:
+    def _attempt(self, payload: bytes, confirm: bool) -> None:
         try:
-            self._delivery.attempt(payload)
+            self._delivery.attempt(payload, confirm)
         except UnavailableError as error:
             self._trouble = error
             raise
