@@ -98,6 +98,10 @@ class Stream:
             outbox.flush(timeout)
         return self._subscribed(model, lambda subscription: subscription.fresh(timeout))
 
+    def published(self, model: str | None = None) -> Estimate:
+        """The latest estimate, without the reads that tell whether it is stale."""
+        return self._subscribed(model, Subscription.latest)
+
     def version(self, model: str | None = None) -> int:
         """Of the latest estimate; 0 before the first."""
         return self._subscribed(model, lambda subscription: subscription.estimates.posted().version)

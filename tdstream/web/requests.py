@@ -77,14 +77,14 @@ async def _read_body(request: Request) -> bytes:
     return b"".join(chunks)
 
 
-def _cells(types: list[str]) -> WithJsonSchema:
+def _cells(types: list[str], or_one: bool = False) -> WithJsonSchema:
     """Documents a column's cells but does not check them: the core does that on arrays, many times faster."""
     kinds = [{"type": kind, "items": {"type": "number"}} if kind == "array" else {"type": kind} for kind in types]
-    return WithJsonSchema({"type": "array", "items": {"anyOf": kinds}, "maxItems": MOST_ROWS})
+    column = {"type": "array", "items": {"anyOf": kinds}, "maxItems": MOST_ROWS}
+    return WithJsonSchema({"anyOf": [column, *(kind for kind in kinds if "items" not in kind)]} if or_one else column)
 
 
-Cells = Annotated[list[Any], Field(max_length=MOST_ROWS)]
-States = Annotated[Cells, _cells(_JSON_TYPES["state"])]
+States = Annotated[list[Any], Field(max_length=MOST_ROWS), _cells(_JSON_TYPES["state"])]
 Level = Annotated[float, Field(gt=0, lt=1, description="The intervals' confidence level, such as 0.95.")]
 StreamName = Annotated[str, Path(description="The stream.")]
 ModelName = Annotated[str, Path(description="One of the stream's models.")]
@@ -114,20 +114,20 @@ class _Numbered(_Body):
     sequence: int = Field(ge=0, le=LARGEST_SEQUENCE, description="The batch's number, counted by the producer.")
 
     def transitions(self) -> Transitions:
-        columns = {}
+        columns, given = {}, vars(self)
         for name, column in COLUMNS.items():
-            if (cells := getattr(self, name)) is not None:
+            if given[name] is not None or column.type in ("state", "reward"):
+                cells = given[name] if isinstance(given[name], list) else [given[name]] * len(given["state"])
                 # Lane labels never pass through floats, which would merge large whole numbers.
                 columns[name] = (_plain_column if column.type == "label" else column_array)(cells, name)
         return Transitions(**columns)
 
 
-def _field(column: Column) -> Any:
+def _field(name: str, column: Column) -> Any:
+    is_required = column.type in ("state", "reward")
     types = _JSON_TYPES[column.type] + ["null"] * (column.type == "state")  # what follows a termination
-    cells: Any = Annotated[Cells, _cells(types)]
-    if column.type in ("state", "reward"):
-        return cells, Field(description=column.meaning)
-    return cells | None, Field(None, description=column.meaning)
+    cells = States if name == "state" else Annotated[Any, _cells(types, or_one=True)]
+    return cells, Field(... if is_required else None, description=column.meaning)
 
 
 if TYPE_CHECKING:
@@ -136,8 +136,8 @@ else:
     PostedBatch = create_model(
         "PostedBatch",
         __base__=_Numbered,
-        __doc__="Transitions as columns, one cell a row.",
-        **{name: _field(column) for name, column in COLUMNS.items()},
+        __doc__="Transitions as columns, one cell a row. In any but `state`, a single value stands for every row.",
+        **{name: _field(name, column) for name, column in COLUMNS.items()},
     )
 
 

@@ -129,7 +129,7 @@ class WatchedModel:
             raise DeadlineError(f"model {self._name}'s function has not returned in {USER_CODE_SECONDS:g} s") from None
 
     def load(self) -> Estimate:
-        return self._keep(lambda: self._stream.estimate(self._name))
+        return self._keep(lambda: self._stream.published(self._name))
 
     def _solve(self) -> ModelReading:
         """Even a fresh answer is stale if its model has diverged, because it is the last good one."""

@@ -10,8 +10,8 @@ import pytest
 
 from tdstream import Transitions
 from tdstream.web.history import MOST_POINTS, History, Point
-from tdstream.web.watch import SharedCall
-from tests.service.helpers import drain, eventually, learning, write
+from tdstream.web.watch import SharedCall, Watcher
+from tests.service.helpers import drain, eventually, learning, meddled, step, write
 from tests.web.helpers import TABULAR, answer, ask, ending, post, served
 
 
@@ -21,6 +21,27 @@ def test_a_batch_posted_twice_counts_once(client, name, http):
             assert post(http, name, sequence, **ending(0, reward)).json()["rows"] == 1
         found = answer(http, name, [0], fresh=True)
     assert (found["values"], found["transitions"], found["stale"]) == ([pytest.approx(0.5)], 2, False)
+
+
+def test_a_single_value_stands_for_every_row(client, name, http):
+    assert post(http, name, state=[0, 1], reward=2.5, next_state=None, terminated=True, trajectory="a").is_success
+    assert post(http, name, 2, state=[0, 1], reward=1, next_state=2, duration=3).is_success
+    rows = Transitions.concatenate(list(client.open(name).retained()))
+    assert (rows.reward.tolist(), rows.terminated.tolist()) == ([2.5, 2.5, 1, 1], [True, True, False, False])
+    assert (rows.next_state[2:].tolist(), rows.duration.tolist()) == ([2, 2], [1, 1, 3, 3])
+    for bad in None, {}, "much":
+        assert post(http, name, 3, state=[0], reward=bad, next_state=1).json()["column"] == "reward"
+
+
+def test_a_poll_reads_each_shard_once(client, stream):
+    write(stream, step())
+    drain(client, stream.name)
+    server, counted = meddled(client)
+    watcher, commands = Watcher(counted), []
+    watcher.poll(stream.name)
+    server.before = commands.append
+    watcher.poll(stream.name)
+    assert commands.count("look") == commands.count("attend") == 1
 
 
 def test_every_column_arrives_as_it_was_posted(client, name, http):
