@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.signal import lfilter
 
 from tdstream import LSTD, LSTDQ, Transitions, lspi, sim
 from tdstream.features import RBF, Fourier, Identity, Interpolated, Tabular, Tiles
@@ -104,8 +105,6 @@ def one_best_action(seed):
 
 def linear_system(seed):
     """x' = 0.8 x + noise pays x₀ + noise, so V(x) = x₀ / (1 − 0.8 γ)."""
-    from scipy.signal import lfilter
-
     rng = np.random.default_rng(seed)
     path = lfilter([1], [1, -0.8], rng.normal(size=(10_001, 3)), axis=0)
     batch, states = Transitions(path[:-1], path[:-1, 0] + rng.normal(size=10_000), path[1:]), rng.normal(size=(5, 3))
@@ -133,6 +132,40 @@ def with_half_life(seed):
     )
 
 
+def customers(moves, rewards, starts, months, seed):
+    """One trajectory for each start. What a row of `moves` lacks of 1 is the chance of ending."""
+    rng, moves, parts = np.random.default_rng(seed), np.array(moves), []
+    state, lane, months = np.array(starts), np.arange(len(starts)), np.broadcast_to(months, len(starts))
+    while len(lane):
+        following = (rng.random((len(lane), 1)) > moves.cumsum(axis=1)[state]).sum(axis=1)
+        ended = following == len(moves)
+        parts.append(Transitions(state, np.take(rewards, state), following * ~ended, ended, trajectory=lane))
+        stays = ~ended & (months[lane] > len(parts))
+        state, lane = following[stays], lane[stays]
+    return Transitions.concatenate(parts)
+
+
+def subscriptions(moves, rewards, gamma, starts, months, asked=slice(None), jackpot=1.0):
+    """With `jackpot` below 1, only that share of the rows pay, and they pay all the more."""
+    truth = np.linalg.solve(np.eye(len(moves)) - gamma * np.array(moves), rewards)
+
+    def trial(seed):
+        batch = customers(moves, rewards, starts, months, seed)
+        pays = np.random.default_rng([seed, 1]).random(len(batch)) < jackpot
+        estimate = fitted(LSTD(Tabular(len(moves)), gamma), batch.replace(reward=batch.reward * pays / jackpot))
+        return estimate, np.arange(len(moves))[asked], truth[asked]
+
+    return trial
+
+
+def far_outside(seed):
+    """Pressure stays within about 6 of 1013, and is its own reward."""
+    path = 1013 + lfilter([1], [1, -0.95], np.random.default_rng(seed).normal(0, 2, 3001))
+    batch = Transitions(path[:-1], path[:-1], path[1:])
+    return fitted(LSTD(Fourier([950], [1080], 8), 0.9), batch), [1035], 10_130 + 22 / (1 - 0.9 * 0.95)
+
+
+DORMANT = [[0.8, 0.02, 0], [0, 0.99, 0.01], [0, 0, 0.9]], [10, 0, 50]
 KINDS = [
     Kind("5-state walk, 32 episodes", False, reference(WALK, Tabular(5), lambda seed: WALK.episodes(32, seed))),
     Kind("5-state walk, 1,000 episodes", False, reference(WALK, Tabular(5), lambda seed: WALK.episodes(1000, seed))),
@@ -171,6 +204,22 @@ KINDS = [
     Kind("Lognormal rewards, σ = 2, 1,000 rows", True, drawn(lambda rng: rng.lognormal(0, 2, 1000), np.exp(2))),
     Kind("Pareto rewards, index 1.5, 1,000 rows", True, drawn(lambda rng: 1 + rng.pareto(1.5, 1000), 3.0)),
     Kind("A hidden regime that lasts 2,000 of 20,000 rows", True, slow_regime),
+    Kind("0.5% churn, 200 rows, so often no ending at all", True, subscriptions([[0.995]], [10], 0.99, [0] * 20, 10)),
+    Kind(
+        "A new plan with 10 rows, beside an old one that ends",
+        True,
+        subscriptions([[0.9, 0], [0, 0.9]], [10, 50], 0.99, [0] * 1000 + [1] * 10, [12] * 1000 + [1] * 10, [1]),
+    ),
+    Kind(
+        "0.5% of the rows pay, in a 3-state chain",
+        True,
+        subscriptions(
+            [[0.5, 0.3, 0], [0, 0.93, 0.05], [0, 0.03, 0.96]], [0, 10, 30], 0.95, [0] * 100, 20, jackpot=0.005
+        ),
+    ),
+    Kind("A dormant state, γ = 1", True, subscriptions(*DORMANT, 1.0, [0] * 100, 12, [0, 1])),
+    Kind("The same, γ = 0.99", True, subscriptions(*DORMANT, 0.99, [0] * 100, 12, [0, 1])),
+    Kind("Fourier, 3.4 standard deviations from the data's mean", True, far_outside),
 ]
 
 

@@ -18,6 +18,7 @@ from tdstream.estimators.model import Model
 from tdstream.features.base import Rows
 from tdstream.jit import disjoint, kernel, leaf
 from tdstream.jit.primitives import Buffers, unsigned
+from tdstream.numerics.audit import audited, has_many_cuts
 from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.links import Links, continues
 from tdstream.numerics.sparse_matrix import QUEUE_LENGTH, Queue, flush, new_queue
@@ -43,7 +44,10 @@ class LSTD(Model):
     keeps = Sums
 
     def estimate(self) -> Estimate:
-        return Estimate(**self._described(self._solved().fields()))
+        fields, background, totals = self._solved().fields(), self._background(), self._totals[0]
+        if self.options.lam and self._sample and has_many_cuts(totals, background):
+            fields = audited(fields, self.features, self._sample.probes, background, totals, self.options.lam)
+        return Estimate(**self._described(fields))
 
     def _update(self, chunk: Chunk, steps: Steps) -> None:
         sums, traces = self._state, self._lanes.traces

@@ -23,6 +23,8 @@ def from_format_1(header: dict[str, Any], arrays: Arrays, features: Features) ->
     }
     model.setdefault("unknowns", features.count)
     del totals["turn"], totals["turn_ends"]
+    totals["shortfall"] = totals["transitions"] - totals["ratio_sum"]
+    totals["shortfall_square"] = totals["shortfall"] - totals["ratio_sum"] + totals["ratio_square_sum"]
     arrays = arrays | {"lanes.carried": np.zeros((len(arrays["lanes.slots"]), 0))}
     arrays["lanes.group"] = arrays["lanes.group"] * (32 // layout["groups"])
     if model["algorithm"] == "td":

@@ -19,6 +19,7 @@ from tdstream.estimators.gtd import learn_gtd
 from tdstream.estimators.model import Model
 from tdstream.estimators.true_online import learn_true_online
 from tdstream.jit import leaf
+from tdstream.numerics.audit import audited
 from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.incremental import Learning, Source, learn, look_ahead, look_here, over_runs, run_of, runs_away
 from tdstream.numerics.step_sizes import StepRule, step_size
@@ -70,7 +71,10 @@ class TD(Model):
 
     def estimate(self) -> Estimate:
         """If the model has stopped, the last estimate that was sound."""
-        fields = self._state.fields(self._background(), self._totals[0], self.options.gamma)
+        background, totals = self._background(), self._totals[0]
+        fields = self._state.fields(background, totals, self.options.gamma)
+        if self._sample and not self.options.step:
+            fields = audited(fields, self.features, self._sample.probes, background, totals, self.options.lam)
         return Estimate(**self._described(fields, update=self.options.update))
 
     def _update(self, chunk: Chunk, steps: Steps) -> None:

@@ -8,6 +8,7 @@ nothing else. τ is the mean of the solution, which is linear in τ, so one more
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from tdstream.data.numbers import Array, Floats
 from tdstream.errors import NoValueError
 from tdstream.numerics.groups import FEWEST_GROUPS
-from tdstream.numerics.jackknife import Jackknife
+from tdstream.numerics.jackknife import FEWEST_SUPPORT, Jackknife
 from tdstream.numerics.observed import Background
 from tdstream.numerics.solve import NO_VALUE, System
 from tdstream.numerics.sums import Sums
@@ -51,6 +52,7 @@ class FixedPoint:
         blocks = len(self._mass) // setting.block
         self.visited = has_data(self._mass, setting)
         matrix, self._by_group = sums.matrices(among)
+        self._matrix, self._row_weight = matrix, setting.unit * background.mean_weight
         self._known, self._endings = self._sort_out(matrix)
         self._constant = np.zeros(len(self._mass))
         if background.constant is not None and setting.ridge != 0:
@@ -112,9 +114,7 @@ class FixedPoint:
     def _sort_out(self, matrix: Any) -> tuple[Array, Array]:
         background, known, endings = self._setting.background, self.visited, np.zeros(len(self.visited), bool)
         if background.is_undiscounted and background.is_table:
-            known, endings = sort_out(
-                matrix, self._b, self._mass, self.visited, self._setting.unit * background.mean_weight
-            )
+            known, endings = sort_out(matrix, self._b, self._mass, self.visited, self._row_weight)
             if not (known.any() or endings.any()) and self._b.any():
                 raise NoValueError(NO_VALUE)
         elif background.is_endless and self._b.any():
@@ -130,6 +130,14 @@ class FixedPoint:
         own = float(whole - counts @ self._follows)
         return (counts / own, float(own / whole)) if own > 1e-9 * whole else (np.zeros(len(counts)), 1.0)
 
+    @cached_property
+    def _stays(self) -> Floats:
+        """As `Jackknife.stays`. Features that overlap share a row's effect between them."""
+        background = self._setting.background
+        if background.is_table:
+            return np.asarray(1 / self._system.diagonal().clip(1e-12, 1))
+        return np.full(len(self._mass), np.sqrt(background.feature_share) if background.is_partition else 1)
+
     def _jackknife(self) -> Jackknife:
         """Leaving out group g moves the weights by d, where A d = A_g (θ + d) − b_g.
 
@@ -142,19 +150,21 @@ class FixedPoint:
         for _ in range(4 if b.shape[2] <= 256 else 1 if self._system.is_iterative else 2):
             pull = self._by_group(self.weights + shifts) - b
             shifts = self.respond(pull.reshape(-1, b.shape[2])).reshape(b.shape)
-        visits = mass / (self._setting.unit * background.mean_weight)
+        visits = mass / self._row_weight
         shifts = np.ascontiguousarray(shifts.transpose(2, 0, 1))
         rows = min(background.rows, (self._setting.half_life or np.inf) / np.log(2))
-        stays = 1 / self._system.diagonal().clip(1e-12, 1) if background.is_table else np.ones(len(visits[0]))
         leverage = np.array([background.horizon, background.horizon**2]) / rows
-        return Jackknife.of(shifts, visits, stays, background.extremes, leverage, background.latest_block)
+        may_end = not background.has_endings and background.latest_block is None
+        return Jackknife.of(
+            shifts, visits, self._stays, background.extremes, leverage, may_end, background.latest_block
+        )
 
     def _support(self, trapped: Array, rank: int | None) -> Support:
         background = self._setting.background
         # With no discount, what the ridge holds back never fades, so a value can rest on it as on no data at all.
         unseen = self._unseen + self._pulled * background.is_undiscounted
         doubts: dict[str, Any] = {"unseen": unseen, "untaken": self._untaken(), "trapped": trapped}
-        if background.is_table and background.has_endings:
+        if background.is_table and background.has_endings and len(self._sums.table) > 1:
             doubts |= self._doubts_about_endings(trapped)
         if self._shrinks:
             doubts["pull"] = self.respond(self._ridge * (self.weights - np.outer(self._typical, self._constant))).T
@@ -173,27 +183,33 @@ class FixedPoint:
         )
 
     def _doubts_about_endings(self, trapped: Array) -> dict[str, Floats]:
-        """In a log that has endings, states that have never been seen to reach one may only lack the data to."""
-        if (self._sums.ended | ~self.visited).all():
-            return {}
-        matrix, row_weight = self._sums.matrices()[0], self._setting.unit * self._setting.background.mean_weight
-        visits = never_seen_to_end(matrix, self._mass / row_weight, self.visited, self._sums.ended | ~self.visited)
+        """In a log that has endings, what a value leads to may have been seen too little to show how it ends."""
+        ended, bounds = self._sums.ended | ~self.visited, self._setting.background.bounds[:, :, None]
+        visits = never_seen_to_end(self._matrix, self._mass / self._row_weight, self.visited, ended)
         # With no discount, any chance of a way out changes everything.
         closed = self._constant * (trapped | (self._endings & (visits < _SURELY_ABSORBING)))
-        endings = np.divide(_UNSEEN_EVENTS * self._mass, visits, out=np.zeros(len(visits)), where=visits > 0)
-        reaching, odds = self._system.solve(np.stack([-(matrix @ closed), endings * self._constant]))
-        odds = abs(odds) / max(self._constant.max(), 1e-300)
-        return {"closed": closed + reaching, "at_risk": self._system.solve(endings * self.weights / (1 + odds)).T}
+        exits = np.divide(_UNSEEN_EVENTS * self._mass, visits, out=np.zeros(len(visits)), where=visits > 0)
+        reaching, odds = self._system.solve(np.stack([-(self._matrix @ closed), exits * self._constant]))
+        exits /= 1 + abs(odds) / max(self._constant.max(), 1e-300)
+        moves = exits * abs(np.where(np.isfinite(bounds), bounds, 0) * self._constant - self.weights)
+        # The jackknife measures the error of many rare states together, but not that of a few.
+        groups = np.count_nonzero(self._sums.mass, axis=0) * self._known
+        if (rare := (groups > 0) & (groups < FEWEST_SUPPORT)) @ groups < FEWEST_GROUPS:
+            moves += rare * _UNSEEN_EVENTS / groups.clip(1) * self._mass / self._stays * abs(self.weights)
+        falls, rises = (self._system.solve(side).T for side in moves)
+        return {"closed": closed + reaching, "falls": falls, "rises": rises}
 
     def _untaken(self) -> Floats:
         """Ratios average 1 in a state where the log has every action that the policy takes."""
         shortfall, variance = self._sums.shortfall
-        lacking = (shortfall if self._setting.background.is_partition else abs(shortfall)) > _SIGNIFICANT * np.sqrt(
-            variance
+        is_partition, places = self._setting.background.is_partition, np.flatnonzero(shortfall)
+        lacking = np.zeros(len(shortfall), bool)
+        lacking[places] = (shortfall[places] if is_partition else abs(shortfall[places])) > _SIGNIFICANT * np.sqrt(
+            variance[places]
         )
         if not lacking.any():
-            return np.zeros(len(lacking))
-        return self._system.solve((shortfall * (lacking | (not self._setting.background.is_partition)))[None])[0]  # type: ignore[no-any-return]
+            return np.zeros(0)
+        return np.asarray(self._system.solve((shortfall * (lacking | (not is_partition)))[None])[0])
 
     def _room(self) -> Floats:
         """A state with no data may lie three standard deviations from the rest. In a table it may be an ending, too."""

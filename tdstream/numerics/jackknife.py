@@ -8,15 +8,18 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from tdstream.data.archive import Arrays
-from tdstream.data.numbers import Floats
+from tdstream.data.numbers import Array, Floats
 from tdstream.features.base import Rows
 
 DEFAULT_LEVEL = 0.95
-_FEWEST_GROUPS = 4  # a state seen in fewer says too little about its own spread
+FEWEST_SUPPORT = 4  # a state seen in fewer groups says too little about its own spread
 _FEWEST_VISITS = 2  # with fewer for each feature, the fit is exact and shows no spread at all
 _ROUNDING = 1e-10
-_ORDINARY = 4.5  # a reward within this many standard deviations of the mean is no surprise
+_ORDINARY = 4.7  # a reward within this many standard deviations of the mean is no surprise
+_LONG_TAILED = 10.0  # what lies beyond this many counts twice, since the next such reward may be larger still
 _SLOW_GROUPS = 4  # where neighbouring blocks are alike, they are joined into this many
+_SIDES = np.array([-1, 1])[:, None, None]  # below and above
+_CHANCE_SKEW = 3.0  # over the number of groups, a skew that normal errors seldom pass
 _ALIKE = 0.2  # a correlation between neighbours above this is taken to be real
 
 
@@ -32,6 +35,7 @@ class Jackknife:
     quantiles: Floats  # Student's t for 2 .. M groups, kept so that a query at the default level needs no SciPy
     extremes: Floats  # (2, R) how far the rewards have been below and above their mean; 0 if there is no telling
     leverage: Floats  # (2,) H / n and H² / n: what one of n rows adds to a value over a horizon H, and to its variance
+    may_end: Array | None = None  # () whether the rows are of many trajectories, none of which has ended yet
 
     @staticmethod
     def of(
@@ -40,6 +44,7 @@ class Jackknife:
         stays: Floats,
         extremes: Floats,
         leverage: Floats,
+        may_end: bool,
         latest_block: int | None,
     ) -> Jackknife:
         """`latest_block` is given if the groups are blocks of time, and says where their order ends."""
@@ -55,9 +60,8 @@ class Jackknife:
                 joined = np.zeros((len(shares), _SLOW_GROUPS))
                 joined[order, ((shares[order].cumsum() - shares[order] / 2) * _SLOW_GROUPS).astype(int)] = 1
                 mixing = mixing_of(shares, joined) * (1 + excess)  # even these long blocks are somewhat alike
-        return Jackknife(
-            shifts, mixing, mass, support, stays, _quantiles(DEFAULT_LEVEL, mixing.shape[1]), extremes, leverage
-        )
+        quantiles = _quantiles(DEFAULT_LEVEL, mixing.shape[1])
+        return Jackknife(shifts, mixing, mass, support, stays, quantiles, extremes, leverage, np.array(may_end))
 
     @staticmethod
     def unknown(shifts: Floats) -> Jackknife:
@@ -79,7 +83,7 @@ class Jackknife:
         return bool(self.mixing.any())
 
     def arrays(self) -> Arrays:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return {name: array for name in self.__dataclass_fields__ if (array := getattr(self, name)) is not None}
 
     def margins(self, terms: Rows, values: Floats, level: float, net: float = 1) -> Floats:
         """(2, n, R): how far the intervals reach below and above `values`, which is terms @ weights.
@@ -90,15 +94,23 @@ class Jackknife:
         errors, rounding = np.sqrt(np.einsum("nrm,nrm->nr", parts, parts)), _ROUNDING * abs(values)
         visits, support, *own_leverage = (each[:, None] for each in self.evidence(terms))
         quantiles = self.quantiles if level == DEFAULT_LEVEL else _quantiles(level, self.mixing.shape[1])
-        margins = np.maximum(errors * np.interp(support, np.arange(2, len(quantiles) + 2), quantiles), rounding)
+        quantile = np.interp(support, np.arange(2, len(quantiles) + 2), quantiles)
         with np.errstate(all="ignore"):
+            # Where a few events make up the error, too few of them also give too small a spread. The long side is
+            # then that of a score interval, as for a count.
+            skew = np.einsum("nrm,nrm,nrm->nr", parts, parts, parts) / errors**3
+            lean = quantile / 2 * np.fmax(_SIDES * skew - _CHANCE_SKEW / np.minimum(support, parts.shape[2]), 0)
+            sides = np.maximum(errors * quantile * (lean + np.hypot(lean, 1)), rounding)
             # Rare rewards and long tails are mostly missing from a sample. An outcome like the most extreme one so far
-            # may have a chance of −ln((1 − level) / 2) / n, and yet not come up in n visits.
+            # may have a chance of −ln((1 − level) / 2) / n, and yet not come up in n visits. So may an ending.
             effect, variance = map(np.maximum, own_leverage, self.leverage * [net, net**2])
-            surprises = np.maximum(self.extremes[:, None] - _ORDINARY * errors / np.sqrt(variance), 0)
-            unseen = -np.log((1 - level) / 2) * surprises * effect
-        known = (support >= _FEWEST_GROUPS - 1e-9) & (visits >= _FEWEST_VISITS)
-        return np.where(known & ((errors > rounding) | self.extremes.any(axis=0)), margins + unseen, np.inf)
+            chance = -np.log((1 - level) / 2) * effect
+            extremes, deviation = self.extremes[:, None], errors / np.sqrt(variance)
+            sides += chance * sum(np.maximum(extremes - usual * deviation, 0) for usual in (_ORDINARY, _LONG_TAILED))
+            if self.may_end:
+                sides = np.maximum(sides, _SIDES * -values * chance / (1 + chance))
+        known = (support >= FEWEST_SUPPORT - 1e-9) & (visits >= _FEWEST_VISITS)
+        return np.where(known & ((errors > rounding) | self.extremes.any(axis=0)), sides, np.inf)
 
     @cached_property
     def _parts(self) -> Floats:

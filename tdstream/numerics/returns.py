@@ -28,6 +28,10 @@ class Probes(NamedTuple):
     group: Array
     tails: Floats  # the state at which the return stops
     weight: Floats  # 0 for a place that is not in use
+    rewards: Floats  # this and the rest are of the row's own step
+    discount: Floats
+    next_states: Floats
+    ratio: Floats
 
 
 class Runs(NamedTuple):
@@ -45,8 +49,10 @@ class ReturnSample:
     def __init__(self, width: int, signals: int, size: int, half_life: float | None) -> None:
         self._window = float(max(size, half_life / np.log(2)) if half_life else np.inf)
         taken, slot, group = (np.zeros(size, kind) for kind in (np.int64, np.uint32, np.uint8))
-        (states, tails), (unseen, weight) = np.zeros((2, size, width)), np.zeros((2, size))
-        self._own = Probes(states, np.zeros((size, signals)), unseen, taken, slot, group, tails, weight)
+        (states, tails, next_states), (returns, rewards) = np.zeros((3, size, width)), np.zeros((2, size, signals))
+        unseen, weight, discount, ratio = np.zeros((4, size))
+        step = rewards, discount, next_states, ratio
+        self._own = Probes(states, returns, unseen, taken, slot, group, tails, weight, *step)
         self._others: list[Probes] = []
 
     @property
@@ -63,7 +69,7 @@ class ReturnSample:
 
     def observe(self, chunk: Chunk, steps: Steps, weights: Floats, clock: int, slots: int) -> None:
         """`clock` counts the rows before these."""
-        rows = Sampled(chunk.states, chunk.rewards, chunk.next_states, weights)
+        rows = Sampled(chunk.states, chunk.rewards, chunk.next_states, weights, chunk.column("ratio"))
         _observe(self._own, rows, chunk.links, steps, clock, self._window, slots)
 
     def merge(self, other: ReturnSample, groups: int, other_groups: int, rows: int, other_rows: int) -> None:
@@ -81,6 +87,7 @@ class Sampled(NamedTuple):
     rewards: Floats
     next_states: Floats
     weights: Floats  # empty if they are all 1
+    ratios: Floats  # likewise
 
 
 @kernel
@@ -140,10 +147,14 @@ def _sample(
             probes.taken[place], probes.group[place] = number + 1, steps.group[row]
             probes.unseen[place], probes.slot[place] = unseen, runs.waits[lane]
             probes.weight[place] = rows.weights[row] if len(rows.weights) else 1.0
+            probes.ratio[place] = rows.ratios[row] if len(rows.ratios) else 1.0
+            probes.discount[place] = steps.discount[row]
             for index in range(states.shape[1]):
                 probes.states[place, index] = states[row, index]
+                probes.next_states[place, index] = rows.next_states[row, index]
                 probes.tails[place, index] = rows.next_states[runs.last[lane], index]
             for signal in range(rewards.shape[1]):
+                probes.rewards[place, signal] = rewards[row, signal]
                 probes.returns[place, signal] = runs.returns[lane, signal] if signal else first
     runs.returns[lane, 0], runs.unseen[lane] = first, unseen
 

@@ -36,7 +36,7 @@ NO_VALUE = (
 
 
 class System:
-    """A θ = b on the `visited` features; the other weights are 0. It takes over `matrix`. Vectors are rows.
+    """A θ = b on the `visited` features; the other weights are 0. Vectors are rows.
 
     `one_hot` features cannot be nearly dependent, so there any residual beyond rounding means that no solution exists.
     `may_trap` says that some rows have no discount, and `is_loose` that the default ridge is on.
@@ -55,7 +55,7 @@ class System:
     ) -> None:
         self._one_hot, self._may_trap, self._is_loose = one_hot, may_trap, is_loose
         self._size, self._kept = len(visited), np.flatnonzero(visited)
-        self._scale = 1 / np.sqrt((mass + ridge)[self._kept])
+        self._scale = 1 / np.sqrt(mass[self._kept] + ridge[self._kept])
         self._matrix = self._scaled(matrix, ridge[self._kept])
         self._is_sparse = sparse.issparse(self._matrix)
         self._b = (b[:, self._kept] * self._scale).T
@@ -116,13 +116,13 @@ class System:
     def _scaled(self, matrix: Any, ridge: Floats) -> Any:
         kept, scale = self._kept, self._scale
         if sparse.issparse(matrix):
-            matrix = matrix[kept][:, kept] if len(kept) < self._size else matrix
+            matrix = matrix[kept][:, kept] if len(kept) < self._size else matrix.copy()
             matrix.data *= np.repeat(scale, np.diff(matrix.indptr)) * scale[matrix.indices]
             matrix = matrix + sparse.diags_array(ridge * scale**2) if ridge.any() else matrix
             return matrix.toarray(order="F") if len(kept) <= DENSE_UP_TO else matrix
         if len(kept) < self._size:
             matrix = matrix.T.take(kept, axis=0).take(kept, axis=1).T
-        matrix *= scale
+        matrix = matrix * scale
         matrix *= scale[:, None]
         matrix[np.diag_indices(len(kept))] += ridge * scale**2
         return matrix

@@ -14,8 +14,10 @@ from tdstream.numerics.links import Links
 TOTALS = record_type(
     **dict.fromkeys(("transitions", "episodes", "terminations", "cuts", "evicted", "clipped", "autoresets"), "<i8"),
     off_policy="<i8",  # rows whose ratio was not 1
-    ratio_sum="<f8",
+    ratio_sum="<f8",  # of ratio × weight
     ratio_square_sum="<f8",
+    shortfall="<f8",  # Σ (1 − ratio) × weight
+    shortfall_square="<f8",
     origin="<i8",  # the clock at which a row weighs 1; later rows weigh more, instead of old ones less
 )
 _GREATEST_REACH = 1e30  # a trace is cut here, well before it could overflow the sums
@@ -54,9 +56,12 @@ def steps_of(
     steps = Steps(slots, discount, keep, interest, gain, np.zeros(count, np.uint8))
     if len(ratios):
         _apply_ratios(lanes, total, links, steps, ratios)
-    else:
-        total.ratio_sum += count
-        total.ratio_square_sum += count
+    gains, squares = 0.0, 0.0
+    for row in range(count):
+        each = interest[row] * ratios[row] if len(ratios) else interest[row]
+        gains, squares = gains + each, squares + each * each
+    total.ratio_sum += gains
+    total.ratio_square_sum += squares
     if half_life < np.inf:
         _apply_ages(lanes, total, links, steps, half_life)
     for row in range(len(ratios)):
@@ -78,8 +83,8 @@ def _apply_ratios(lanes: Array, total: Any, links: Links, steps: Steps, ratios: 
         lane.reach = steps.discount[row] * ratio * max(steps.keep[row] * lane.reach, 1.0)
         steps.keep[row] *= ratio
         total.off_policy += ratio != 1
-        total.ratio_sum += ratio
-        total.ratio_square_sum += ratio * ratio
+        total.shortfall += (1 - ratio) * steps.interest[row]
+        total.shortfall_square += ((1 - ratio) * steps.interest[row]) ** 2
 
 
 @leaf

@@ -12,6 +12,11 @@ from tdstream.data.numbers import LARGEST, Array, Floats
 from tdstream.features.base import Rows
 
 MOSTLY = 0.5 + 1e-9
+REFUTED = (
+    "the weights are far from fitting a sample of all the rows: the rows are out of order, the world has changed, "
+    "or these features take more data to learn a row at a time. LSTD with lambda 0 has none of those troubles"
+)
+_UNSHRUNK = 5.0  # the ridge shrinks the very weights that show how far it may pull, so their size counts this often
 _NOTICEABLE = 0.01
 _NEGLIGIBLE = 1e-9
 
@@ -29,11 +34,14 @@ class Support:
     untaken_anywhere: Floats | None = None  # () such an x for every state, where it cannot be traced to some
     trapped: Array | None = None  # features that collect reward without end
     closed: Floats | None = None  # φ·closed is the chance of reaching states that may only seem to have no way out
-    at_risk: Floats | None = None  # (K, R) what endings that have not come up yet might take away
+    falls: Floats | None = None  # (K, R) what ways out that have not come up yet might take away
+    rises: Floats | None = None  # (K, R) and what they might add
     probes: Floats | None = None  # (K, P) what the data leaves standing of random weights
     probe_norms: Floats | None = None  # φ²·probe_norms is the mean of (φ·probe)² where there is no data
     probe_scale: Floats | None = None  # (R,) the size of the real weights, beside the random ones
     pull: Floats | None = None  # (K, R) how far the ridge has moved the weights
+    slack: Floats | None = None  # (R,) what every interval adds for the order of the rows
+    refuted: Array | None = None  # (R,) the signals whose weights are far from fitting a sample of the rows
 
     def arrays(self) -> Arrays:
         return {name: array for name in self.__dataclass_fields__ if (array := getattr(self, name)) is not None}
@@ -46,22 +54,23 @@ class Support:
         """(n, R), or None if there is surely none."""
         if not self.can_withhold:
             return None
-        return np.asarray((self.unsupported(terms) > self.tolerated)[:, None] | self.absurd(values))
-
-    def absurd(self, values: Floats) -> Array:
-        return np.asarray((values < self.limits[0]) | (values > self.limits[1]))
+        low, high = self._limits
+        withheld: Array = (values < low) | (values > high)
+        if self._may_lack_data(terms):
+            withheld |= (self.unsupported(terms) > self.tolerated)[:, None]
+        return withheld
 
     def allowance(self, terms: Rows) -> Floats:
         """(2, n, R): what an interval adds below and above to the sampling error."""
         shares = self._missing(terms)[:, None]
         below, above = (np.where(shares > 0, side, 0) * shares for side in self.room)
-        pulled = np.zeros(below.shape) if self.pull is None else np.abs(terms.times(self.pull))
+        sides = np.array([below, above]) + (0 if self.slack is None else self.slack)
+        if self.pull is not None:
+            sides += np.maximum(np.multiply.outer([-1, 1], terms.times(self.pull)), 0)
+        for side, moves in zip(sides, (self.falls, self.rises), strict=True):
+            side += 0 if moves is None else abs(terms.times(moves))
         if self.probe_scale is not None:
-            pulled = np.maximum(pulled, 2 * np.sqrt(self._probed(terms))[:, None] * self.probe_scale)
-        if self.at_risk is not None:
-            at_risk = terms.times(self.at_risk)
-            below, above = below + np.maximum(at_risk, 0), above + np.maximum(-at_risk, 0)
-        sides = np.array([below + pulled, above + pulled])
+            sides += _UNSHRUNK * np.sqrt(self._probed(terms))[:, None] * self.probe_scale
         if self.closed is not None:
             sides[(terms.times(self.closed[:, None]) > _NOTICEABLE) & np.isinf(self.bounds)[:, None]] = np.inf
         sides[:, self._free(terms) > 0] = np.inf
@@ -70,7 +79,21 @@ class Support:
     @cached_property
     def can_withhold(self) -> bool:
         doubts = self.unseen, self.untaken, self.untaken_anywhere, self.probes
-        return bool(self.tolerated < 1 and (any(each is not None for each in doubts) or np.isfinite(self.limits).any()))
+        may_doubt = any(each is not None for each in doubts) or np.isfinite(self.limits).any()
+        return bool(self.tolerated < 1 and may_doubt) or self.refuted is not None
+
+    @cached_property
+    def _limits(self) -> tuple[Floats, Floats]:
+        low, high = self.limits if self.tolerated < 1 else np.array([[-np.inf], [np.inf]])
+        return low if self.refuted is None else np.where(self.refuted, np.inf, low), high
+
+    def _may_lack_data(self, terms: Rows) -> bool:
+        """A quick look, which spares most queries the whole of `unsupported`."""
+        if not (self.untaken is None and self.untaken_anywhere is None and self.probes is None):
+            return True
+        return self.unseen is not None and bool(
+            np.count_nonzero(abs(terms.times(self.unseen[:, None])) > self.tolerated)
+        )
 
     def _missing(self, terms: Rows) -> Floats:
         odds = np.zeros(terms.length) + (0 if self.untaken_anywhere is None else self.untaken_anywhere)

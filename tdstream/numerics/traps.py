@@ -32,9 +32,11 @@ def sort_out(matrix: Any, b: Floats, mass: Floats, visited: Array, row_weight: f
 
 def never_seen_to_end(matrix: Any, mass: Floats, visited: Array, ended: Array) -> Floats:
     """For each state that leads to none that has `ended`, the visits to the states that it circles among; else 0."""
+    visits = np.zeros(len(mass))
+    if ended.all():
+        return visits
     backwards = _backwards(matrix, mass, visited)
     stuck = np.flatnonzero(visited & ~_leading_to(ended, backwards))
-    visits = np.zeros(len(mass))
     if len(stuck):
         classes = connected_components(backwards[stuck][:, stuck], connection="strong")[1]
         visits[stuck] = np.bincount(classes, mass[stuck])[classes]

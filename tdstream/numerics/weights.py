@@ -94,12 +94,10 @@ class Weights:
         weights, unseen = self._centred(background)
         doubts = {"unseen": unseen} if unseen.any() else {}
         # Ratios average 1 where the log has every action that the policy takes.
-        shortfall = totals.transitions - totals.ratio_sum
-        if shortfall > _SIGNIFICANT * np.sqrt(max(0, shortfall - totals.ratio_sum + totals.ratio_square_sum)) + 1e-6:
+        if totals.shortfall > _SIGNIFICANT * np.sqrt(max(0, totals.shortfall_square)):
             endings = (1 - gamma) * totals.transitions + gamma * totals.terminations
-            doubts["untaken_anywhere"] = np.array(
-                shortfall / max(endings, 1) * totals.transitions / max(totals.ratio_sum, 1)
-            )
+            odds = totals.shortfall / max(totals.ratio_sum, 1e-9 * totals.shortfall)
+            doubts["untaken_anywhere"] = np.array(odds * totals.transitions / max(endings, 1))
         limits = limits_of(background.bounds, background.wants_ridge)
         # There is no interval to widen, so less is tolerated, unless the rewards leave no room for values to differ.
         tolerated = MOSTLY if np.allclose(background.bounds[0], background.bounds[1], rtol=1e-9, atol=0) else _TOLERATED

@@ -76,3 +76,9 @@ def rows(*steps, **columns):
     states, rewards, next_states = zip(*steps, strict=True)
     ended = [isinstance(state, str) for state in next_states]
     return Transitions(list(states), list(rewards), list(next_states), ended, **columns)
+
+
+def round_the_star(star, count):
+    """One lane on Baird's star, drawn at once: every step leads to any state."""
+    path = np.random.default_rng(0).integers(7, size=count + 1)
+    return star.observed(Transitions(path[:-1], 0.0, path[1:]))

@@ -9,7 +9,7 @@ from tdstream import LSTD, LSTDQ, TD, Transitions, lspi, sim
 from tdstream.errors import DivergedError
 from tdstream.features import RBF, Identity, Polynomial, Sparse, Tabular
 from tests import reference
-from tests.estimators.samples import learned, rows
+from tests.estimators.samples import learned, round_the_star, rows
 
 
 @pytest.fixture(scope="module")
@@ -138,17 +138,19 @@ def test_off_policy_values_on_frozen_lake(lam):
 def test_td_stays_bounded_on_bairds_star_and_improves(step):
     star = sim.BairdStar()
     model, errors = TD(Identity(8), star.gamma, step=step, initial=star.initial), []
-    for _, batch in zip(range(100), star.source(0, lanes=1, steps=1000 if step else 5000), strict=False):
-        errors.append(np.sqrt(np.mean(learned(model, batch).estimate().value(star.features) ** 2)))
+    batch = round_the_star(star, 100_000 if step else 500_000)
+    for part in np.array_split(np.arange(len(batch)), 100):
+        errors.append(np.sqrt(np.mean((star.features @ learned(model, batch[part]).estimate().coefficients) ** 2)))
     first = np.sqrt(np.mean((star.features @ star.initial) ** 2))
     print(f"step {step}: RMS error {first:.2f}, at most {max(errors):.2f}, finally {errors[-1]:.2f}")
     assert max(errors) < 3 * first
     assert errors[-1] < first * (0.5 if step else 0.9)  # the regularised correction is slower on this one problem
+    assert step or np.isnan(model.estimate().value(star.features)).all()  # since the values are still far from 0
 
 
 def test_plain_td_diverges_on_bairds_star():
     star = sim.BairdStar()
-    batch = next(iter(star.source(0, lanes=1, steps=50_000)))
+    batch = round_the_star(star, 50_000)
     with pytest.raises(DivergedError):
         TD(Identity(8), star.gamma, step=0.07, initial=star.initial).learn_many(
             batch[batch.ratio > 0].replace(ratio=None)

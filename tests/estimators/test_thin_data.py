@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tdstream import LSTD, LSTDQ, TD, Transitions, lspi, sim
+from benchmarks.coverage import customers
+from tdstream import LSTD, LSTDQ, TD, EmphaticTD, Estimate, Transitions, lspi, sim
 from tdstream.errors import NoValueError
 from tdstream.features import RBF, Fourier, Identity, Interpolated, Polynomial, Sparse, Tabular, Tiles
 from tdstream.sim.finite import FiniteProblem
-from tests.estimators.samples import learned, rows
+from tests.estimators.samples import learned, round_the_star, rows
 
 CHAIN = sim.chain_walk(4)
 
@@ -192,7 +193,7 @@ def test_off_policy_td_with_a_long_horizon(lam):
 
 def test_off_policy_td_reaches_the_values_of_bairds_star():
     star = sim.BairdStar()
-    batch = next(iter(star.source(0, lanes=1, steps=10**6))).replace(reward=1.0)
+    batch = round_the_star(star, 10**6).replace(reward=1.0)
     assert_allclose(learned(TD(Identity(8), 0.99), batch).estimate().value(star.features), 100, rtol=0.02)
 
 
@@ -283,19 +284,6 @@ def test_real_first_steps_are_kept_when_an_ending_holds_the_next_start(name, fir
     assert learned(LSTD(features, 0.99), batch[first_row:-1]).counts["autoresets"] == 0
 
 
-def customers(moves, rewards, starts, months, seed):
-    """One trajectory for each start. What a row of `moves` lacks of 1 is the chance of ending."""
-    rng, moves, parts = np.random.default_rng(seed), np.array(moves), []
-    state, lane, months = np.array(starts), np.arange(len(starts)), np.broadcast_to(months, len(starts))
-    while len(lane):
-        following = (rng.random((len(lane), 1)) > moves.cumsum(axis=1)[state]).sum(axis=1)
-        ended = following == len(moves)
-        parts.append(Transitions(state, np.take(rewards, state), following * ~ended, ended, trajectory=lane))
-        stays = ~ended & (months[lane] > len(parts))
-        state, lane = following[stays], lane[stays]
-    return Transitions.concatenate(parts)
-
-
 def test_a_new_plan_that_nobody_has_left_yet():
     batch = customers([[0.9, 0], [0, 0.9]], [10, 50], [0] * 1000 + [1] * 10, [12] * 1000 + [1] * 10, seed=0)
     batch = batch[~(batch.terminated & (batch.state == 1))]
@@ -322,8 +310,54 @@ def test_lspi_does_not_vouch_for_an_action_that_it_saw_a_few_times():
     assert_array_equal(np.isfinite(high - low), [True, False])
 
 
-def test_rows_out_of_order_are_pointed_out_where_traces_need_them():
-    batch = sim.random_walk(5).episodes(300, seed=0)
-    batch = batch[np.argsort(batch.next_state, kind="stable")].replace(trajectory=0)
-    assert learned(LSTD(Tabular(5), 1.0), batch).estimate().notes == []
-    assert "order in which they happened" in learned(LSTD(Tabular(5), 1.0, 0.8), batch).estimate().notes[0]
+PLANS = np.array([[0.5, 0.3, 0], [0, 0.93, 0.05], [0, 0.03, 0.96]]), np.array([0, 10, 30])
+PLAN_VALUES = np.linalg.solve(np.eye(3) - 0.95 * PLANS[0], PLANS[1])
+ORDERS = {
+    "ending": lambda log: [log.terminated],
+    "next state": lambda log: [log.next_state],
+    "state and next state": lambda log: [log.next_state, log.state],
+    "each customer's total": lambda log: [log.trajectory, np.bincount(log.trajectory, log.reward)[log.trajectory]],
+}
+
+
+@pytest.fixture(scope="module")
+def subscriptions():
+    return customers(*PLANS, [0] * 2000, 100, seed=0)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_log_sorted_by_outcome(order, subscriptions):
+    batch = subscriptions[np.lexsort(ORDERS[order](subscriptions))].replace(trajectory=0)
+    for lam in (0, 0.8, 1):
+        low, high = learned(LSTD(Tabular(3), 0.95, lam), batch).estimate().interval(range(3), 0.99)
+        assert ((low <= PLAN_VALUES) & (high >= PLAN_VALUES) & (high - low < 600)).all()
+    for model in (TD(Tabular(3), 0.95), TD(Tabular(5000), 0.95, 0.8), EmphaticTD(Tabular(3), 0.95)):
+        estimate = Estimate.from_bytes(learned(model, batch).estimate().to_bytes())
+        assert np.isnan(estimate.value(range(3))).all()
+        assert any("out of order" in reason for reason in estimate.reasons(range(3)))
+
+
+def test_with_no_interval_to_widen_lstd_withholds(subscriptions):
+    batch = subscriptions[np.argsort(subscriptions.next_state, kind="stable")].replace(trajectory=0)
+    estimate = learned(LSTD(Tabular(3), 0.95, 0.8, intervals=False), batch).estimate()
+    assert np.isnan(estimate.value(range(3))).all()
+    assert "order in which they happened" in estimate.notes[0]
+
+
+def test_cuts_that_say_nothing_of_the_outcome_withhold_nothing(subscriptions):
+    batch = subscriptions[np.random.default_rng(0).permutation(len(subscriptions))].replace(trajectory=0)
+    for model in (TD(Tabular(3), 0.95, 0.8), LSTD(Tabular(3), 0.95, 0.8, intervals=False)):
+        assert_allclose(learned(model, batch).estimate().value(range(3)), PLAN_VALUES, rtol=0.1)
+
+
+@pytest.mark.parametrize("lam", [0, 0.5])
+def test_off_policy_td_on_nearly_dependent_features_gives_no_wrong_number(lam):
+    chain, policy = sim.chain_walk(20), np.array([[0.2, 0.8]] * 20)
+    batch = chain.path(300_000, 0)
+    model = learned(TD(Polynomial(1, 6), 0.99, lam), batch.replace(ratio=2 * policy[batch.state, batch.action]))
+    assert not (abs(model.estimate().value(range(20)) / chain.values(policy, gamma=0.99) - 1) > 0.05).any()
+
+
+def test_effective_samples_count_the_weights_too():
+    batch = rows(*[(0, 1, "T")] * 4, ratio=[2, 1, 1, 0], weight=[3, 1, 0, 5])
+    assert learned(LSTD(Tabular(1), 1.0), batch).estimate().diagnostics["effective_samples"] == pytest.approx(49 / 37)

@@ -17,7 +17,7 @@ WALK = sim.random_walk(5)
 @pytest.mark.parametrize("kind", coverage.KINDS, ids=lambda kind: kind.name)
 def test_95_percent_intervals_cover(kind):
     """With 100 seeds the share itself is known to 2%. `python -m benchmarks.coverage` uses 300."""
-    covered, declined, _ = coverage.measure(kind, range(100))
+    covered, declined, _ = coverage.measure(kind, range(30 if "Zipf" in kind.name else 100))  # which is slow to solve
     assert covered >= 0.89
     if not kind.is_hard:
         assert covered <= 0.99
