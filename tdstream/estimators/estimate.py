@@ -25,7 +25,7 @@ from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
 from tdstream.features.base import Novelty, Rows
 from tdstream.numerics.jackknife import DEFAULT_LEVEL, Jackknife
-from tdstream.numerics.support import Support
+from tdstream.numerics.support import REFUTED, Support
 
 FORMAT_VERSION = 2
 _VISITS_TO_CHOOSE = 30
@@ -236,6 +236,8 @@ class Estimate:
                     else "states or actions with no data"
                 )
                 reasons[row] = f"{shares[row]:.0%} of its value rests on {lacking}"
+            elif self.support and self.support.refuted is not None:
+                reasons[row] = REFUTED
             else:
                 reasons[row] = "the fit there is far outside what the rewards could add up to"
         return reasons

@@ -30,6 +30,7 @@ from tdstream.estimators.options import MOST_ACTIONS, MOST_SIGNALS, Options
 from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
 from tdstream.features.arguments import feature_count, whole
+from tdstream.numerics.audit import MANY_CUTS
 from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.groups import FEWEST_GROUPS, Groups
 from tdstream.numerics.incremental import Runaway
@@ -50,7 +51,6 @@ _BUFFERED_ROWS = 1024
 _CHUNK_NUMBERS, _LONGEST_CHUNK = 1 << 22, 32_768
 _CHUNK_ENTRIES = 1 << 21  # the most that one chunk should add to a sparse A
 _HALF_LIVES_BEFORE_RESCALING, _HALF_LIVES_A_CHUNK = 256, 128  # together they keep weights below 2^384
-_MANY_CUTS = 0.01
 _COUNTS = ("transitions", "episodes", "cuts", "evicted", "clipped", "autoresets")
 
 
@@ -116,7 +116,7 @@ class Model(ABC):
         self.schema, self._layout = schema, layout
         self._totals, self._stopped_at, self._restarts = np.zeros(1, TOTALS), np.zeros(1, np.int64), new_history()
         self._observed, self._groups = Observed(self.features, signals), Groups(layout.groups, options.half_life)
-        is_scored = layout.groups > 1 and not self.learns_actions
+        is_scored = (layout.groups > 1 or options.lam > 0) and not self.learns_actions
         self._sample = ReturnSample(schema.width, signals, layout.sampled, options.half_life) if is_scored else None
         self._detach()
 
@@ -238,7 +238,7 @@ class Model(ABC):
                 "If they are real steps, set the model's `autoresets` to false"
             )
             diagnostics["notes"] = [*diagnostics.get("notes", ()), note]
-        if self.options.lam and counts["cuts"] > _MANY_CUTS * counts["transitions"] + 10:
+        if self.options.lam and counts["cuts"] > MANY_CUTS * counts["transitions"] + 10:
             note = (
                 f"{counts['cuts']:,} rows do not start where their lane's last row led. With lambda above 0 the values "
                 "need each trajectory's rows in the order in which they happened: give `trajectory`, or use lambda 0"
