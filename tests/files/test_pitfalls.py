@@ -319,6 +319,11 @@ def test_times_of_which_only_some_have_an_offset(small_chunks, plain_rows):
     assert batch.duration.sum() == 12
 
 
+def test_a_bad_cell_among_offsets_is_not_taken_for_a_local_time():
+    with pytest.raises(InputError, match=r"row 1, column when: expected a date .*got 'soon'"):
+        durations(timed(["2024-06-19T00:00:00Z", "soon", "2024-06-20T00:00:00Z"]))
+
+
 def in_parts(saved, names, time=lambda state: ""):
     """One episode through states 0, 1, 2 and so on, two rows a file."""
     rows = [f"7,{state},1,{state == 2 * len(names) - 1},{time(state)}\n" for state in range(2 * len(names))]

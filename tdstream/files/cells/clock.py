@@ -122,7 +122,7 @@ class Clock:
                     cells[:1].cast(pa.timestamp("us", zone))  # failing costs far more than parsing
                     times = _microseconds(cells.cast(pa.timestamp("us", zone)))
                     return times - float(self._zone_offsets(pa.array([zone or _LOCAL]))[0])
-        return by_distinct(cells, lambda distinct: _dates(distinct, self._spelling) - self._offsets(distinct))
+        return by_distinct(cells, self._in_utc)
 
     def _check_unit(self, counts: Array, times: Array, cells: Cells) -> None:
         """A count in another unit gives a date that is centuries away, or in January 1970."""
@@ -135,10 +135,12 @@ class Clock:
             refuse(misfit, cells, f"a {self._spelling} date", cure)
         refuse(wrong, cells, f"a {self._spelling} date", 'if it is no date, use time_format = "number"')
 
-    def _offsets(self, cells: Cells) -> Array:
-        text = _as_text(cells)
+    def _in_utc(self, cells: Cells) -> Array:
+        times = _dates(cells, self._spelling)
+        text = pc.if_else(np.isnan(times), None, _as_text(cells))  # what is no date has no zone either
         unnamed = pc.if_else(pc.match_substring_regex(text, _OFFSET), "UTC", _LOCAL)
-        return self._zone_offsets(pc.coalesce(pc.utf8_upper(_zone_parts(text)[1]), unnamed))
+        in_utc: Array = times - self._zone_offsets(pc.coalesce(pc.utf8_upper(_zone_parts(text)[1]), unnamed))
+        return in_utc
 
     def _zone_offsets(self, zones: Cells) -> Array:
         """A zone that is in doubt does no harm while it is the only one."""
