@@ -50,25 +50,25 @@ class Basis:
         return np.unique(np.r_[self.linear, self.bends[:, 0], self.pairs.ravel(), self.projected]).astype(int)
 
     def __call__(self, x: Floats) -> Floats:
-        phi = np.empty((len(x), self.count), x.dtype)
-        bent, knots, step = self.bends[:, 0].astype(int), self.bends[:, 1].astype(x.dtype), _BLOCK_NUMBERS // 64
+        phi = np.empty((len(x), self.count))
+        bent, knots, step = self.bends[:, 0].astype(int), self.bends[:, 1], _BLOCK_NUMBERS // 64
         for start in range(0, len(x), step):
             part = x[start : start + step]
             columns = [
-                np.ones((len(part), 1), x.dtype),
+                np.ones((len(part), 1)),
                 part.take(self.linear, axis=1),
                 abs(part.take(bent, axis=1) - knots),
             ]
             columns.append(part.take(self.pairs[:, 0], axis=1) * part.take(self.pairs[:, 1], axis=1))
             if len(self.centres):
-                columns.append(self._kernel(part.take(self.projected, axis=1) @ self.projection.astype(x.dtype)))
+                columns.append(self._kernel(part.take(self.projected, axis=1) @ self.projection))
             np.concatenate(columns, axis=1, out=phi[start : start + step])
         return phi
 
     def _kernel(self, points: Floats) -> Floats:
         """(1 + 4r) / (1 + r)⁴: a mixture of Matérn-3/2 kernels of many widths, which needs no exponential."""
-        extended = np.column_stack([points, np.square(points).sum(axis=1), np.ones(len(points), points.dtype)])
-        r = extended @ self._extended_centres.astype(points.dtype, copy=False)
+        extended = np.column_stack([points, np.square(points).sum(axis=1), np.ones(len(points))])
+        r = extended @ self._extended_centres
         np.sqrt(np.abs(r, out=r), out=r)
         falling = r + 1
         falling *= falling

@@ -43,7 +43,7 @@ def choose(
         if (features := _table(sample, batch)) is None:
             folds = Folds(batch, gamma, schema.actions if learns_actions else None)
             inputs = inputs_of(folds.states, schema.named.label_places if schema.named else [], list(ids))
-            search = Search(folds, inputs, None if learns_actions else lam)
+            search = Search(folds, inputs, None if learns_actions else lam, sample.seen)
             best = search.run()
             return described(search, best, _columns(schema)), best.lam
     return features, _best_lambda(family_of(features, schema), schema, batch, gamma) if lam is None else lam

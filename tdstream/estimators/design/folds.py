@@ -22,6 +22,7 @@ class Folds:
         batch = batch[_in_folds(batch)]
         self.rows = count = len(batch)
         self.slices = [slice(*ends) for ends in pairwise(np.linspace(0, count, FOLDS + 1).astype(int))]
+        self.parts = [slice(*ends) for ends in pairwise(np.linspace(0, count, 4 * FOLDS + 1).astype(int))]
         states, next_states = as_table(batch.state), as_table(batch.next_state)
         self.lanes = lanes = _filled(batch.trajectory, 0, count)
         self.goes_on = ~(batch.terminated | _filled(batch.truncated, False, count))
@@ -55,20 +56,16 @@ class Folds:
 
     def by_action(self, phi: Floats) -> Floats:
         """φ(s, a), which is φ(s) in the action's block."""
-        return (
-            phi
-            if self.actions == 1
-            else (self.shares[:, :, None].astype(phi.dtype) * phi[:, None]).reshape(len(phi), -1)
-        )
+        return phi if self.actions == 1 else (self.shares[:, :, None] * phi[:, None]).reshape(len(phi), -1)
 
     def sums(self, phi: Floats, lam: float) -> Floats:
         """(folds, K, K + R): LSTD's A and b side by side."""
         size, width = phi.shape[1], phi.shape[1] + self.rewards.shape[1]
-        sums, carried = np.zeros((FOLDS, size, width)), np.zeros(size, phi.dtype)
-        traces, right = np.empty((_BLOCK_ROWS, size), phi.dtype), np.empty((_BLOCK_ROWS, width), phi.dtype)
+        sums, carried = np.zeros((FOLDS, size, width)), np.zeros(size)
+        traces, right = np.empty((_BLOCK_ROWS, size)), np.empty((_BLOCK_ROWS, width))
         factors = np.column_stack(
             [self.ratio * self.weight, self.ratio, self.discount, lam * self.discount * self.goes_on]
-        ).astype(phi.dtype)
+        )
         for total, part in zip(sums, self.slices, strict=True):
             for start in range(part.start, part.stop, _BLOCK_ROWS):
                 count = min(_BLOCK_ROWS, part.stop - start)

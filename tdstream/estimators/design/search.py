@@ -14,12 +14,14 @@ import numpy as np
 from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.columns import Effects
 from tdstream.estimators.design.folds import Folds
-from tdstream.estimators.design.trial import Trial, attempt, losses
+from tdstream.estimators.design.trial import Trial, attempt, leads, losses
 from tdstream.features.automatic import Basis
 from tdstream.features.inputs import Inputs
 
-_POWER, _WIDTH, _ROUNDS, _CENTRES, _BENDS, _FLOOR = 0.25, 4.0, 3, 192, 8, 0.003
-_PRECISION = np.float64
+_POWER, _WIDTH, _ROUNDS, _BENDS, _FLOOR = 0.3, 2.0, 1, 8, 0.003
+_FIRST_CENTRES, _MOST_CENTRES, _CENTRES_A_FREEDOM = 128, 288, 3
+_LAMBDAS = 0.3, 0.9, 0.7, 1.0
+_SURE, _REFUTED = 1.0, 2.0  # standard errors
 _MOST_CURVES, _MOST_BENDS, _MOST_PAIRS, _MOST_PROJECTED, _MOST_DIMENSIONS = 48, 160, 28, 48, 16
 _PROBES, _CANDIDATE_CENTRES = 1024, 4096
 _IDLE = 0.02  # a feature group with less freedom than this adds nothing
@@ -27,21 +29,24 @@ _RELIABLE = 0.7
 
 
 class Search:
-    def __init__(self, folds: Folds, inputs: Inputs, lam: float | None) -> None:
+    def __init__(self, folds: Folds, inputs: Inputs, lam: float | None, seen: int) -> None:
+        self._growth = seen / folds.rows
         self.folds, self.inputs, self._given_lam = folds, inputs, lam
         self._random = np.random.default_rng(0)
-        self._x = inputs(folds.states).astype(_PRECISION)
+        self._x = inputs(folds.states)
         self._probes = self._random.choice(folds.rows, min(_PROBES, folds.rows), replace=False)
         self.effects: dict[int, Effects] = {}  # by input
         self.trials: list[Trial] = []
 
     def run(self) -> Trial:
-        best = self._additive()
-        best = self._with_best_lambda(best)
-        best = latest = self._with_pairs(self._with_effects(best))
+        best = self._with_best_lambda(self._with_pairs(self._with_effects(self._additive())))
+        latest = self._try(self._with_bumps(best, _FIRST_CENTRES), best.lam, best)
+        best = self._best(latest, best)
         for _ in range(_ROUNDS):
-            latest = self._try(self._with_bumps(best, latest, _WIDTH, _CENTRES), best.lam, latest)
-            best = self._best([best, latest])
+            wanted = _CENTRES_A_FREEDOM * latest.freedom[latest.basis.kernel_start :].sum() * self._growth**0.4
+            most = _MOST_CENTRES * min(2, self._growth**0.5)
+            latest = self._try(self._with_bumps(latest, int(np.clip(wanted, _FIRST_CENTRES, most))), best.lam, latest)
+            best = self._best(latest, best)
         return self._with_best_lambda(best)
 
     def misfit(self, best: Trial) -> float:
@@ -51,16 +56,19 @@ class Search:
 
     # Trying candidates
 
-    def _try(self, basis: Basis, lam: float, like: Trial | None = None) -> Trial:
+    def _try(self, basis: Basis, lam: float, like: Trial | None = None, phi: Floats | None = None) -> Trial:
         keys = self._group_keys(basis)
         known = dict(zip(self._group_keys(like.basis), like.ridges, strict=True)) if like else {}
         usual = self.folds.weight.mean()
         ridges = np.array([0.0, *(np.clip(known.get(key, usual), 1e-3 * usual, 1e3 * usual) for key in keys[1:])])
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-        phi = self.folds.by_action(basis(self._x))
+        phi = self._phi(basis) if phi is None else phi
         trial = attempt(self.folds, basis, phi, lam, np.array([numbers[key] for key in keys]), ridges)
         self.trials.append(trial)
         return trial
+
+    def _phi(self, basis: Basis) -> Floats:
+        return self.folds.by_action(basis(self._x))
 
     def _group_keys(self, basis: Basis) -> list[tuple[Any, ...]]:
         """A label column's flags share a ridge, as do an input's bends, the pairs, and the bumps."""
@@ -76,15 +84,27 @@ class Search:
             *[("bumps",)] * len(basis.centres),
         ]
 
-    def _best(self, trials: list[Trial]) -> Trial:
-        return trials[int(losses(self.folds, np.stack([trial.values for trial in trials], axis=1)).argmin())]
+    def _best(self, favourite: Trial, other: Trial) -> Trial:
+        """Held-out error is noisy, so the other must win by more than chance."""
+        lead, doubt = leads(self.folds, _stacked([favourite, other]), favourite.lam)
+        return other if lead[1] > _SURE * doubt[1] else favourite
 
     def _with_best_lambda(self, trial: Trial) -> Trial:
-        if self._given_lam is not None:
+        """A low λ has the least noise. It stands unless whole returns show its bias, and then they choose."""
+        if self._given_lam is not None or not self.folds.goes_on.any():
             return trial
         basis = self._pruned(trial)
-        trials = [trial if lam == trial.lam else self._try(basis, lam, trial) for lam in (0.0, 0.5, 0.8, 0.93, 1.0)]
-        return self._best(trials)
+        phi = self._phi(basis)
+
+        def at(*lambdas: float) -> list[Trial]:
+            return [trial if lam == trial.lam else self._try(basis, lam, trial, phi) for lam in lambdas]
+
+        trials = at(*_LAMBDAS[:2])
+        lead, doubt = leads(self.folds, _stacked(trials), 1.0)
+        if lead[1] <= _REFUTED * doubt[1]:
+            return trials[0]
+        trials += at(*_LAMBDAS[2:])
+        return trials[int(losses(self.folds, _stacked(trials), 1.0).argmin())]
 
     # The additive part
 
@@ -94,7 +114,9 @@ class Search:
             curved = np.sort(np.argsort(-self._marginal_effects())[:_MOST_CURVES])
         count = int(np.clip(_MOST_BENDS // max(1, len(curved)), 3, _BENDS))
         bends = [(each, knot) for each in curved for knot in self._knots(each, count)]
-        return self._try(Basis(np.arange(len(self.inputs)), bends), 0.5 if self._given_lam is None else self._given_lam)
+        return self._try(
+            Basis(np.arange(len(self.inputs)), bends), _LAMBDAS[0] if self._given_lam is None else self._given_lam
+        )
 
     def _marginal_effects(self) -> Floats:
         """How well each number alone, or its square, tells the next few rewards."""
@@ -104,7 +126,7 @@ class Search:
 
     def _knots(self, each: Any, count: int) -> Floats:
         """Half way between even spacing and equal shares of the data, so that the tails get some."""
-        values = np.unique(column := self._x[self._probes, each].astype(float))
+        values = np.unique(column := self._x[self._probes, each])
         if len(values) <= count + 2:
             return values[1:-1]
         shares = np.arange(1, count + 1) / (count + 1)
@@ -138,7 +160,7 @@ class Search:
         labels = [c | {"effects": found[c["place"]].values.tolist()} if c["place"] in found else c for c in columns]
         self.inputs = Inputs(self.inputs.arguments["numbers"], self.inputs.arguments["gaps"], labels)
         self.effects = {int(np.flatnonzero(self.inputs.owners == place)[-1]): each for place, each in found.items()}
-        self._x = self.inputs(self.folds.states).astype(_PRECISION)
+        self._x = self.inputs(self.folds.states)
         for each, effects in self.effects.items():
             self._x[:, each] = effects.held_out
         self.trials.clear()
@@ -150,13 +172,8 @@ class Search:
         x = self._x[: folds.rows].take(usable, axis=1)
         x = x - x.mean(axis=0)
         errors = folds.errors(trial.values[:, None], trial.lam / 2)[:, 0, 0] * folds.weight
-        errors = (errors - errors.mean()).astype(x.dtype)
-        parts = np.array(
-            [
-                (x[rows].T * errors[rows]) @ x[rows]
-                for rows in np.split(np.arange(folds.rows), np.linspace(0, folds.rows, 33)[1:-1].astype(int))
-            ]
-        )
+        errors = errors - errors.mean()
+        parts = np.array([(x[rows].T * errors[rows]) @ x[rows] for rows in folds.parts])
         scores = np.abs(parts.mean(axis=0)) / (parts.std(axis=0) + 1e-30) * np.sqrt(len(parts) - 1)
         owners = self.inputs.owners[usable]
         scores *= owners[:, None] < owners
@@ -165,7 +182,7 @@ class Search:
         if not len(best):
             return trial
         basis, pairs = self._pruned(trial), usable[np.column_stack(np.unravel_index(best, scores.shape))]
-        return self._best([trial, self._try(Basis(basis.linear, basis.bends, pairs), trial.lam, trial)])
+        return self._best(self._try(Basis(basis.linear, basis.bends, pairs), trial.lam, trial), trial)
 
     def _usable(self) -> Array:
         """The inputs that may enter more than linearly. Bumps would learn the noise in unreliable effects."""
@@ -176,7 +193,7 @@ class Search:
 
     def _gradients(self, trial: Trial, among: Array) -> Floats:
         """(probes × A × R, inputs)"""
-        x, weights = self._x[self._probes].astype(float), np.hstack(list(trial.weights))
+        x, weights = self._x[self._probes], np.hstack(list(trial.weights))
         gradients, values = np.zeros((len(x) * weights.shape[1], len(among))), trial.basis(x) @ weights
         steps = self._random.choice([-0.1, 0.1], len(x))
         for place in np.flatnonzero(np.isin(among, trial.basis.used)):
@@ -185,7 +202,7 @@ class Search:
             gradients[:, place] = ((trial.basis(moved) @ weights - values) / steps[:, None]).ravel()
         return gradients
 
-    def _with_bumps(self, best: Trial, latest: Trial, width: float, centres: int) -> Basis:
+    def _with_bumps(self, latest: Trial, centres: int) -> Basis:
         usable = self._usable()
         gradients = self._gradients(latest, usable)
         strength = np.square(gradients).mean(axis=0) * self._x[self._probes][:, usable].var(axis=0)
@@ -198,10 +215,14 @@ class Search:
         projection = (directions * sizes.clip(0) ** _POWER)[:, ::-1][:, :_MOST_DIMENSIONS]
         rows = self._random.choice(self.folds.rows, min(_CANDIDATE_CENTRES, self.folds.rows), replace=False)
         points = self._x[rows][:, usable[kept]] @ projection
-        scale = width * np.sqrt(2 * points.var(axis=0).sum()) or 1.0
+        scale = _WIDTH * np.sqrt(2 * points.var(axis=0).sum()) or 1.0
         basis = self._pruned(latest)
         chosen = _spread_out(points / scale, min(centres, len(rows) // 4), self._random)
         return Basis(basis.linear, basis.bends, basis.pairs, usable[kept], projection / scale, chosen)
+
+
+def _stacked(trials: list[Trial]) -> Floats:
+    return np.stack([trial.values for trial in trials], axis=1)
 
 
 def _spread_out(points: Floats, count: int, random: np.random.Generator) -> Floats:

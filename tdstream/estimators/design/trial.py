@@ -11,7 +11,8 @@ from tdstream.estimators.design.folds import FOLDS, Folds
 from tdstream.features.automatic import Basis
 from tdstream.features.base import for_actions
 
-_ROUNDS, _SPARSE, _C, _STRENGTHS = 6, 1.0, 1.0, (0.25, 1.0, 4.0, 16.0)
+_ROUNDS = 5
+_STRENGTHS = 1.0, 0.2, 5.0, 25.0  # multiples of the ridges, among which held-out error chooses
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def attempt(folds: Folds, basis: Basis, phi: Floats, lam: float, groups: Array, 
             rest[:, :, :size] + (strength * penalty + np.diag(floor)), rest[:, :, size:]
         )
     values = _held_out(folds, phi, weights)
-    best = int(losses(folds, values).argmin())
+    best = int(losses(folds, values, lam).argmin())
     by_action = weights[:, :, best].mean(axis=0).reshape(folds.actions, basis.count, -1)
     return Trial(
         basis,
@@ -76,7 +77,7 @@ def _corrections(sums: Floats, total: Floats, penalty: Floats, floor: Floats, gr
         )
     )
     # Chance alone often makes one weight look real, so a group with few must do better than that.
-    factors = noise / squares * (1 + _SPARSE / np.maximum(decided, 1)) / (expected / decided).clip(1e-6, 1)
+    factors = noise / squares * (1 + 1 / np.maximum(decided, 1)) / (expected / decided).clip(1e-6, 1)
     return np.nan_to_num(factors, nan=1).clip(1 / 20, 20), freedom
 
 
@@ -84,24 +85,31 @@ def _held_out(folds: Folds, phi: Floats, weights: Floats) -> Floats:
     values = np.empty((len(phi), *weights.shape[2:]))
     tails = np.searchsorted(folds.fold[folds.rows :], np.arange(FOLDS + 1)) + folds.rows
     for fold, rows in enumerate(folds.slices):
-        flat = weights[fold].reshape(phi.shape[1], -1).astype(phi.dtype)
+        flat = weights[fold].reshape(phi.shape[1], -1)
         for part in (rows, slice(tails[fold], tails[fold + 1])):
             values[part] = (phi[part] @ flat).reshape(-1, *weights.shape[2:])
     return values
 
 
-def gaps(folds: Folds, values: Floats) -> Floats:
-    """(folds, C, C): by how much each candidate's squared error on held-out returns exceeds each other's.
+def _gaps(folds: Folds, values: Floats, lam: float) -> Floats:
+    """(parts, C, C): by how much each candidate's squared error on held-out returns exceeds each other's.
 
     Returns that bootstrap from one candidate would favour it, so each pair is scored on returns from their mean.
+    They look about one horizon ahead, or as far as `lam` does.
     """
-    errors = folds.errors(values, max(0.0, 1 - _C / folds.horizon)) * folds.weight[:, None, None]
+    errors = folds.errors(values, max(lam, 1 - 1 / folds.horizon)) * folds.weight[:, None, None]
     own = values[: folds.rows] - values[: folds.rows].mean(axis=1, keepdims=True)
-    products = np.array([np.tensordot(own[rows], errors[rows], ([0, 2], [0, 2])) for rows in folds.slices])
+    products = np.array([np.tensordot(own[rows], errors[rows], ([0, 2], [0, 2])) for rows in folds.parts])
     each = np.einsum("fcc->fc", products)
-    return np.asarray((each[:, None] - each[:, :, None] + products.transpose(0, 2, 1) - products) / folds.weight.sum())
+    return np.asarray(each[:, None] - each[:, :, None] + products.transpose(0, 2, 1) - products)
 
 
-def losses(folds: Folds, values: Floats) -> Floats:
+def losses(folds: Folds, values: Floats, lam: float) -> Floats:
     """For each candidate, its worst gap."""
-    return np.asarray(gaps(folds, values).sum(axis=0).max(axis=1))
+    return np.asarray(_gaps(folds, values, lam).sum(axis=0).max(axis=1))
+
+
+def leads(folds: Folds, values: Floats, lam: float) -> tuple[Floats, Floats]:
+    """How much better each candidate is than the first, and the standard error of that."""
+    parts = _gaps(folds, values, lam)[:, 0]
+    return parts.sum(axis=0), parts.std(axis=0, ddof=1) * np.sqrt(len(parts))
