@@ -45,7 +45,9 @@ def _text_codec(name: str) -> str:
 
 
 Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
-States = Annotated[list[int | float | str | list[float]], BeforeValidator(_listed), Field(min_length=1)]
+States = Annotated[
+    list[int | float | str | list[float] | dict[str, Any]], BeforeValidator(_listed), Field(min_length=1)
+]
 TimeUnit = Annotated[
     Literal["milliseconds", "seconds", "minutes", "hours", "days", "weeks", "months", "years"],
     BeforeValidator(_plural),

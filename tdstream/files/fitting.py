@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tdstream.data.transitions import Transitions
 from tdstream.errors import DivergedError, NoValueError, SpecError
+from tdstream.estimators.design.sample import Sample
 from tdstream.estimators.estimate import Estimate
-from tdstream.files.reader import OnProgress, ReadSummary, SourceReader
+from tdstream.files.reader import NumberedBatch, OnProgress, ReadSummary, SourceReader
 from tdstream.files.roles import Roles
+from tdstream.files.rows import NamedArrays, as_transitions, count, evenly
+from tdstream.files.sources.table import chunk_rows
+from tdstream.files.spill import Spool
 from tdstream.spec import Spec, load_spec
 
 if TYPE_CHECKING:
@@ -68,17 +72,33 @@ class Fit(Mapping[str, Estimate]):
 def fit(spec: Any, source: Any, *, progress: OnProgress | None = None) -> Fit:
     """Learn all of the spec's models in one reading of a log: files, a data frame or a dict of arrays.
 
+    If a model makes choices from data, the rows wait on disk until a sample of the whole log has settled them.
     A model that fails does not stop the others. If all fail, the first one's error is raised.
     """
     spec = load_spec(spec)
     if not spec.models:
         raise SpecError("models: there is nothing to fit; add a [models.NAME] table")
     spec.check_memory()
-    log = SourceReader(source, spec, progress)
-    limits = {name: spec.sample_limit(name) for name, model in spec.models.items() if model.estimator.needs_all_samples}
-    models = {name: spec.build(name) for name in spec.models if name not in limits}
-    samples = _learn(log, list(models.values()), keep=max(limits.values(), default=0))
-    result = Fit(log.summary, log.roles, models)
+    undesigned = list(filter(spec.needs_design, spec.models))
+
+    def advance(share: float) -> None:
+        if progress:
+            progress(share / (2 if undesigned else 1))
+
+    log = SourceReader(source, spec, advance)
+    with ExitStack() as cleanup:
+        batches = log.batches()
+        if undesigned:
+            sample = Sample(log.schema)
+            spool = cleanup.enter_context(Spool(_sampled(log, batches, sample)))
+            for name in undesigned:
+                spec = spec.designed(name, sample)
+            spec.check_memory()
+            batches = _replayed(spool, advance)
+        improved = [name for name, model in spec.models.items() if model.estimator.needs_all_samples]
+        models = {name: spec.build(name) for name in spec.models if name not in improved}
+        samples = _learn(log, batches, list(models.values()), keep=max(map(spec.sample_limit, improved), default=0))
+    result = Fit(log.summary, {role: list(dict.fromkeys(names)) for role, names in log.roles.items()}, models)
     columns = spec.columns.model_dump(mode="json", exclude_none=True)  # so that the log can be valued later
     for name in spec.models:
         try:
@@ -91,9 +111,23 @@ def fit(spec: Any, source: Any, *, progress: OnProgress | None = None) -> Fit:
     return result
 
 
-def _learn(log: SourceReader, models: list[Model], keep: int) -> _Newest:
+def _sampled(log: SourceReader, batches: Iterable[NumberedBatch], sample: Sample) -> Iterator[NamedArrays]:
+    """In chunks of one size, so that the file's format has no say in the sample."""
+    checked = (log.checked(batch).columns() | {"row": batch.steps["row"]} for batch in batches)
+    for steps in evenly(checked, chunk_rows(2 * log.schema.width + (log.schema.signals or 1))):
+        sample.add(as_transitions(steps))
+        yield steps
+
+
+def _replayed(spool: Spool, progress: OnProgress) -> Iterator[NumberedBatch]:
+    for steps in spool:
+        yield NumberedBatch(as_transitions(steps), steps)
+        progress(count(steps) / spool.length)
+
+
+def _learn(log: SourceReader, batches: Iterable[NumberedBatch], models: list[Model], keep: int) -> _Newest:
     samples = _Newest(keep)
-    for batch in log.batches():
+    for batch in batches:
         if keep:
             samples.add(log.checked(batch))
         for model in models:

@@ -8,15 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tdstream.data.named import NamedState
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError, SpecError
 from tdstream.files.cells.clock import Clock, Placeholders, find_clock, times_of_day
-from tdstream.files.cells.labels import StateLabels, TrajectoryLabels
+from tdstream.files.cells.labels import FieldLabels, StateLabels, TrajectoryLabels
 from tdstream.files.cells.numbers import Numbers, decimal_marks, flags, width_of
 from tdstream.files.cells.text import is_blank, numbers_in, plain, without
-from tdstream.files.questions import UnusedColumns
-from tdstream.files.roles import Roles
+from tdstream.files.questions import BlankNextStates, UnusedColumns
+from tdstream.files.roles import EXPORT_MARK, Roles
 from tdstream.files.rows import NamedArrays, ahead
 from tdstream.files.sources.table import CellChunk, Cells, Table
 from tdstream.mapping import ABOVE, ROLES, SKIP, ColumnMapping
@@ -34,13 +35,22 @@ class RowParser:
         self.roles, self.rows_left_out = roles, 0
         self._table, self._columns, self._schema = table, columns, schema
         self._states = StateLabels(schema.labels, table.guessed_encoding) if schema.labels else None
+        self._actions = schema.action_names and StateLabels(schema.action_names, table.guessed_encoding, "actions")
+        is_export = EXPORT_MARK in table.names
+        self._labels = {
+            place: FieldLabels(field, columns, table.guessed_encoding, is_export)
+            for place, field in enumerate(schema.named.owners if schema.named else ())
+            if field.is_label
+        }
         self._lanes = {name: TrajectoryLabels(columns, table.textual) for name in roles.get("trajectory", ())}
         self._skipping = [role for role in ("trajectory", "time") if role in roles and columns.skips(role)]
         first = self._cleaned(table.head(self._names(_NUMERIC) or self._names(roles)))
         marks = self._decimal_marks(first)
         self._numbers = {name: Numbers(marks) for name in self._names(ROLES)}
         self._widths: dict[str, list[int]] = {
-            role: self._column_widths(role, first) for role in ("state", "reward") if role in roles
+            role: self._column_widths(role, first)
+            for role in (["reward"] if schema.named else ["state", "reward"])
+            if role in roles
         }
         self.clock = self._find_clock(roles["time"][0], marks) if "time" in roles else Clock(columns)
         if len(roles.get("time", ())) > 1 and not self.clock.is_dated:
@@ -59,7 +69,7 @@ class RowParser:
         deciding = self._skipping + ["time"] * skips_placeholders
         chunks = self._table.scan(list(dict.fromkeys(self._names(roles + deciding) + (unused.names if unused else []))))
         placeholders = Placeholders(self.clock)
-        left_out, above = 0, dict[str, Cells]()
+        left_out, above, nowhere = 0, dict[str, Cells](), BlankNextStates()
         for whole in ahead(chunks) if self._table.textual else chunks:
             chunk = self._without_skipped(self._filled(self._cleaned(whole), above))
             if skips_placeholders and len(chunk.rows):
@@ -69,10 +79,13 @@ class RowParser:
                 rows = self._parsed(chunk, roles, is_full=wanted is None)
                 if "time" in rows and not self._columns.placeholder_dates:
                     placeholders.note(rows["time"], rows["row"])
+                if self._schema.named and {"state", "next_state"} <= rows.keys():
+                    nowhere.note(rows)
                 if unused:
                     unused.check(chunk, rows)
                 yield rows
         placeholders.finish(", ".join(self.roles.get("time", ())))
+        nowhere.finish(self.roles)
         self.rows_left_out = left_out
 
     def listed_states(self, key: str, listed: list[Any]) -> Array:
@@ -111,7 +124,10 @@ class RowParser:
         return _without(chunk, blank)
 
     def _decimal_marks(self, first: CellChunk) -> str:
-        samples = [cells[: _SAMPLE_CELLS // len(first.cells) + 1] for cells in first.cells.values()]
+        states = filter(None, map(self.roles.get, ("state", "next_state")))
+        labels = {names[place] for names in states for place in self._labels}
+        size = _SAMPLE_CELLS // len(first.cells) + 1
+        samples = [cells[:size] for name, cells in first.cells.items() if name not in labels]
         return self._columns.decimal or decimal_marks(samples, self._table.semicolons)
 
     def _column_widths(self, role: str, first: CellChunk) -> list[int]:
@@ -187,6 +203,8 @@ class RowParser:
             for part in more:
                 lanes = (lanes ^ (lanes >> 29)) * _MIXER + part
             return lanes
+        if role == "action" and self._actions:
+            return _read(self._actions, self.roles[role][0], chunk)
         if role == "time":
             date, *hours = self.roles[role]
             return sum((_read(times_of_day, name, chunk) for name in hours), _read(self.clock, date, chunk))
@@ -205,6 +223,8 @@ class RowParser:
 
     def _read_states(self, role: str, chunk: CellChunk) -> Array:
         names = self.roles[role]
+        if self._schema.named:
+            return self._read_named(self._schema.named, names, chunk)
         if self._states:
             return _read(self._states, names[0], chunk)
         widths = self._widths["state"]
@@ -213,15 +233,28 @@ class RowParser:
         states = self._read_numbers(role, chunk, widths)
         return states[:, 0] if self._schema.states else states
 
+    def _read_named(self, named: NamedState, names: list[str], chunk: CellChunk) -> Array:
+        by_place = np.empty((len(names), len(chunk.rows)))
+        for places in named.places.values():
+            columns = list(dict.fromkeys(names[places]))
+            if places.start in self._labels:
+                by_place[places] = _read(self._labels[places.start], columns[0], chunk)
+                continue
+            width = len(names[places]) // len(columns)
+            for start, name in zip(range(places.start, places.stop, width), columns, strict=True):
+                by_place[start : start + width] = self._read_column(name, chunk, width).T
+        return np.ascontiguousarray(by_place.T)
+
     def _read_numbers(self, role: str, chunk: CellChunk, widths: list[int]) -> Array:
-        parts = []
-        for name, width in zip(self.roles[role], widths, strict=True):
-            with _cell_of(name, chunk.rows):
-                values = self._numbers[name].vectors(chunk.cells[name], width)
-            for number in numbers_in(self._columns.missing or ()):  # also in a list, as money, or at single precision
-                values = np.where(blank, np.nan, values) if (blank := values == number).any() else values
-            parts.append(values)
+        parts = [self._read_column(name, chunk, width) for name, width in zip(self.roles[role], widths, strict=True)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+    def _read_column(self, name: str, chunk: CellChunk, width: int) -> Array:
+        with _cell_of(name, chunk.rows):
+            values = self._numbers[name].vectors(chunk.cells[name], width)
+        for number in numbers_in(self._columns.missing or ()):  # also in a list, as money, or at single precision
+            values = np.where(blank, np.nan, values) if (blank := values == number).any() else values
+        return values
 
     def _settle_blanks(self, role: str, rows: NamedArrays) -> None:
         """A blank that `[columns.blank]` gives no meaning stays NaN, and is an error where its value is needed."""
@@ -237,7 +270,10 @@ class RowParser:
             stand_in = self.listed_states("blank.state", [meaning])[0] if self._schema.states else np.asarray(meaning)
         if stand_in.dtype.kind not in "iuf":
             raise SpecError(f'columns.blank.state: expected a number or "{SKIP}", got {meaning!r}')
-        rows[role] = np.where(blank, stand_in, rows[role]) if blank.any() else rows[role]
+        filled = blank.copy()
+        if ROLES[role] == "state" and self._labels:  # a number cannot stand in for a label
+            filled[:, list(self._labels)] = False
+        rows[role] = np.where(filled, stand_in, rows[role]) if filled.any() else rows[role]
         if meaning == SKIP:
             blank = np.asarray(blank.reshape(len(blank), -1).any(axis=1))
             rows["gap"] = (blank & ~rows["terminated"] if role == "next_state" else blank) | rows.get("gap", False)
@@ -251,12 +287,16 @@ class RowParser:
         except InputError as error:
             role, _, part = (error.column or "").rstrip("]").partition("[")
             names = self.roles.get(role, [])
+            if (named := self._schema.named) and error.column:
+                owner, _, place = error.column.partition(".")
+                if place in named.names and (found := self.roles.get(owner) or self.roles.get("state")):
+                    names = [found[named.names.index(place)]]
             if part and len(names) > 1:
                 widths = self._widths.get(role, [1] * len(names))
                 names = [names[min(int(np.searchsorted(np.cumsum(widths), int(part), "right")), len(names) - 1)]]
             problem = _blank_cell(role) if error.problem.startswith("nan ") else error.problem
             row = None if error.row is None else int(row_numbers[error.row])
-            raise InputError(problem, row=row, column=", ".join(names) or error.column) from None
+            raise InputError(problem, row=row, column=", ".join(dict.fromkeys(names)) or error.column) from None
 
 
 def _without(chunk: CellChunk, rows: Array) -> CellChunk:

@@ -21,9 +21,9 @@ from tdstream.data.transitions import Transitions
 from tdstream.errors import ConflictError, InputError
 from tdstream.files.overlap import MOST_MEMBERS, Edition, LogNote, Members
 from tdstream.files.reader import OnProgress, ReadSummary
+from tdstream.files.rows import as_transitions
 from tdstream.files.staging import (
     StagedLog,
-    as_transitions,
     claimed_starts,
     first_rows,
     format_1_keys,

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -53,7 +54,7 @@ class UnusedColumns:
         self._chained = "next_state" not in roles or bool(columns.time_unit)
         explained = {name for names in roles.values() for name in names}
         explained |= {name for role in columns.switched_off() for name in header.known(role)}
-        unused = [name for name in header.names if name not in explained and header.names.count(name) == 1]
+        unused = [name for name, times in Counter(header.names).items() if name not in explained and times == 1]
         self._ask_about_next_states(unused)
         meanings = {name: self._meaning(name, table, traces) for name in unused}
         unnamed = [name for name in unused if not meanings[name]][: _MOST_UNNAMED * self._may_hide_endings()]
@@ -74,7 +75,7 @@ class UnusedColumns:
         return list(self._watched)
 
     def _ask_about_next_states(self, unused: list[str]) -> None:
-        columns, states = self._columns, list(map(loose, self._roles.get("state", ())))
+        columns, states = self._columns, list(dict.fromkeys(map(loose, self._roles.get("state", ()))))
         if "next_state" in self._roles or columns.next_state is False or columns.silence or not states:
             return
         spelled = {loose(name): name for name in unused}
@@ -85,9 +86,10 @@ class UnusedColumns:
             found = [spelled[name] for name in guess if name in spelled]
             if len(found) == len(states) or (found and place < 2):
                 listed = ", ".join(f'"{name}"' for name in found) + (", ..." if len(found) < len(states) else "")
+                rest = " (a column that no step changes is its own next state)" * (len(found) < len(states))
                 raise InputError(
-                    f"it may hold the next state: add next_state = [{listed}] to [columns], or next_state = false to"
-                    " take that from the next row",
+                    f"it may hold the next state: add next_state = [{listed}] to [columns]{rest}, or next_state ="
+                    " false to take that from the next row",
                     column=found[0],
                 )
 
@@ -323,6 +325,36 @@ def _fits(meaning: str | None, cells: Cells) -> bool:
         _values(meaning, cells[:1000])
         return True
     return False
+
+
+class BlankNextStates:
+    """Any part of a named state may be missing. But where only next states are wholly blank, they were never seen."""
+
+    def __init__(self) -> None:
+        self._example: int | None = None
+        self._is_a_state = False
+
+    def note(self, rows: NamedArrays) -> None:
+        self._is_a_state = self._is_a_state or bool(len(_wholly_blank(rows["state"])))
+        blank = _wholly_blank(rows["next_state"])
+        blank = blank[~(rows["terminated"] | rows.get("gap", False))[blank]]
+        if self._example is None and len(blank):
+            self._example = int(rows["row"][blank[0]])
+
+    def finish(self, roles: Roles) -> None:
+        if self._example is not None and not self._is_a_state:
+            raise InputError(
+                "the whole next state is blank, but the row is not terminated: add to [columns] next_state = false to"
+                ' take it from the next row, or blank = { state = "skip" } to leave out the steps with any blank in a'
+                " state",
+                row=self._example,
+                column=roles["next_state"][0],
+            )
+
+
+def _wholly_blank(states: Array) -> Array:
+    rows = np.flatnonzero(np.isnan(states[:, 0]))
+    return np.asarray(rows[np.isnan(states[rows]).all(axis=1)])
 
 
 class DroppedRewards:

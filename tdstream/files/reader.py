@@ -40,6 +40,7 @@ OnProgress = Callable[[float], None]  # told of each further share of the job th
 
 # Once glibc has freed a block this large, it keeps twice as much for reuse, and no chunk needs fresh pages.
 _REUSED_BYTES = 30 << 20
+_OF_EXPORTS = ColumnMapping(decimal=".", missing=[], similar_labels="different")
 
 
 def read(source: Any, spec: Any) -> Iterator[Transitions]:
@@ -62,7 +63,7 @@ def read_states(source: Any, schema: Schema, columns: ColumnMapping | None = Non
             raise
         return read_states(source, schema, columns.model_copy(update={"header": None}))  # not the log, then
     with table.naming_files():
-        parser = RowParser(table, state_roles(Header(table.names, columns), columns), columns, schema)
+        parser = RowParser(table, state_roles(Header(table.names, columns), columns, schema), columns, schema)
         parts = [rows["state"][~rows["gap"]] if "gap" in rows else rows["state"] for rows in parser.scan()]
     return np.concatenate(parts)
 
@@ -95,17 +96,19 @@ class SourceReader:
 
     def __init__(self, source: Any, spec: Spec, progress: OnProgress | None = None, placing: bool = False) -> None:
         self._spec, self._progress, self._placing = spec, progress, placing
-        self._request = request_for(spec.columns, spec.schema)  # it owns the table's temporary files
+        self.schema = spec.schema
+        self._request = request_for(spec.columns, self.schema)  # it owns the table's temporary files
         self._table = table = open_table(source, self._request)
         with table.naming_files():
-            self.columns = ColumnMapping(decimal=".") if _is_export(table) else spec.columns
+            self.columns = _OF_EXPORTS if _is_export(table) else spec.columns
             header = Header(table.names, self.columns)
-            self.roles = assign_roles(header, self.columns, spec.schema)
-            self._parser = RowParser(table, self.roles, self.columns, spec.schema)
-            self._traces = any(getattr(model.options, "lam", 0) for model in spec.models.values())
+            self.roles = assign_roles(header, self.columns, self.schema)
+            self._parser = RowParser(table, self.roles, self.columns, self.schema)
+            # A λ that is left open is chosen for the rows as they come, so it makes no demand on their order.
+            self._traces = any(model.options.lam for model in spec.models.values() if not model.leaves_lambda)
             self._unused = UnusedColumns(table, header, self.roles, self.columns, self._traces)
         self._dropped = DroppedRewards()
-        self.summary = ReadSummary(caution=None if spec.schema.terminal else _caution(self.roles, self.columns))
+        self.summary = ReadSummary(caution=None if self.schema.terminal else _caution(self.roles, self.columns))
         self.dated = "time" in self.roles and self._parser.clock.is_dated
         self.interleaved = False  # if so, the order between trajectories depends on where chunks end
 
@@ -116,7 +119,7 @@ class SourceReader:
 
     def checked(self, batch: NumberedBatch) -> Transitions:
         with self.naming(batch):
-            return self._spec.schema.check(batch.transitions)
+            return self.schema.check(batch.transitions)
 
     @contextmanager
     def naming(self, batch: NumberedBatch) -> Iterator[None]:
@@ -147,7 +150,7 @@ class SourceReader:
             if not self._table.in_sure_order:
                 self._check_file_order(scan, ordered.restarts)
             if not (self.columns.last_row or self.columns.silence):
-                self._dropped.finish(self.roles, bool(self._spec.schema.terminal))
+                self._dropped.finish(self.roles, bool(self.schema.terminal))
         if not self.summary.transitions:
             cure = "a row needs a next state, a later row in its trajectory, or a terminated flag"
             cure = "all lie within silence.every of the end of observation" if self.columns.silence else cure
@@ -219,7 +222,7 @@ class SourceReader:
 
     def _batch(self, steps: NamedArrays) -> NumberedBatch:
         ended, cut = steps["terminated"], steps["truncated"]
-        if terminal := self._spec.schema.terminal:  # the check will end these
+        if terminal := self.schema.terminal:  # the check will end these
             ended = ended | np.isin(steps["next_state"], terminal)
             cut = cut & ~ended
         self.summary.transitions += count(steps)

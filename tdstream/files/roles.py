@@ -1,15 +1,18 @@
 """Which of a file's columns play which role."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count, takewhile
 
+from tdstream.data.named import Field, NamedState
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError
 from tdstream.files.sources.table import TableRequest, fold, loose, natural_order
 from tdstream.mapping import ROLES, ColumnMapping
 
-Roles = dict[str, list[str]]  # the file's own names for each role's columns
+# The file's own names for each role's columns. A named state has one for each of its places, so a list column repeats.
+Roles = dict[str, list[str]]
 
 EXPORT_MARK = "tdstream_format"  # this column of an exported file holds its format's version
 EXPORT_VERSION = 2  # the latest; a file whose columns the first release knew is still written as 1
@@ -30,6 +33,7 @@ ENDINGS = frozenset(("terminated", "truncated", "done"))
 # Times and numbers have everyday names, which may well mean something else. These take their roles in a log that needs
 # no [columns] at all. Any other, such as a weight, must be named.
 _TAKEN_IN_PLAIN_LOGS = ("time", "duration", "ratio")
+NEXT_SPELLINGS = ("next_{}", "{}_next", "{}'", "{}_prime", "{}_tp1", "next/{}")
 
 
 def request_for(columns: ColumnMapping, schema: Schema) -> TableRequest:
@@ -45,6 +49,10 @@ class Header:
         self._spellings = defaultdict[str, list[str]](list)
         for name in self.names:
             self._spellings[loose(name)].append(name)
+        self._parts = defaultdict[str, list[str]](list)
+        for key, (name, *_) in self._spellings.items():
+            for slash in re.finditer("/", key):
+                self._parts[key[: slash.start()]].append(name)
 
     def __str__(self) -> str:
         return (", ".join(self.names[:30]) or "no columns") + (", ..." if len(self.names) > 30 else "")
@@ -53,10 +61,26 @@ class Header:
         """The column of that name, or else its parts: name_0, name_1 and so on, or name/a, name/b in sorted order."""
         if found := self._one(wanted):
             return [found]
-        if numbered := list(takewhile(bool, (self._one(f"{wanted}_{part}") for part in count()))):
-            return numbered
-        prefix = loose(wanted) + "/"
-        return sorted((names[0] for key, names in self._spellings.items() if key.startswith(prefix)), key=natural_order)
+        return self._numbered(wanted, 0) or sorted(self._parts.get(loose(wanted), ()), key=natural_order)
+
+    def find_field(self, field: Field, wanted: str) -> list[str]:
+        """A column for each of the field's places, or nothing. A vector's parts may also count from 1."""
+        found = self.find(wanted) or (self._numbered(wanted, 1) if field.size else [])
+        if len(found) not in (0, 1, field.width):
+            problem = f"it comes to {len(found)} columns, but [state] calls for {field.width}"
+            raise InputError(problem, column=wanted)
+        return found * field.width if len(found) == 1 else found
+
+    def find_state(self, named: NamedState, wanted: Sequence[str]) -> list[str]:
+        """Nothing, unless there is a name for each field or for each place, and every one is there."""
+        if len(wanted) == len(named.fields):
+            found = [name for parts in takewhile(bool, map(self.find_field, named.fields, wanted)) for name in parts]
+        else:
+            found = self.find_all(wanted)
+        return found if len(found) == len(named.names) else []
+
+    def _numbered(self, wanted: str, first: int) -> list[str]:
+        return list(takewhile(bool, (self._one(f"{wanted}_{part}") for part in count(first))))
 
     def find_all(self, wanted: Sequence[str]) -> list[str]:
         """Nothing, unless every one is there."""
@@ -86,12 +110,7 @@ class Header:
 
 def assign_roles(header: Header, columns: ColumnMapping, schema: Schema) -> Roles:
     """Roles that no column has are left out."""
-    roles = {role: header.require(wanted, role) for role, wanted in columns.named().items()}
-    taken = {name for found in roles.values() for name in found}
-    for role in _open_roles(columns, exported=EXPORT_MARK in header.names):
-        found = _guess(role, header, roles, schema)
-        if found and (taken.isdisjoint(found) or role == "reward"):  # a sensor is often both state and signal
-            roles[role] = found
+    roles = found_roles(header, columns, schema)
     if not schema.actions:
         roles.pop("action", None)
     if "state" not in roles and not columns.state_by_count:
@@ -106,12 +125,73 @@ def assign_roles(header: Header, columns: ColumnMapping, schema: Schema) -> Role
         most = 2 if role == "time" and isinstance(columns.time, list) else 1
         if len(names) > most and ROLES[role] not in ("state", "reward", "label"):
             raise InputError(f"[columns] {role} comes to {len(names)} columns, but the spec calls for {most}")
+    return roles
+
+
+def found_roles(header: Header, columns: ColumnMapping, schema: Schema) -> Roles:
+    """Those that `[columns]` gives or the columns' names show, whether or not they are enough."""
+    given, roles = columns.named(), Roles()
+    if schema.named and not columns.state_by_count:
+        roles["state"] = _named_state(header, schema.named, given.pop("state", None), "state")
+        if "next_state" in given:
+            roles["next_state"] = _named_state(header, schema.named, given.pop("next_state"), "next_state")
+    roles |= {role: header.require(wanted, role) for role, wanted in given.items()}
+    taken = {name for found in roles.values() for name in found}
+    for role in _open_roles(columns, exported=EXPORT_MARK in header.names):
+        found = [] if role in roles else _guess(role, header, roles, schema)
+        if found and (taken.isdisjoint(found) or role == "reward"):  # a sensor is often both state and signal
+            roles[role] = found
     _settle_endings(roles, header, columns)
     return roles
 
 
-def state_roles(header: Header, columns: ColumnMapping) -> Roles:
+def _spellings(named: NamedState, patterns: Iterable[str]) -> list[list[str]]:
+    return [[pattern.replace("{}", name) for name in named.places] for pattern in patterns]
+
+
+def _first_state(header: Header, named: NamedState, spellings: Iterable[Sequence[str]]) -> list[str]:
+    return next(filter(None, (header.find_state(named, wanted) for wanted in spellings)), [])
+
+
+def _named_state(header: Header, named: NamedState, given: list[str] | None, role: str) -> list[str]:
+    """By the fields' own names, or else by the `given` ones: those of columns, or that of an object with the fields."""
+    if given:
+        if found := _first_state(header, named, [*_spellings(named, [given[0] + "/{}"] * (len(given) == 1)), given]):
+            return found
+        found = header.require(given, role)
+        raise InputError(
+            f"[columns] {role} comes to {len(found)} columns, but [state] has {len(named.fields)}: name one for each"
+            f" of {', '.join(list(named.places)[:12])}, in that order"
+        )
+    nested, prefixed = ([f"{name}{joint}{{}}" for name in KNOWN_NAMES[role]] for joint in "/_")
+    spellings = _spellings(named, [*nested, "{}", *prefixed])
+    if found := _first_state(header, named, spellings):
+        return found
+    lacking = [
+        [name for field, name in zip(named.fields, wanted, strict=True) if not header.find_field(field, name)]
+        for wanted in (spellings[len(nested)], *spellings)
+    ]
+    raise InputError(
+        "[state] has it, but the log does not. If it has another name there, list the state's columns in the order of"
+        f" [state], with state = [...] in [columns]. The file has {header}",
+        column=min(lacking, key=len)[0],
+    )
+
+
+def _named_next_state(header: Header, named: NamedState, state: list[str]) -> list[str]:
+    known = KNOWN_NAMES["next_state"]
+    spellings = _spellings(named, [name + "/{}" for name in known])
+    spellings += [[pattern.format(name) for name in state] for pattern in NEXT_SPELLINGS]
+    spellings += _spellings(named, [*NEXT_SPELLINGS, *(name + "_{}" for name in known)])
+    stands_alone = len(named.fields) == 1 and header.known("state") in ([], list(dict.fromkeys(state)))
+    return _first_state(header, named, spellings + _spellings(named, known if stands_alone else ()))
+
+
+def state_roles(header: Header, columns: ColumnMapping, schema: Schema) -> Roles:
     """For a file of states to value, which may be the log itself."""
+    if schema.named:
+        given = columns.state if header.find_all(columns.state or []) else None
+        return {"state": _named_state(header, schema.named, given, "state")}
     if found := header.find_all(columns.state or []) or header.known("state"):
         return {"state": found}
     raise InputError(
@@ -141,6 +221,8 @@ def _open_roles(columns: ColumnMapping, exported: bool) -> list[str]:
 def _guess(role: str, header: Header, roles: Roles, schema: Schema) -> list[str]:
     if role == "reward":
         return header.find_all(schema.signal_names or []) or header.known(role)
+    if role == "next_state" and schema.named:
+        return _named_next_state(header, schema.named, roles["state"])
     if role == "next_state":
         state = [name.strip() for name in roles.get("state", [])]
         follows_another = header.known("state") not in ([], roles.get("state", []))

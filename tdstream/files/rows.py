@@ -10,7 +10,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from tdstream.data.columns import COLUMNS
 from tdstream.data.numbers import Array
+from tdstream.data.transitions import Transitions
 
 NamedArrays = dict[str, Array]
 Scan = Callable[[Collection[str] | None], Iterator[NamedArrays]]  # one pass over a log, for these roles or for all
@@ -18,6 +20,10 @@ Scan = Callable[[Collection[str] | None], Iterator[NamedArrays]]  # one pass ove
 
 def count(rows: NamedArrays) -> int:
     return len(next(iter(rows.values())))
+
+
+def as_transitions(rows: NamedArrays) -> Transitions:
+    return Transitions(**{name: rows[name] for name in COLUMNS if name in rows})
 
 
 def take(rows: NamedArrays, places: Array) -> NamedArrays:

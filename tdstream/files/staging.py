@@ -18,7 +18,7 @@ from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
 from tdstream.files.overlap import ORDERS, MarkedLog, unpacked_bits
 from tdstream.files.reader import OnProgress, SourceReader
-from tdstream.files.rows import NamedArrays, count, evenly, take
+from tdstream.files.rows import NamedArrays, as_transitions, count, evenly, take
 from tdstream.files.sources.table import chunk_rows
 from tdstream.files.spill import Spool, sort
 from tdstream.numerics.layout import DEFAULT_LANES
@@ -93,10 +93,6 @@ def _marked(reader: SourceReader) -> Iterator[NamedArrays]:
             rows |= {"time": steps["time"], "next_time": steps.get("next_time", steps["time"])}
             rows["mark"] = scrambled(rows["digest"] + scrambled(moments))
         yield rows
-
-
-def as_transitions(rows: NamedArrays) -> Transitions:
-    return Transitions(**{name: rows[name] for name in COLUMNS if name in rows})
 
 
 def first_rows(chunks: Iterable[NamedArrays], length: int) -> Iterator[NamedArrays]:

@@ -1,15 +1,18 @@
-"""Text that names something: a discrete state, or a trajectory."""
+"""Text that names something: a discrete state, an action, a part of a named state, or a trajectory."""
 
 import re
 import unicodedata
 from collections import Counter
 from contextlib import suppress
 from decimal import Decimal
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tdstream.data.labels import MOST_LABELS, label_code
+from tdstream.data.named import Field
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import lane_id
 from tdstream.errors import InputError
@@ -26,6 +29,10 @@ _ROUNDED = r"^\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)$"  # as a spreadsheet shows a 
 _AS_FLOAT = r"^-?(\d{16,}\.0+|\d(\.\d+[eE]\+?|[eE]\+)\d\d)$"
 _EXACT_BELOW = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}
 _SPREADSHEET_DIGITS = 15
+# Only programs write these. NA, N/A and None may well be a region, a town or a plan, so they are labels.
+_NO_LABEL = frozenset(("null", "NULL", "(null)", "\\N", "<NA>", "#N/A", "nan", "NaN", "NaT", "undefined"))
+FORMULA = r"\s*[=+\-@]|[\t\r]"  # a spreadsheet would run text that starts so, unless an apostrophe comes first
+_ESCAPED = re.compile(f"'({FORMULA})")
 _REMEMBERED_LABELS = 1 << 17
 _SKIPPING = f'add blank = {{ trajectory = "{SKIP}" }} to [columns] to leave out such rows'
 _FILLING = (
@@ -43,9 +50,9 @@ def _may_be_rounded(floats: Cells) -> Array:
     return rounded if rounded.any() or np.any(sizes[long] % 10) else long
 
 
-def _one_or_two(label: str, other: str, row: int) -> InputError:
+def _one_or_two(label: str, other: str, row: int, what: str = "trajectory") -> InputError:
     cure = 'add similar_labels = "same" or "different" to [columns]'
-    return InputError(f"{label!r} and {other!r} may be one trajectory or two: {cure}", row=row)
+    return InputError(f"{label!r} and {other!r} may be one {what} or two: {cure}", row=row)
 
 
 def _canonical(label: str) -> str:
@@ -56,14 +63,14 @@ def _canonical(label: str) -> str:
 class StateLabels:
     """Finds each cell among the spec's labels: as written, or else ignoring case and stray spaces."""
 
-    def __init__(self, labels: tuple[str, ...], guessed_encoding: str | None) -> None:
-        self._shown = ", ".join(labels[:12]) + (", ..." if len(labels) > 12 else "")
+    def __init__(self, labels: tuple[str, ...], guessed_encoding: str | None, what: str = "states") -> None:
+        self.expected = f"one of the spec's {what} ({', '.join(labels[:12])}{', ...' * (len(labels) > 12)})"
         self._exact = {label: number for number, label in enumerate(labels)}
         counts = Counter(map(fold, labels))
         self._folded = {fold(label): number for label, number in self._exact.items() if counts[fold(label)] == 1}
         self._numeric = any(map(_WHOLE_NUMBER.fullmatch, labels))
         doubt = f'the text was taken for {guessed_encoding}; if it is not, add encoding = "..." to [columns]'
-        self._cure = doubt if guessed_encoding else ""
+        self.cure = doubt if guessed_encoding else ""
 
     def __call__(self, cells: Cells) -> Array:
         """State numbers; NaN for a blank."""
@@ -77,14 +84,15 @@ class StateLabels:
 
     def _known_numbers(self, cells: Cells) -> Array:
         found = self._numbers(cells)
-        refuse(found < 0, cells, f"one of the spec's states ({self._shown})", self._cure)
+        refuse(found < 0, cells, self.expected, self.cure)
         return found
 
     def _numbers(self, cells: Cells) -> Array:
         refuse([pa.types.is_nested(cells.type)], cells, "a label")
-        return np.array([self._number(label) for label in cells.cast(pa.string()).to_pylist()])
+        return np.array([self.number(label) for label in cells.cast(pa.string()).to_pylist()])
 
-    def _number(self, label: str | None) -> float:
+    def number(self, label: str | None) -> float:
+        """NaN for a blank, and -1 for a label that is not listed."""
         if label in self._exact:
             return self._exact[label]
         key = fold(label or "").strip('"')
@@ -93,6 +101,64 @@ class StateLabels:
             if key and spelling in self._folded:
                 return self._folded[spelling]
         return np.nan if not key or key in MISSING_WORDS else -1
+
+
+class FieldLabels:
+    """The codes of one label of a named state, for both of its columns. Each spelling is worked out only once.
+
+    With `is_exact`, text is taken as it stands, spaces and all.
+    """
+
+    def __init__(self, field: Field, columns: ColumnMapping, guessed_encoding: str | None, is_exact: bool) -> None:
+        self._field, self._similar, self._is_exact = field, columns.similar_labels, is_exact
+        self._listed = field.labels and StateLabels(field.labels, guessed_encoding, f"labels for {field.name}")
+        self._no_label = _NO_LABEL if columns.missing is None else frozenset()
+        self._codes: dict[str | None, float] = {None: np.nan}
+        self._first_spellings: dict[str, str] = {}
+
+    def __call__(self, cells: Cells) -> Array:
+        """NaN for a missing label."""
+        return by_distinct(plain(cells), self._distinct_codes)
+
+    def _distinct_codes(self, cells: Cells) -> Array:
+        refuse([pa.types.is_nested(cells.type)], cells, "a label")
+        if self._similar is None and cells.type in _EXACT_BELOW:
+            refuse(_may_be_rounded(cells), cells, "a label with all its digits", "save the column as text")
+        if pa.types.is_floating(cells.type):
+            cells = pc.if_else(pc.is_nan(cells), None, cells)
+        text = cells.cast(pa.string())
+        labels = as_numpy(text if self._is_exact else trimmed(text)).tolist()
+        codes = np.fromiter(map(self._codes.get, labels, repeat(np.inf)), np.float64, len(labels))
+        for row in np.flatnonzero(np.isinf(codes)).tolist():
+            codes[row] = self._codes[labels[row]] = self._code(labels[row], row)
+        if self._listed:
+            refuse(np.isinf(codes), text, self._listed.expected, self._listed.cure)
+        return codes
+
+    def _code(self, label: str, row: int) -> float:
+        """Infinite for one that is not listed."""
+        if self._listed:
+            number = self._listed.number(label)
+            return float(self._field.codes[int(number)]) if number >= 0 else np.inf if number < 0 else np.nan
+        if label in self._no_label:
+            return np.nan
+        if len(self._first_spellings if self._similar != "different" else self._codes) > MOST_LABELS:
+            raise InputError(f"it has over {MOST_LABELS:,} labels; if it is an id, take it out of [state]", row=row)
+        label = label[1:] if _ESCAPED.match(label) else label
+        label = label if self._similar == "different" else self._first_spelling(_canonical(label), row)
+        try:
+            return label_code(label)
+        except ValueError as error:
+            raise InputError(str(error), row=row) from None
+
+    def _first_spelling(self, label: str, row: int) -> str:
+        likeness = fold(label).rstrip(".")
+        likeness = str(int(likeness)) if _ZERO_PADDED.fullmatch(likeness) else likeness
+        first = self._first_spellings.setdefault(likeness, label)
+        is_in_doubt = first != label and self._similar is None and likeness not in ("true", "false")
+        if is_in_doubt and unicodedata.normalize("NFC", first) != unicodedata.normalize("NFC", label):
+            raise _one_or_two(label, first, row, "label")
+        return first
 
 
 class TrajectoryLabels:

@@ -41,7 +41,8 @@ def open_parquet(path: Path, _request: TableRequest) -> Table:
 @opens(".feather", ".arrow", ".arrows", ".ipc", signature=_FEATHER)
 def open_feather(path: Path, _request: TableRequest) -> Table:
     def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
-        stored = [place for place, column in enumerate(schema.names) if any(paths[name][0] == column for name in names)]
+        wanted = {paths[name][0] for name in names}
+        stored = [place for place, column in enumerate(schema.names) if column in wanted]
         with _record_batches(path, stored) as (_, batches):
             for batch in batches:
                 yield from _sliced({name: leaf(batch, paths[name]) for name in names})

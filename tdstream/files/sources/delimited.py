@@ -133,7 +133,8 @@ def _given_header(lines: list[str], request: TableRequest) -> Dialect:
 
 
 def _scan(text: TextFile, dialect: Dialect, names: list[str]) -> Iterator[CellChunk]:
-    places = [dialect.names.index(name) for name in names]
+    firsts = {name: place for place, name in reversed(list(enumerate(dialect.names)))}
+    places = [firsts[name] for name in names]
     with text.reading(pa.ArrowException), open_bytes(text.path) as file:
         for columns, rows in _blocks(file, "utf8" if text.is_utf8 else text.encoding, dialect):
             columns, rows = without_blank_rows(columns, rows)

@@ -84,7 +84,9 @@ class TableRequest:
     def __init__(self, columns: ColumnMapping, schema: Schema, known: Iterable[str]) -> None:
         self.columns, self.schema = columns, schema
         self.named = [name for names in columns.named().values() for name in names] + list(schema.signal_names or ())
+        self.named += schema.named.places if schema.named and not columns.state else ()
         self.known = list(known)
+        self.takes_any_header = False  # so that a log can be looked at before any of its columns is named
         self._scratch: Path | None = None
 
     def merit(self, names: Iterable[str]) -> tuple[int, int]:
@@ -136,7 +138,7 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1 << 14)
 def loose(name: str) -> str:
     """A column's name, also without what parts its words: Next State, nextState and next_state are one."""
     return re.sub(r'[ _.\-"\[\]]', "", fold(name))
