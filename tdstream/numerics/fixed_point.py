@@ -26,6 +26,7 @@ from tdstream.numerics.traps import never_seen_to_end, sort_out
 _RIDGE, _RIDGE_OF_MANY_TILES, _MANY = 0.1, 1.0, 2048  # many tiles are thinly visited, and are solved iteratively
 _FEWEST_ROWS = 150  # with fewer, an outcome of one row in fifty may well not have come up
 _PROBES = 8
+_UNSHRUNK = 2.5  # the ridge shrinks the very weights that show how far it may pull
 _OUTSIDE_THE_DATA = 5e5  # a state has no value once a millionth of its squared length lies where no data does
 _SIGNIFICANT = 4.0
 _UNSEEN_EVENTS = 3.7  # so many might have been expected, and none come up, one time in forty
@@ -69,26 +70,28 @@ class FixedPoint:
         self.has_value = (self.visited & ~self._unknown) | self._endings
         # One unit of value on the features with no data, which is how they would add to b.
         missing = self._unknown * (self._constant if self._constant.any() else background.feature_share)
-        leak = -(matrix @ missing) * self._known if missing.any() else missing
+        leak: Any = -(matrix @ missing) * self._known if missing.any() else missing
         start, overall = np.zeros(len(self._b)), np.zeros(len(self._mass))
         if self._shrinks or (missing.any() and not background.is_partition):
             overall = matrix @ (self._constant * ~self._endings)
             if (total := self._constant @ overall) > 1e-9 * self._mass @ self._constant**2:
                 start = self._b @ self._constant / total  # the best constant value
         # Where the ridge allows it, the solve is for what that constant leaves, so that its tolerance applies to that.
-        centred = self._b - np.outer(start * self._shrinks, overall)
+        centred = self._b - np.outer(start, overall) if self._shrinks else self._b
         kind = background.is_table, background.is_undiscounted, self._shrinks
         self._system = System(matrix, centred, self._mass, self._known, self._ridge, *kind)
-        self._unseen, self._pulled = self._system.solve_exactly(
-            np.stack([leak, self._shrinks * self._ridge * self._constant])
-        )
-        self._unseen += missing
-        self._follows = (self._unseen + self._pulled) * self._constant.any()  # how the weights move with τ
+        self._unseen = self._follows = self._system.solve_exactly(leak[None])[0] + missing
+        if self._shrinks:  # `_follows` is how the weights move with τ
+            self._follows = self._unseen + self._system.solve_exactly((self._ridge * self._constant)[None])[0]
+        # With no discount, what the ridge holds back never fades, so a value can rest on it as on no data at all.
+        self._unseen = self._follows if background.is_undiscounted else self._unseen
+        self._follows = self._follows if self._constant.any() else np.zeros(len(self._mass))
         self._mean, self._own_share = self._mean_of_weights()
         rest = self._system.weights @ self._mean + start * (not self._shrinks)
         self._typical = rest + start * self._shrinks
         self.weights = self._system.weights + np.outer(rest, self._follows)
-        self.weights += np.outer(start * self._shrinks, self._constant * ~self._endings)
+        if self._shrinks:
+            self.weights += np.outer(start, self._constant * ~self._endings)
 
     def respond(self, vectors: Floats) -> Floats:
         """How the weights move when each row of `vectors` is added to b, to a few digits."""
@@ -160,27 +163,25 @@ class FixedPoint:
         )
 
     def _support(self, trapped: Array, rank: int | None) -> Support:
-        background = self._setting.background
-        # With no discount, what the ridge holds back never fades, so a value can rest on it as on no data at all.
-        unseen = self._unseen + self._pulled * background.is_undiscounted
-        doubts: dict[str, Any] = {"unseen": unseen, "untaken": self._untaken(), "trapped": trapped}
-        if background.is_table and background.has_endings and len(self._sums.table) > 1:
+        background, has_intervals = self._setting.background, len(self._sums.table) > 1
+        doubts: dict[str, Any] = {"unseen": self._unseen, "untaken": self._untaken(), "trapped": trapped}
+        if background.is_table and background.has_endings and has_intervals:
             doubts |= self._doubts_about_endings(trapped)
-        if self._shrinks:
+        if self._shrinks and has_intervals:
             doubts["pull"] = self.respond(self._ridge * (self.weights - np.outer(self._typical, self._constant))).T
         if self._shrinks and not background.is_partition:
             shrunk = (self._ridge > 0) & self._known
             random = np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, len(shrunk)))
             doubts["probes"], doubts["probe_norms"] = self._system.solve(self._ridge * random).T, 1.0 * shrunk
-            doubts["probe_scale"] = np.sqrt(np.square(self.weights) @ shrunk / max(1, shrunk.sum()))
+            doubts["probe_scale"] = _UNSHRUNK * np.sqrt(np.square(self.weights) @ shrunk / max(1, shrunk.sum()))
         elif rank is not None and rank < np.count_nonzero(self._known):
             doubts["probes"], scale = self._system.null_vectors(_PROBES)
             doubts["probe_norms"] = scale**2 / _OUTSIDE_THE_DATA
         present = {name: doubt for name, doubt in doubts.items() if doubt.any()}
         limits = limits_of(background.bounds, self._shrinks)
-        return Support(
-            np.array(np.inf if self._setting.ridge == 0 else MOSTLY), background.bounds, limits, self._room(), **present
-        )
+        tolerated = np.array(np.inf if self._setting.ridge == 0 else MOSTLY)
+        room = self._room() if has_intervals else np.zeros(limits.shape)
+        return Support(tolerated, background.bounds, limits, room, **present)
 
     def _doubts_about_endings(self, trapped: Array) -> dict[str, Floats]:
         """In a log that has endings, what a value leads to may have been seen too little to show how it ends."""
@@ -202,14 +203,12 @@ class FixedPoint:
     def _untaken(self) -> Floats:
         """Ratios average 1 in a state where the log has every action that the policy takes."""
         shortfall, variance = self._sums.shortfall
-        is_partition, places = self._setting.background.is_partition, np.flatnonzero(shortfall)
-        lacking = np.zeros(len(shortfall), bool)
-        lacking[places] = (shortfall[places] if is_partition else abs(shortfall[places])) > _SIGNIFICANT * np.sqrt(
-            variance[places]
-        )
-        if not lacking.any():
-            return np.zeros(0)
-        return np.asarray(self._system.solve((shortfall * (lacking | (not is_partition)))[None])[0])
+        is_partition = self._setting.background.is_partition
+        if variance.any():
+            lacking = (shortfall if is_partition else abs(shortfall)) > _SIGNIFICANT * np.sqrt(variance)
+            if lacking.any():
+                return np.asarray(self._system.solve((shortfall * (lacking | (not is_partition)))[None])[0])
+        return np.zeros(0)
 
     def _room(self) -> Floats:
         """A state with no data may lie three standard deviations from the rest. In a table it may be an ending, too."""

@@ -12,8 +12,8 @@ import numpy as np
 from tdstream.data.archive import Arrays
 from tdstream.data.numbers import Array, Floats
 from tdstream.features.base import Rows
-from tdstream.jit import kernel, leaf
-from tdstream.jit.primitives import Buffers, add_product, aligned_zeros
+from tdstream.jit import aside, disjoint, kernel, leaf
+from tdstream.jit.primitives import Buffers, add_product, aligned_zeros, unsigned
 from tdstream.numerics import memory
 from tdstream.numerics.layout import Layout, group_bytes
 from tdstream.numerics.sparse_matrix import Queue, SparseMatrix, column_key, table_bytes
@@ -22,6 +22,7 @@ from tdstream.numerics.vectors import add_features, add_squares, value_at
 
 _COPIES = 3  # the live one, the one that checkpoints compare with, and the one being solved
 _SPARSE_COPIES = 6  # a hash table is also copied as it grows, and read out and converted for each solve
+_NARROW = 32  # with so few features, BLAS spends a third of its time packing them, and a plain loop is faster
 
 
 class Blocks(NamedTuple):
@@ -30,6 +31,7 @@ class Blocks(NamedTuple):
     left: Floats  # (G, B, K)
     right: Floats  # (G, B, K + R)
     filled: Array  # (G,)
+    spare: Floats  # (2, K) stand in for columns past the last
 
 
 class Sums:
@@ -65,10 +67,9 @@ class Sums:
     @cached_property
     def blocks(self) -> Blocks:
         groups, columns, size = self.table.shape
-        rows = 256 if size <= 32 else 128 if size <= 256 else 512
-        return Blocks(
-            aligned_zeros(groups, rows, size), aligned_zeros(groups, rows, columns - 1), np.zeros(groups, int)
-        )
+        rows = 48 if size <= _NARROW else 128 if size <= 256 else 512
+        left, right = aligned_zeros(groups, rows, size), aligned_zeros(groups, rows, columns - 1)
+        return Blocks(left, right, np.zeros(groups, int), aligned_zeros(2, size))
 
     def arrays(self) -> Arrays:
         return {"sums": self.table, "shortfall": self.shortfall, "ended": self.ended}
@@ -141,12 +142,35 @@ def add_shortfall(shortfall: Floats, phi: Rows, interest: Floats, gain: Floats) 
         add_squares(shortfall[1], (interest[row] - gain[row]) ** 2, phi, row)
 
 
-@leaf
+@aside
 def multiply_block(table: Floats, blocks: Blocks, group: int) -> None:
     """[A b] += leftᵀ right, for the rows that wait in one group."""
-    if blocks.filled[group]:
-        add_product(table[group], 0, 0, blocks.right[group], blocks.left[group], blocks.filled[group])
-        blocks.filled[group] = 0
+    sums, left, right, count = table[group], blocks.left[group], blocks.right[group], blocks.filled[group]
+    blocks.filled[group], last = 0, right.shape[1] - 1
+    whole = count - count % 3 if left.shape[1] <= _NARROW else 0
+    for row in range(0, whole, 3):
+        for column in range(0, last + 1, 3):
+            second = sums[unsigned(column + 1)] if column < last else blocks.spare[0]
+            third = sums[unsigned(column + 2)] if column + 1 < last else blocks.spare[1]
+            _add_three_by_three(sums[unsigned(column)], second, third, left, right, row, column)
+    if whole < count:
+        add_product(sums, 0, 0, right[whole:], left[whole:], count - whole)
+
+
+@disjoint
+def _add_three_by_three(
+    first: Floats, second: Floats, third: Floats, left: Floats, right: Floats, row: int, column: int
+) -> None:
+    """Add three rows' products to three columns. Those nine factors stay in registers."""
+    t, u, v, last = unsigned(row), unsigned(row + 1), unsigned(row + 2), right.shape[1] - 1
+    i, j, k = unsigned(column), unsigned(min(column + 1, last)), unsigned(min(column + 2, last))
+    a, b = (right[t, i], right[u, i], right[v, i]), (right[t, j], right[u, j], right[v, j])
+    c = right[t, k], right[u, k], right[v, k]
+    for place in range(len(first)):
+        x, y, z = left[t, place], left[u, place], left[v, place]
+        first[place] += a[0] * x + a[1] * y + a[2] * z
+        second[place] += b[0] * x + b[1] * y + b[2] * z
+        third[place] += c[0] * x + c[1] * y + c[2] * z
 
 
 # In the two functions below, A is in `table` if the queue has no room, and else the queue is the way into it.

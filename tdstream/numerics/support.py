@@ -16,7 +16,6 @@ REFUTED = (
     "the weights are far from fitting a sample of all the rows: the rows are out of order, the world has changed, "
     "or these features take more data to learn a row at a time. LSTD with lambda 0 has none of those troubles"
 )
-_UNSHRUNK = 5.0  # the ridge shrinks the very weights that show how far it may pull, so their size counts this often
 _NOTICEABLE = 0.01
 _NEGLIGIBLE = 1e-9
 
@@ -54,9 +53,11 @@ class Support:
         """(n, R), or None if there is surely none."""
         if not self.can_withhold:
             return None
-        low, high = self._limits
+        (low, high), may_lack_data = self._limits, self._may_lack_data(terms)
+        if values.size == 1 and not may_lack_data and low.item() <= values.item() <= high.item():
+            return None
         withheld: Array = (values < low) | (values > high)
-        if self._may_lack_data(terms):
+        if may_lack_data:
             withheld |= (self.unsupported(terms) > self.tolerated)[:, None]
         return withheld
 
@@ -70,7 +71,7 @@ class Support:
         for side, moves in zip(sides, (self.falls, self.rises), strict=True):
             side += 0 if moves is None else abs(terms.times(moves))
         if self.probe_scale is not None:
-            sides += _UNSHRUNK * np.sqrt(self._probed(terms))[:, None] * self.probe_scale
+            sides += 2 * np.sqrt(self._probed(terms))[:, None] * self.probe_scale
         if self.closed is not None:
             sides[(terms.times(self.closed[:, None]) > _NOTICEABLE) & np.isinf(self.bounds)[:, None]] = np.inf
         sides[:, self._free(terms) > 0] = np.inf
@@ -78,7 +79,7 @@ class Support:
 
     @cached_property
     def can_withhold(self) -> bool:
-        doubts = self.unseen, self.untaken, self.untaken_anywhere, self.probes
+        doubts = self.unseen, self.untaken, self.untaken_anywhere, self.probe_norms
         may_doubt = any(each is not None for each in doubts) or np.isfinite(self.limits).any()
         return bool(self.tolerated < 1 and may_doubt) or self.refuted is not None
 
@@ -89,11 +90,23 @@ class Support:
 
     def _may_lack_data(self, terms: Rows) -> bool:
         """A quick look, which spares most queries the whole of `unsupported`."""
-        if not (self.untaken is None and self.untaken_anywhere is None and self.probes is None):
+        if self.untaken is not None or self.untaken_anywhere is not None:
             return True
-        return self.unseen is not None and bool(
-            np.count_nonzero(abs(terms.times(self.unseen[:, None])) > self.tolerated)
-        )
+        if self.probe_norms is not None and np.count_nonzero(
+            self._probed(terms) >= self.tolerated * self._norms(terms)
+        ):
+            return True
+        if self.unseen is None:
+            return False
+        if terms.values.shape[1]:
+            return bool(np.count_nonzero(abs(terms.times(self.unseen[:, None])) > self.tolerated))
+        return bool(np.count_nonzero(self._shares_tolerated.take(terms.indices) < terms.indices.shape[1]))
+
+    @cached_property
+    def _shares_tolerated(self) -> Floats:
+        """(K,) how many features like each one a state could have, and keep its value."""
+        assert self.unseen is not None
+        return np.asarray(self.tolerated / np.maximum(abs(self.unseen), _NEGLIGIBLE))
 
     def _missing(self, terms: Rows) -> Floats:
         odds = np.zeros(terms.length) + (0 if self.untaken_anywhere is None else self.untaken_anywhere)
@@ -106,15 +119,20 @@ class Support:
 
     def _free(self, terms: Rows) -> Floats:
         """The share of each row that points where the data does not hold the weights."""
-        if self.probes is None or self.probe_norms is None:
+        if self.probe_norms is None:
             return np.zeros(terms.length)
-        norms = terms.squared().times(self.probe_norms[:, None])[:, 0]
+        norms = self._norms(terms)
         free = np.divide(self._probed(terms), norms, out=np.ones(len(norms)), where=norms > 0)
         return np.where(free < _NOTICEABLE, 0, free)
 
     def _probed(self, terms: Rows) -> Floats:
         assert self.probes is not None
-        return np.asarray(np.square(terms.times(self.probes)).mean(axis=1))
+        probed = terms.times(self.probes)
+        return np.asarray(np.vecdot(probed, probed) / probed.shape[1])
+
+    def _norms(self, terms: Rows) -> Floats:
+        assert self.probe_norms is not None
+        return terms.squared().times(self.probe_norms[:, None])[:, 0]
 
 
 def limits_of(bounds: Floats, is_bounded_family: bool) -> Floats:
