@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.signal import lfilter
 
-from tdstream import LSTD, LSTDQ, Transitions, lspi, sim
+from tdstream import LSTD, LSTDQ, EmphaticLSTD, Transitions, lspi, sim
 from tdstream.features import RBF, Fourier, Identity, Interpolated, Tabular, Tiles
 
 WALK, BOYAN, ENDLESS, CHAIN = sim.random_walk(5), sim.boyan_chain(), sim.endless_chain(), sim.chain_walk(4)
@@ -87,6 +87,16 @@ def with_ratios(seed):
     batch = CHAIN.episodes(200, seed, time_limit=20)
     batch = batch.replace(ratio=2 * MOSTLY_RIGHT[batch.state, batch.action])
     return fitted(LSTD(Tabular(4), 0.9, 0.5), batch), np.arange(4), CHAIN.values(MOSTLY_RIGHT)
+
+
+def long_products(build):
+    def trial(seed):
+        batch = CHAIN.path(5000, seed)
+        batch = batch.replace(ratio=2 * MOSTLY_RIGHT[batch.state, batch.action])
+        return fitted(build(Tabular(4), 0.99, 0.0 if build is EmphaticLSTD else 1.0), batch), np.arange(4), truth
+
+    truth = CHAIN.values(MOSTLY_RIGHT, gamma=0.99)
+    return trial
 
 
 def tied_actions(seed):
@@ -220,6 +230,8 @@ KINDS = [
     Kind("A dormant state, γ = 1", True, subscriptions(*DORMANT, 1.0, [0] * 100, 12, [0, 1])),
     Kind("The same, γ = 0.99", True, subscriptions(*DORMANT, 0.99, [0] * 100, 12, [0, 1])),
     Kind("Fourier, 3.4 standard deviations from the data's mean", True, far_outside),
+    Kind("Products of ratios, λ = 1, γ = 0.99", True, long_products(LSTD)),
+    Kind("The same, in emphatic LSTD(0)", True, long_products(EmphaticLSTD)),
 ]
 
 

@@ -30,6 +30,7 @@ class EmphaticLSTD(LSTD):
     algorithm = "emphatic_lstd"
     takes = ("lam", "ridge", "intervals", "lanes", "autoresets")
     lane_numbers = 1
+    is_emphatic = True
 
     def _update(self, chunk: Chunk, steps: Steps) -> None:
         follow_on = self._lanes.carried

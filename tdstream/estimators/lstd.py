@@ -18,7 +18,7 @@ from tdstream.estimators.model import Model
 from tdstream.features.base import Rows
 from tdstream.jit import disjoint, kernel, leaf
 from tdstream.jit.primitives import Buffers, unsigned
-from tdstream.numerics.audit import audited, has_many_cuts
+from tdstream.numerics.audit import audited, has_many_cuts, has_wild_ratios
 from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.links import Links, continues
 from tdstream.numerics.sparse_matrix import QUEUE_LENGTH, Queue, flush, new_queue
@@ -42,11 +42,14 @@ class LSTD(Model):
     algorithm = "lstd"
     takes: ClassVar[tuple[str, ...]] = ("lam", "ridge", "half_life", "intervals", "lanes", "autoresets")
     keeps = Sums
+    is_emphatic: ClassVar[bool] = False
 
     def estimate(self) -> Estimate:
         fields, background, totals = self._solved().fields(), self._background(), self._totals[0]
-        if self.options.lam and self._sample and has_many_cuts(totals, background):
-            fields = audited(fields, self.features, self._sample.probes, background, totals, self.options.lam)
+        lam = 1 if self.is_emphatic else self.options.lam  # the emphasis is carried along a lane as a trace is
+        is_wild = has_wild_ratios(totals, self.options.gamma * lam)
+        if lam and self._sample and (is_wild or has_many_cuts(totals, background)):
+            fields = audited(fields, self.features, self._sample.probes, background, totals, lam, is_wild)
         return Estimate(**self._described(fields))
 
     def _update(self, chunk: Chunk, steps: Steps) -> None:

@@ -38,9 +38,18 @@ def has_many_cuts(totals: Any, background: Background) -> bool:
     return bool(totals.cuts > 10 + MANY_CUTS * totals.transitions / max(background.horizon, 10))
 
 
+def has_wild_ratios(totals: Any, decay: float) -> bool:
+    """Whether products of ratios that fade by `decay` a step have no finite variance, so that their spread misleads."""
+    staying = 1 - totals.episodes / max(1, totals.transitions)
+    return bool(
+        totals.off_policy and staying * decay**2 * totals.ratio_square_sum * totals.transitions > totals.ratio_sum**2
+    )
+
+
 def audited(
-    fields: dict[str, Any], features: Features, probes: Probes, background: Background, totals: Any, lam: float
-) -> dict[str, Any]:
+    fields: dict[str, Any], features: Features, probes: Probes, background: Background, totals: Any, lam: float,
+    is_wild: bool = False,
+) -> dict[str, Any]:  # fmt: skip
     """The fields of an estimate. Its intervals reach to the sample's values; if it has none, a gap withholds."""
     # Returns say nothing of another policy, or of rows that may be out of order.
     support, lam = fields["support"], 0 if totals.off_policy or has_many_cuts(totals, background) else lam
@@ -52,7 +61,7 @@ def audited(
     if not fields.get("jackknife"):
         refuted = excess > _MATERIAL * found.spread + lam * found.leeway
         support = replace(support, refuted=refuted if refuted.any() else None)
-    elif (excess > 0).any() or totals.cuts > MANY_CUTS * totals.transitions:
+    elif is_wild or (excess > 0).any() or totals.cuts > MANY_CUTS * totals.transitions:
         pull = (0 if support.pull is None else support.pull) + found.correction
         support = replace(support, pull=pull, slack=found.gap + 2 * chance)
     return fields | {"support": support}
