@@ -6,9 +6,9 @@ import numpy as np
 def _rows(batch):
     """Each row as a dict, with `fresh` set where its lane's trace starts anew."""
     defaults = {"truncated": False, "trajectory": 0, "duration": 1.0, "ratio": 1.0, "weight": 1.0}
-    previous = {}
+    previous, columns = {}, batch.columns()
     for index in range(len(batch)):
-        row = defaults | {name: column[index] for name, column in batch.columns().items()}
+        row = defaults | {name: column[index] for name, column in columns.items()}
         before = previous.pop(row["trajectory"], None)
         row["fresh"] = before is None or not np.array_equal(before["next_state"], row["state"])
         row["ends"] = row["terminated"] or row["truncated"]
@@ -33,7 +33,7 @@ def lstd(features, batch, gamma, lam=0.0, half_life=None):
         weight = 0.5 ** ((len(batch) - 1 - index) / half_life) if half_life else 1.0
         weight *= float(row["weight"])
         trace = float(row["ratio"]) * ((0 if row["fresh"] else carried[row["trajectory"]]) + weight * phi)
-        a += np.outer(trace, phi - discount * following)
+        a[trace != 0] += np.outer(trace[trace != 0], phi - discount * following)
         b += np.multiply.outer(trace, np.asarray(row["reward"], float))
         carried[row["trajectory"]] = discount * lam * trace
     return a, b
@@ -81,6 +81,6 @@ def lstdq(features, batch, actions, gamma, probabilities):
         phi, following, discount = _vectors(features, row, gamma)
         taken = np.kron(np.eye(actions)[row["action"]], phi)
         expected = 0 if row["terminated"] else np.kron(probabilities(row["next_state"]), following)
-        a += float(row["weight"]) * np.outer(taken, taken - discount * expected)
+        a[taken != 0] += float(row["weight"]) * np.outer(taken[taken != 0], taken - discount * expected)
         b += float(row["weight"]) * np.multiply.outer(taken, np.asarray(row["reward"], float))
     return a, b

@@ -1,5 +1,7 @@
 """Seeded random experience with every awkward thing in it: lanes, cuts, endings, durations and ratios."""
 
+from functools import cache
+
 import numpy as np
 
 from tdstream import Transitions
@@ -33,6 +35,7 @@ FAMILIES = {
 SMALL = [name for name in FAMILIES if "large" not in name]
 
 
+@cache  # many tests ask for the same rows, and none changes them
 def experience(draw, seed, rows=120, lanes=3, signals=None, durations=False, ratios=False, actions=None, cuts=True):
     rng = np.random.default_rng(seed)
     at = [draw(rng) for _ in range(lanes)]

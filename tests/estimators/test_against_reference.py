@@ -10,6 +10,7 @@ from tdstream.data.archive import pack, unpack
 from tests import reference
 from tests.estimators.samples import FAMILIES, SMALL, dense, experience, learned, split
 
+pytestmark = pytest.mark.usefixtures("small_samples")
 quick = settings(max_examples=8, deadline=None, derandomize=True, database=None)
 seeds = st.integers(0, 2**32)
 
@@ -28,7 +29,9 @@ def with_restarts(build, batches):
 
 
 def assert_sums(model, expected):
-    np.testing.assert_allclose(dense(model.A), expected[0], rtol=1e-10, atol=1e-10)
+    a = dense(model.A)
+    used = (a != 0) | (expected[0] != 0)
+    np.testing.assert_allclose(a[used], expected[0][used], rtol=1e-10, atol=1e-10)
     np.testing.assert_allclose(model.b, expected[1], rtol=1e-10, atol=1e-10)
 
 

@@ -20,6 +20,7 @@ from tdstream.numerics import layout
 from tdstream.numerics.sums import Sums
 from tests.estimators.samples import FAMILIES, experience, learned, split
 
+pytestmark = pytest.mark.usefixtures("small_samples")
 STORABLE = [name for name, estimator in ESTIMATORS.items() if not estimator.needs_all_samples]
 every_estimator = pytest.mark.parametrize("algorithm", ESTIMATORS)
 every_storable = pytest.mark.parametrize("algorithm", STORABLE)
@@ -58,8 +59,9 @@ def test_any_batching_and_learn_one_give_the_same(algorithm, family):
     whole, single = learned(build(algorithm, family), batch), build(algorithm, family)
     for seed in range(2):
         assert_alike(learned(build(algorithm, family), *split(batch, seed, 12)), whole, batch.state)
+    columns = batch.columns()
     for row in range(len(batch)):
-        single.learn_one(**{name: column[row] for name, column in batch.columns().items()})
+        single.learn_one(**{name: column[row] for name, column in columns.items()})
     assert_alike(single, whole, batch.state)
 
 

@@ -263,8 +263,9 @@ def test_autoreset_rows_are_left_out():
     assert_allclose(whole.value(starts), clean.value(starts))
     assert (whole.diagnostics["autoresets"], clean.notes) == (np.count_nonzero(~real), [])
     assert "Gymnasium vector environment" in whole.notes[0]
+    columns = batch.columns()
     for row in range(len(batch)):
-        single.learn_one(**{name: column[row] for name, column in batch.columns().items()})
+        single.learn_one(**{name: column[row] for name, column in columns.items()})
     assert_allclose(single.estimate().value(starts), clean.value(starts), rtol=0.01)
 
 
