@@ -13,8 +13,9 @@ import numpy as np
 from tdstream.data.numbers import Array, Floats
 from tdstream.features.base import NO_INDICES, Features, Novelty, Prior, Rows
 from tdstream.features.inputs import Inputs
+from tdstream.jit import array_kernel
 
-_BLOCK_NUMBERS = 1 << 14  # so that each step finds the last one's result in cache
+_BLOCK_ROWS = 256  # so that each step finds the last one's result in cache
 _JITTER = 1e-6
 
 
@@ -49,34 +50,25 @@ class Basis:
         """The inputs that any feature depends on."""
         return np.unique(np.r_[self.linear, self.bends[:, 0], self.pairs.ravel(), self.projected]).astype(int)
 
-    def __call__(self, x: Floats) -> Floats:
-        phi = np.empty((len(x), self.count))
-        bent, knots, step = self.bends[:, 0].astype(int), self.bends[:, 1], _BLOCK_NUMBERS // 64
-        for start in range(0, len(x), step):
-            part = x[start : start + step]
-            columns = [
-                np.ones((len(part), 1)),
-                part.take(self.linear, axis=1),
-                abs(part.take(bent, axis=1) - knots),
-            ]
-            columns.append(part.take(self.pairs[:, 0], axis=1) * part.take(self.pairs[:, 1], axis=1))
+    def __call__(self, x: Floats, out: Floats | None = None) -> Floats:
+        phi = np.empty((len(x), self.count)) if out is None else out
+        bends, pairs = 1 + len(self.linear), self.kernel_start - len(self.pairs)
+        bent, knots = self.bends[:, 0].astype(int), self.bends[:, 1:]
+        for start in range(0, len(x), _BLOCK_ROWS):
+            inputs, rows = np.ascontiguousarray(x[start : start + _BLOCK_ROWS].T), phi[start : start + _BLOCK_ROWS]
+            plain = np.empty((self.kernel_start, len(rows)))
+            plain[0], plain[1:bends], plain[bends:pairs] = 1, inputs[self.linear], abs(inputs[bent] - knots)
+            plain[pairs:] = inputs[self.pairs[:, 0]] * inputs[self.pairs[:, 1]]
+            rows[:, : self.kernel_start] = plain.T
             if len(self.centres):
-                columns.append(self._kernel(part.take(self.projected, axis=1) @ self.projection))
-            np.concatenate(columns, axis=1, out=phi[start : start + step])
+                _bumps(self._squared_distances(self.projection.T @ inputs[self.projected]), rows, self.kernel_start)
         return phi
 
-    def _kernel(self, points: Floats) -> Floats:
-        """(1 + 4r) / (1 + r)⁴: a mixture of Matérn-3/2 kernels of many widths, which needs no exponential."""
-        extended = np.column_stack([points, np.square(points).sum(axis=1), np.ones(len(points))])
-        r = extended @ self._extended_centres
-        np.sqrt(np.abs(r, out=r), out=r)
-        falling = r + 1
-        falling *= falling
-        falling *= falling
-        r *= 4
-        r += 1
-        r /= falling
-        return np.asarray(r)
+    def _squared_distances(self, points: Floats) -> Floats:
+        """(n, centres), from (dimensions, n) points."""
+        extended = np.ones((len(points) + 2, points.shape[1]))
+        extended[:-2], extended[-2] = points, np.einsum("dn,dn->n", points, points)
+        return np.asarray(extended.T @ self._extended_centres)
 
     @cached_property
     def _extended_centres(self) -> Floats:
@@ -85,12 +77,20 @@ class Basis:
 
     def roughness(self) -> Floats:
         """The matrix whose quadratic form in the weights is the squared norm of the function that they make."""
-        matrix = np.eye(self.count)
+        matrix, start = np.eye(self.count), self.kernel_start
         if len(self.centres):
-            matrix[self.kernel_start :, self.kernel_start :] = self._kernel(self.centres) + _JITTER * np.eye(
-                len(self.centres)
-            )
+            _bumps(self._squared_distances(self.centres.T), matrix[start:], start)
+            matrix[start:, start:] += _JITTER * np.eye(len(self.centres))
         return matrix
+
+
+@array_kernel
+def _bumps(squared_distances: Floats, phi: Floats, start: int) -> None:
+    """(1 + 4r) / (1 + r)⁴: a mixture of Matérn-3/2 kernels of many widths, which needs no exponential."""
+    q = squared_distances.ravel()
+    values = (1 + 4 * np.sqrt(np.abs(q))) / np.square(np.square(1 + np.sqrt(np.abs(q))))
+    for row, bumps in enumerate(values.reshape(squared_distances.shape)):
+        np.positive(bumps, phi[row, start:])
 
 
 class Automatic(Features):

@@ -50,6 +50,11 @@ class _QueryKernel(_Kernel):
         return (self._interpreted if is_small else self._fastest)(states, *arguments[1:])
 
 
+class _ArrayKernel(_Kernel):
+    def __call__(self, *arguments: Any) -> Any:
+        return (self._fastest if "numba" in sys.modules else self._interpreted)(*arguments)
+
+
 @cache
 def _can_compile() -> bool:
     return os.environ.get("NUMBA_DISABLE_JIT", "0") == "0" and find_spec("numba") is not None
@@ -63,6 +68,11 @@ def kernel(function: Function) -> Function:
 def query_kernel(function: Function) -> Function:
     """A kernel that takes states first and fills its last argument. It is compiled only once that pays."""
     return cast(Function, _QueryKernel(function))
+
+
+def array_kernel(function: Function) -> Function:
+    """A kernel on whole arrays. It is quick as it is, so it is compiled only in a process that has loaded Numba."""
+    return cast(Function, _ArrayKernel(function))
 
 
 def _called_by_kernels(kind: str) -> Callable[[Function], Function]:

@@ -72,25 +72,25 @@ class Effects:
         errors = weight * errors - leaving * (weight @ errors) / max(leaving.sum(), 1e-300)
         cells = folds.fold[: folds.rows] * count + own
         b, a = (np.bincount(cells, each, len(folds.slices) * count).reshape(-1, count) for each in (errors, leaving))
-        shrinking = _best_ridge(a, b)
+        shrinking, self.is_real = _best_ridge(a, b)
         effects = b.sum(axis=0) / (a.sum(axis=0) + shrinking)
         size = float(np.sqrt(np.square(effects[own]).mean())) or 1.0
-        self.is_real = bool(np.isfinite(shrinking))
         self.values = effects[flags:] / size
-        self.ridge = shrinking * float(np.square(self.values).sum()) if self.is_real else 0.0
+        self.ridge = shrinking * float(np.square(self.values).sum())
         self.reliability = float(
             np.average((a.sum(axis=0) / (a.sum(axis=0) + shrinking))[own], weights=weight + 1e-300)
         )
+        self.hidden = float(np.square(effects[own]).mean()) * (1 / max(self.reliability, 0.02) - 1)  # a variance
         # While models are compared, no row may have helped to make its own input.
         self.held_out = ((b.sum(axis=0) - b) / (a.sum(axis=0) - a + shrinking))[folds.fold, places] / size
 
 
-def _best_ridge(a: Array, b: Array) -> float:
-    """Infinite, unless some ridge does better on held-out folds than no effects, by more than chance."""
+def _best_ridge(a: Array, b: Array) -> tuple[float, bool]:
+    """The best on held-out folds, and whether it does better than no effects by more than chance."""
     ridges = np.geomspace(1e-3, 1e3, 19) * max(a.sum(axis=0).mean(), 1e-300)
     gains: Array = np.empty((len(ridges), len(a)))
     for gain, ridge in zip(gains, ridges, strict=True):
         effects = (b.sum(axis=0) - b) / (a.sum(axis=0) - a + ridge)
         gain[:] = (effects * (2 * b - a * effects)).sum(axis=1)
     best = gains.sum(axis=1).argmax()
-    return float(ridges[best]) if gains[best].mean() > 2 * gains[best].std() / np.sqrt(len(a) - 1) else np.inf
+    return float(ridges[best]), bool(gains[best].mean() > 2 * gains[best].std() / np.sqrt(len(a) - 1))

@@ -9,6 +9,7 @@ import numpy as np
 from tdstream.data.numbers import Array, Floats, as_table
 from tdstream.data.transitions import Transitions
 from tdstream.jit import kernel
+from tdstream.numerics.audit import MANY_CUTS
 
 FOLDS = 8
 _PIECES = 64  # a longer trajectory than this share of the rows is cut, so that the folds come out even
@@ -24,11 +25,11 @@ class Folds:
         self.slices = [slice(*ends) for ends in pairwise(np.linspace(0, count, FOLDS + 1).astype(int))]
         self.parts = [slice(*ends) for ends in pairwise(np.linspace(0, count, 4 * FOLDS + 1).astype(int))]
         states, next_states = as_table(batch.state), as_table(batch.next_state)
-        self.lanes = lanes = _filled(batch.trajectory, 0, count)
-        self.goes_on = ~(batch.terminated | _filled(batch.truncated, False, count))
-        self.goes_on[:-1] &= (lanes[1:] == lanes[:-1]) & (
-            next_states[:-1].view(np.int64) == states[1:].view(np.int64)
-        ).all(axis=1)
+        lanes = _filled(batch.trajectory, 0, count)
+        should_go_on = ~(batch.terminated | _filled(batch.truncated, False, count))
+        should_go_on &= np.append(lanes[1:] == lanes[:-1], False)
+        self.goes_on = should_go_on & (next_states.view(np.int64) == np.roll(states, -1, 0).view(np.int64)).all(axis=1)
+        self.is_in_order = self.goes_on.any() and (should_go_on & ~self.goes_on).sum() <= _PIECES + MANY_CUTS * count
         self.goes_on[[part.stop - 1 for part in self.slices]] = False
         tails = np.flatnonzero(~self.goes_on & ~batch.terminated)
         self.states, self.following = np.vstack([states, next_states[tails]]), np.arange(count) + self.goes_on

@@ -18,13 +18,14 @@ from tdstream.estimators.design.trial import Trial, attempt, leads, losses
 from tdstream.features.automatic import Basis
 from tdstream.features.inputs import Inputs
 
-_POWER, _WIDTH, _ROUNDS, _BENDS, _FLOOR = 0.3, 2.0, 1, 8, 0.003
+_POWER, _WIDTH, _BENDS, _FLOOR = 0.3, 2.0, 8, 0.003
 _FIRST_CENTRES, _MOST_CENTRES, _CENTRES_A_FREEDOM = 128, 288, 3
-_LAMBDAS = 0.3, 0.9, 0.7, 1.0
+_LAMBDAS = 0.0, 0.9, 0.6, 1.0
 _SURE, _REFUTED = 1.0, 2.0  # standard errors
 _MOST_CURVES, _MOST_BENDS, _MOST_PAIRS, _MOST_PROJECTED, _MOST_DIMENSIONS = 48, 160, 28, 48, 16
 _PROBES, _CANDIDATE_CENTRES = 1024, 4096
 _IDLE = 0.02  # a feature group with less freedom than this adds nothing
+_FEW = 6
 _RELIABLE = 0.7
 
 
@@ -36,23 +37,25 @@ class Search:
         self._x = inputs(folds.states)
         self._probes = self._random.choice(folds.rows, min(_PROBES, folds.rows), replace=False)
         self.effects: dict[int, Effects] = {}  # by input
+        self._hidden, self._memory = 0.0, np.empty(0)
         self.trials: list[Trial] = []
 
     def run(self) -> Trial:
         best = self._with_best_lambda(self._with_pairs(self._with_effects(self._additive())))
         latest = self._try(self._with_bumps(best, _FIRST_CENTRES), best.lam, best)
-        best = self._best(latest, best)
-        for _ in range(_ROUNDS):
-            wanted = _CENTRES_A_FREEDOM * latest.freedom[latest.basis.kernel_start :].sum() * self._growth**0.4
-            most = _MOST_CENTRES * min(2, self._growth**0.5)
-            latest = self._try(self._with_bumps(latest, int(np.clip(wanted, _FIRST_CENTRES, most))), best.lam, latest)
-            best = self._best(latest, best)
-        return self._with_best_lambda(best)
+        latest, is_bumpy = self._with_best_lambda(latest), self._best(latest, best) is latest
+        wanted = _CENTRES_A_FREEDOM * latest.freedom[latest.basis.kernel_start :].sum() * self._growth**0.4
+        centres = int(np.clip(wanted, _FIRST_CENTRES, _MOST_CENTRES * min(2, self._growth**0.5)))
+        best = latest if is_bumpy else best
+        if centres < 1.5 * _FIRST_CENTRES and len(latest.basis.projected) <= _FEW:  # there is little more to find
+            return best
+        return self._best(self._try(self._with_bumps(latest, centres), latest.lam, latest), best)
 
     def misfit(self, best: Trial) -> float:
-        """How far the best candidate lies from its nearest rival with other features."""
+        """How far the best candidate lies from its nearest rival with other features, and what thin labels hide."""
         others = (trial for trial in self.trials if not np.array_equal(trial.basis.centres, best.basis.centres))
-        return min((float(np.sqrt(np.square(t.values - best.values).mean(axis=0).sum())) for t in others), default=0.0)
+        apart = min((np.square(trial.values - best.values).mean(axis=0).sum() for trial in others), default=0.0)
+        return float(np.sqrt(apart + self._hidden))
 
     # Trying candidates
 
@@ -68,7 +71,10 @@ class Search:
         return trial
 
     def _phi(self, basis: Basis) -> Floats:
-        return self.folds.by_action(basis(self._x))
+        """In the same memory each time, which costs as much to map as to fill."""
+        size = len(self._x) * basis.count
+        self._memory = self._memory if len(self._memory) >= size else np.empty(2 * size)
+        return self.folds.by_action(basis(self._x, self._memory[:size].reshape(len(self._x), -1)))
 
     def _group_keys(self, basis: Basis) -> list[tuple[Any, ...]]:
         """A label column's flags share a ridge, as do an input's bends, the pairs, and the bumps."""
@@ -91,7 +97,7 @@ class Search:
 
     def _with_best_lambda(self, trial: Trial) -> Trial:
         """A low λ has the least noise. It stands unless whole returns show its bias, and then they choose."""
-        if self._given_lam is not None or not self.folds.goes_on.any():
+        if self._given_lam is not None or not self.folds.is_in_order:
             return trial
         basis = self._pruned(trial)
         phi = self._phi(basis)
@@ -155,6 +161,7 @@ class Search:
         """Adds an input for each column with more labels than flags, where those labels matter."""
         columns, errors = self.inputs.arguments["labels"], self.folds.errors(trial.values[:, None], 0)[:, 0, 0]
         found = {c["place"]: Effects(self.folds, c, errors) for c in columns if len(c["labels"]) > len(c["shares"])}
+        self._hidden = sum(effects.hidden for effects in found.values())
         if not (found := {place: effects for place, effects in found.items() if effects.is_real}):
             return trial
         labels = [c | {"effects": found[c["place"]].values.tolist()} if c["place"] in found else c for c in columns]
@@ -207,7 +214,7 @@ class Search:
         gradients = self._gradients(latest, usable)
         strength = np.square(gradients).mean(axis=0) * self._x[self._probes][:, usable].var(axis=0)
         order = np.argsort(-strength, kind="stable")[:_MOST_PROJECTED]
-        kept = np.sort(order[(strength[order] > 1e-4 * strength.max()) | (np.arange(len(order)) < 6)])
+        kept = np.sort(order[(strength[order] > 1e-4 * strength.max()) | (np.arange(len(order)) < _FEW)])
         outer = gradients[:, kept].T @ gradients[:, kept]
         outer = outer / (np.trace(outer) or 1)
         outer += np.diag(0.1 * np.diag(outer) + _FLOOR / len(outer))
