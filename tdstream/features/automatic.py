@@ -123,13 +123,16 @@ class Automatic(Features):
 
     def prior(self) -> Prior:
         penalty, doubts = self._basis.roughness() * np.array(self.ridges)[:, None], self.doubts
-        return Prior(penalty, np.array(doubts["scale"]), doubts["misfit"], np.array(doubts["deviation"]))
+        scale, deviation, explained = (np.array(doubts[name]) for name in ("scale", "deviation", "explained"))
+        return Prior(penalty, scale, doubts["misfit"], deviation, explained, self.found["freedom"])
 
     def novelty(self, states: Floats, rows: Rows, visits: Floats) -> Novelty | None:
         strange = self._inputs.strangeness(states)
         if not strange.any():
             return None
-        return Novelty(rows, np.minimum(strange, 1) @ self._shares, np.sqrt(np.square(strange) @ self._shares))
+        return Novelty(
+            rows, np.minimum(np.minimum(strange, 1) @ self._shares, 1), np.sqrt(np.square(strange) @ self._shares)
+        )
 
     def names(self) -> list[str]:
         basis, inputs = self._basis, self._inputs.names(self.columns)

@@ -98,6 +98,8 @@ class Prior(NamedTuple):
     scale: Floats  # (R,) the weights' standard deviation along a direction whose penalty is 1
     misfit: float  # times `scale`: the error that the features themselves may have
     deviation: Floats  # (R,) of the values
+    explained: Floats  # (2, R) how much of the rewards' reach below and above their mean follows from the state
+    freedom: float  # how many weights the data decides, in effect
 
 
 class Novelty(NamedTuple):

@@ -7,30 +7,42 @@ from typing import Any
 import numpy as np
 
 from tdstream.data.labels import Vocabulary
-from tdstream.data.numbers import Array, Floats
+from tdstream.data.numbers import Floats
 
 
 class Inputs:
-    """In order: one for each of `numbers`, a flag for each of `gaps`, and those of each of `labels`.
+    """In order: one for each of `numbers`, a flag for each of `gaps`, the flags of `labels`, and `effects`.
 
     `numbers` holds lists. The number at `place` is clipped to `low` and `high`, or is `fill` if it is missing. Where
     `soft` is above 0, log(x − low + soft) is taken. Then `mean` is taken off, and it is divided by `scale`. The design
     saw it from `least` to `most`. `gaps` are the places where the design saw missing numbers.
 
     A label column has a `place`, and the `labels` that the design saw. The first few have a flag each, whose means are
-    `shares`. The others may have `effects`, which make one more input. An unknown label gets the means.
+    `shares`; an unknown label gets those means. An effect has `values`, one for each label of a `column`.
     """
 
-    def __init__(self, numbers: dict[str, list[float]], gaps: list[int], labels: list[dict[str, Any]]) -> None:
-        self.arguments: dict[str, Any] = {"numbers": numbers, "gaps": gaps, "labels": labels}
+    def __init__(
+        self,
+        numbers: dict[str, list[float]],
+        gaps: list[int],
+        labels: list[dict[str, Any]],
+        effects: list[dict[str, Any]],
+    ) -> None:
+        self.arguments: dict[str, Any] = {"numbers": numbers, "gaps": gaps, "labels": labels, "effects": effects}
+        self.labels, self._gaps = labels, np.array(gaps, int)
         self._numbers = {key: np.array(values, int if key == "place" else float) for key, values in numbers.items()}
-        self._logged, self._gaps = np.flatnonzero(self._numbers["soft"]), np.array(gaps, int)
-        self._labels = [(column["place"], Vocabulary.of(column["labels"]), *_tables(column)) for column in labels]
-        widths = [flags.shape[1] + (effects is not None) for *_, flags, effects in self._labels]
-        self.owners = np.r_[self._numbers["place"], self._gaps, np.repeat([c["place"] for c in labels], widths)].astype(
-            int
+        self._logged = np.flatnonzero(self._numbers["soft"])
+        self._vocabularies = [(column["place"], Vocabulary.of(column["labels"])) for column in labels]
+        self._flags = [np.vstack([np.eye(len(c["shares"]) + 1, len(c["shares"])), c["shares"]]) for c in labels]
+        self._effects = [(effect["column"], np.append(effect["values"], 0)) for effect in effects]
+        flagged = [column["place"] for column in labels for _ in column["shares"]]
+        self.owners = np.array(
+            [*numbers["place"], *gaps, *flagged, *(labels[e["column"]]["place"] for e in effects)], int
         )
-        self.numeric = len(self._numbers["place"])
+        self.numeric, self.first_effect = len(numbers["place"]), len(self.owners) - len(effects)
+
+    def with_effects(self, effects: list[dict[str, Any]]) -> Inputs:
+        return Inputs(self.arguments["numbers"], self.arguments["gaps"], self.labels, effects)
 
     def __len__(self) -> int:
         return len(self.owners)
@@ -45,21 +57,20 @@ class Inputs:
         x -= numbers["mean"]
         x /= numbers["scale"]
         parts = [x, np.isnan(states[:, self._gaps])] if len(self._gaps) else [x]
-        for place, vocabulary, flags, effects in self._labels:
-            found = vocabulary.places(states[:, place])
-            parts.append(flags[np.where(found == len(vocabulary), -1, np.minimum(found, flags.shape[1]))])
-            parts += [] if effects is None else [effects[found, None]]
+        found = [vocabulary.places(states[:, place]) for place, vocabulary in self._vocabularies]
+        for places, flags, (_, known) in zip(found, self._flags, self._vocabularies, strict=True):
+            parts.append(flags.take(np.where(places == len(known), -1, np.minimum(places, flags.shape[1])), axis=0))
+        parts += [values[found[column], None] for column, values in self._effects]
         return np.hstack(parts) if len(parts) > 1 else x
 
     def names(self, columns: list[str]) -> list[str]:
         numbers = zip(self._numbers["place"], self._numbers["soft"], strict=True)
         names = [f"log {columns[place]}" if soft else columns[place] for place, soft in numbers]
         names += [f"{columns[place]} missing" for place in self._gaps]
-        for column in self.arguments["labels"]:
+        for column in self.labels:
             name, flagged = columns[column["place"]], column["labels"][: len(column["shares"])]
             names += [f"{name}={'(missing)' if label is None else label}" for label in flagged]
-            names += [f"{name} (other labels)"] * bool(column["effects"])
-        return names
+        return names + [f"{columns[place]} effect {k}" for k, place in enumerate(self.owners[self.first_effect :])]
 
     def strangeness(self, states: Floats) -> Floats:
         """For each place, how many standard deviations it may lie from anything that the design saw."""
@@ -68,13 +79,6 @@ class Inputs:
         values = states.take(plain["place"], axis=1)
         beyond = np.maximum(plain["least"] - values, values - plain["most"]).clip(0) / plain["scale"]
         strange[:, plain["place"]] = np.where(np.isnan(values), ~np.isin(plain["place"], self._gaps), beyond)
-        for place, vocabulary, *_ in self._labels:
+        for place, vocabulary in self._vocabularies:
             strange[:, place] = vocabulary.places(states[:, place]) == len(vocabulary)
         return strange
-
-
-def _tables(column: dict[str, Any]) -> tuple[Floats, Array | None]:
-    """The flags of each flagged label, of the others, and of an unknown one; and the effect of every label."""
-    count = len(column["shares"])
-    flags = np.vstack([np.eye(count + 1, count), column["shares"]])
-    return flags, np.r_[np.zeros(count), column["effects"], 0] if column["effects"] else None

@@ -17,6 +17,7 @@ from tdstream.numerics.support import limits_of
 
 _PROBES = 16
 _MEASURED = 0.4  # `Support` is generous to a scale that it guesses; this leaves two standard deviations
+_STILL_POSSIBLE = 0.05
 _ROOM = 2.5  # standard deviations of the values
 
 
@@ -45,4 +46,8 @@ class PenalisedPoint(FixedPoint):
         probes = np.hstack([held_back * np.sqrt(self._setting.unit / _PROBES), beyond]) * np.sqrt(_PROBES + 1)
         doubts = {"probes": probes, "probe_norms": None, "probe_scale": _MEASURED * prior.scale}
         limits, room = limits_of(self._setting.background.bounds, True), np.tile(_ROOM * prior.deviation, (2, 1))
+        if jackknife := fields["jackknife"]:  # a row's leverage follows the weights that are free, not their number
+            mass = jackknife.mass * len(prior.penalty) / max(prior.freedom, 1)
+            extremes = np.maximum(jackknife.extremes - prior.explained, _STILL_POSSIBLE * jackknife.extremes)
+            fields["jackknife"] = dataclasses.replace(jackknife, mass=mass, extremes=extremes)
         return fields | {"support": dataclasses.replace(fields["support"], limits=limits, room=room, **doubts)}

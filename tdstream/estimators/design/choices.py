@@ -10,7 +10,7 @@ import numpy as np
 from tdstream.data.numbers import Floats, as_table
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
-from tdstream.errors import InputError
+from tdstream.errors import InputError, SpecError
 from tdstream.estimators.design.columns import inputs_of
 from tdstream.estimators.design.families import completed, family_of, labels_axis
 from tdstream.estimators.design.folds import Folds
@@ -24,6 +24,7 @@ from tdstream.features import Features
 _SMALL_TABLE, _LARGEST_TABLE, _MOST_CELLS = 32, 1024, 2**20
 _ROWS_A_LABELLED_CELL, _ROWS_A_NUMBERED_CELL = 100, 400
 _ID_ROWS, _ID_TRAJECTORIES = 1000, 500
+_MOST_ACTIONS, _MOST_SIGNALS, _MOST_ROW_ACTIONS = 32, 64, 360_000
 _LAMBDAS = (0.0, 0.5, 0.8, 0.95, 1.0)
 
 
@@ -41,12 +42,22 @@ def choose(
             problem = f"it has a label for each {ids[place]}, so it looks like an id; take it out of [state]"
             raise InputError(problem, column=_columns(schema)[place])
         if (features := _table(sample, batch)) is None:
-            folds = Folds(batch, gamma, schema.actions if learns_actions else None)
-            inputs = inputs_of(folds.states, schema.named.label_places if schema.named else [], list(ids))
+            actions = schema.actions if learns_actions else None
+            _check_size(actions, schema.signals)
+            folds = Folds(batch, gamma, actions, _MOST_ROW_ACTIONS // (actions or 1))
+            inputs = inputs_of(folds.states, schema.named.label_places if schema.named else [], list(ids), actions or 1)
             search = Search(folds, inputs, None if learns_actions else lam, sample.seen)
             best = search.run()
             return described(search, best, _columns(schema)), best.lam
     return features, _best_lambda(family_of(features, schema), schema, batch, gamma) if lam is None else lam
+
+
+def _check_size(actions: int | None, signals: int | None) -> None:
+    for key, count, most in (("actions", actions, _MOST_ACTIONS), ("rewards", signals, _MOST_SIGNALS)):
+        if count and count > most:
+            raise SpecError(
+                f"{key}: the automatic features take up to {most}, and there are {count}; name the features"
+            )
 
 
 def _columns(schema: Schema) -> list[str]:

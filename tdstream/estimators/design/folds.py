@@ -19,8 +19,8 @@ _BLOCK_ROWS = 512
 class Folds:
     """For n rows. `states` has their states, and then those next states that no row starts from."""
 
-    def __init__(self, batch: Transitions, gamma: float, actions: int | None) -> None:
-        batch = batch[_in_folds(batch)]
+    def __init__(self, batch: Transitions, gamma: float, actions: int | None, most_rows: int) -> None:
+        batch = batch[_in_folds(batch)[:most_rows]]
         self.rows = count = len(batch)
         self.slices = [slice(*ends) for ends in pairwise(np.linspace(0, count, FOLDS + 1).astype(int))]
         self.parts = [slice(*ends) for ends in pairwise(np.linspace(0, count, 4 * FOLDS + 1).astype(int))]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tdstream.data.numbers import Floats
+from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.search import Search
 from tdstream.estimators.design.trial import Trial
 from tdstream.features.automatic import Automatic
@@ -16,8 +16,10 @@ _PROBES = 1024
 
 def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]:
     folds, basis, ridges = search.folds, best.basis, best.ridges.copy()
-    for each, effects in search.effects.items():
-        ridges[1 + np.flatnonzero(basis.linear == each)] = effects.ridge
+    features = [(), *((each,) for each in basis.linear), *[()] * len(basis.bends), *map(tuple, basis.pairs)]
+    for place, feature in enumerate(features):
+        if effects := search.effects.get(feature):
+            ridges[place] = effects.ridge
     shares = _shares(search, best, len(columns))
     by_column: dict[str, float] = {}
     for place in np.argsort(-shares, kind="stable"):
@@ -37,12 +39,25 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         "freedom": round(float(best.freedom.sum()), 1),
     }
     doubts = {
-        "shares": shares.tolist(),
+        "shares": np.where(_never_varies(folds.states), 1 / len(columns), shares).tolist(),
         "scale": (scale * folds.scale).tolist(),
         "deviation": (best.values.std(axis=0) * folds.scale).tolist(),
+        "explained": (_explained(search, best) * folds.scale).tolist(),
         "misfit": float(search.misfit(best) / max(np.sqrt(np.square(scale).sum()), 1e-300)),
     }
     return Automatic(columns, search.inputs.arguments, basis.arguments, ridges.tolist(), found, doubts).describe()
+
+
+def _explained(search: Search, best: Trial) -> Floats:
+    """(2, R): by how much the extreme rewards lie further out than the extreme TD errors."""
+    errors, rewards = search.folds.errors(best.values[:, None], 0)[:, 0], search.folds.rewards
+    rewards = rewards - rewards.mean(axis=0)
+    return np.maximum([errors.min(axis=0) - rewards.min(axis=0), rewards.max(axis=0) - errors.max(axis=0)], 0)
+
+
+def _never_varies(states: Floats) -> Array:
+    """The data says nothing of such a place, so it may matter as much as any."""
+    return np.asarray(~(np.fmin.reduce(states) < np.fmax.reduce(states)))
 
 
 def _shares(search: Search, best: Trial, width: int) -> Floats:

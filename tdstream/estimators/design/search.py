@@ -1,74 +1,78 @@
 """Chooses the automatic features, λ and the ridges.
 
-First comes a sum of one curve for each column, which shows the columns that matter, and the pairs that act together.
-Then bumps are added, in a space whose distances follow the value's own gradients (Radhakrishnan and others, 2024,
-"Mechanism for feature learning"). Each round learns that space from the round before, and held-out error picks one.
+First comes a sum of one curve for each column. Its TD errors show which labels matter, and which pairs of columns act
+together. Then bumps are added, in rounds that each learn from the one before. Held-out error decides every step.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
+from tdstream.data.labels import Vocabulary
 from tdstream.data.numbers import Array, Floats
-from tdstream.estimators.design.columns import Effects
+from tdstream.estimators.design.bumps import FEW_INPUTS, with_bumps
+from tdstream.estimators.design.effects import Effects
 from tdstream.estimators.design.folds import Folds
 from tdstream.estimators.design.trial import Trial, attempt, leads, losses
 from tdstream.features.automatic import Basis
 from tdstream.features.inputs import Inputs
 
-_POWER, _WIDTH, _BENDS, _FLOOR = 0.3, 2.0, 8, 0.003
-_FIRST_CENTRES, _MOST_CENTRES, _CENTRES_A_FREEDOM = 128, 288, 3
-_LAMBDAS = 0.0, 0.9, 0.6, 1.0
+_LAMBDAS = 0.0, 0.9, 0.6, 1.0  # in the order in which they are tried
 _SURE, _REFUTED = 1.0, 2.0  # standard errors
-_MOST_CURVES, _MOST_BENDS, _MOST_PAIRS, _MOST_PROJECTED, _MOST_DIMENSIONS = 48, 160, 28, 48, 16
-_PROBES, _CANDIDATE_CENTRES = 1024, 4096
-_IDLE = 0.02  # a feature group with less freedom than this adds nothing
-_FEW = 6
-_RELIABLE = 0.7
+_MOST_LINEAR, _MOST_CURVES, _BENDS, _MOST_BENDS = 512, 48, 8, 160
+_MOST_PAIRS, _MOST_PAIRED, _MOST_SLOPES, _FEWEST_FOR_SLOPES = 28, 1024, 6, 8
+_FIRST_BUMPS, _MOST_BUMPS, _BUMPS_A_FREEDOM, _MOST_ROUNDS = 128, 288, 3, 5
+_IDLE = 0.1  # a group of features with less freedom than this adds nothing
 
 
 class Search:
+    """`seen` counts the rows that the sample stands for, and `lam` is None if it is to be chosen."""
+
     def __init__(self, folds: Folds, inputs: Inputs, lam: float | None, seen: int) -> None:
-        self._growth = seen / folds.rows
-        self.folds, self.inputs, self._given_lam = folds, inputs, lam
-        self._random = np.random.default_rng(0)
+        self.folds, self.inputs = folds, inputs
+        self.effects: dict[tuple[int, ...], Effects] = {}  # by the input, or the pair of inputs, that is their feature
+        self._given_lam, self._growth = lam, seen / folds.rows
         self._x = inputs(folds.states)
-        self._probes = self._random.choice(folds.rows, min(_PROBES, folds.rows), replace=False)
-        self.effects: dict[int, Effects] = {}  # by input
+        self._trials: list[Trial] = []
         self._hidden, self._memory = 0.0, np.empty(0)
-        self.trials: list[Trial] = []
 
     def run(self) -> Trial:
-        best = self._with_best_lambda(self._with_pairs(self._with_effects(self._additive())))
-        latest = self._try(self._with_bumps(best, _FIRST_CENTRES), best.lam, best)
-        latest, is_bumpy = self._with_best_lambda(latest), self._best(latest, best) is latest
-        wanted = _CENTRES_A_FREEDOM * latest.freedom[latest.basis.kernel_start :].sum() * self._growth**0.4
-        centres = int(np.clip(wanted, _FIRST_CENTRES, _MOST_CENTRES * min(2, self._growth**0.5)))
-        best = latest if is_bumpy else best
-        if centres < 1.5 * _FIRST_CENTRES and len(latest.basis.projected) <= _FEW:  # there is little more to find
-            return best
-        return self._best(self._try(self._with_bumps(latest, centres), latest.lam, latest), best)
+        plain = self._with_best_lambda(self._with_pairs(self._with_effects(self._additive())))
+        latest = self._with_bumps(plain, _FIRST_BUMPS)
+        bumps_help = not self._beats(plain, latest)
+        latest = self._with_best_lambda(latest)
+        best = latest if bumps_help else plain
+        for done in range(1, _MOST_ROUNDS):
+            wanted = _BUMPS_A_FREEDOM * latest.freedom[latest.basis.kernel_start :].sum() * self._growth**0.4
+            count = int(np.clip(wanted, _FIRST_BUMPS, _MOST_BUMPS * min(2, self._growth**0.5)))
+            if len(latest.basis.projected) <= FEW_INPUTS and (done > 1 or count < 1.5 * _FIRST_BUMPS):
+                break  # there is little more to find
+            before, latest = latest, self._with_bumps(latest, count)
+            best = best if self._beats(best, latest) else latest
+            if not self._beats(latest, before, _REFUTED):
+                break
+        return best
 
     def misfit(self, best: Trial) -> float:
-        """How far the best candidate lies from its nearest rival with other features, and what thin labels hide."""
-        others = (trial for trial in self.trials if not np.array_equal(trial.basis.centres, best.basis.centres))
+        """How far the best candidate lies from its nearest rival with other bumps, and what thin labels hide."""
+        others = (trial for trial in self._trials if not np.array_equal(trial.basis.centres, best.basis.centres))
         apart = min((np.square(trial.values - best.values).mean(axis=0).sum() for trial in others), default=0.0)
         return float(np.sqrt(apart + self._hidden))
 
     # Trying candidates
 
     def _try(self, basis: Basis, lam: float, like: Trial | None = None, phi: Floats | None = None) -> Trial:
-        keys = self._group_keys(basis)
+        """The search for the ridges starts from those of `like`."""
+        keys, usual = self._group_keys(basis), self.folds.weight.mean()
         known = dict(zip(self._group_keys(like.basis), like.ridges, strict=True)) if like else {}
-        usual = self.folds.weight.mean()
-        ridges = np.array([0.0, *(np.clip(known.get(key, usual), 1e-3 * usual, 1e3 * usual) for key in keys[1:])])
+        ridges = np.array([0.0, *(min(known.get(key, usual), 1e3 * usual) for key in keys[1:])])
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-        phi = self._phi(basis) if phi is None else phi
-        trial = attempt(self.folds, basis, phi, lam, np.array([numbers[key] for key in keys]), ridges)
-        self.trials.append(trial)
-        return trial
+        groups = np.array([numbers[key] for key in keys])
+        self._trials.append(attempt(self.folds, basis, self._phi(basis) if phi is None else phi, lam, groups, ridges))
+        return self._trials[-1]
 
     def _phi(self, basis: Basis) -> Floats:
         """In the same memory each time, which costs as much to map as to fill."""
@@ -77,26 +81,109 @@ class Search:
         return self.folds.by_action(basis(self._x, self._memory[:size].reshape(len(self._x), -1)))
 
     def _group_keys(self, basis: Basis) -> list[tuple[Any, ...]]:
-        """A label column's flags share a ridge, as do an input's bends, the pairs, and the bumps."""
-        is_flag = [each >= self.inputs.numeric and each not in self.effects for each in basis.linear]
+        """A label column's flags share a ridge, as do an input's bends, and the bumps."""
+        owners, flags = self.inputs.owners, range(self.inputs.numeric, self.inputs.first_effect)
         return [
             ("constant",),
-            *(
-                ("flags", self.inputs.owners[each]) if flag else ("linear", each)
-                for each, flag in zip(basis.linear, is_flag, strict=True)
-            ),
+            *(("flags", owners[each]) if each in flags else ("linear", each) for each in basis.linear.tolist()),
             *(("bends", int(each)) for each in basis.bends[:, 0]),
             *(("pair", *pair) for pair in basis.pairs.tolist()),
             *[("bumps",)] * len(basis.centres),
         ]
 
-    def _best(self, favourite: Trial, other: Trial) -> Trial:
-        """Held-out error is noisy, so the other must win by more than chance."""
-        lead, doubt = leads(self.folds, _stacked([favourite, other]), favourite.lam)
-        return other if lead[1] > _SURE * doubt[1] else favourite
+    def _pruned(self, trial: Trial) -> Basis:
+        """Without the features that are idle."""
+        basis, keys, freedom = trial.basis, self._group_keys(trial.basis), Counter[Any]()
+        for key, share in zip(keys, trial.freedom, strict=True):
+            freedom[key] += share
+        is_busy = np.array([freedom[key] > _IDLE for key in keys[1 : basis.kernel_start]], bool)
+        linear, bends, pairs = np.split(is_busy, np.cumsum([len(basis.linear), len(basis.bends)]))
+        linear |= len(linear) <= _MOST_CURVES  # these are cheap, and more data may find a use for them
+        kernel = basis.projected, basis.projection, basis.centres
+        return Basis(basis.linear[linear], basis.bends[bends], basis.pairs[pairs], *kernel)
+
+    def _beats(self, one: Trial, other: Trial, margin: float = _SURE, lam: float | None = None) -> bool:
+        """Whether its held-out error is lower by `margin` standard errors."""
+        lead, doubt = leads(self.folds, _stacked([other, one]), max(one.lam, other.lam) if lam is None else lam)
+        return bool(lead[1] > margin * doubt[1])
+
+    def _errors(self, trial: Trial) -> Floats:
+        """The held-out TD errors of the first signal."""
+        return self.folds.errors(trial.values[:, None], 0)[:, 0, 0]
+
+    def _usable(self) -> Array:
+        """The inputs that may enter in any way. Other features would learn the noise in unreliable effects."""
+        shaky = [feature[0] for feature, effects in self.effects.items() if not effects.is_reliable]
+        return np.setdiff1d(np.arange(len(self.inputs)), shaky)
+
+    # The steps
+
+    def _additive(self) -> Trial:
+        x, numeric = self._x[: self.folds.rows], self.inputs.numeric
+        rewards = self.folds.errors(np.zeros((len(self._x), 1, 1)), 0.5)[:, 0]
+        rewards -= rewards.mean(axis=0)
+        # With very many numbers, those are kept that best tell the next few rewards, by themselves or by their size.
+        promise = sum(np.square(each.T @ rewards).sum(axis=1) for each in (x[:, :numeric], abs(x[:, :numeric]) / 0.6))
+        order = np.argsort(-np.asarray(promise), kind="stable")
+        crowding = max(1, self.folds.actions // 2)  # each action has its own weights
+        curved, order = order[: max(4, _MOST_CURVES // crowding)], order[: _MOST_LINEAR // crowding]
+        count = int(np.clip(_MOST_BENDS // crowding // max(1, len(curved)), 3, _BENDS))
+        bends = [(each, knot) for each in np.sort(curved) for knot in _knots(x[:, each], count)]
+        linear = np.r_[np.sort(order), numeric : len(self.inputs)]
+        return self._try(Basis(linear, bends), self._given_lam or _LAMBDAS[0])
+
+    def _with_effects(self, trial: Trial) -> Trial:
+        """Adds what the labels that have no flag add, and how labels change the slopes of the strongest numbers."""
+        folds, errors, basis, added = self.folds, self._errors(trial), self._pruned(trial), []
+        strength = dict(zip(trial.basis.linear.tolist(), np.abs(trial.weights).sum(axis=(0, 2))[1:], strict=False))
+        carriers = sorted(range(self.inputs.numeric), key=lambda each: -strength.get(each, 0))[:_MOST_SLOPES]
+        for number, column in enumerate(self.inputs.labels):
+            labels = Vocabulary.of(column["labels"]).places(folds.states[:, column["place"]])
+            flags, count = len(column["shares"]), len(column["labels"])
+            for carrier in [None] * (count > flags) + carriers * (count >= _FEWEST_FOR_SLOPES):
+                effects = Effects(
+                    folds, labels, 1.0 * (labels >= flags) if carrier is None else self._x[:, carrier], errors
+                )
+                errors, self._hidden = (
+                    effects.errors_left,
+                    self._hidden + effects.hidden * (carrier is None or effects.is_real),
+                )
+                if effects.is_real:
+                    own = len(self.inputs) + len(added)
+                    self.effects[(own,) if carrier is None else (own, carrier)] = effects
+                    added.append({"column": number, "values": effects.values.tolist()})
+        if not added:
+            return trial
+        self.inputs, self._trials = self.inputs.with_effects(added), []
+        self._x = np.column_stack([self._x, *(effects.held_out for effects in self.effects.values())])
+        linear, pairs = ([feature for feature in self.effects if len(feature) == size] for size in (1, 2))
+        return self._try(Basis(np.r_[basis.linear, np.ravel(linear)], basis.bends, pairs), trial.lam, trial)
+
+    def _with_pairs(self, trial: Trial) -> Trial:
+        """Adds the products of two inputs that the TD errors still depend on."""
+        folds, basis, usable = self.folds, self._pruned(trial), self._usable()
+        usable = usable[np.argsort(~np.isin(usable, basis.used), kind="stable")[:_MOST_PAIRED]]
+        x, errors = self._x[: folds.rows].take(usable, axis=1), self._errors(trial) * folds.weight
+        x -= x.mean(axis=0)
+        weighted = x * (errors - errors.mean())[:, None]
+        scores = np.abs(weighted.T @ x) / np.sqrt(np.square(weighted).T @ np.square(x) + 1e-300)
+        scores *= self.inputs.owners[usable, None] < self.inputs.owners[usable]
+        chance = np.sqrt(2 * np.log(2 + np.count_nonzero(scores))) + 0.5
+        best = np.argsort(-scores, axis=None, kind="stable")[: min(_MOST_PAIRS, np.count_nonzero(scores > chance))]
+        if not len(best):
+            return trial
+        pairs = np.vstack([basis.pairs, usable[np.column_stack(np.unravel_index(best, scores.shape))]])
+        paired = self._try(
+            Basis(np.union1d(basis.linear, pairs[len(basis.pairs) :]), basis.bends, pairs), trial.lam, trial
+        )
+        return trial if self._beats(trial, paired) else paired
+
+    def _with_bumps(self, trial: Trial, count: int) -> Trial:
+        x, count = self._x[: self.folds.rows], max(16, 2 * count // max(2, self.folds.actions))
+        return self._try(with_bumps(self._pruned(trial), trial, x, self._usable(), count), trial.lam, trial)
 
     def _with_best_lambda(self, trial: Trial) -> Trial:
-        """A low λ has the least noise. It stands unless whole returns show its bias, and then they choose."""
+        """λ = 0 has the least noise. It stands unless whole returns show its bias, and then they choose."""
         if self._given_lam is not None or not self.folds.is_in_order:
             return trial
         basis = self._pruned(trial)
@@ -105,140 +192,21 @@ class Search:
         def at(*lambdas: float) -> list[Trial]:
             return [trial if lam == trial.lam else self._try(basis, lam, trial, phi) for lam in lambdas]
 
-        trials = at(*_LAMBDAS[:2])
-        lead, doubt = leads(self.folds, _stacked(trials), 1.0)
-        if lead[1] <= _REFUTED * doubt[1]:
-            return trials[0]
-        trials += at(*_LAMBDAS[2:])
+        low, high = at(*_LAMBDAS[:2])
+        if not self._beats(high, low, _REFUTED, lam=1.0):
+            return low
+        trials = [low, high, *at(*_LAMBDAS[2:])]
         return trials[int(losses(self.folds, _stacked(trials), 1.0).argmin())]
 
-    # The additive part
 
-    def _additive(self) -> Trial:
-        curved = np.arange(self.inputs.numeric)
-        if len(curved) > _MOST_CURVES:
-            curved = np.sort(np.argsort(-self._marginal_effects())[:_MOST_CURVES])
-        count = int(np.clip(_MOST_BENDS // max(1, len(curved)), 3, _BENDS))
-        bends = [(each, knot) for each in curved for knot in self._knots(each, count)]
-        return self._try(
-            Basis(np.arange(len(self.inputs)), bends), _LAMBDAS[0] if self._given_lam is None else self._given_lam
-        )
-
-    def _marginal_effects(self) -> Floats:
-        """How well each number alone, or its square, tells the next few rewards."""
-        rewards = self.folds.errors(np.zeros((len(self._x), 1, 1)), 0.5)[:, 0]
-        x, rewards = self._x[: self.folds.rows, : self.inputs.numeric], rewards - rewards.mean(axis=0)
-        return np.asarray(np.square(x.T @ rewards).sum(axis=1) + np.square(abs(x).T @ rewards).sum(axis=1) / 0.36)
-
-    def _knots(self, each: Any, count: int) -> Floats:
-        """Half way between even spacing and equal shares of the data, so that the tails get some."""
-        values = np.unique(column := self._x[self._probes, each])
-        if len(values) <= count + 2:
-            return values[1:-1]
-        shares = np.arange(1, count + 1) / (count + 1)
-        low, high = np.quantile(column, [0.002, 0.998])
-        return np.unique((np.quantile(column, shares) + low + shares * (high - low)) / 2)
-
-    def _pruned(self, trial: Trial) -> Basis:
-        """Without the bumps' idle companions."""
-        basis, keys = trial.basis, self._group_keys(trial.basis)
-        freedom: dict[Any, float] = {}
-        for key, share in zip(keys, trial.freedom, strict=True):
-            freedom[key] = freedom.get(key, 0) + share
-        is_busy = np.array([freedom[key] > _IDLE for key in keys[1 : basis.kernel_start]], bool)
-        linear, bends, pairs = np.split(is_busy, np.cumsum([len(basis.linear), len(basis.bends)]))
-        linear |= len(linear) <= 24
-        return Basis(
-            basis.linear[linear],
-            basis.bends[bends],
-            basis.pairs[pairs],
-            basis.projected,
-            basis.projection,
-            basis.centres,
-        )
-
-    def _with_effects(self, trial: Trial) -> Trial:
-        """Adds an input for each column with more labels than flags, where those labels matter."""
-        columns, errors = self.inputs.arguments["labels"], self.folds.errors(trial.values[:, None], 0)[:, 0, 0]
-        found = {c["place"]: Effects(self.folds, c, errors) for c in columns if len(c["labels"]) > len(c["shares"])}
-        self._hidden = sum(effects.hidden for effects in found.values())
-        if not (found := {place: effects for place, effects in found.items() if effects.is_real}):
-            return trial
-        labels = [c | {"effects": found[c["place"]].values.tolist()} if c["place"] in found else c for c in columns]
-        self.inputs = Inputs(self.inputs.arguments["numbers"], self.inputs.arguments["gaps"], labels)
-        self.effects = {int(np.flatnonzero(self.inputs.owners == place)[-1]): each for place, each in found.items()}
-        self._x = self.inputs(self.folds.states)
-        for each, effects in self.effects.items():
-            self._x[:, each] = effects.held_out
-        self.trials.clear()
-        return self._try(Basis(np.arange(len(self.inputs)), self._pruned(trial).bends), trial.lam)
-
-    def _with_pairs(self, trial: Trial) -> Trial:
-        """Adds the products of two inputs that the TD errors still depend on."""
-        folds, usable = self.folds, self._usable()[:256]
-        x = self._x[: folds.rows].take(usable, axis=1)
-        x = x - x.mean(axis=0)
-        errors = folds.errors(trial.values[:, None], trial.lam / 2)[:, 0, 0] * folds.weight
-        errors = errors - errors.mean()
-        parts = np.array([(x[rows].T * errors[rows]) @ x[rows] for rows in folds.parts])
-        scores = np.abs(parts.mean(axis=0)) / (parts.std(axis=0) + 1e-30) * np.sqrt(len(parts) - 1)
-        owners = self.inputs.owners[usable]
-        scores *= owners[:, None] < owners
-        chance = np.sqrt(2 * np.log(2 + np.count_nonzero(scores))) + 0.5
-        best = np.argsort(-scores, axis=None)[: min(_MOST_PAIRS, np.count_nonzero(scores > chance))]
-        if not len(best):
-            return trial
-        basis, pairs = self._pruned(trial), usable[np.column_stack(np.unravel_index(best, scores.shape))]
-        return self._best(self._try(Basis(basis.linear, basis.bends, pairs), trial.lam, trial), trial)
-
-    def _usable(self) -> Array:
-        """The inputs that may enter more than linearly. Bumps would learn the noise in unreliable effects."""
-        shaky = [each for each, effects in self.effects.items() if effects.reliability < _RELIABLE]
-        return np.setdiff1d(np.arange(len(self.inputs)), shaky)
-
-    # The bumps
-
-    def _gradients(self, trial: Trial, among: Array) -> Floats:
-        """(probes × A × R, inputs)"""
-        x, weights = self._x[self._probes], np.hstack(list(trial.weights))
-        gradients, values = np.zeros((len(x) * weights.shape[1], len(among))), trial.basis(x) @ weights
-        steps = self._random.choice([-0.1, 0.1], len(x))
-        for place in np.flatnonzero(np.isin(among, trial.basis.used)):
-            moved = x.copy()
-            moved[:, among[place]] += steps
-            gradients[:, place] = ((trial.basis(moved) @ weights - values) / steps[:, None]).ravel()
-        return gradients
-
-    def _with_bumps(self, latest: Trial, centres: int) -> Basis:
-        usable = self._usable()
-        gradients = self._gradients(latest, usable)
-        strength = np.square(gradients).mean(axis=0) * self._x[self._probes][:, usable].var(axis=0)
-        order = np.argsort(-strength, kind="stable")[:_MOST_PROJECTED]
-        kept = np.sort(order[(strength[order] > 1e-4 * strength.max()) | (np.arange(len(order)) < _FEW)])
-        outer = gradients[:, kept].T @ gradients[:, kept]
-        outer = outer / (np.trace(outer) or 1)
-        outer += np.diag(0.1 * np.diag(outer) + _FLOOR / len(outer))
-        sizes, directions = np.linalg.eigh(outer)
-        projection = (directions * sizes.clip(0) ** _POWER)[:, ::-1][:, :_MOST_DIMENSIONS]
-        rows = self._random.choice(self.folds.rows, min(_CANDIDATE_CENTRES, self.folds.rows), replace=False)
-        points = self._x[rows][:, usable[kept]] @ projection
-        scale = _WIDTH * np.sqrt(2 * points.var(axis=0).sum()) or 1.0
-        basis = self._pruned(latest)
-        chosen = _spread_out(points / scale, min(centres, len(rows) // 4), self._random)
-        return Basis(basis.linear, basis.bends, basis.pairs, usable[kept], projection / scale, chosen)
+def _knots(column: Floats, count: int) -> Floats:
+    """Half way between even spacing and equal shares of the data, so that the tails get some."""
+    column = column[:: 1 + len(column) // 4096]
+    if len(values := np.unique(column)) <= count + 2:
+        return values[1:-1]
+    shares, (low, high) = np.arange(1, count + 1) / (count + 1), np.quantile(column, [0.002, 0.998])
+    return np.unique((np.quantile(column, shares) + low + shares * (high - low)) / 2)
 
 
 def _stacked(trials: list[Trial]) -> Floats:
     return np.stack([trial.values for trial in trials], axis=1)
-
-
-def _spread_out(points: Floats, count: int, random: np.random.Generator) -> Floats:
-    """The seeding of k-means++: each next point is drawn by its squared distance from those before."""
-    chosen, by_dimension = [0], np.ascontiguousarray(points.T)
-    nearest = np.full(len(points), np.inf)
-    for draw in random.random(max(0, count - 1)):
-        nearest = np.minimum(nearest, np.square(by_dimension - by_dimension[:, chosen[-1:]]).sum(axis=0))
-        if (running := nearest.cumsum())[-1] < 1e-12:
-            break
-        chosen.append(int(np.searchsorted(running, draw * running[-1])))
-    return points[chosen]

@@ -77,7 +77,12 @@ def _corrections(sums: Floats, total: Floats, penalty: Floats, floor: Floats, gr
         )
     )
     # Chance alone often makes one weight look real, so a group with few must do better than that.
-    factors = noise / squares * (1 + 1 / np.maximum(decided, 1)) / (expected / decided).clip(1e-6, 1)
+    factors = (
+        noise
+        / squares
+        * (1 + max(1, np.log(len(noise)) / 2) / np.maximum(decided, 1))
+        / (expected / decided).clip(1e-6, 1)
+    )
     return np.nan_to_num(factors, nan=1).clip(1 / 20, 20), freedom
 
 

@@ -1,0 +1,53 @@
+"""What each of many labels adds to the value, as one input in place of a flag for each."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tdstream.data.numbers import Array, Floats
+from tdstream.estimators.design.folds import FOLDS, Folds
+
+_RELIABLE = 0.7
+_SURE = 2.5  # standard errors
+
+
+class Effects:
+    """Ridge LSTD on `carrier` times a flag for each label, with the TD `errors` that the other features leave.
+
+    The carrier is 1 for what a label adds, or a number for how the label changes that number's slope. `labels` is each
+    state's label, counted from 0. `ridge` is the penalty that keeps the final fit from undoing the shrinking.
+    """
+
+    def __init__(self, folds: Folds, labels: Array, carrier: Floats, errors: Floats) -> None:
+        own, count, here = labels[: folds.rows], labels.max() + 1, carrier[: folds.rows]
+        change = here - folds.discount * carrier[folds.following] * (labels[folds.following] == own)
+        a, b = folds.weight * here * change, folds.weight * here * errors
+        b = b - a * b.sum() / max(a.sum(), 1e-300)  # what all labels share is for the other features
+        cells = folds.fold[: folds.rows] * count + own
+        a, b = (np.bincount(cells, each, FOLDS * count).reshape(FOLDS, count).astype(float) for each in (a, b))
+        a = a.clip(0)
+        shrinking, self.is_real = _best_ridge(a, b)
+        effects, trust = b.sum(axis=0) / (a.sum(axis=0) + shrinking), a.sum(axis=0) / (a.sum(axis=0) + shrinking)
+        reliability = float(np.average(trust[own], weights=np.square(here) + 1e-300))
+        size = float(np.sqrt(np.square(effects[own]).mean())) or 1.0
+        self.values, self.ridge = effects / size, shrinking * float(np.square(effects / size).sum())
+        self.is_reliable = reliability > _RELIABLE
+        # While models are compared, no row may have helped to make its own input.
+        self.held_out = ((b.sum(axis=0) - b) / (a.sum(axis=0) - a + shrinking))[folds.fold, labels] / size
+        added = self.held_out * size * carrier * self.is_real
+        self.errors_left = errors + folds.discount * added[folds.following] - added[: folds.rows]
+        # The variance of what the effects still hide: by their shrinking, or by their noise.
+        noise = np.bincount(own, np.square(folds.weight * here * self.errors_left), count)
+        noise = (noise / np.square(a.sum(axis=0) + shrinking))[own] @ np.square(here) / folds.rows * self.is_real
+        self.hidden = max(noise, np.square(effects[own] * here).mean() * (1 / max(reliability, 0.02) - self.is_real))
+
+
+def _best_ridge(a: Floats, b: Floats) -> tuple[float, bool]:
+    """The best on held-out folds, and whether it does better than no effects by more than chance."""
+    ridges = np.geomspace(1e-3, 1e3, 13) * max(a.sum(axis=0).mean(), 1e-300)
+    gains, others_a, others_b = np.empty((len(ridges), FOLDS)), a.sum(axis=0) - a, b.sum(axis=0) - b
+    for gain, ridge in zip(gains, ridges, strict=True):
+        effects = others_b / (others_a + ridge)
+        gain[:] = (effects * (2 * b - a * effects)).sum(axis=1)
+    best = gains.sum(axis=1).argmax()
+    return float(ridges[best]), bool(gains[best].mean() > _SURE * gains[best].std() / np.sqrt(FOLDS - 1))
