@@ -267,7 +267,7 @@ class Estimate:
         sides = self.support.allowance(terms.rows)
         if terms.novelty:
             reach = terms.novelty.reach[:, None]
-            sides = sides + np.where(reach > 0, self.support.room[:, None], 0) * reach
+            sides = sides + np.where(reach > 0, self.support.room[:, None] + 1e-300, 0) * reach
         return sides
 
     def _bounds(self, intervals: Floats) -> tuple[Floats, Floats]:

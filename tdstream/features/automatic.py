@@ -17,6 +17,7 @@ from tdstream.jit import array_kernel
 
 _BLOCK_ROWS = 256  # so that each step finds the last one's result in cache
 _JITTER = 1e-6
+_NEGLIGIBLE = 0.002  # a share in the values
 
 
 class Basis:
@@ -130,9 +131,9 @@ class Automatic(Features):
         strange = self._inputs.strangeness(states)
         if not strange.any():
             return None
-        return Novelty(
-            rows, np.minimum(np.minimum(strange, 1) @ self._shares, 1), np.sqrt(np.square(strange) @ self._shares)
-        )
+        is_far, near = (strange > 1) @ self._shares > _NEGLIGIBLE, np.minimum(strange, 1)
+        reach = np.where(is_far, np.inf, np.sqrt(np.square(near) @ self._shares))
+        return Novelty(rows, np.minimum(near @ self._shares, 1), reach)
 
     def names(self) -> list[str]:
         basis, inputs = self._basis, self._inputs.names(self.columns)

@@ -25,6 +25,7 @@ _SURE, _REFUTED = 1.0, 2.0  # standard errors
 _MOST_LINEAR, _MOST_CURVES, _BENDS, _MOST_BENDS = 512, 48, 8, 160
 _MOST_PAIRS, _MOST_PAIRED, _MOST_SLOPES, _FEWEST_FOR_SLOPES = 28, 1024, 6, 8
 _FIRST_BUMPS, _MOST_BUMPS, _BUMPS_A_FREEDOM, _MOST_ROUNDS = 128, 288, 3, 5
+_MOST_GROWTH = 1.8  # of the bumps, for a log far larger than its sample
 _IDLE = 0.1  # a group of features with less freedom than this adds nothing
 
 
@@ -34,7 +35,7 @@ class Search:
     def __init__(self, folds: Folds, inputs: Inputs, lam: float | None, seen: int) -> None:
         self.folds, self.inputs = folds, inputs
         self.effects: dict[tuple[int, ...], Effects] = {}  # by the input, or the pair of inputs, that is their feature
-        self._given_lam, self._growth = lam, seen / folds.rows
+        self._given_lam, self._growth = lam, min(_MOST_GROWTH, (seen / folds.rows) ** 0.25)
         self._x = inputs(folds.states)
         self._trials: list[Trial] = []
         self._hidden, self._memory = 0.0, np.empty(0)
@@ -46,8 +47,8 @@ class Search:
         latest = self._with_best_lambda(latest)
         best = latest if bumps_help else plain
         for done in range(1, _MOST_ROUNDS):
-            wanted = _BUMPS_A_FREEDOM * latest.freedom[latest.basis.kernel_start :].sum() * self._growth**0.4
-            count = int(np.clip(wanted, _FIRST_BUMPS, _MOST_BUMPS * min(2, self._growth**0.5)))
+            wanted = _BUMPS_A_FREEDOM * latest.freedom[latest.basis.kernel_start :].sum() * self._growth
+            count = int(np.clip(wanted, _FIRST_BUMPS, _MOST_BUMPS * self._growth))
             if len(latest.basis.projected) <= FEW_INPUTS and (done > 1 or count < 1.5 * _FIRST_BUMPS):
                 break  # there is little more to find
             before, latest = latest, self._with_bumps(latest, count)
@@ -134,7 +135,8 @@ class Search:
 
     def _with_effects(self, trial: Trial) -> Trial:
         """Adds what the labels that have no flag add, and how labels change the slopes of the strongest numbers."""
-        folds, errors, basis, added = self.folds, self._errors(trial), self._pruned(trial), []
+        folds, errors, basis = self.folds, self._errors(trial), self._pruned(trial)
+        added: list[dict[str, Any]] = []
         strength = dict(zip(trial.basis.linear.tolist(), np.abs(trial.weights).sum(axis=(0, 2))[1:], strict=False))
         carriers = sorted(range(self.inputs.numeric), key=lambda each: -strength.get(each, 0))[:_MOST_SLOPES]
         for number, column in enumerate(self.inputs.labels):
@@ -142,7 +144,10 @@ class Search:
             flags, count = len(column["shares"]), len(column["labels"])
             for carrier in [None] * (count > flags) + carriers * (count >= _FEWEST_FOR_SLOPES):
                 effects = Effects(
-                    folds, labels, 1.0 * (labels >= flags) if carrier is None else self._x[:, carrier], errors
+                    folds,
+                    labels,
+                    np.where(labels < flags, 0.0, 1.0) if carrier is None else self._x[:, carrier],
+                    errors,
                 )
                 errors, self._hidden = (
                     effects.errors_left,

@@ -1,0 +1,203 @@
+"""The automatic model, against true values."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tdstream
+from tdstream import InputError, SpecError, Transitions, sim
+from tdstream.estimators.design.sample import Sample
+
+GAMMA, KEEP = 0.9, 0.8
+STATE = {"level": "number", "idle": "number", "plan": ["free", "paid"]}
+
+
+def spec_with(state, gamma=GAMMA, **model):
+    return tdstream.load_spec({"name": "s", "state": state, "models": {"m": {"gamma": gamma, **model}}})
+
+
+def learned(spec, batch):
+    model = spec.build("m")
+    model.learn_many(batch)
+    return model
+
+
+def fitted(state, batch, **model):
+    return learned(spec_with(state, **model).designed("m", batch), batch).estimate()
+
+
+def paths(rng, lanes, steps):
+    """Standard normal, and each step keeps KEEP of the last."""
+    x = rng.normal(size=(steps + 1, lanes))
+    for step in range(steps):
+        x[step + 1] = KEEP * x[step] + np.sqrt(1 - KEEP**2) * x[step + 1]
+    return x
+
+
+def members(seed, lanes=400, steps=20):
+    """All are still active. A paid plan earns x² a step, and an unknown `idle` earns 1."""
+    rng = np.random.default_rng(seed)
+    x, paid = paths(rng, lanes, steps), rng.random(lanes) < 0.5
+    idle = np.where(rng.random(lanes) < 0.2, np.nan, rng.normal(size=lanes))
+
+    def states(x):
+        fixed = {"idle": idle, "plan": np.where(paid, "paid", "free")}
+        return {"level": 101_300 + 20 * x.ravel()} | {name: np.tile(each, steps) for name, each in fixed.items()}
+
+    reward = paid * x[:-1] ** 2 + np.isnan(idle) + 0.3 * rng.normal(size=(steps, lanes))
+    batch = Transitions(states(x[:-1]), reward.ravel(), states(x[1:]), trajectory=np.tile(range(lanes), steps))
+    truth = (np.isnan(idle) + 1.0 * paid) / (1 - GAMMA) + paid * (x[:-1] ** 2 - 1) / (1 - GAMMA * KEEP**2)
+    return batch, truth.ravel()
+
+
+@pytest.fixture(scope="module")
+def designed():
+    return spec_with(STATE).designed("m", members(0)[0])
+
+
+@pytest.fixture(scope="module")
+def estimate(designed):
+    return learned(designed, members(0)[0]).estimate()
+
+
+def test_it_finds_the_true_values_of_unfinished_trajectories_and_says_what_matters(estimate):
+    batch, truth = members(1, lanes=100, steps=5)
+    low, high = estimate.interval(batch.state)
+    assert np.sqrt(np.mean((estimate.value(batch.state) - truth) ** 2)) < 0.1 * truth.std()
+    assert np.mean((low <= truth) & (truth <= high)) > 0.85
+    assert np.median(high - low) < 0.5 * truth.std()
+    assert next(iter(estimate.design["columns"])) == "plan"
+    assert estimate.design["lambda"] == 0
+    assert len(set(estimate.coefficient_names)) == len(estimate.coefficients)
+
+
+def test_it_is_deterministic_and_its_statistics_add(designed, estimate):
+    batch = members(0)[0]
+    assert spec_with(STATE).designed("m", batch).design_of("m") == designed.design_of("m")
+    again = spec_with(STATE).with_design("m", json.loads(json.dumps(designed.design_of("m"))))
+    total = learned(designed, batch[batch.trajectory < 150]) + learned(again, batch[batch.trajectory >= 150])
+    assert total.estimate().value(batch.state[:50]) == pytest.approx(estimate.value(batch.state[:50]), abs=1e-5)
+
+
+def test_a_saved_estimate_answers_without_numba(estimate, tmp_path):
+    estimate.save(tmp_path / "e.npz")
+    state = {"plan": "paid", "idle": None, "level": 101_310}
+    code = "import sys, tdstream; sys.modules['numba'] = sys.modules['scipy'] = None\n"
+    code += f"e = tdstream.load(sys.argv[1]); print(e.value({state})[0], e.interval({state})[1][0])"
+    words = subprocess.run([sys.executable, "-c", code, tmp_path / "e.npz"], capture_output=True, check=True).stdout
+    assert list(map(float, words.split())) == pytest.approx([estimate.value(state)[0], estimate.interval(state)[1][0]])
+
+
+def test_far_from_the_data_it_is_not_confident(estimate):
+    state = {"plan": "paid", "idle": 0, "level": 101_300 + 20 * 9}
+    low, high = estimate.interval(state)
+    assert low <= 1 / (1 - GAMMA) + 80 / (1 - GAMMA * KEEP**2) <= high or np.isnan(estimate.value(state))
+    assert estimate.unsupported(state) > 0.1
+
+
+def test_noisy_readings_get_a_high_lambda():
+    rng = np.random.default_rng(0)
+    x = paths(rng, 100, 100)
+    seen = x + rng.normal(size=x.shape)
+    batch = Transitions(
+        {"x": seen[:-1].ravel()}, x[:-1].ravel(), {"x": seen[1:].ravel()}, trajectory=np.tile(range(100), 100)
+    )
+    estimate = fitted({"x": "number"}, batch)
+    assert estimate.design["lambda"] >= 0.9
+    assert np.diff(estimate.value({"x": [-1, 1]})) == pytest.approx(1 / (1 - GAMMA * KEEP), rel=0.15)
+
+
+def test_labels_by_the_thousand_and_a_new_one():
+    rng = np.random.default_rng(0)
+    worth, shops = rng.normal(50, 10, 1500), rng.integers(1500, size=15_000)
+    names = np.array([f"shop {number}" for number in range(1500)], object)
+    estimate = fitted({"shop": "label"}, Transitions({"shop": names[shops]}, rng.normal(worth[shops], 3), None, True))
+    low, high = estimate.interval({"shop": names})
+    assert np.sqrt(np.mean((estimate.value({"shop": names}) - worth) ** 2)) < 1.5
+    assert np.mean((low <= worth) & (worth <= high)) > 0.85
+    low, high = estimate.interval({"shop": "new"})
+    assert estimate.value({"shop": "new"}) == pytest.approx([50], abs=2)
+    assert estimate.unsupported({"shop": "new"}) == 1
+    assert low < 35 and high > 65
+
+
+def test_a_few_columns_among_many_that_matter_only_together():
+    x = np.random.default_rng(0).normal(size=(4000, 30))
+    estimate = fitted({"v": {"size": 30}}, Transitions({"v": x}, x[:, 3] * x[:, 17] + x[::-1, 0] / 3, None, True))
+    assert set(list(estimate.design["columns"])[:2]) == {"v[3]", "v[17]"}
+    assert np.std(estimate.value({"v": x}) - x[:, 3] * x[:, 17]) < 0.1
+
+
+@pytest.mark.parametrize("state", [{"room": "label"}, {"room": "number"}])
+def test_a_small_discrete_state_gets_the_exact_table(state):
+    walk = sim.random_walk(5).episodes(300, seed=0)
+    named = walk.replace(state={"room": walk.state}, next_state={"room": walk.next_state})
+    exact = tdstream.LSTD(tdstream.features.Tabular(5), 1.0)
+    exact.learn_many(walk)
+    estimate = fitted(state, named, gamma=1.0)
+    assert estimate.design["kind"] == "table"
+    assert estimate.value({"room": range(5)}) == pytest.approx(exact.estimate().value(range(5)))
+
+
+def test_policy_iteration_balances_the_pendulum():
+    pendulum = sim.Pendulum()
+    policy = tdstream.lspi(pendulum.episodes(500, 0), "auto", actions=3, gamma=pendulum.gamma)
+    assert pendulum.steps_balanced(policy.greedy, seed=1) > 2850
+
+
+def turn_up(states):
+    return np.where(states["x"] > 0, "up", "down")
+
+
+def test_a_policy_is_evaluated_on_what_only_its_actions_show():
+    rng = np.random.default_rng(0)
+    x, up = rng.normal(size=4001), rng.integers(2, size=4000)
+    batch = Transitions({"x": x[:-1]}, (2 * up - 1) * x[:-1], {"x": x[1:]}, action=up)
+    model = {"algorithm": "lstdq", "gamma": 0.5, "policy": {"function": f"{__name__}:turn_up"}}
+    spec = tdstream.load_spec(
+        {"name": "s", "state": {"x": "number"}, "actions": ["down", "up"], "models": {"m": model}}
+    )
+    values = learned(spec.designed("m", batch), batch).estimate().value({"x": [-1, 0.5]})
+    assert values == pytest.approx(np.array([1, 0.5]) + np.sqrt(2 / np.pi), abs=0.1)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 12, 200])
+@pytest.mark.parametrize("reward", [0.0, 2.0])
+def test_thin_and_flat_data_is_covered(rows, reward):
+    x = np.random.default_rng(rows).normal(size=rows + 1)
+    rest = {"same": 5, "never": np.nan}
+    batch = Transitions({"x": x[:-1]} | rest, reward, {"x": x[1:]} | rest)
+    low, high = fitted(dict.fromkeys(["x", *rest], "number"), batch).interval({"x": x[0]} | rest)
+    assert low - 1e-9 <= reward / (1 - GAMMA) <= high + 1e-9
+
+
+@pytest.mark.parametrize(("ids", "each"), [(np.arange(2000), "row"), (np.arange(2000) // 2, "trajectory")])
+def test_an_id_is_named(ids, each):
+    batch = Transitions({"user": ids, "x": ids % 7}, 1, None, True, trajectory=np.arange(2000) // 2)
+    with pytest.raises(InputError, match=f"column user: it has a label for each {each}"):
+        spec_with({"user": "label", "x": "number"}).designed("m", batch)
+
+
+def test_too_many_labels_are_refused_by_name():
+    with pytest.raises(InputError, match="column user: it has over 200,000 labels"):
+        Sample.of(spec_with({"user": "label"}).schema, Transitions({"user": np.arange(200_001)}, 1, None, True))
+
+
+def test_the_sample_is_bounded_and_spread_over_a_sorted_log():
+    sample, rows = Sample(spec_with({"x": "number"}).schema, limit=20_000), np.arange(400_000.0)[:, None]
+    for part in np.split(rows, 40):
+        sample.add(Transitions(part, 0, part + 1))
+    kept = sample.batch().state[:, 0]
+    assert len(kept) == 20_000
+    assert np.histogram(kept, 4, (0, 400_000))[0].min() > 2000
+    assert np.mean(np.diff(kept) == 1) > 0.99
+
+
+def test_a_model_that_needs_a_design_says_so():
+    with pytest.raises(SpecError, match=r"spec\.designed"):
+        spec_with(STATE).build("m")
+    with pytest.raises(SpecError, match="td needs them named"):
+        spec_with(STATE, algorithm="td")
