@@ -260,12 +260,12 @@ class Watcher:
     def running(self) -> Iterator[None]:
         stop = threading.Event()
 
-        def watch() -> None:
-            while not stop.wait(POLL_SECONDS):
+        def watch(pause: float) -> None:
+            while not stop.wait(pause):
                 self.poll_all()
 
         self.poll_all()
-        thread = threading.Thread(target=watch, name="watcher", daemon=True)
+        thread = threading.Thread(target=watch, args=[POLL_SECONDS], name="watcher", daemon=True)
         thread.start()
         try:
             yield

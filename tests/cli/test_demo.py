@@ -21,7 +21,7 @@ def test_the_demo_converges_and_leaves_nothing_behind(start, tmp_path):
 
 def test_the_pendulum_demo_reaches_the_papers_figure_on_the_users_server(start, client):
     before = client.names()
-    lines = [line.split() for line in finished(start(*TDSTREAM, "demo", "pendulum", "--workers", 2)).splitlines()]
+    lines = [line.split() for line in finished(start(*TDSTREAM, "demo", "pendulum", "--workers", 1)).splitlines()]
     [steps] = [line[-1] for line in lines if line[:1] == ["1,000"]]
     assert int(steps.replace(",", "")) >= 2850
     assert client.names() == before

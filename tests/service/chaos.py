@@ -263,12 +263,12 @@ def mistakes(stream, tally):
         yield f"losses were reported: {losses} {status.set_aside_entries}"
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=240)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep-duplicates", action="store_true", help="switch de-duplication off, to see a failure")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     logging.disable(logging.ERROR)
     models.COMMIT_SECONDS, models.WORK_PER_COMMIT = 0, 1  # so that many kills land inside a commit
     if options.keep_duplicates:

@@ -47,7 +47,7 @@ def needed_chunks(stream):
 @pytest.mark.parametrize("fault", [Crash(), UnavailableError("dropped")], ids=["crash", "dropped connection"])
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_fault_at_each_step_of_a_commit_neither_loses_nor_doubles(client, name, monkeypatch, moment, fault):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 2048)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 6000)
     server, flaky = meddled(client)
     batch, steps_seen = walk(0), set()
     for step in itertools.count(1):

@@ -60,6 +60,11 @@ def site(tmp_path_factory):
             yield SimpleNamespace(client=client, http=http, batches=batches)
 
 
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr("tdstream.web.watch.POLL_SECONDS", 0.1)
+
+
 @pytest.fixture
 def stream(client, name):
     return client.create({"name": name, "states": 3, "publish_seconds": 0.1, "models": {"lstd": TABULAR}})

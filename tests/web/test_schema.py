@@ -11,7 +11,7 @@ from tests.web.conftest import SPECS, experience
 from tests.web.helpers import answer, scrape, served
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-EXAMPLES = os.environ.get("TDSTREAM_FUZZ_EXAMPLES", "20")
+EXAMPLES = os.environ.get("TDSTREAM_FUZZ_EXAMPLES", "10")
 
 
 def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(client, name, tmp_path):

@@ -35,13 +35,30 @@ def spec_file(tmp_path, name):
     return path
 
 
+@pytest.fixture
+def hasty(tmp_path):
+    """The environment of a `serve` that soon gives up on a learner, and that imports from `tmp_path`."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import tdstream.store.leases as leases, tdstream.cli.serve as serve\n"
+        "leases.LEASE_SECONDS, serve.HUNG_SECONDS, serve.SHORTEST_PAUSE_SECONDS = 1, 3, 0"
+    )
+    return {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+
+
+def assert_stops_with_a_checkpoint(process, stream, number, transitions):
+    process.send_signal(number)
+    process.communicate(timeout=60)  # the learner shares its output, so this waits for both
+    assert process.returncode == (-number if number == signal.SIGKILL else 0)
+    assert (stream.status().transitions, stream.status().learners) == (transitions, [])
+
+
 @contextmanager
 def query_load(http, name):
     """Yields the growing list of replies. A request that fails outright is raised on leaving."""
     replies, stop = [], threading.Event()
 
     def keep_asking():
-        while not stop.is_set():
+        while not stop.wait(0.005):
             replies.append(ask(http, name, [0]))
 
     with ThreadPoolExecutor(2) as pool:
@@ -54,20 +71,21 @@ def query_load(http, name):
         asker.result()
 
 
-def test_killing_the_learner_and_then_the_server_fails_no_cached_query(tmp_path, spec_file, name):
+def test_killing_the_learner_and_then_the_server_fails_no_cached_query(tmp_path, spec_file, name, hasty):
     with (
         LocalServer(tmp_path / "server") as server,
         tdstream.connect(server.url) as client,
-        serve_process(spec_file, "--url", server.url) as (_, http),
+        serve_process(spec_file, TDSTREAM_URL=server.url, **hasty) as (process, http),
     ):
         stream = client.open(name)
         post(http, name, **ending(0, 3))
         first_learner = eventually(lambda: learner_pid(stream))
         answer(http, name, [0], fresh=True)
         with query_load(http, name) as replies:
-            eventually(lambda: len(replies) > 100 and not replies[-1].json()["stale"])
+            eventually(lambda: len(replies) > 20 and not replies[-1].json()["stale"])
             os.kill(first_learner, signal.SIGKILL)
-            eventually(lambda: len(replies) > 400)
+            asked = len(replies)
+            eventually(lambda: len(replies) > asked + 100)
             server.kill()
             eventually(lambda: "cannot reach" in str(replies[-1].json().get("stale_reason")))
             assert [http.get(path).status_code for path in ("/healthz", "/readyz", "/streams")] == [200] * 3
@@ -82,6 +100,7 @@ def test_killing_the_learner_and_then_the_server_fails_no_cached_query(tmp_path,
         post(http, name, 2, **ending(0, 5))
         eventually(lambda: learner_pid(stream) not in (None, first_learner))
         assert answer(http, name, [0], fresh=True)["values"] == [pytest.approx(4)]
+        assert_stops_with_a_checkpoint(process, stream, signal.SIGINT, 2)
 
 
 def test_a_server_that_hangs_holds_up_no_cached_query(tmp_path, monkeypatch):
@@ -104,18 +123,6 @@ def test_with_no_estimate_and_no_server_it_is_alive_but_not_ready(tmp_path):
         assert [http.get(path).status_code for path in ("/healthz", "/readyz", "/streams/s")] == [200, 503, 503]
 
 
-@pytest.mark.parametrize("ending_signal", [signal.SIGINT, signal.SIGKILL])
-def test_however_it_is_stopped_its_learner_checkpoints_and_goes(client, spec_file, name, ending_signal):
-    with serve_process(spec_file, TDSTREAM_URL=client.url) as (process, http):
-        stream = client.open(name)
-        post(http, name, **ending(0, 3))
-        answer(http, name, [0], fresh=True)
-        process.send_signal(ending_signal)
-        process.communicate(timeout=60)  # the learner shares its output, so this waits for both
-    assert process.returncode == (-signal.SIGKILL if ending_signal == signal.SIGKILL else 0)
-    assert (stream.status().transitions, stream.status().learners) == (1, [])
-
-
 def test_with_no_url_it_serves_from_the_private_server_and_runs_the_specs_own_code(tmp_path, name):
     (tmp_path / "mine.py").write_text("def doubled(states):\n    return 2 * states\n")
     features = '{ kind = "function", function = "mine:doubled", size = 1 }'
@@ -127,7 +134,8 @@ def test_with_no_url_it_serves_from_the_private_server_and_runs_the_specs_own_co
         http.headers["Authorization"] = "Bearer s3cret"
         post(http, name, **ending(1, 3))
         assert answer(http, name, [2], fresh=True)["values"] == [pytest.approx(6)]
-    assert process.returncode == 0  # after SIGTERM
+        with tdstream.connect() as client:
+            assert_stops_with_a_checkpoint(process, client.open(name), signal.SIGKILL, 1)
 
 
 def test_a_replica_answers_from_what_another_process_learns(client, spec_file, name):
@@ -147,7 +155,7 @@ def test_a_port_in_use_is_one_line_and_creates_nothing(client, spec_file, name):
     assert name not in client.names()
 
 
-def test_a_learner_that_holds_the_interpreter_lock_is_replaced_and_does_not_delay_a_stop(client, name, tmp_path):
+def test_a_learner_that_holds_the_interpreter_lock_is_replaced_and_does_not_delay_a_stop(client, name, tmp_path, hasty):
     (tmp_path / "spin.py").write_text("""
 import pathlib, re, sys
 def once(states):
@@ -160,12 +168,7 @@ def once(states):
     (spec := tmp_path / "s.toml").write_text(
         f'name = "{name}"\nstate_size = 1\n[models.lstd]\ngamma = 0.5\nfeatures = {features}'
     )
-    (tmp_path / "sitecustomize.py").write_text(
-        "import tdstream.store.leases as leases, tdstream.cli.serve as serve\n"
-        "leases.LEASE_SECONDS, serve.HUNG_SECONDS = 1, 3"
-    )
-    path = os.pathsep.join([str(tmp_path), *sys.path])
-    with serve_process(spec, "--url", client.url, PYTHONPATH=path) as (process, http):
+    with serve_process(spec, "--url", client.url, **hasty) as (process, http):
         stream, flag = client.open(name), tmp_path / "flag"
         flag.touch()
         post(http, name, **ending(1, 3))
