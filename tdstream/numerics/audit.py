@@ -79,7 +79,7 @@ def _audit(
 
     def at(states: Floats, discount: Floats) -> list[Floats]:
         """The discounted values, and the same along each direction."""
-        live, both = np.flatnonzero(discount), np.hstack([weights, directions])
+        live, both = np.flatnonzero(discount > 1e-12), np.hstack([weights, directions])
         products, step = np.zeros((count, both.shape[1])), max(1, _AUDITED_NUMBERS // features.per_state)
         for start in range(0, len(live), step):
             rows = live[start : start + step]
