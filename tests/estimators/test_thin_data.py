@@ -362,3 +362,14 @@ def test_off_policy_td_on_nearly_dependent_features_gives_no_wrong_number(lam):
 def test_effective_samples_count_the_weights_too():
     batch = rows(*[(0, 1, "T")] * 4, ratio=[2, 1, 1, 0], weight=[3, 1, 0, 5])
     assert learned(LSTD(Tabular(1), 1.0), batch).estimate().diagnostics["effective_samples"] == pytest.approx(49 / 37)
+
+
+@pytest.mark.parametrize("build", [LSTD, TD])
+@pytest.mark.parametrize("features", [Tiles([0], [1], 8, 10), RBF(np.linspace(0, 1, 11), 0.05), Fourier([0], [1], 12)])
+def test_the_quick_look_withholds_what_the_whole_check_does(build, features):
+    path, states = np.random.default_rng(0).uniform(0, 0.5, 20_001), np.linspace(0, 1, 60)
+    estimate = learned(build(features, 0.9), Transitions(path[:-1], path[:-1], path[1:])).estimate()
+    singly = np.concatenate([estimate.value([state]) for state in states])
+    assert_allclose(singly, estimate.value(states))
+    assert np.isnan(singly[estimate.unsupported(states) > estimate.support.tolerated]).all()
+    assert np.isfinite(singly[:25]).all()
