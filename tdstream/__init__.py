@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tdstream.files import fit as fit
     from tdstream.files import push as push
     from tdstream.files import read as read
+    from tdstream.files import spec_for as spec_for
     from tdstream.service.client import connect as connect
     from tdstream.service.learner.learner import Learner as Learner
     from tdstream.spec import load_spec as load_spec
@@ -48,6 +49,7 @@ _HOMES = {
     "push": "files",
     "rank": "estimators.ranking",
     "read": "files",
+    "spec_for": "files",
 }
 __all__ = list(_HOMES)
 

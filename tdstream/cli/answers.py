@@ -21,6 +21,7 @@ OUTCOMES = {
     "cap": "stopped at its cap of",
     "uninformed": "found no action better than another after",
 }
+_MOST_COLUMNS = 8
 GAPS = {
     "missed": "transitions left the log before this model read them",
     "skipped": "rows were refused by this model",
@@ -60,14 +61,34 @@ def gaps(coverage: dict[str, Any]) -> list[str]:
     return [f"{coverage[key]:,} {words}" for key, words in GAPS.items() if coverage.get(key)]
 
 
+def design_lines(design: dict[str, Any]) -> list[str]:
+    """What a model chose from the data, and which columns matter."""
+    lam = "" if design["lambda"] is None else f", and lambda = {design['lambda']:g}"
+    if design["kind"] == "table":
+        return [f"is a table over {', '.join(design['columns'])}{lam}."]
+    kinds = {"curves": "curves in {} column{}", "pairs": "{} product{} of two", "bumps": "{} local bump{}"}
+    parts = [
+        words.format(f"{design[key]:,}", "s" * (design[key] > 1)) for key, words in kinds.items() if design.get(key)
+    ]
+    chosen = f"chose {counted(design['features'], 'feature')} from {counted(design['rows'], 'row')}"
+    shares = [f"{name} {share:.0%}" for name, share in design["columns"].items() if share >= 0.005][:_MOST_COLUMNS]
+    rest = len(design["columns"]) - len(shares)
+    others = f"; {counted(rest, 'other')} {max(0, 1 - sum(list(design['columns'].values())[: len(shares)])):.0%}"
+    return [
+        f"{chosen} ({', '.join(parts) or 'all linear'}){lam}.",
+        f"owes the differences in its values to {', '.join(shares)}{others * bool(rest)}.",
+    ]
+
+
 def coefficient_table(estimate: Estimate) -> str:
     """One row for each feature, and for a policy each action."""
     count = estimate.features.count
-    is_named = estimate.features.states == count and estimate.schema.label_numbers
-    names = list(estimate.schema.label_numbers if is_named else map(str, range(count)))
+    is_labelled = estimate.features.states == count and estimate.schema.label_numbers
+    names = list(estimate.schema.label_numbers if is_labelled else map(str, range(count)))
+    names = estimate.features.names() if estimate.schema.named or estimate.design else names
     keys: dict[str, list[Any]] = {"feature": names}
     if isinstance(estimate, Policy):
-        keys = {"action": np.arange(estimate.actions).repeat(count).tolist(), "feature": names * estimate.actions}
+        keys = {"action": np.repeat(estimate.action_names, count).tolist(), "feature": names * estimate.actions}
     weights = np.where(estimate.visited, estimate.weights.T, np.nan).tolist()
     rows = zip(*keys.values(), *weights, strict=True)
     return table([*keys, *(estimate.signals or ["coefficient"])], rows, text_columns=len(keys))
@@ -82,16 +103,19 @@ def answer(estimate: Estimate, states: Array, level: float) -> dict[str, Any]:
         columns["low"], columns["high"] = estimate.interval(states, level)
     if isinstance(estimate, Policy):
         columns |= {"q": estimate.q(states), "greedy": estimate.greedy(states)}
+        if estimate.schema.action_names:
+            columns |= {"actions": estimate.action_names, "greedy_names": estimate.greedy_names(states)}
     return columns
 
 
-def answer_table(estimate: Estimate, names: Sequence[str], columns: dict[str, Any], level: float) -> str:
-    """The columns that `answer` gave, with one row for each state and signal."""
-    headers = ["state", *["signal"] * bool(estimate.signals)]
+def answer_table(estimate: Estimate, shown: dict[str, list[str]], columns: dict[str, Any], level: float) -> str:
+    """The states as they are `shown`, and the columns that `answer` gave, with one row for each state and signal."""
+    names = list(zip(*shown.values(), strict=True))
+    headers = [*shown, *["signal"] * bool(estimate.signals)]
     text_columns = len(headers)
     headers += ["value", *[f"{level * 100:g}% interval"] * estimate.has_intervals]
     if isinstance(estimate, Policy):
-        headers += ["greedy", *(f"Q({action})" for action in range(estimate.actions))]
+        headers += ["greedy", *(f"Q({action})" for action in estimate.action_names)]
     rows = list(_rows(names, estimate.signals, columns))
     signals = len(estimate.signals or ()) or 1
     if (columns["unsupported"][~np.isnan(columns["values"]).reshape(len(names), signals)[:, 0]] > 0).any():
@@ -105,7 +129,9 @@ def answer_table(estimate: Estimate, names: Sequence[str], columns: dict[str, An
     return "\n".join([heading, *lines])
 
 
-def _rows(names: Sequence[str], signals: Sequence[str] | None, columns: dict[str, Any]) -> Iterator[list[Any]]:
+def _rows(
+    names: Sequence[Sequence[str]], signals: Sequence[str] | None, columns: dict[str, Any]
+) -> Iterator[list[Any]]:
     per_signal = {
         key: (each if signals else each[..., None]).tolist()
         for key, each in columns.items()
@@ -114,12 +140,12 @@ def _rows(names: Sequence[str], signals: Sequence[str] | None, columns: dict[str
     for row, name in enumerate(names):
         for signal in range(len(signals) if signals else 1):
             value = per_signal["values"][row][signal]
-            cells = [name, signals[signal], value] if signals else [name, value]
+            cells = [*name, signals[signal], value] if signals else [*name, value]
             if "low" in columns:
                 cells.append(_interval(value, per_signal["low"][row][signal], per_signal["high"][row][signal]))
             if "q" in columns:
                 q = [action[signal] for action in per_signal["q"][row]]
-                cells += [None if np.isnan(q).all() else int(columns["greedy"][row]), *q]
+                cells += [None if np.isnan(q).all() else str(columns.get("greedy_names", columns["greedy"])[row]), *q]
             yield cells
 
 

@@ -14,6 +14,7 @@ from tdstream.cli.options import allow_option, json_option, model_option, pass_c
 from tdstream.cli.output import cell, note, print_json, print_table, progress
 
 if TYPE_CHECKING:
+    from tdstream.data.named import NamedState
     from tdstream.estimators.estimate import Estimate
     from tdstream.files import Fit
     from tdstream.files.reader import ReadSummary
@@ -71,7 +72,16 @@ def _report(result: Fit) -> dict[str, Any]:
     models: dict[str, Any] = {name: {"error": str(error)} for name, error in result.failures.items()}
     for name, estimate in result.items():
         held_out = result.held_out(name)
-        facts = ("algorithm", "transitions", "coefficients", "diagnostics", "coverage", "notes")
+        facts = (
+            "algorithm",
+            "transitions",
+            "coefficients",
+            "coefficient_names",
+            "design",
+            "diagnostics",
+            "coverage",
+            "notes",
+        )
         models[name] = {fact: getattr(estimate, fact) for fact in facts} | {"held_out": held_out and held_out.as_dict()}
     rankings = [ranking.as_dict() for ranking in result.rankings]
     return dataclasses.asdict(result.summary) | {"columns": result.columns, "models": models, "rankings": rankings}
@@ -84,7 +94,10 @@ def _print_fit(result: Fit) -> None:
     print_table(["model", "algorithm", "remarks", "held-out error", "baseline"], rows, text_columns=3)
     if any(row[-1] is None for row in rows):
         click.echo("A model has no held-out error if it is off-policy, or has too little data.")
-    for remark in [*result.rankings, *(f"{name}: {text}" for name in result for text in result[name].notes)]:
+    from tdstream.cli.answers import design_lines
+
+    chosen = [f"{name} {line}" for name in result if (design := result[name].design) for line in design_lines(design)]
+    for remark in [*result.rankings, *chosen, *(f"{name}: {text}" for name in result for text in result[name].notes)]:
         click.echo(cell(str(remark)))
     name, estimate = next(iter(result.items()))
     if estimate.schema.states and estimate.schema.states <= _SHOWN_VALUES and not estimate.schema.signals:
@@ -98,8 +111,21 @@ def _print_fit(result: Fit) -> None:
                 unknown.setdefault(reason, []).append(str(state))
         for reason, names in unknown.items():
             click.echo(cell(f"No value for {', '.join(names)}: {reason}"))
+    elif estimate.schema.named and not estimate.schema.signals:
+        _print_cells(estimate, estimate.schema.named)
     if result.summary.caution:
         note(f"\n{result.summary.caution}")
+
+
+def _print_cells(estimate: Estimate, named: NamedState) -> None:
+    from tdstream.cli.answers import answer, answer_table
+    from tdstream.cli.named import as_text
+    from tdstream.files.export import every_state
+    from tdstream.numerics.jackknife import DEFAULT_LEVEL
+
+    if (states := every_state(estimate)) is not None and len(states) <= _SHOWN_VALUES:
+        columns = answer(estimate, states, DEFAULT_LEVEL)
+        click.echo("\n" + answer_table(estimate, as_text(states, named), columns, DEFAULT_LEVEL))
 
 
 def _scores(result: Fit, name: str) -> list[list[Any]]:
@@ -170,7 +196,9 @@ def push(client: Client, name: str, logs: tuple[Path, ...], spec: Path | None, o
 @click.option(
     "--out", type=_PATH, callback=_writable, required=True, help="A .csv, .tsv, .jsonl, .parquet or .npz file."
 )
-@click.option("--states", type=_PATH, help="A file of the states to value.  [default: every discrete state]")
+@click.option(
+    "--states", type=_PATH, help="A file of the states to value.  [default: all discrete states, or a table's]"
+)
 @click.option("--level", default=0.95, help="Of the values' intervals.")
 @click.option("--fresh", is_flag=True, help="Wait for an estimate that covers all that was sent.")
 @model_option

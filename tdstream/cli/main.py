@@ -11,7 +11,13 @@ from tdstream.cli.output import errors_as_lines
 
 SECTIONS = {
     "Try it": {"demo": "demo:demo", "compare": "compare:compare"},
-    "Run": {"serve": "serve:serve", "learn": "learn:learn", "improve": "learn:improve", "fit": "files:fit"},
+    "Run": {
+        "init": "init:init",
+        "serve": "serve:serve",
+        "learn": "learn:learn",
+        "improve": "learn:improve",
+        "fit": "files:fit",
+    },
     "Produce": {"simulate": "simulate:simulate", "push": "files:push"},
     "Query": {
         "value": "query:value",

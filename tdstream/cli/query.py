@@ -13,12 +13,13 @@ import click
 import numpy as np
 
 import tdstream
-from tdstream.cli import options, output
+from tdstream.cli import named, options, output
 from tdstream.cli.answers import answer, answer_table, caption, coefficient_table, facts
 from tdstream.errors import InputError
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
 
 if TYPE_CHECKING:
+    from tdstream.data.named import NamedState
     from tdstream.data.numbers import Array
     from tdstream.data.schema import Schema
     from tdstream.estimators.estimate import Estimate
@@ -65,15 +66,21 @@ def pass_estimate(command: options.Command) -> options.Command:
 def value(estimate: Estimate, words: tuple[str, ...], level: float, as_json: bool) -> None:
     """Print the values of states, and a policy's actions.
 
-    NAME is a stream, or a saved FILE.npz. A STATE is a number, a label, or a vector such as 0.1,-2. With none, every
-    discrete state is printed; with -, states are read from standard input, one a line.
+    NAME is a stream, or a saved FILE.npz. A STATE is a number, a label, or a vector such as 0.1,-2. Named states are
+    given as tier=plus minutes=310, as JSON objects, or in a file. With none, every discrete state or cell of a table is
+    printed; with -, states are read from standard input.
     """
-    names, states = _parse_states(words, estimate.schema)
+    if fields := estimate.schema.named:
+        states = named.typed_states(words, estimate, fields) if words else _table_states(estimate, fields)
+        shown = named.as_text(states, fields)
+    else:
+        names, states = _parse_states(words, estimate.schema)
+        shown = {"state": names}
     columns = answer(estimate, states, level)
     if as_json:
         output.print_json({"states": _plain_states(states, estimate.schema), **columns, **facts(estimate)})
     else:
-        click.echo(answer_table(estimate, names, columns, level))
+        click.echo(answer_table(estimate, shown, columns, level))
         output.note(caption(estimate))
 
 
@@ -86,7 +93,8 @@ def coefficients(estimate: Estimate, as_json: bool) -> None:
     NAME is a stream, or a saved FILE.npz. A feature that was never visited has no data: its coefficient is arbitrary.
     """
     if as_json:
-        output.print_json({"coefficients": estimate.coefficients, "visited": estimate.visited, **facts(estimate)})
+        columns = {"coefficients": estimate.coefficients, "names": estimate.coefficient_names}
+        output.print_json({**columns, "visited": estimate.visited, **facts(estimate)})
         return
     click.echo(coefficient_table(estimate))
     output.note(caption(estimate))
@@ -121,6 +129,15 @@ def rank(client: Client, name: str, as_json: bool) -> None:
         click.echo("\n\n".join(map(str, rankings)))
 
 
+def _table_states(estimate: Estimate, fields: NamedState) -> Array:
+    from tdstream.files.export import every_state
+
+    states = every_state(estimate)
+    if states is None or len(states) > MOST_LISTED:
+        raise click.UsageError(f"give one or more states, such as {named.example(fields)}, or a file of them")
+    return states
+
+
 def _parse_states(words: Sequence[str], schema: Schema) -> tuple[list[str], Array]:
     """The states' names for display, and the states in normal form."""
     names = _names(words, schema)
@@ -132,6 +149,8 @@ def _parse_states(words: Sequence[str], schema: Schema) -> tuple[list[str], Arra
 
 def _plain_states(states: Array, schema: Schema) -> Any:
     """The states for JSON: labels where the stream has them."""
+    if schema.named:
+        return named.as_objects(states, schema.named)
     return np.take(schema.labels, states) if schema.labels else states
 
 

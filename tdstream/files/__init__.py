@@ -5,8 +5,9 @@
 """
 
 from tdstream.files import export
+from tdstream.files.drafting import spec_for
 from tdstream.files.fitting import Fit, fit
 from tdstream.files.pushing import push
 from tdstream.files.reader import read, read_states
 
-__all__ = ["Fit", "export", "fit", "push", "read", "read_states"]
+__all__ = ["Fit", "export", "fit", "push", "read", "read_states", "spec_for"]

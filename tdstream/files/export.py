@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -24,39 +25,57 @@ from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError
 from tdstream.estimators.estimate import Estimate, Policy
-from tdstream.files.roles import EXPORT_MARK, EXPORT_VERSION
+from tdstream.features.named import Table
+from tdstream.files.cells.labels import FORMULA
+from tdstream.files.roles import EXPORT_MARK, EXPORT_VERSION, KNOWN_NAMES
 from tdstream.files.rows import NamedArrays, count
-from tdstream.files.sources.table import chunk_rows
+from tdstream.files.sources.table import chunk_rows, loose
 from tdstream.files.spill import Spool
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
 
 Target = str | os.PathLike[str]
 
+_ANSWERS = ("value", "low", "high", "signal", "greedy", "unsupported")
+_TAKEN = {loose(name) for names in (*KNOWN_NAMES.values(), _ANSWERS, [EXPORT_MARK]) for name in names}
+_MISTAKABLE = re.compile(rf"{FORMULA}|(?i:next|q_)|.*/")
+
 
 def coefficients(estimate: Estimate, path: Target) -> int:
     """One row a feature, for each action and each signal."""
     action, feature = np.divmod(np.arange(len(estimate.weights)), estimate.features.count)
-    keys = ({"action": action} if isinstance(estimate, Policy) else {}) | {"feature": feature}
+    keys = {"action": _named_actions(estimate.schema, action)} if isinstance(estimate, Policy) else {}
+    is_named = estimate.schema.named or estimate.design
+    keys["feature"] = np.array(estimate.features.names())[feature] if is_named else feature
     return _write([_by_signal(estimate.schema, keys, {"coefficient": estimate.coefficients})], path)
 
 
 def values(estimate: Estimate, path: Target, states: Any = None, level: float = DEFAULT_LEVEL) -> int:
-    """Values with their intervals, one row a state and signal. By default, for every discrete state."""
+    """Values with their intervals, one row a state and signal. By default, for all of `every_state`."""
     schema = estimate.schema
-    if states is None and schema.states is None:
-        raise InputError("these states are vectors: say which of them to export, with --states FILE")
-    checked = schema.all_states if states is None else schema.check_states(states)
+    if (checked := every_state(estimate) if states is None else schema.check_states(states)) is None:
+        what = "are not those of a table" if schema.named else "are vectors"
+        raise InputError(f"these states {what}: say which of them to export, with --states FILE")
     size = chunk_rows(schema.width * (schema.signals or 1))
     return _write((_valued(estimate, checked[at : at + size], level) for at in range(0, len(checked), size)), path)
 
 
+def every_state(estimate: Estimate) -> Array | None:
+    """The discrete states, or one for each cell of a table. A cell for what is missing counts only if it has data."""
+    if not isinstance(table := estimate.features, Table):
+        return estimate.schema.all_states if estimate.schema.states else None
+    cells, states = table.cell_states(np.arange(table.count))
+    has_data = estimate.visited.reshape(-1, table.count)[:, cells].any(axis=0)
+    return np.asarray(states[has_data | ~np.isnan(states[:, table.places]).any(axis=1)])
+
+
 def _valued(estimate: Estimate, states: Array, level: float) -> NamedArrays:
-    keys = {"state": _labelled(estimate.schema, states)}
+    keys = _state_columns(estimate.schema, states, "state")
     low, high = estimate.interval(states, level)
     answers = {"value": estimate.value(states), "low": low, "high": high}
     if isinstance(estimate, Policy):
-        keys["greedy"] = estimate.greedy(states)
-        answers |= {f"q_{action}": q for action, q in enumerate(estimate.q(states).swapaxes(0, 1))}
+        keys["greedy"] = _named_actions(estimate.schema, estimate.greedy(states))
+        by_action = zip(estimate.action_names, estimate.q(states).swapaxes(0, 1), strict=True)
+        answers |= {f"q_{action}": q for action, q in by_action}
     unsupported = estimate.unsupported(states).repeat(estimate.schema.signals or 1)
     return _by_signal(estimate.schema, keys, answers) | {"unsupported": unsupported}
 
@@ -69,8 +88,20 @@ def _by_signal(schema: Schema, keys: NamedArrays, answers: NamedArrays) -> Named
     return repeated | {"signal": signals} | {name: column.ravel() for name, column in answers.items()}
 
 
-def _labelled(schema: Schema, states: Array) -> Array:
-    return np.array(schema.labels)[states] if schema.labels else states
+def _state_columns(schema: Schema, states: Array, role: str) -> NamedArrays:
+    """A named state's are tier and next_tier; or if a name could be mistaken, state/tier and next_state/tier."""
+    if not schema.named:
+        return {role: np.array(schema.labels)[states] if schema.labels else states}
+    is_plain = not any(loose(name) in _TAKEN or _MISTAKABLE.match(name) for name in schema.named.places)
+    prefix = role.removesuffix("state") if is_plain else f"{role}/"
+    return {
+        prefix + name: np.where(column.astype(bool), column, "").astype(str) if column.dtype == object else column
+        for name, column in schema.named.columns(states).items()
+    }
+
+
+def _named_actions(schema: Schema, actions: Array) -> Array:
+    return np.array(schema.action_names)[actions] if schema.action_names else actions
 
 
 def statistics(model: Any, path: Target) -> int:
@@ -100,7 +131,7 @@ def transitions(batches: Iterable[Transitions], schema: Schema, path: Target) ->
     """A file that `read`, `fit` and `push` take as it is, with any spec of the same shape."""
     with Spool(_exported(batches, schema)) as spool:
         # The first release would pass over a column that it does not know, and misread the rest.
-        version = 1 if FORMAT_1_COLUMNS.issuperset(spool.kinds) else EXPORT_VERSION
+        version = 1 if FORMAT_1_COLUMNS.issuperset(spool.kinds) and not schema.action_names else EXPORT_VERSION
         marked = (rows | {EXPORT_MARK: np.full(count(rows), version, np.uint8)} for rows in spool)
         return _write(marked, path, "no transitions are retained: a spec keeps them with retain_mb")
 
@@ -110,9 +141,13 @@ def _exported(batches: Iterable[Transitions], schema: Schema) -> Iterator[NamedA
         checked = schema.check(batch)
         rows = checked.columns()
         ended = checked.terminated.reshape(-1, *[1] * (checked.state.ndim - 1))
-        rows["state"] = _labelled(schema, checked.state)
-        rows["next_state"] = _labelled(schema, np.where(ended, checked.state, checked.next_state))
-        yield rows
+        rows["next_state"] = np.where(ended, checked.state, checked.next_state)
+        rows |= {"action": _named_actions(schema, rows["action"])} if "action" in rows else {}
+        parts = (
+            _state_columns(schema, column, role) if role in ("state", "next_state") else {role: column}
+            for role, column in rows.items()
+        )
+        yield {name: column for part in parts for name, column in part.items()}
 
 
 def _gathered(batches: Iterable[Transitions], size: int) -> Iterator[Transitions]:
@@ -129,9 +164,6 @@ def _gathered(batches: Iterable[Transitions], size: int) -> Iterator[Transitions
         yield Transitions.concatenate(held)
 
 
-_FORMULA = r"^(\s*[=+\-@]|[\t\r])"
-
-
 def _write(chunks: Iterable[NamedArrays], path: str | os.PathLike[str], if_empty: str = "there are no rows") -> int:
     """Returns the count of rows. In a table, a column of vectors becomes name_0, name_1 and so on."""
     kind = Path(path).suffix.lower()
@@ -146,20 +178,21 @@ def _write(chunks: Iterable[NamedArrays], path: str | os.PathLike[str], if_empty
 
 
 def _tables(spool: Spool, as_text: bool = True) -> Iterator[Any]:
-    """NaN, which stands for no data, becomes null."""
+    """NaN, which stands for no data, becomes null, and so does the empty text of a missing label."""
     for rows in spool:
         columns: dict[str, Any] = {}
         for name, column in rows.items():
             if as_text and column.dtype.kind == "f":  # a float32's digits would read back as another float64
                 column = column.astype(np.float64)
             parts = {f"{name}_{n}": part for n, part in enumerate(column.T)} if column.ndim == 2 else {name: column}
-            columns |= {part: pa.array(values, from_pandas=True) for part, values in parts.items()}
+            blank = column == "" if column.dtype.kind == "U" else None
+            columns |= {part: pa.array(values, mask=blank, from_pandas=True) for part, values in parts.items()}
         yield pa.table(columns)
 
 
 def _inert(text: Any) -> Any:
     """A spreadsheet would run text that starts like a formula. After an apostrophe, it stays text."""
-    return pc.replace_substring_regex(text, _FORMULA, r"'\1", max_replacements=1)
+    return pc.replace_substring_regex(text, f"^({FORMULA})", r"'\1", max_replacements=1)
 
 
 def _write_delimited(spool: Spool, path: Path, separator: str) -> None:

@@ -36,9 +36,9 @@ class RowParser:
         self._table, self._columns, self._schema = table, columns, schema
         self._states = StateLabels(schema.labels, table.guessed_encoding) if schema.labels else None
         self._actions = schema.action_names and StateLabels(schema.action_names, table.guessed_encoding, "actions")
-        is_export = EXPORT_MARK in table.names
+        self._is_export = EXPORT_MARK in table.names
         self._labels = {
-            place: FieldLabels(field, columns, table.guessed_encoding, is_export)
+            place: FieldLabels(field, columns, table.guessed_encoding, self._is_export)
             for place, field in enumerate(schema.named.owners if schema.named else ())
             if field.is_label
         }
@@ -79,7 +79,7 @@ class RowParser:
                 rows = self._parsed(chunk, roles, is_full=wanted is None)
                 if "time" in rows and not self._columns.placeholder_dates:
                     placeholders.note(rows["time"], rows["row"])
-                if self._schema.named and {"state", "next_state"} <= rows.keys():
+                if self._schema.named and not self._is_export and {"state", "next_state"} <= rows.keys():
                     nowhere.note(rows)
                 if unused:
                     unused.check(chunk, rows)
@@ -150,7 +150,7 @@ class RowParser:
         chunks = times()
         if (first := next(chunks, None)) is None:
             raise InputError("all its cells are empty", column=name)
-        with _cell_of(name, first.rows):
+        with cell_of(name, first.rows):
             return find_clock(first.cells[name], (chunk.cells[name] for chunk in chunks), self._columns, marks)
 
     def _parsed(self, chunk: CellChunk, roles: list[str], is_full: bool) -> NamedArrays:
@@ -250,7 +250,7 @@ class RowParser:
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _read_column(self, name: str, chunk: CellChunk, width: int) -> Array:
-        with _cell_of(name, chunk.rows):
+        with cell_of(name, chunk.rows):
             values = self._numbers[name].vectors(chunk.cells[name], width)
         for number in numbers_in(self._columns.missing or ()):  # also in a list, as money, or at single precision
             values = np.where(blank, np.nan, values) if (blank := values == number).any() else values
@@ -313,12 +313,12 @@ def _blank_cell(role: str) -> str:
 
 
 def _read(convert: Callable[[Cells], Array], name: str, chunk: CellChunk) -> Array:
-    with _cell_of(name, chunk.rows):
+    with cell_of(name, chunk.rows):
         return convert(chunk.cells[name])
 
 
 @contextmanager
-def _cell_of(name: str, row_numbers: Array) -> Iterator[None]:
+def cell_of(name: str, row_numbers: Array) -> Iterator[None]:
     try:
         yield
     except InputError as error:

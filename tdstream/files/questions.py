@@ -38,12 +38,26 @@ _STEP = re.compile(rf"t|(time|episode)?step{_NUMBERED}")
 _CLOCK = re.compile(r"(event|order|transaction|log|created?)?(date|time|datetime|timestamp|timeofday|ts|at)(utc)?")
 _LEAVING = re.compile(r"(is|has)?(churn|churned|left|lost|cancell?ed|closed|died|dead|death|converted)")
 _NEXT_STATE = ("next{}", "{}next", "new{}", "{}new", "{}'", "{}prime", "{}tp1", "{}after")
-_ARRIVAL = {"from": "to", "start": "end", "current": "next", "old": "new", "prev": "next", "before": "after"}
+ARRIVALS = {"from": "to", "start": "end", "current": "next", "old": "new", "prev": "next", "before": "after"}
 
 _LEAST_DATE, _HOUR = 1e7, 3.6e9  # as a number such as 20240131; in microseconds
 _ORDERING = ("row", "trajectory", "time", "terminated", "last")
 _MOST_UNNAMED = 32  # other columns are looked into, to see whether they are flags
 _TELLING_LAST_ROWS = 10  # a flag at so many ends of trajectories, and at no start, is no coincidence
+
+
+def may_be_next(state: str) -> list[str]:
+    """The loose names that the next state may have, for a state's column of this loose name."""
+    arrivals = [state.replace(old, new, 1) for old, new in ARRIVALS.items() if old in state]
+    return [pattern.format(state) for pattern in _NEXT_STATE] + arrivals
+
+
+def may_order_rows(name: str) -> bool:
+    return bool(_CLOCK.fullmatch(loose(name)) or _STEP.fullmatch(loose(name)))
+
+
+def may_tell_trajectories(name: str) -> bool:
+    return any(pattern.fullmatch(loose(name)) for pattern in (_EPISODE, _RUN, _SUBJECT))
 
 
 class UnusedColumns:
@@ -80,7 +94,7 @@ class UnusedColumns:
             return
         spelled = {loose(name): name for name in unused}
         guesses = [[pattern.format(state) for state in states] for pattern in _NEXT_STATE]
-        guesses += [[state.replace(old, new, 1) for state in states] for old, new in _ARRIVAL.items()]
+        guesses += [[state.replace(old, new, 1) for state in states] for old, new in ARRIVALS.items()]
         guesses += [[f"{state}2" for state in states]] if states in (["s"], ["obs"], ["state"]) else []
         for place, guess in enumerate(guesses):
             found = [spelled[name] for name in guess if name in spelled]

@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.sources.columnar import as_cells
+from tdstream.files.sources.columnar import as_cells, without_objects
 from tdstream.files.sources.padding import check_padding, filled_length, zero_steps
 from tdstream.files.sources.table import (
     HEAD_ROWS,
@@ -42,7 +42,7 @@ def from_mapping(columns: Mapping[Any, Any], request: TableRequest) -> Table:
                 f"its index is in another order than that of {first}: pass pandas.DataFrame(...), which aligns them"
             )
             raise InputError(problem, column=name)
-    arrays = {name: _sliceable(column) for name, column in columns.items()}
+    arrays = dict(part for name, column in columns.items() for part in without_objects(name, _sliceable(column)))
     return from_arrays(lambda: nullcontext(arrays), request)
 
 

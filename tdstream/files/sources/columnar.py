@@ -1,17 +1,29 @@
 """Parquet and Feather files and data frames, which are already columns. A struct's fields are named as in obs/goal."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tdstream.errors import InputError
-from tdstream.files.sources.table import HEAD_ROWS, Cells, Table, TableRequest, chunk_rows, numbered, opens, reading
+from tdstream.files.sources.table import (
+    HEAD_ROWS,
+    Cells,
+    Table,
+    TableRequest,
+    chunk_rows,
+    flattened,
+    numbered,
+    opens,
+    reading,
+)
 
 _BUFFER_BYTES = 1 << 20
 _FEATHER = b"ARROW1"
@@ -119,7 +131,17 @@ def from_frame(frame: Any) -> Table:
         return _from_columns([(name, leaf(table, path)) for name, path in leaves(table.schema)])
     # pandas goes column by column, so that a column which Arrow cannot hold does no harm unless it is used.
     indexes = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    return _from_columns([*frame.items(), *((name, frame.index.get_level_values(name)) for name in indexes)])
+    columns = [part for name, column in frame.items() for part in without_objects(name, column)]
+    return _from_columns([*columns, *((name, frame.index.get_level_values(name)) for name in indexes)])
+
+
+def without_objects(name: Any, column: Any) -> list[tuple[Any, Any]]:
+    """The column with its name; or if it holds dicts, one for each of their keys."""
+    if column.dtype != object or not column.shape or not any(isinstance(each, Mapping) for each in islice(column, 100)):
+        return [(name, column)]
+    records = [flattened(each, f"{name}/") if isinstance(each, Mapping) else {} for each in column]
+    keys = dict.fromkeys(chain.from_iterable(records))
+    return [(key, np.fromiter((record.get(key) for record in records), object, len(records))) for key in keys]
 
 
 def _from_columns(named: list[tuple[Any, Any]]) -> Table:

@@ -89,7 +89,11 @@ def _found_header(lines: list[str], request: TableRequest) -> Dialect:
     found = [_as_header(lines[row], row, request) for row in likeliest]
     best = max(found, key=lambda found: (request.merit(found.names), found.separator != _SPACES), default=None)
     if not best or not any(request.merit(best.names)):
-        raise no_header(next((line for line in lines if line.strip()), ""), request)
+        widths = {row: len(re.findall("[,;|\t]", line)) for row, line in enumerate(lines) if line.strip()}
+        if not (request.takes_any_header and widths):
+            raise no_header(next((line for line in lines if line.strip()), ""), request)
+        row = next(row for row, width in widths.items() if width >= min(list(widths.values())[len(widths) // 2 :]))
+        best = _as_header(lines[row], row, request)
     return best._replace(names=_with_nameless(best, [line for line in lines[best.skipped :] if line.strip()]))
 
 

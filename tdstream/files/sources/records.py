@@ -24,7 +24,7 @@ from tdstream.files.sources.table import Cells, Table, TableRequest, chunk_rows,
 from tdstream.files.sources.text import DECOMPRESSORS, TextFile
 
 _LINES = "newline_delimited"
-_SAMPLE_RECORDS = 20_000
+_SAMPLE_RECORDS, _NESTING_RECORDS = 20_000, 2000
 _KEYS = """SELECT key, count(*) FROM (SELECT unnest(json_keys(json)) AS key
     FROM (FROM read_json_objects(?, format = ?) LIMIT ?)) GROUP BY key ORDER BY key"""
 _VALUES = "FROM read_json(?, format = ?, columns = ?, records = true, hive_partitioning = false)"
@@ -63,8 +63,10 @@ def _records(text: TextFile, layout: str, request: TableRequest) -> Table:
     record_length = len(text.head) // max(1, len(re.findall(r"}\s*,?\s*{", text.head)))
     nested: dict[str, str] = {}  # JSON pointers, by name
     with suppress(ValueError, RecursionError):
-        first, _ = json.JSONDecoder().raw_decode(text.head, text.head.index("{"))
-        nested = {name: f"/{name}" for name in flattened(first) if name not in first}
+        decoder, end = json.JSONDecoder(), 0
+        for _ in range(_NESTING_RECORDS):  # the first may lack a part, or have null for its next state
+            record, end = decoder.raw_decode(text.head, text.head.index("{", end))
+            nested |= {name: f"/{name}" for name in flattened(record) if name not in record}
 
     def keys(records: int | None) -> dict[str, int]:
         """How many of the first records have each."""

@@ -94,7 +94,7 @@ def _chosen_sheet(book: Any, request: TableRequest) -> _SheetHeader:
         raise InputError(f"[columns] table names no sheet: the workbook has {', '.join(book.sheet_names)}")
     headers = [header for sheet in sheets if (header := _header(book, sheet, request))]
     best = max((request.merit(header.names) for header in headers), default=(0, 0))
-    if not any(best):
+    if not any(best) and not (request.takes_any_header and headers):
         raise no_header(", ".join(headers[0].names) if headers else "", request)
     first, *rivals = (header for header in headers if request.merit(header.names) == best)
     if rivals:
@@ -131,5 +131,5 @@ def _header(book: Any, sheet: str, request: TableRequest) -> _SheetHeader | None
         return _SheetHeader(
             sheet, given, filled[0] + (list(map(fold, rows[filled[0]])) == list(map(fold, given))), kept
         )
-    place = max(filled, key=lambda place: request.merit(rows[place]))
+    place = max(filled, key=lambda place: (request.merit(rows[place]), sum(map(bool, rows[place]))))
     return _SheetHeader(sheet, rows[place], place + 1, kept)

@@ -1,0 +1,79 @@
+"""A drafted spec as a commented TOML file, in which whatever comes from the log stays text."""
+
+import json
+import re
+import textwrap
+from collections import defaultdict
+from typing import Any
+
+from pydantic import PrivateAttr
+
+from tdstream.spec import Spec
+
+_PLAIN_KEY = re.compile(r"[A-Za-z0-9_-]+")
+_ABOUT = {
+    "state": 'Each column is "number", "label" for labels as they come, a list of the only labels, or { size = N }.',
+    "models.auto": "With no features, the model chooses them from the data, and its lambda and ridge too.",
+    "columns": "How the log's rows become steps. docs/files.md lists the keys.",
+}
+_MOST_SHOWN = 30
+
+
+class DraftedSpec(Spec):
+    """A Spec that prints as the file that `tdstream init` would write."""
+
+    _text: str = PrivateAttr("")
+
+    @staticmethod
+    def of(spec: Spec, content: dict[str, Any], left_out: dict[str, str]) -> "DraftedSpec":
+        """`content` is what the spec was loaded from, and `left_out` says why each other column is not in the state."""
+        drafted = DraftedSpec.model_construct(spec.model_fields_set, **dict(spec))
+        drafted._text = _as_toml(content, left_out)
+        return drafted
+
+    def to_toml(self) -> str:
+        return self._text
+
+    def __str__(self) -> str:
+        return self._text
+
+    __repr__ = __str__
+
+
+def _as_toml(content: dict[str, Any], left_out: dict[str, str]) -> str:
+    tables = {"state": content["state"], "models.auto": content["models"]["auto"], "columns": content["columns"]}
+    lines = _entries({key: value for key, value in content.items() if not isinstance(value, dict)})
+    for name, table in tables.items():
+        lines += ["", f"# {_ABOUT[name]}", f"[{name}]", *_entries(table)]
+        lines += _remarks(left_out) if name == "state" else []
+    if "next_state" not in content["columns"]:
+        lines.append("# Each next state comes from the next row of its trajectory.")
+    return "\n".join(lines) + "\n"
+
+
+def _remarks(left_out: dict[str, str]) -> list[str]:
+    by_reason = defaultdict[str, list[str]](list)
+    for name, reason in left_out.items():
+        by_reason[reason].append(_value(name))
+    remarks = (
+        f"Left out as {reason}: {', '.join(names[:_MOST_SHOWN])}{', ...' * (len(names) > _MOST_SHOWN)}"
+        for reason, names in by_reason.items()
+    )
+    return [f"# {line}" for remark in remarks for line in textwrap.wrap(remark, 116)]
+
+
+def _entries(table: dict[str, Any]) -> list[str]:
+    return [
+        f"{key if _PLAIN_KEY.fullmatch(key) else _value(key)} = {_value(value)}"
+        for key, value in table.items()
+        if value is not None
+    ]
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(_entries(value))} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    text = json.dumps(value, ensure_ascii=False)  # TOML's strings are JSON's, but for what cannot be printed
+    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
