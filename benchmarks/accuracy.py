@@ -54,7 +54,7 @@ def compare(name, seed):
         *(f"{each:.3g}" for each in errors),
         f"**{errors[0] / min(errors[1:]):.2f}**",
         f"{np.mean(((low <= truth) & (truth <= high))[is_finite]):.0%}"
-        + f" of {is_finite.mean():.0%}" * (is_finite.mean() < 0.995),
+        + f" of {is_finite.mean():.0%}" * bool(is_finite.mean() < 0.995),
         f"{np.median(high - low) / 2 / errors[0]:.1f}",
         f"{seconds:.1f} s, {seconds / trees:.2f}×",
     ]

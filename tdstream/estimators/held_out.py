@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tdstream.data.labels import FIRST_HASH
 from tdstream.data.numbers import Array, Floats
 from tdstream.features import Features
 from tdstream.numerics.groups import FEWEST_GROUPS
@@ -17,6 +18,7 @@ _FEWEST_SCORED = 30
 _COMPLETE = 0.01  # a return is complete once the discount on what is still unseen is this small
 _FEW_INCOMPLETE = 0.02
 _MOST_CELLS, _ROWS_A_CELL, _WIDEST_LINEAR = 256, 200, 64
+_FLAGGED_LABELS = 8
 _SCORED_NUMBERS = 1 << 20
 
 
@@ -73,9 +75,9 @@ def _reference_values(sample: Probes) -> Floats:
     """
     from scipy import sparse
 
-    count, width = sample.states.shape
-    mean, deviation = sample.states.mean(axis=0), sample.states.std(axis=0)
-    both = (np.vstack([sample.states, sample.tails]) - mean) / np.where(deviation > 0, deviation, 1)
+    count, both = len(sample.states), _coordinates(np.vstack([sample.states, sample.tails]))
+    width, deviation = both.shape[1], both[:count].std(axis=0)
+    both = (both - both[:count].mean(axis=0)) / np.where(deviation > 0, deviation, 1)
     centres = np.unique(both[:count], axis=0) if width > 1 else np.unique(both[:count])[:, None]
     if len(centres) > min(_MOST_CELLS, count // 4):
         centres = centres[np.linspace(0, len(centres) - 1, 1 + count // _ROWS_A_CELL).astype(int)]
@@ -87,6 +89,18 @@ def _reference_values(sample: Probes) -> Floats:
     a = (weighted @ (phi[:count] - phi[count:].multiply(sample.unseen[:, None]))).toarray()
     b = weighted @ (sample.returns - np.outer(gaps, typical))
     return np.asarray(typical + phi[count:] @ np.linalg.solve(a + 0.1 * np.eye(len(a)), b))
+
+
+def _coordinates(states: Floats) -> Floats:
+    """A named state may have gaps, which get a flag, and hashed labels, of which the commonest get one each."""
+    is_missing = np.isnan(states)
+    is_hashed = ((states >= FIRST_HASH) & (states < 2 * FIRST_HASH)).any(axis=0)
+    numbers = np.where(is_missing, np.nansum(states, axis=0) / (~is_missing).sum(axis=0).clip(1), states)
+    columns = [numbers[:, ~is_hashed], is_missing[:, is_missing.any(axis=0)]]
+    for codes in states.T[is_hashed]:
+        labels, counts = np.unique(codes, return_counts=True)
+        columns.append(codes[:, None] == labels[np.argsort(-counts, kind="stable")[:_FLAGGED_LABELS]])
+    return np.hstack(columns)
 
 
 def predictions(features: Features, targets: Targets, weights_without: Callable[[int], Floats]) -> Floats:

@@ -133,7 +133,7 @@ class Automatic(Features):
             return None
         is_far, near = (strange > 1) @ self._shares > _NEGLIGIBLE, np.minimum(strange, 1)
         reach = np.where(is_far, np.inf, np.sqrt(np.square(near) @ self._shares))
-        return Novelty(rows, np.minimum(near @ self._shares, 1), reach)
+        return Novelty(rows, np.clip(near @ self._shares, is_far, 1), reach)
 
     def names(self) -> list[str]:
         basis, inputs = self._basis, self._inputs.names(self.columns)

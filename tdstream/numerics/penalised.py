@@ -16,7 +16,6 @@ from tdstream.numerics.sums import Sums
 from tdstream.numerics.support import limits_of
 
 _PROBES = 16
-_MEASURED = 0.4  # `Support` is generous to a scale that it guesses; this leaves two standard deviations
 _STILL_POSSIBLE = 0.05
 _ROOM = 2.5  # standard deviations of the values
 
@@ -44,7 +43,7 @@ class PenalisedPoint(FixedPoint):
         held_back = self.respond(np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, size)) @ root.T).T
         beyond = np.tile(np.eye(size // self._blocks, 1), (self._blocks, 1)) * prior.misfit
         probes = np.hstack([held_back * np.sqrt(self._setting.unit / _PROBES), beyond]) * np.sqrt(_PROBES + 1)
-        doubts = {"probes": probes, "probe_norms": None, "probe_scale": _MEASURED * prior.scale}
+        doubts = {"probes": probes, "probe_norms": None, "probe_scale": prior.scale}
         limits, room = limits_of(self._setting.background.bounds, True), np.tile(_ROOM * prior.deviation, (2, 1))
         if jackknife := fields["jackknife"]:  # a row's leverage follows the weights that are free, not their number
             mass = jackknife.mass * len(prior.penalty) / max(prior.freedom, 1)

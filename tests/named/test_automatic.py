@@ -74,6 +74,12 @@ def test_it_finds_the_true_values_of_unfinished_trajectories_and_says_what_matte
     assert len(set(estimate.coefficient_names)) == len(estimate.coefficients)
 
 
+def test_held_out_error_and_the_range_allow_for_gaps(designed, estimate):
+    score = learned(designed, members(0)[0]).held_out()
+    assert score.error < 0.7 * score.baseline
+    assert np.isfinite(estimate.state_range).all()
+
+
 def test_it_is_deterministic_and_its_statistics_add(designed, estimate):
     batch = members(0)[0]
     assert spec_with(STATE).designed("m", batch).design_of("m") == designed.design_of("m")

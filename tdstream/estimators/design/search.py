@@ -59,7 +59,11 @@ class Search:
 
     def misfit(self, best: Trial) -> float:
         """How far the best candidate lies from its nearest rival with other bumps, and what thin labels hide."""
-        others = (trial for trial in self._trials if not np.array_equal(trial.basis.centres, best.basis.centres))
+        basis = best.basis
+        if len(basis.centres) and len({trial.basis.centres.tobytes() for trial in self._trials}) < 3:
+            kernel = basis.projected, basis.projection, basis.centres[: len(basis.centres) // 2 + 1]
+            self._try(Basis(basis.linear, basis.bends, basis.pairs, *kernel), best.lam, best)
+        others = (trial for trial in self._trials if not np.array_equal(trial.basis.centres, basis.centres))
         apart = min((np.square(trial.values - best.values).mean(axis=0).sum() for trial in others), default=0.0)
         return float(np.sqrt(apart + self._hidden))
 
