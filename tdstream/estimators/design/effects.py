@@ -8,7 +8,6 @@ from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.folds import FOLDS, Folds
 
 _RELIABLE = 0.7
-_SURE = 2.5  # standard errors
 
 
 class Effects:
@@ -18,7 +17,7 @@ class Effects:
     state's label, counted from 0. `ridge` is the penalty that keeps the final fit from undoing the shrinking.
     """
 
-    def __init__(self, folds: Folds, labels: Array, carrier: Floats, errors: Floats) -> None:
+    def __init__(self, folds: Folds, labels: Array, carrier: Floats, errors: Floats, margin: float) -> None:
         own, count, here = labels[: folds.rows], labels.max() + 1, carrier[: folds.rows]
         change = here - folds.discount * carrier[folds.following] * (labels[folds.following] == own)
         a, b = folds.weight * here * change, folds.weight * here * errors
@@ -26,7 +25,7 @@ class Effects:
         cells = folds.fold[: folds.rows] * count + own
         a, b = (np.bincount(cells, each, FOLDS * count).reshape(FOLDS, count).astype(float) for each in (a, b))
         a = a.clip(0)
-        shrinking, self.is_real = _best_ridge(a, b)
+        shrinking, self.is_real = _best_ridge(a, b, margin)
         effects, trust = b.sum(axis=0) / (a.sum(axis=0) + shrinking), a.sum(axis=0) / (a.sum(axis=0) + shrinking)
         reliability = float(np.average(trust[own], weights=np.square(here) + 1e-300))
         size = float(np.sqrt(np.square(effects[own]).mean())) or 1.0
@@ -42,12 +41,12 @@ class Effects:
         self.hidden = max(noise, np.square(effects[own] * here).mean() * (1 / max(reliability, 0.02) - self.is_real))
 
 
-def _best_ridge(a: Floats, b: Floats) -> tuple[float, bool]:
-    """The best on held-out folds, and whether it does better than no effects by more than chance."""
+def _best_ridge(a: Floats, b: Floats, margin: float) -> tuple[float, bool]:
+    """The best on held-out folds, and whether it does better than no effects by `margin` standard errors."""
     ridges = np.geomspace(1e-3, 1e3, 13) * max(a.sum(axis=0).mean(), 1e-300)
     gains, others_a, others_b = np.empty((len(ridges), FOLDS)), a.sum(axis=0) - a, b.sum(axis=0) - b
     for gain, ridge in zip(gains, ridges, strict=True):
         effects = others_b / (others_a + ridge)
         gain[:] = (effects * (2 * b - a * effects)).sum(axis=1)
     best = gains.sum(axis=1).argmax()
-    return float(ridges[best]), bool(gains[best].mean() > _SURE * gains[best].std() / np.sqrt(FOLDS - 1))
+    return float(ridges[best]), bool(gains[best].mean() > margin * gains[best].std() / np.sqrt(FOLDS - 1))

@@ -147,16 +147,12 @@ class Search:
             labels = Vocabulary.of(column["labels"]).places(folds.states[:, column["place"]])
             flags, count = len(column["shares"]), len(column["labels"])
             for carrier in [None] * (count > flags) + carriers * (count >= _FEWEST_FOR_SLOPES):
-                effects = Effects(
-                    folds,
-                    labels,
-                    np.where(labels < flags, 0.0, 1.0) if carrier is None else self._x[:, carrier],
-                    errors,
-                )
-                errors, self._hidden = (
-                    effects.errors_left,
-                    self._hidden + effects.hidden * (carrier is None or effects.is_real),
-                )
+                if carrier is None:
+                    effects = Effects(folds, labels, np.where(labels < flags, 0.0, 1.0), errors, _SURE)
+                else:  # many slopes are tried, so chance alone would favour some
+                    effects = Effects(folds, labels, self._x[:, carrier], errors, _SURE + _REFUTED)
+                errors = effects.errors_left
+                self._hidden += effects.hidden * (carrier is None or effects.is_real)
                 if effects.is_real:
                     own = len(self.inputs) + len(added)
                     self.effects[(own,) if carrier is None else (own, carrier)] = effects
