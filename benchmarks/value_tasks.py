@@ -246,7 +246,7 @@ def _attack(s):
     """A ball at x and y on a pitch of 105 by 68, under some pressure. About one row in 200 is a goal."""
     distance = np.hypot(105 - s[0], s[1] - 34)
     if _chance(2.5 - distance / 5):
-        return float(_chance(-0.5 - distance / 9 - 0.5 * s[2])), True
+        return 1.0 * _chance(-0.5 - distance / 9 - 0.5 * s[2]), True
     s[0], s[1] = min(105, max(0, s[0] + 5 + 11 * normal())), min(68, max(0, s[1] + 12 * normal()))
     lost, s[2] = _chance(-2.6 + s[0] / 90 + 0.5 * s[2]), _drift(s[2], 0.6)
     return 0.0, lost
