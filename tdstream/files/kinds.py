@@ -23,7 +23,8 @@ from tdstream.mapping import ColumnMapping
 MOST_LISTED = 24
 _ID_NAME = re.compile(r"(?i:(^|[ _./-])(id|uuid|guid|index|idx)$|^unnamed: \d+$|^__index_level)|[a-z]I[dD]$")
 _NUMBERED_THING = re.compile(
-    "team|player|store|shop|product|item|sku|machine|employee|driver|vehicle|zip|zipcode|postcode"
+    "customer|user|member|client|account|patient|team|player|employee|driver"
+    "|store|shop|product|item|sku|machine|vehicle|zip|zipcode|postcode"
 )
 _TELLING_ROWS, _TELLING_TRAJECTORIES = 50, 50
 _ROWS_FOR_MARKS = 200

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tdstream.data.named import NamedState
-from tdstream.data.numbers import Array
+from tdstream.data.numbers import LARGEST, Array
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError, SpecError
 from tdstream.files.cells.clock import Clock, Placeholders, find_clock, times_of_day
@@ -166,10 +166,14 @@ class RowParser:
         if is_full and isinstance(self._columns.reward, float):
             shape = (len(never), self._schema.signals) if self._schema.signals else len(never)
             rows["reward"] = np.full(shape, self._columns.reward)
-        if "state" in rows and "next_state" not in rows:
+        if "state" in rows and "next_state" not in rows and self._may_be_bad(rows["state"]):
             with self.naming(chunk.rows):  # later, as another row's next state, it would be named by that row
                 rows["state"] = self._schema.check_states(rows["state"])
         return rows
+
+    def _may_be_bad(self, states: Array) -> bool:
+        """Of a named state, reading has checked all but the size of its numbers."""
+        return not self._schema.named or bool(np.any(np.abs(states) > LARGEST))
 
     def _split_done(self, rows: NamedArrays) -> None:
         """`done` is set at endings of both kinds, so beside a flag for one kind it gives the other."""

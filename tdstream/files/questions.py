@@ -53,11 +53,16 @@ def may_be_next(state: str) -> list[str]:
 
 
 def may_order_rows(name: str) -> bool:
-    return bool(_CLOCK.fullmatch(loose(name)) or _STEP.fullmatch(loose(name)))
+    return _is_singular(name, _CLOCK, _STEP) or loose(name) == "ts"
 
 
 def may_tell_trajectories(name: str) -> bool:
-    return any(pattern.fullmatch(loose(name)) for pattern in (_EPISODE, _RUN, _SUBJECT))
+    return _is_singular(name, _EPISODE, _RUN, _SUBJECT)
+
+
+def _is_singular(name: str, *patterns: re.Pattern[str]) -> bool:
+    """A plural, such as steps or sessions, is a count."""
+    return not loose(name).endswith("s") and any(pattern.fullmatch(loose(name)) for pattern in patterns)
 
 
 class UnusedColumns:

@@ -166,6 +166,10 @@ def _named_state(header: Header, named: NamedState, given: list[str] | None, rol
     nested, prefixed = ([f"{name}{joint}{{}}" for name in KNOWN_NAMES[role]] for joint in "/_")
     spellings = _spellings(named, [*nested, "{}", *prefixed])
     if found := _first_state(header, named, spellings):
+        owners = dict(zip(found, named.owners, strict=True))
+        for name, field in zip(found, named.owners, strict=True):
+            if owners[name] is not field:
+                raise InputError(f"it could be either {field.name} or {owners[name].name} of [state]", column=name)
         return found
     lacking = [
         [name for field, name in zip(named.fields, wanted, strict=True) if not header.find_field(field, name)]

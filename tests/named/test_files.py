@@ -77,6 +77,14 @@ def test_columns_may_have_other_names():
         read_all(frame, SPEC)
 
 
+def test_a_vector_may_be_missing_and_a_column_serves_one_entry():
+    log = {"v_1": ["[1, null]", "NA"], "reward": [0, 0], "terminated": [1, 1]}
+    spec = {"name": "log", "state": {"v_1": {"size": 2}}}
+    np.testing.assert_array_equal(read_all(log, spec).state, [[1, np.nan], [np.nan, np.nan]])
+    with pytest.raises(InputError, match="column v_1: it could be either v_1 or v1"):
+        read_all(log, spec | {"state": {"v_1": "number", "v1": "number"}})
+
+
 def labels_read(cells, kind="label", **columns):
     spec = {"name": "log", "state": {"town": kind}, "columns": {"reward": 0, "last_row": "terminated"} | columns}
     return tdstream.load_spec(spec).schema.named.columns(read_all({"town": cells}, spec).state)["town"].tolist()
@@ -89,7 +97,7 @@ def test_spellings_of_labels():
     assert labels_read([101.0, np.nan, 1.5]) == ["101", None, "1.5"]
     assert labels_read([" OSLO", "NA", "n/a", "7.0"], ["Oslo", "NA", 7]) == ["Oslo", "NA", None, "7"]
     assert labels_read([True, False], ["false", "true"]) == ["true", "false"]
-    for pair in (["Oslo", "oslo"], ["007", "7"]):
+    for pair in (["Oslo", "oslo"], ["007", "7"], ["Zoë", "ZoÃ«"], ["Ely", "Ely\0"]):
         with pytest.raises(InputError, match=r"row 1, column town: .* may be one label or two"):
             labels_read(pair)
         assert labels_read(pair, similar_labels="same") == pair[:1] * 2

@@ -53,6 +53,13 @@ def test_the_state_and_the_actions_are_inferred_alike_in_every_format(log, tmp_p
         assert len(read_all(source, spec)) == 600
 
 
+def test_counts_are_not_taken_for_ids_nor_numbered_things_for_counts(log):
+    counts = log[["member", "paid", "left"]].assign(sessions=log.order_id, steps=log.order_id, store=log.order_id)
+    assert tdstream.spec_for(counts, **KEYS).state == {"sessions": "number", "steps": "number", "store": "label"}
+    with pytest.raises(InputError, match=r"column customer: .* looks like an id"):
+        tdstream.spec_for(counts.assign(customer=log.line), state=["customer"], **KEYS)
+
+
 def test_a_label_far_down_is_listed(log, monkeypatch):
     monkeypatch.setattr("tdstream.files.sources.table._CHUNK_ROWS", 100)
     late = log.assign(tier=[*log.tier[:-1], "gold"], extra=[None] * 599 + [2.5])

@@ -60,6 +60,15 @@ def _canonical(label: str) -> str:
     return str(int(number)) if _DECIMAL.fullmatch(label) and (number := Decimal(label)) == int(number) else label
 
 
+def _likeness(label: str) -> str:
+    """What labels share that may well be one."""
+    if not label.isascii():
+        with suppress(UnicodeError):  # ZoÃ« is Zoë, in a file that two programs have written to
+            label = label.encode("cp1252").decode()
+    loose = fold(label).rstrip(".\0")
+    return str(int(loose)) if _ZERO_PADDED.fullmatch(loose) else loose
+
+
 class StateLabels:
     """Finds each cell among the spec's labels: as written, or else ignoring case and stray spaces."""
 
@@ -152,9 +161,7 @@ class FieldLabels:
             raise InputError(str(error), row=row) from None
 
     def _first_spelling(self, label: str, row: int) -> str:
-        likeness = fold(label).rstrip(".")
-        likeness = str(int(likeness)) if _ZERO_PADDED.fullmatch(likeness) else likeness
-        first = self._first_spellings.setdefault(likeness, label)
+        first = self._first_spellings.setdefault(likeness := _likeness(label), label)
         is_in_doubt = first != label and self._similar is None and likeness not in ("true", "false")
         if is_in_doubt and unicodedata.normalize("NFC", first) != unicodedata.normalize("NFC", label):
             raise _one_or_two(label, first, row, "label")
@@ -252,17 +259,13 @@ class TrajectoryLabels:
     def _lane(self, label: str, row: int) -> int:
         label = label if self._similar == "different" else _canonical(label)
         spelling, loose = unicodedata.normalize("NFC", label), fold(label).rstrip(".")
-        likeness = loose
+        likeness = _likeness(label)
         if _ZERO_PADDED.fullmatch(loose):
-            likeness = str(int(loose))
             if self._similar is None:
                 self._padded[int(loose)] = label
             loose = likeness if self._similar == "same" else loose
-        if not label.isascii():
-            with suppress(UnicodeError):  # ZoÃ« is Zoë, in a file that two programs have written to
-                likeness = fold(label.encode("cp1252").decode()).rstrip(".")
         if self._similar is None and (other := self._spellings.setdefault(likeness, spelling)) != spelling:
-            if fold(other).rstrip(".").lstrip("0") != loose.lstrip("0"):
+            if fold(other).rstrip(".\0").lstrip("0") != loose.rstrip(".\0").lstrip("0"):
                 raise InputError(
                     f"{label!r} and {other!r} are one label in two encodings: save the file in one", row=row
                 )

@@ -102,6 +102,8 @@ class Numbers:
     def vectors(self, cells: Cells, width: int) -> Array:
         """(n, width) from lists, or from text such as [0.5, 2]."""
         cells = plain(cells)
+        if width > 1 and is_text(cells):
+            cells = pc.if_else(is_blank(cells), None, cells)
         if (lists := _as_lists(cells)) is None or (width == 1 and is_text(cells) and not _has(cells, r"^\s*\[|,\)")):
             if width == 1:
                 return self(cells)[:, None]
