@@ -273,6 +273,44 @@ def _call_minute(s):
     return -waiting - 0.3 * s[1], False
 
 
+def _visitors(count, rng):
+    return np.column_stack([np.zeros((count, 2)), rng.normal(size=count), rng.integers(0, 3, count), np.zeros(count)])
+
+
+@njit
+def _page_view(s):
+    """The page, the basket, the interest, the device and the pages seen. About one row in 300 is a sale."""
+    if s[0] == 3 and _chance(-1 + 0.8 * s[2] - 0.6 * s[3] - s[1] / 150):
+        return s[1], True
+    if s[0] == 2 and _chance(-2 + 0.7 * s[2]):
+        s[1] += np.round(25 * np.exp(0.6 * normal()))
+    s[0] = 3 if s[1] > 0 and random() < 0.2 else 2 if _chance(0.5 * s[2] - 1.5 * (s[0] == 0)) else 1
+    s[2], s[4] = _drift(s[2], 0.93), s[4] + 1
+    return 0.0, _chance(-2 - 0.5 * s[2] + 0.2 * s[3] + 0.02 * s[4])
+
+
+def _visit_columns(s, _):
+    dwell = 20 * np.exp(0.8 * s[:, 2])
+    return {
+        "page": _named("page ", s[:, 0]),
+        "basket": s[:, 1],
+        "dwell": dwell,
+        "device": _named("device ", s[:, 3]),
+        "seen": s[:, 4],
+    }
+
+
+@njit
+def _depot_week(s):
+    """An order takes two weeks, and demand that cannot be met is lost."""
+    demand = np.random.poisson(12 + 7 * np.sin(2 * np.pi * s[3] / 52))
+    sold = min(s[0], demand)
+    left = s[0] - sold + s[1]
+    order = 70 - left - s[2] if left + s[2] < 30 else 0.0
+    s[0], s[1], s[2], s[3] = left, s[2], order, (s[3] + 1) % 52
+    return 5 * sold - 2 * order - 20 * (order > 0) - 0.2 * left - 4 * (demand - sold), False
+
+
 def _normals(width):
     return lambda count, rng: rng.normal(size=(count, width))
 
@@ -313,6 +351,9 @@ TUNING = {
     "mountain car": Task(
         "Gymnasium dynamics", _uniform([-0.6, 0], [-0.4, 0]), _swing, _plain("position", "velocity"), 0.99, 100_000, 200
     ),
+    "attacks": Task(
+        "rare rewards", _uniform([5, 0, -1], [70, 68, 1]), _attack, _plain("x", "y", "pressure"), 1.0, 100_000, 100
+    ),
 }
 UNTOUCHED = {
     "cards": Task("customers; labels, gaps, rare large losses", _cards, _card_month, _card_columns, 0.98, 100_000, 18),
@@ -325,8 +366,15 @@ UNTOUCHED = {
         100_000,
         500,
     ),
-    "attacks": Task(
-        "rare rewards", _uniform([5, 0, -1], [70, 68, 1]), _attack, _plain("x", "y", "pressure"), 1.0, 100_000, 100
+    "visits": Task("rare rewards; labels", _visitors, _page_view, _visit_columns, 1.0, 100_000, 200),
+    "depot": Task(
+        "stock that is ordered ahead, with seasons",
+        lambda n, rng: rng.integers(0, [60, 1, 1, 52], (n, 4)).astype(float),
+        _depot_week,
+        _plain("stock", "due", "ordered", "week"),
+        0.95,
+        100_000,
+        260,
     ),
     "turbines": Task(
         "2,000,000 rows of 12 sensors, of which 4 matter",

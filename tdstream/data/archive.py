@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import json
 import zipfile
+from functools import lru_cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -29,14 +31,27 @@ def unpack(data: bytes) -> Arrays:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             # Each member is read whole first: np.load skips the checksum if a damaged header stops it early.
-            members = ((name.removesuffix(".npy"), io.BytesIO(archive.read(name))) for name in archive.namelist())
-            arrays = {name: np.lib.format.read_array(member, allow_pickle=False) for name, member in members}
+            arrays = {name.removesuffix(".npy"): _array(archive.read(name)) for name in archive.namelist()}
     except (zipfile.BadZipFile, ValueError, EOFError, OSError, RuntimeError, NotImplementedError) as error:
         raise FormatError(f"the data is damaged, or is not an npz archive: {error}") from None
     arrays.pop("allow_pickle", None)  # under NumPy 2.1, format 1 stored that argument as one more array
     if not np.array_equal(arrays.pop(_COUNT, -1), len(arrays)):
         raise FormatError("the npz archive has lost some of its arrays, or tdstream did not write it")
     return arrays
+
+
+def _array(member: bytes) -> NDArray[Any]:
+    """NumPy takes longer to parse a header than to read a small array, and the same headers come again and again."""
+    start = member.index(b"\n", 12) + 1
+    shape, is_fortran, dtype = _header(member[:start])
+    return np.frombuffer(member, dtype, prod(shape), start).reshape(shape, order="F" if is_fortran else "C").copy("K")
+
+
+@lru_cache(maxsize=256)
+def _header(text: bytes) -> Any:
+    file = io.BytesIO(text)
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0)(file)
 
 
 def as_json(value: Any) -> NDArray[np.uint8]:

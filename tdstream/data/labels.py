@@ -18,7 +18,7 @@ MOST_LABELS = 200_000  # in one column
 LONGEST_LABEL = 256
 FIRST_HASH = 2**52  # a float holds every whole number up to twice this
 
-_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,14}")
+_WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0+)?")
 _MOST_REMEMBERED = 5 * MOST_LABELS
 # A hash cannot be undone, so the process remembers the labels that it has met. Only names depend on this, no value.
 _codes: dict[str, float] = {}
@@ -45,13 +45,13 @@ def label_code(label: Any) -> float:
 
 
 def _text_code(label: str) -> float:
-    if not label:
+    if not (text := label.strip()):
         return np.nan
-    if _WHOLE.fullmatch(label):
-        return float(label)
+    if _WHOLE.fullmatch(text):
+        return float(text)
     if len(label) > LONGEST_LABEL:
         raise ValueError(f"a label has at most {LONGEST_LABEL} characters, and {label[:40]!r}... has {len(label):,}")
-    text = label.lower() if label.lower() in ("true", "false") else str(label)  # each tool spells these its own way
+    text = text.lower() if text.lower() in ("true", "false") else text  # each tool spells these its own way
     digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
     code = float(FIRST_HASH + int.from_bytes(digest, "little") % FIRST_HASH)
     if len(_codes) >= _MOST_REMEMBERED:

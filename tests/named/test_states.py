@@ -65,7 +65,7 @@ def test_columns_are_matched_by_name_in_any_container(table, form):
 def test_one_state_may_be_a_dict_or_a_row_and_a_whole_number_is_its_text(table):
     assert table.value({"minutes": np.nan, "town": 7.0, "tier": "plus"}) == pytest.approx([3])
     assert table.value(pd.DataFrame(COLUMNS).iloc[1]) == pytest.approx([2])
-    assert table.value({"tier": ["basic", "plus"], "town": "Oslo", "minutes": [0, 100]}) == pytest.approx([1, 2])
+    assert table.value({"tier": ["basic", "plus"], "town": " Oslo ", "minutes": [0, 100]}) == pytest.approx([1, 2])
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,9 @@ class Sample:
 
     def _note(self, *tables: Array) -> None:
         for table in filter(len, tables):
-            self.low, self.high = np.fmin(self.low, np.fmin.reduce(table)), np.fmax(self.high, np.fmax.reduce(table))
+            columns = np.ascontiguousarray(table.T)  # NumPy is slow along short rows
+            self.low = np.fmin(self.low, np.fmin.reduce(columns, axis=1))
+            self.high = np.fmax(self.high, np.fmax.reduce(columns, axis=1))
         for place, known in self.labels.items():
             self.labels[place] = np.unique(np.concatenate([known, *(table[:, place] for table in tables)]))
             if self.schema.named and len(self.labels[place]) > MOST_LABELS:

@@ -26,6 +26,7 @@ _MOST_LINEAR, _MOST_CURVES, _BENDS, _MOST_BENDS = 512, 48, 8, 160
 _MOST_PAIRS, _MOST_PAIRED, _MOST_SLOPES, _FEWEST_FOR_SLOPES = 28, 1024, 6, 8
 _FIRST_BUMPS, _MOST_BUMPS, _BUMPS_A_FREEDOM, _MOST_ROUNDS = 128, 288, 3, 5
 _MOST_GROWTH = 1.8  # of the bumps, for a log far larger than its sample
+_QUICK_ROWS = 50_000  # with fewer, another round costs too little to spare
 _IDLE = 0.1  # a group of features with less freedom than this adds nothing
 
 
@@ -44,13 +45,16 @@ class Search:
         plain = self._with_best_lambda(self._with_pairs(self._with_effects(self._additive())))
         latest = self._with_bumps(plain, _FIRST_BUMPS)
         bumps_help = not self._beats(plain, latest)
-        latest = self._with_best_lambda(latest)
+        latest = self._with_best_lambda(latest) if plain.lam else latest  # bumps can only lessen the bias of λ = 0
         best = latest if bumps_help else plain
+        wants_more = self._beats(latest, self._with_half_the_bumps(latest), _REFUTED) or self._growth > 1
         for done in range(1, _MOST_ROUNDS):
-            wanted = _BUMPS_A_FREEDOM * latest.freedom[latest.basis.kernel_start :].sum() * self._growth
-            count = int(np.clip(wanted, _FIRST_BUMPS, _MOST_BUMPS * self._growth))
-            if len(latest.basis.projected) <= FEW_INPUTS and (done > 1 or count < 1.5 * _FIRST_BUMPS):
+            if len(latest.basis.projected) <= FEW_INPUTS and (
+                done > 1 or not (wants_more or self.folds.rows < _QUICK_ROWS)
+            ):
                 break  # there is little more to find
+            wanted = _BUMPS_A_FREEDOM * latest.freedom[latest.basis.kernel_start :].sum() * wants_more
+            count = int(self._growth * np.clip(wanted, _FIRST_BUMPS, _MOST_BUMPS))
             before, latest = latest, self._with_bumps(latest, count)
             best = best if self._beats(best, latest) else latest
             if not self._beats(latest, before, _REFUTED):
@@ -59,11 +63,7 @@ class Search:
 
     def misfit(self, best: Trial) -> float:
         """How far the best candidate lies from its nearest rival with other bumps, and what thin labels hide."""
-        basis = best.basis
-        if len(basis.centres) and len({trial.basis.centres.tobytes() for trial in self._trials}) < 3:
-            kernel = basis.projected, basis.projection, basis.centres[: len(basis.centres) // 2 + 1]
-            self._try(Basis(basis.linear, basis.bends, basis.pairs, *kernel), best.lam, best)
-        others = (trial for trial in self._trials if not np.array_equal(trial.basis.centres, basis.centres))
+        others = (trial for trial in self._trials if not np.array_equal(trial.basis.centres, best.basis.centres))
         apart = min((np.square(trial.values - best.values).mean(axis=0).sum() for trial in others), default=0.0)
         return float(np.sqrt(apart + self._hidden))
 
@@ -186,6 +186,11 @@ class Search:
     def _with_bumps(self, trial: Trial, count: int) -> Trial:
         x, count = self._x[: self.folds.rows], max(16, 2 * count // max(2, self.folds.actions))
         return self._try(with_bumps(self._pruned(trial), trial, x, self._usable(), count), trial.lam, trial)
+
+    def _with_half_the_bumps(self, trial: Trial) -> Trial:
+        basis = trial.basis
+        kernel = basis.projected, basis.projection, basis.centres[: len(basis.centres) // 2]
+        return self._try(Basis(basis.linear, basis.bends, basis.pairs, *kernel), trial.lam, trial)
 
     def _with_best_lambda(self, trial: Trial) -> Trial:
         """λ = 0 has the least noise. It stands unless whole returns show its bias, and then they choose."""
