@@ -95,7 +95,7 @@ def _cell(column: Column, schema: Schema, largest: float) -> tuple[str, Copier]:
     """How a column's value is stored, as a `struct` code, and its copier."""
     match column.type:
         case "state" if schema.named:
-            return f"{8 * schema.width}s", _named(schema.named) if largest else _never
+            return f"{8 * schema.width}s", named_copier(schema.named) if largest else _never
         case "state" if schema.codes:
             codes = {code: code for code in schema.codes if abs(code) <= largest}
             return "q", (codes | {str(code): code for code in codes}).__getitem__
@@ -117,7 +117,8 @@ def _cell(column: Column, schema: Schema, largest: float) -> tuple[str, Copier]:
             return "d", _number(0, column.largest)
 
 
-def _named(state: NamedState) -> Copier:
+def named_copier(state: NamedState) -> Copier:
+    """From a dict to the bytes of its normal form."""
     copiers = [(field.name, _field(field)) for field in state.fields]
     pack = Struct("=" + "".join(f"{8 * field.size}s" if field.size else "d" for field in state.fields)).pack
     return lambda value: pack(*[copy(value[name]) for name, copy in copiers]) if type(value) is dict else _never(value)
@@ -125,11 +126,44 @@ def _named(state: NamedState) -> Copier:
 
 def _field(field: Field) -> Copier:
     if field.is_label:
-        return dict(zip(field.labels, field.codes.tolist(), strict=True)).__getitem__ if field.labels else label_code
-    if field.size:
-        return _vector(field.size, LARGEST)
-    number = _number(-LARGEST, LARGEST)
-    return lambda value: nan if value is None or (type(value) is float and value != value) else number(value)
+        return _listed_label(field) if field.labels else label_code
+    return _vector_with_gaps(field.size) if field.size else _number_or_gap
+
+
+def _listed_label(field: Field) -> Copier:
+    codes: list[float] = field.codes.tolist()
+    by_text, by_code = dict(zip(field.labels or (), codes, strict=True)), set(codes)
+
+    def copy(label: Any) -> float:
+        if (known := by_text.get(label)) is not None:
+            return known
+        if (code := label_code(label)) == code and code not in by_code:
+            raise ValueError
+        return code
+
+    return copy
+
+
+def _number_or_gap(value: Any) -> float:
+    if type(value) in _PLAIN_NUMBERS and -LARGEST <= (number := float(value)) <= LARGEST:
+        return number
+    if value is None or (type(value) in _PLAIN_NUMBERS and value != value):
+        return nan
+    raise ValueError
+
+
+def _vector_with_gaps(size: int) -> Copier:
+    whole, pack = _vector(size, LARGEST), Struct(f"={size}d").pack
+
+    def copy(value: Any) -> Any:
+        try:
+            return whole(value)
+        except _NOT_PLAIN:
+            if value is not None and type(value) not in (list, tuple, np.ndarray):
+                raise
+            return pack(*map(_number_or_gap, [None] * size if value is None else value))
+
+    return copy
 
 
 def _never(_: Any) -> Any:

@@ -71,6 +71,7 @@ class Decoder:
     ) -> None:
         self._stream_id = shard.stream_id.encode()
         self._schema = schema
+        self._content = plain.Content(schema)
         self._numbering = numbering or Numbering()
         self._ledger = ledger or Ledger()
 
@@ -139,7 +140,7 @@ class Decoder:
             return salt_of(writer, -1)
         sequence, stamp = _numbers(fields)
         if stamp is None:
-            digest = wire.digest(fields[b"batch"]) if b"batch" in fields else crc32(plain.content(fields, self._schema))
+            digest = wire.digest(fields[b"batch"]) if b"batch" in fields else crc32(self._content(fields))
             admitted = self._numbering.admit_named(writer, sequence, digest, at.decode())
         else:
             admitted = self._numbering.admit_stamped(writer, sequence, stamp, at.decode())

@@ -1,9 +1,10 @@
 """Entries of one transition each, in text fields, as any Redis client can XADD them. Parsed a column at a time."""
 
+import struct
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
@@ -11,10 +12,13 @@ import numpy as np
 import orjson
 
 from tdstream.data.columns import COLUMNS, Column
+from tdstream.data.named import NamedState
 from tdstream.data.numbers import Array
+from tdstream.data.packer import named_copier
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions, lane_id
 from tdstream.errors import InputError
+from tdstream.service.entries.objects import columns_of, normal_states
 from tdstream.service.entries.wire import MOST_ENTRY_BYTES
 from tdstream.store.log import Fields, Words, fields_of
 
@@ -26,6 +30,7 @@ _DEFAULTS = {
     for name, column in COLUMNS.items()
     if column.default is not None
 }
+_BETWEEN_OBJECTS = -7046029254386353131  # any number that no entry holds by chance
 _FLAGS = {
     spell(word): truth
     for truth, words in ((False, (b"0", b"0.0", b"false")), (True, (b"1", b"1.0", b"true")))
@@ -48,34 +53,50 @@ def parse(entries: Sequence[Words], schema: Schema) -> Transitions:
         following[row] = following[row] or texts["state"][row]
     with suppress(InputError):
         found = read_next(following, "next_state")
-        if found.shape == columns["state"].shape and (found == found).all():
+        if found.shape == columns["state"].shape and (schema.named or (found == found).all()):
             return Transitions(next_state=found, **columns)
     for row in ended:
         following[row] = texts["state"][row]
     return Transitions(next_state=read_next(following, "next_state"), **columns)
 
 
-def content(fields: Fields, schema: Schema) -> bytes:
+class Content:
     """What an entry says, whatever the order of its fields, their spelling, and the defaults that it leaves out."""
-    parts: list[bytes] = []
-    for field, text in sorted(fields.items()):
-        column = COLUMNS.get(_FIELDS.get(field, ""))
-        if column and column.type == "label":
-            if not text:
-                continue
-        elif column and not (column.type == "state" and schema.labels):
-            with suppress(ValueError, TypeError, KeyError):  # `parse` will refuse it
-                is_flag, is_list = column.type == "flag", text.startswith(b"[")
-                values = [_FLAGS[text]] if is_flag else orjson.loads(text) if is_list else [float(text)]
-                if values == [column.default]:
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema, self._actions = schema, _action_texts(schema)
+        self._copy_state = named_copier(schema.named) if schema.named else None
+
+    def __call__(self, fields: Fields) -> bytes:
+        parts: list[bytes] = []
+        for field, text in sorted(fields.items()):
+            column = COLUMNS.get(_FIELDS.get(field, ""))
+            if column and column.type == "label":
+                if not text:
                     continue
-                text = array("d", [value + 0 for value in values]).tobytes()  # adding zero turns -0.0 into 0.0
-        parts += field, text
-    return b"\0".join(parts)
+            elif column and not (column.type == "state" and self._schema.labels):
+                with suppress(ValueError, TypeError, KeyError):  # `parse` will refuse it
+                    if (values := self._values(column, text)) == [column.default]:
+                        continue
+                    text = array("d", [value + 0 for value in values]).tobytes()  # adding zero turns -0.0 into 0.0
+            parts += field, text
+        return b"\0".join(parts)
+
+    def _values(self, column: Column, text: bytes) -> Any:
+        if column.type == "flag":
+            return [_FLAGS[text]]
+        if column.type == "state" and self._schema.named and self._copy_state:
+            with suppress(ValueError, TypeError, KeyError, struct.error):
+                return array("d", self._copy_state(orjson.loads(text)))
+            return _objects(self._schema.named, [text], column.name)[0].tolist()
+        text = self._actions.get(text, text) if column.type == "choice" else text
+        return orjson.loads(text) if text.startswith(b"[") else [float(text)]
 
 
 def _reader(column: Column, schema: Schema) -> Callable[[Texts, str], Array] | None:
     match column.type:
+        case "state" if schema.named:
+            return partial(_objects, schema.named)
         case "state":
             return _labels if schema.labels else _numbers if schema.states else _vectors
         case "reward":
@@ -84,6 +105,8 @@ def _reader(column: Column, schema: Schema) -> Callable[[Texts, str], Array] | N
             return _flags
         case "label":
             return _lanes
+        case "choice" if schema.action_names:
+            return partial(_actions, _action_texts(schema))
         case "choice":
             return _numbers if schema.actions else None
         case "number":
@@ -133,6 +156,33 @@ def _vectors(texts: Texts, column: str) -> Array:
         return np.fromiter(values, np.float64, len(values)).reshape(len(texts), -1)[:, :-1]
     except (ValueError, TypeError):
         raise _refusal("a JSON array of numbers", texts, column) from None
+
+
+def _objects(named: NamedState, texts: Texts, column: str) -> Array:
+    """One parse, with a marker between the entries, which shows that each held exactly one value."""
+    try:
+        joined = (b",%d," % _BETWEEN_OBJECTS).join(texts)
+        values = orjson.loads(b"[%b]" % joined) if len(joined) <= MOST_ENTRY_BYTES else []
+        if len(values) != 2 * len(texts) - 1 or values[1::2] != [_BETWEEN_OBJECTS] * (len(texts) - 1):
+            raise ValueError
+    except (ValueError, TypeError):
+        raise _refusal("a JSON object, with null for what is missing", texts, column) from None
+    try:
+        return normal_states(named, columns_of(named, values[::2], column), column)
+    except InputError as error:
+        raise error.at_row(None) from None
+
+
+def _action_texts(schema: Schema) -> dict[bytes, bytes]:
+    return {name.encode(errors="surrogatepass"): b"%d" % number for name, number in schema.action_numbers.items()}
+
+
+def _actions(numbers: dict[bytes, bytes], texts: Texts, column: str) -> Array:
+    try:
+        return _numbers(list(map(numbers.get, texts, texts)), column)
+    except InputError:
+        names = b", ".join(list(numbers)[:12]).decode(errors="replace") + ", ..." * (len(numbers) > 12)
+        raise _refusal(f"one of the actions ({names}) or its number", texts, column) from None
 
 
 def _flags(texts: Texts, column: str) -> Array:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tdstream.data.columns import COLUMNS, FORMAT_1_COLUMNS
+from tdstream.data.labels import FIRST_HASH, label_code, label_text
+from tdstream.data.named import NamedState
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError
@@ -22,6 +24,8 @@ _MAGIC = b"TDS"
 _HEADER = struct.Struct("<3sBIII")  # magic, format, rows, lag, length of the layout
 _TYPES = frozenset(np.dtype(code).newbyteorder("<").str for code in "?bBhHiIqQfd")
 _ENCODINGS = ("raw", "bits", "cycle", "follows")
+_TEXTS = ("labels", "|u1", 0, "texts")  # in a layout, after the columns
+_BETWEEN_TEXTS = b"\xff"  # which UTF-8 never holds
 
 
 class Frame(NamedTuple):
@@ -36,29 +40,50 @@ class _StoredColumn(NamedTuple):
     encoding: str
 
 
-def frames(batch: Transitions) -> Iterator[Frame]:
+def frames(batch: Transitions, named: NamedState | None = None) -> Iterator[Frame]:
     """A checked batch in pieces that a server takes quickly. The bytes are a copy."""
     row_bytes = sum(column[:1].nbytes for column in batch.columns().values())
     step = max(1, FRAME_BYTES // max(1, row_bytes))
     for start in range(0, len(batch), step):
         part = batch if len(batch) <= step else batch[start : start + step]
-        yield Frame(_encode(part), len(part))
+        yield from _halved_to_fit(part, named)
 
 
-def _encode(batch: Transitions) -> bytes:
+def _halved_to_fit(batch: Transitions, named: NamedState | None) -> Iterator[Frame]:
+    """The texts of long labels can outweigh the rows many times."""
+    data = _encode(batch, named)
+    if len(data) <= 2 * FRAME_BYTES or len(batch) == 1:
+        yield Frame(data, len(batch))
+    else:
+        yield from _halved_to_fit(batch[: len(batch) // 2], named)
+        yield from _halved_to_fit(batch[len(batch) // 2 :], named)
+
+
+def _encode(batch: Transitions, named: NamedState | None) -> bytes:
     lag = _lag(batch.trajectory)
     columns = {name: _compact(values) for name, values in batch.columns().items()}
     layout, sections = [], []
     for name, values in columns.items():
-        encoding, stored = _stored(name, values, columns["state"], lag)
+        encoding, stored = _stored(name, values, columns["state"], lag, may_hold_nan=bool(named))
         layout.append((name, values.dtype.str, values.shape[1] if values.ndim == 2 else 0, encoding))
         sections += stored
+    if texts := named and _label_texts(batch, named):
+        layout.append(_TEXTS)
+        sections += np.array([len(texts)], "<u8"), np.frombuffer(texts, "u1")
     text = _layout_text(tuple(layout))
-    version = 1 if FORMAT_1_COLUMNS.issuperset(columns) else FORMAT
+    version = 1 if FORMAT_1_COLUMNS.issuperset(columns) and not texts else FORMAT
     parts: list[bytes | memoryview] = [_HEADER.pack(_MAGIC, version, len(batch), lag, len(text)), text]
     for section in sections:
         parts += (np.ascontiguousarray(section).data, bytes(-section.nbytes % 8))
     return b"".join(parts)
+
+
+def _label_texts(batch: Transitions, named: NamedState) -> bytes:
+    """Of the labels that a reader can tell neither from their codes nor from the spec."""
+    places = [place for place in named.label_places if not named.owners[place].labels]
+    codes = np.concatenate([batch.state[:, places], batch.next_state[:, places]], axis=None)
+    texts = map(label_text, np.unique(codes[codes >= FIRST_HASH]).tolist())
+    return _BETWEEN_TEXTS.join([text.encode(errors="surrogatepass") for text in texts if text])
 
 
 @lru_cache(maxsize=64)
@@ -78,13 +103,14 @@ def _compact(values: Array) -> Array:
     return values if values.dtype.str in _TYPES else values.astype("<f8")
 
 
-def _stored(name: str, values: Array, states: Array, lag: int) -> tuple[str, list[Array]]:
+def _stored(name: str, values: Array, states: Array, lag: int, may_hold_nan: bool) -> tuple[str, list[Array]]:
     if values.dtype.kind == "b":
         return "bits", [np.packbits(values)]
     if COLUMNS[name].type == "label" and (values[lag:] == values[:-lag]).all():
         return "cycle", [values[:lag]]
     if COLUMNS[name].type == "state" and values is not states and values.dtype == states.dtype:
-        differs = (values[:-lag] != states[lag:]).ravel()
+        compared = np.dtype("u8") if may_hold_nan else values.dtype  # only as bits does NaN equal itself
+        differs = (values[:-lag].view(compared) != states[lag:].view(compared)).ravel()
         if np.count_nonzero(differs) < len(values) // 2 * values[0].size:
             given = np.zeros(len(values), bool)
             given[np.flatnonzero(differs) // values[0].size] = given[-lag:] = True
@@ -93,7 +119,7 @@ def _stored(name: str, values: Array, states: Array, lag: int) -> tuple[str, lis
 
 
 def decode(data: bytes) -> list[Transitions]:
-    """The batches in an entry, still to be checked against the stream's shape."""
+    """The batches in an entry, still to be checked against the stream's shape. The process learns their labels."""
     if len(data) > MOST_ENTRY_BYTES:
         raise InputError(f"the batch has {len(data):,} bytes, and the limit is {MOST_ENTRY_BYTES:,}")
     reader = _FrameReader(data)
@@ -117,6 +143,8 @@ def digest(data: bytes) -> int:
         if (default := COLUMNS[name].default) is None or (values != default).any():
             exact = values.astype("<i8" if COLUMNS[name].type == "label" else "<f8", order="C")  # lanes need 64 bits
             exact += 0  # turns -0.0 into 0.0
+            if COLUMNS[name].type == "state":
+                exact[np.isnan(exact)] = np.nan  # NaNs differ in their bits
             total = zlib.crc32(exact.data, zlib.crc32(name.encode(), total))
     return total
 
@@ -136,9 +164,17 @@ class _FrameReader:
         self.offset = start + length
         columns: dict[str, Array] = {}
         for column in _layout(self.data[start : self.offset]):
-            columns[column.name] = self._column(column, rows, lag, columns)
+            if column == _TEXTS:
+                self._learn_labels()
+            else:
+                columns[column.name] = self._column(column, rows, lag, columns)
         # Whole numbers travel narrow, but kernels are compiled for each type that they meet.
         return Transitions(**{name: _widened(values) for name, values in columns.items()})
+
+    def _learn_labels(self) -> None:
+        texts = self._array("u1", int(self._array("<u8", 1)[0])).tobytes()
+        for text in texts.split(_BETWEEN_TEXTS):
+            label_code(text.decode(errors="surrogatepass"))
 
     def _column(self, column: _StoredColumn, rows: int, lag: int, earlier: dict[str, Array]) -> Array:
         if column.encoding == "raw":
@@ -171,9 +207,10 @@ def _widened(values: Array) -> Array:
 @lru_cache(maxsize=64)
 def _layout(text: bytes) -> list[_StoredColumn]:
     columns = [_StoredColumn(*fields) for fields in json.loads(text)] if len(text) < 1024 else []
-    if not 0 < len(columns) <= len(COLUMNS):
+    if not 0 < len(columns) <= len(COLUMNS) + 1:
         raise ValueError("its list of columns is empty or too long")
     for column in columns:
-        if column.name not in COLUMNS or column.dtype not in _TYPES or column.encoding not in _ENCODINGS:
+        is_known = column.name in COLUMNS and column.dtype in _TYPES and column.encoding in _ENCODINGS
+        if not is_known and column != _TEXTS:
             raise ValueError(f"unknown column {list(column)}")
     return columns

@@ -22,16 +22,16 @@ class Pushed(NamedTuple):
 
 def push(plan: Plan, key: str, batches: Iterable[Transitions], timeout: float) -> Pushed:
     """Passes over the rows that the key has sent, checks that they are the same ones, and sends the rest."""
-    load = _load_name(key)
+    load, schema = _load_name(key), plan.spec.schema
     gate = gate_for(plan, load.encode())
     pushes = Pushes(gate.log.shard)
     stored = within(timeout, partial(pushes.tally, load))
     rows = checksum = sent = 0  # of those given so far
-    for batch in _checked(plan.spec.schema, batches):
+    for batch in _checked(schema, batches):
         digests, first = row_digests(batch), rows
         while (start := rows - first) < len(batch):
             if rows == stored.rows:
-                frame = next(wire.frames(batch[start:]))
+                frame = next(wire.frames(batch[start:], schema.named))
                 checksum_after = added(checksum, digests[start : start + frame.rows])
                 wanted = stored._replace(rows=rows + frame.rows, checksum=checksum_after)
                 within(timeout, partial(gate.admit, len(frame.data)))

@@ -85,7 +85,8 @@ def send(plan: Plan, batch: Transitions, writer: str, sequence: int, timeout: fl
         raise InputError(f"a writer's name has 1 to {LONGEST_WRITER_NAME} bytes")
     if not 0 <= sequence <= LARGEST_SEQUENCE:
         raise InputError(f"a sequence number lies between 0 and {LARGEST_SEQUENCE}")
-    payload = b"".join(frame.data for frame in wire.frames(plan.spec.schema.check(batch)))
+    schema = plan.spec.schema
+    payload = b"".join(frame.data for frame in wire.frames(schema.check(batch), schema.named))
     if not 0 < len(payload) <= wire.MOST_ENTRY_BYTES:
         raise InputError(f"a numbered batch holds from one row to {wire.MOST_ENTRY_BYTES >> 20} MB of rows")
     gate = gate_for(plan, name)

@@ -52,7 +52,9 @@ class Outbox:
     def __init__(self, shard: Shard, schema: Schema, backlog_bytes: int, timeout: float) -> None:
         self.timeout = timeout
         self.closed = False
-        self.frame_rows = max(1, FRAME_NUMBERS // (schema.width + (schema.signals or 1)))
+        self._named = schema.named
+        labels = len(schema.named.label_places) if schema.named else 0  # which count twice, for their texts
+        self.frame_rows = max(1, FRAME_NUMBERS // (schema.width + labels + (schema.signals or 1)))
         self._row_bytes = 8 * (2 * schema.width + (schema.signals or 1) + 1)  # roughly
         self._unpack = RowPacker(schema).unpack
         self._shard, self._backlog_bytes = shard, backlog_bytes
@@ -196,7 +198,7 @@ class Outbox:
 
     def _send_parcel(self) -> int:
         """An entry that was not acknowledged goes again exactly as it was. Returns the items that it held."""
-        parcel = self._parcel = self._parcel or self._next_parcel()
+        parcel = self._parcel = self._parcel or self._next_parcel(max(1, ENTRY_BYTES // self._row_bytes))
         last, *following = self._queue[parcel.items - 1 : parcel.items + 1]
         if parcel.payload:
             is_midstream = _rows_in(last) and any(map(_rows_in, following))
@@ -210,11 +212,11 @@ class Outbox:
         self._tell_waiting()
         return parcel.items
 
-    def _next_parcel(self) -> _Parcel:
+    def _next_parcel(self, most_items: int) -> _Parcel:
         """About `ENTRY_BYTES` of the queue, and no further than a flush."""
         parts: list[Any] = []
         items = size = 0
-        for kind, group in groupby(self._queue[: max(1, ENTRY_BYTES // self._row_bytes)], type):
+        for kind, group in groupby(self._queue[:most_items], type):
             if kind is _Flush or size >= ENTRY_BYTES:
                 items += kind is _Flush and size < ENTRY_BYTES
                 break
@@ -228,8 +230,11 @@ class Outbox:
         frames: list[Any] = []
         for kind, group in groupby(parts, type):
             alike = list(group)
-            frames += wire.frames(Transitions.concatenate(alike)) if kind is Transitions else alike
-        return _Parcel(b"".join(frame.data for frame in frames), items, sum(frame.rows for frame in frames), size)
+            frames += wire.frames(Transitions.concatenate(alike), self._named) if kind is Transitions else alike
+        payload = b"".join(frame.data for frame in frames)
+        if len(payload) > wire.MOST_ENTRY_BYTES and items > 1:  # by the texts of long labels
+            return self._next_parcel(items // 2)
+        return _Parcel(payload, items, sum(frame.rows for frame in frames), size)
 
     def _size_of(self, part: Transitions | wire.Frame) -> int:
         return len(part.data) if isinstance(part, wire.Frame) else len(part) * self._row_bytes

@@ -47,7 +47,7 @@ class Writer:
             raise ServiceError("the writer is closed")
         checked = self._schema.check(batch)
         if len(checked) > self.outbox.frame_rows // 2:
-            self.outbox.put_frames(wire.frames(checked))
+            self.outbox.put_frames(wire.frames(checked, self._schema.named))
         elif len(checked):
             for name, column in checked.columns().items():
                 setattr(checked, name, column.copy())
