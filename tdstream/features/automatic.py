@@ -125,7 +125,7 @@ class Automatic(Features):
     def prior(self) -> Prior:
         penalty, doubts = self._basis.roughness() * np.array(self.ridges)[:, None], self.doubts
         scale, deviation, explained = (np.array(doubts[name]) for name in ("scale", "deviation", "explained"))
-        return Prior(penalty, scale, doubts["misfit"], deviation, explained, self.found["freedom"])
+        return Prior(penalty, scale, doubts["misfit"], doubts["inflation"], deviation, explained, self.found["freedom"])
 
     def novelty(self, states: Floats, rows: Rows, visits: Floats) -> Novelty | None:
         strange = self._inputs.strangeness(states)

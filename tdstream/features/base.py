@@ -96,7 +96,8 @@ class Prior(NamedTuple):
 
     penalty: Floats  # (K, K) is added to A, times `ridge`
     scale: Floats  # (R,) the weights' standard deviation along a direction whose penalty is 1
-    misfit: float  # times `scale`: the error that the features themselves may have
+    misfit: float  # times `scale`: the error that the features themselves may have everywhere
+    inflation: float  # times the rows: the variance of the rest of that error, beside that of the sampling error
     deviation: Floats  # (R,) of the values
     explained: Floats  # (2, R) how much of the rewards' reach below and above their mean follows from the state
     freedom: float  # how many weights the data decides, in effect

@@ -48,5 +48,7 @@ class PenalisedPoint(FixedPoint):
         if jackknife := fields["jackknife"]:  # a row's leverage follows the weights that are free, not their number
             mass = jackknife.mass * len(prior.penalty) / max(prior.freedom, 1)
             extremes = np.maximum(jackknife.extremes - prior.explained, _STILL_POSSIBLE * jackknife.extremes)
-            fields["jackknife"] = dataclasses.replace(jackknife, mass=mass, extremes=extremes)
+            rows = min(self._setting.background.rows, (self._setting.half_life or np.inf) / np.log(2))
+            mixing = jackknife.mixing * np.sqrt(1 + prior.inflation * rows)
+            fields["jackknife"] = dataclasses.replace(jackknife, mass=mass, extremes=extremes, mixing=mixing)
         return fields | {"support": dataclasses.replace(fields["support"], limits=limits, room=room, **doubts)}

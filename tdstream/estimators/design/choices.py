@@ -20,6 +20,7 @@ from tdstream.estimators.design.search import Search
 from tdstream.estimators.lstd import LSTD
 from tdstream.estimators.ranking import rank
 from tdstream.features import Features
+from tdstream.numerics.audit import MANY_CUTS
 
 _SMALL_TABLE, _LARGEST_TABLE, _MOST_CELLS = 32, 1024, 2**20
 _ROWS_A_LABELLED_CELL, _ROWS_A_NUMBERED_CELL = 100, 400
@@ -106,6 +107,8 @@ def _best_lambda(features: Features, schema: Schema, batch: Transitions, gamma: 
     models = {str(lam): LSTD(features, gamma, lam, schema=schema) for lam in _LAMBDAS}
     for model in models.values():
         model.learn_many(batch)
+        if model.counts["cuts"] > 10 + MANY_CUTS * len(batch):  # among few states, rows out of order join by chance
+            return 0.0
     for ranking in rank(models):
         return min(map(float, [ranking.best, *ranking.ties])) if "0.0" in ranking.ties else float(ranking.best)
     return 0.0

@@ -9,11 +9,11 @@ import numpy as np
 from tdstream.data.numbers import Array, Floats, as_table
 from tdstream.data.transitions import Transitions
 from tdstream.jit import kernel
-from tdstream.numerics.audit import MANY_CUTS
 
 FOLDS = 8
 _PIECES = 64  # a longer trajectory than this share of the rows is cut, so that the folds come out even
 _BLOCK_ROWS = 512
+_MOST_CUTS = 0.2  # of the rows. A real log has gaps, but with more than this its order is in doubt
 
 
 class Folds:
@@ -29,7 +29,7 @@ class Folds:
         should_go_on = ~(batch.terminated | _filled(batch.truncated, False, count))
         should_go_on &= np.append(lanes[1:] == lanes[:-1], False)
         self.goes_on = should_go_on & (next_states.view(np.int64) == np.roll(states, -1, 0).view(np.int64)).all(axis=1)
-        self.is_in_order = self.goes_on.any() and (should_go_on & ~self.goes_on).sum() <= _PIECES + MANY_CUTS * count
+        self.is_in_order = self.goes_on.any() and (should_go_on & ~self.goes_on).sum() <= _PIECES + _MOST_CUTS * count
         self.goes_on[[part.stop - 1 for part in self.slices]] = False
         tails = np.flatnonzero(~self.goes_on & ~batch.terminated)
         self.states, self.following = np.vstack([states, next_states[tails]]), np.arange(count) + self.goes_on

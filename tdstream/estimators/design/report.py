@@ -12,6 +12,7 @@ from tdstream.estimators.design.trial import Trial
 from tdstream.features.automatic import Automatic
 
 _PROBES = 1024
+_EVEN = 0.15  # of the features' own error is taken to be everywhere alike, and the rest to lie where the noise does
 
 
 def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]:
@@ -38,12 +39,14 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         "bumps": len(basis.centres),
         "freedom": round(float(best.freedom.sum()), 1),
     }
+    misfit = search.misfit(best)
     doubts = {
         "shares": np.where(_never_varies(folds.states), 1 / len(columns), shares).tolist(),
         "scale": (scale * folds.scale).tolist(),
         "deviation": (best.values.std(axis=0) * folds.scale).tolist(),
         "explained": (_explained(search, best) * folds.scale).tolist(),
-        "misfit": float(search.misfit(best) / max(np.sqrt(np.square(scale).sum()), 1e-300)),
+        "misfit": float(np.sqrt(search.hidden + _EVEN * misfit) / max(np.sqrt(np.square(scale).sum()), 1e-300)),
+        "inflation": min(float((1 - _EVEN) * misfit / max(best.variance, 1e-300)), 1e6) / folds.rows,
     }
     return Automatic(columns, search.inputs.arguments, basis.arguments, ridges.tolist(), found, doubts).describe()
 

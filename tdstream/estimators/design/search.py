@@ -39,7 +39,8 @@ class Search:
         self._given_lam, self._growth = lam, min(_MOST_GROWTH, (seen / folds.rows) ** 0.25)
         self._x = inputs(folds.states)
         self._trials: list[Trial] = []
-        self._hidden, self._memory = 0.0, np.empty(0)
+        self.hidden = 0.0  # the variance of what labels with little data add to the values
+        self._memory = np.empty(0)
 
     def run(self) -> Trial:
         plain = self._with_best_lambda(self._with_pairs(self._with_effects(self._additive())))
@@ -62,10 +63,9 @@ class Search:
         return best
 
     def misfit(self, best: Trial) -> float:
-        """How far the best candidate lies from its nearest rival with other bumps, and what thin labels hide."""
+        """The mean square by which it differs from its nearest rival with other bumps."""
         others = (trial for trial in self._trials if not np.array_equal(trial.basis.centres, best.basis.centres))
-        apart = min((np.square(trial.values - best.values).mean(axis=0).sum() for trial in others), default=0.0)
-        return float(np.sqrt(apart + self._hidden))
+        return min((np.square(trial.values - best.values).mean(axis=0).sum() for trial in others), default=0.0)
 
     # Trying candidates
 
@@ -152,7 +152,7 @@ class Search:
                 else:  # many slopes are tried, so chance alone would favour some
                     effects = Effects(folds, labels, self._x[:, carrier], errors, _SURE + _REFUTED)
                 errors = effects.errors_left
-                self._hidden += effects.hidden * (carrier is None or effects.is_real)
+                self.hidden += effects.hidden * (carrier is None or effects.is_real)
                 if effects.is_real:
                     own = len(self.inputs) + len(added)
                     self.effects[(own,) if carrier is None else (own, carrier)] = effects

@@ -11,7 +11,7 @@ from tdstream.estimators.design.folds import FOLDS, Folds
 from tdstream.features.automatic import Basis
 from tdstream.features.base import for_actions
 
-_ROUNDS = 5
+_ROUNDS, _PROBES = 5, 2048
 _STRENGTHS = 1.0, 0.2, 5.0, 25.0  # multiples of the ridges, among which held-out error chooses
 
 
@@ -23,6 +23,7 @@ class Trial:
     freedom: Floats  # for each feature: the share of its weight that the data decides, and not the ridge
     weights: Floats  # (A, K, R)
     values: Floats  # (states, R), each by the folds that do not hold it
+    variance: float  # of a value, by the jackknife: the mean over states, summed over signals
 
 
 def attempt(folds: Folds, basis: Basis, phi: Floats, lam: float, groups: Array, ridges: Floats) -> Trial:
@@ -45,14 +46,10 @@ def attempt(folds: Folds, basis: Basis, phi: Floats, lam: float, groups: Array, 
     values = _held_out(folds, phi, weights)
     best = int(losses(folds, values, lam).argmin())
     by_action = weights[:, :, best].mean(axis=0).reshape(folds.actions, basis.count, -1)
-    return Trial(
-        basis,
-        lam,
-        ridges * strengths[best],
-        freedom.reshape(folds.actions, -1).mean(axis=0),
-        by_action,
-        values[:, best],
-    )
+    some = phi[: folds.rows : 1 + folds.rows // _PROBES] @ weights[:, :, best]
+    variance = float((FOLDS - 1) * some.var(axis=0).mean(axis=0).sum())
+    freedom = freedom.reshape(folds.actions, -1).mean(axis=0)
+    return Trial(basis, lam, ridges * _STRENGTHS[best], freedom, by_action, values[:, best], variance)
 
 
 def _corrections(sums: Floats, total: Floats, penalty: Floats, floor: Floats, groups: Array) -> tuple[Floats, Floats]:
