@@ -40,7 +40,7 @@ Code = Annotated[int, Field(ge=-(2**53), le=2**53, strict=True)]
 
 _FORMAT = 2
 _LARGEST_FILE = 16 << 20
-_RETAINED_WITH_ACTIONS_MB = 256
+_RETAINED_MB = 256
 _UNDESIGNED = (
     "this model makes its choices from data: use `fit` or a stream, or first call `spec.designed(name, batch)`"
 )
@@ -112,7 +112,7 @@ class Spec(_Section):
     ) = None
     rewards: list[Label] | None = Field(None, min_length=1, max_length=MOST_SIGNALS)
     shards: int = Field(1, ge=1, le=1024)
-    retain_mb: float = Field(default_factory=lambda given: _RETAINED_WITH_ACTIONS_MB * bool(given.get("actions")), ge=0)
+    retain_mb: float = Field(0, ge=0)  # by default, `usual_retain_mb`
     backlog_mb: float = Field(256, gt=0)
     publish_seconds: float = Field(1.0, gt=0)
     models: dict[Name, ModelSpec] = Field(default_factory=dict, max_length=256)
@@ -137,7 +137,14 @@ class Spec(_Section):
         for name, model in self.models.items():
             with _under(f"models.{name}"):
                 self._check_model(model)
+        if "retain_mb" not in self.model_fields_set:
+            vars(self)["retain_mb"] = self.usual_retain_mb
         return self
+
+    @property
+    def usual_retain_mb(self) -> float:
+        """Policy iteration and redesigns work from retained rows."""
+        return _RETAINED_MB * bool(self.actions or any(map(self.needs_design, self.models)))
 
     def _check_model(self, model: ModelSpec) -> None:
         estimator = model.estimator

@@ -129,6 +129,10 @@ def _scores(scores: float | list[float] | None) -> Any:
 def _remarks(model: ModelStatus) -> Iterator[str]:
     if model.stale:
         yield f"STALE: {model.stale_reason}"
+    if model.design:
+        yield _design(model.design)
+    if model.candidate:
+        yield f"catching up, with {counted(model.candidate['waiting'], 'row')} to go: {_design(model.candidate)}"
     if model.waiting:
         yield f"{counted(model.waiting, 'row')} waiting for this model"
     if model.skipped:
@@ -143,6 +147,14 @@ def _remarks(model: ModelStatus) -> Iterator[str]:
         yield "its held-out error is worse than the baseline's, a constant; try other features, or more data"
     if outcome := model.diagnostics.get("outcome"):
         yield f"policy iteration: {outcome}, after {model.diagnostics.get('iterations')} iterations"
+
+
+def _design(design: dict[str, Any]) -> str:
+    columns = [name if share is None else f"{name} {share:.0%}" for name, share in design["columns"].items()]
+    return (
+        f"a design from {counted(design['rows'], 'row')}: {design['kind']}, {counted(design['features'], 'feature')}, "
+        f"lambda {design['lambda']:g}{'; ' * bool(columns)}{', '.join(columns)}"
+    )
 
 
 def _ago(moment: float) -> str:

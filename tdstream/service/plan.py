@@ -1,15 +1,16 @@
-"""A stream as one version of its record describes it."""
+"""A stream as one version of its record, and of its models' lineages, describes it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from tdstream.errors import NotFoundError
+from tdstream.errors import NoEstimateError, NotFoundError
 from tdstream.features.code import UserFunction
 from tdstream.store.catalog import Catalog, Record
+from tdstream.store.lineages import Lineage, lineages_of, read_design
 from tdstream.store.shard import Shard
 
 if TYPE_CHECKING:
@@ -17,12 +18,14 @@ if TYPE_CHECKING:
     from tdstream.spec import Spec
 
 MEGABYTE = 2**20
+FIRST_ROWS = 300  # a design from fewer is a stopgap
 
 
 @dataclass(frozen=True)
 class Plan:
     catalog: Catalog
     record: Record
+    lineages: dict[str, Lineage] = field(default_factory=dict)  # by name; only `latest` reads them
 
     @cached_property
     def spec(self) -> Spec:
@@ -49,11 +52,44 @@ class Plan:
         """How far behind its shard a model may be, and still find all its rows in the log."""
         return self.retain_bytes + self.backlog_bytes
 
+    @cached_property
+    def designed_models(self) -> list[str]:
+        """Those that make choices from data."""
+        return list(filter(self.spec.needs_design, self.record.models))
+
     @property
     def learned_models(self) -> dict[str, str]:
-        """The names, by id, of the models that keep statistics. LSPI works from the retained samples instead."""
-        learned = self.algorithms(lambda estimator: not estimator.needs_all_samples)
-        return {model.id: name for name, model in self.record.models.items() if model.algorithm in learned}
+        """The names of the models that the shards learn, by the id of each edition."""
+        return {
+            edition: name
+            for name in filter(self.keeps_statistics, self.record.models)
+            for edition in {self.serving(name), *self.lineage(name).editions}
+            if edition
+        }
+
+    def keeps_statistics(self, name: str) -> bool:
+        """LSPI works from the retained samples instead."""
+        return not self.spec.models[name].estimator.needs_all_samples
+
+    def lineage(self, name: str) -> Lineage:
+        return self.lineages.get(name, Lineage())
+
+    def serving(self, name: str) -> str | None:
+        """The edition that answers for the model; None until it has a design. If it needs none, its own id."""
+        return self.lineage(name).serving_id or (None if name in self.designed_models else self.record.models[name].id)
+
+    def served(self, name: str) -> str:
+        """As `serving`, but NoEstimateError until the model has a design."""
+        if not (edition := self.serving(name)):
+            why = (self.lineage(name).failure or {}).get("problem", "it needs transitions and a learner")
+            raise NoEstimateError(f"model {name} of {self.record.name} has no design yet: {why}")
+        return edition
+
+    def spec_of(self, name: str, edition: str) -> Spec:
+        """With that edition's design in the model's table."""
+        if edition == (model_id := self.record.models[name].id):
+            return self.spec
+        return self.spec.with_design(name, read_design(self.shards[0], model_id, edition))
 
     def model_name(self, name: str | None, *algorithms: str) -> str:
         """`name`, or else the first model, preferring `algorithms` in their order and allowing no others."""
@@ -77,12 +113,15 @@ class Plan:
         """Whether it may: through a function, a class of features, or the features of a policy that it follows."""
         return any({"function", "estimate"} & part.keys() or ":" in str(part.get("kind")) for part in self._parts(name))
 
-    def build(self, name: str) -> Model:
+    def build(self, name: str, edition: str) -> Model:
         """An empty model that is sure to be able to learn here: any function of the user's is imported now."""
+        self.import_code(name)
+        return self.spec_of(name, edition).build(name)
+
+    def import_code(self, name: str) -> None:
         for part in self._parts(name):
             if "function" in part:
                 UserFunction(part["function"]).resolve()
-        return self.spec.build(name)
 
     def _parts(self, name: str) -> list[dict[str, Any]]:
         return [part for _, part in self.spec.models[name] if isinstance(part, dict)]
@@ -91,4 +130,6 @@ class Plan:
         record = self.catalog.get(self.record.name)
         if record is None or record.id != self.record.id or record.state == "deleting":
             raise NotFoundError(f"stream {self.record.name} has been deleted, or the server has lost its data")
-        return self if record == self.record else Plan(self.catalog, record)
+        found = lineages_of(self.shards[0], (model.id for model in record.models.values()))
+        lineages = {name: each for name, each in zip(record.models, found, strict=True) if each != Lineage()}
+        return self if (record, lineages) == (self.record, self.lineages) else Plan(self.catalog, record, lineages)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from tdstream.service.plan import Plan
 from tdstream.service.publishing.subscription import Subscription, publish, stamped
 from tdstream.service.retry import Result
 from tdstream.store.leases import attend
+from tdstream.store.lineages import SupersededError
 
 if TYPE_CHECKING:
     from tdstream.estimators.model import Model
@@ -121,14 +123,22 @@ class Stream:
     def status(self) -> StreamStatus:
         from tdstream.service.admin.status import status
 
-        try:
-            return status(self._refreshed())
-        except NotFoundError:  # perhaps only a model, removed just now
-            return status(self._refreshed())
+        while True:
+            with suppress(SupersededError):
+                try:
+                    return status(self._refreshed())
+                except NotFoundError:  # perhaps only a model, removed just now
+                    return status(self._refreshed())
 
     def add_model(self, name: str, model: dict[str, Any]) -> None:
         """`model` has the keys of a spec's `[models.NAME]`. It first learns from what the stream has retained."""
-        self.change(lambda spec: spec.with_models({**spec.models, name: model}))
+
+        def added(spec: Spec) -> Spec:
+            more = spec.with_models({**spec.models, name: model})
+            is_usual = spec.retain_mb == spec.usual_retain_mb
+            return more.model_copy(update={"retain_mb": more.usual_retain_mb}) if is_usual else more
+
+        self.change(added)
 
     def remove_model(self, name: str) -> None:
         self._refreshed().model_name(name)
@@ -153,21 +163,27 @@ class Stream:
 
     def statistics(self, model: str | None = None) -> Model:
         """The model as of the latest checkpoints, summed over the shards."""
-        from tdstream.service.publishing.solvers import CheckpointedShare, summed
+        from tdstream.service.publishing.solvers import checkpointed
 
-        plan = self._refreshed()
-        name = plan.model_name(model, *plan.algorithms(lambda estimator: not estimator.needs_all_samples))
-        return summed(plan, name, [CheckpointedShare(plan, shard, name).share() for shard in plan.shards])
+        while True:
+            plan = self._refreshed()
+            name = plan.model_name(model, *plan.algorithms(lambda estimator: not estimator.needs_all_samples))
+            with suppress(SupersededError):
+                return checkpointed(plan, name, [plan.served(name)])[0]
 
     def improve(self, model: str | None = None) -> Policy:
         """Runs an lspi model here, on the retained samples, and publishes the policy. It needs no learner."""
+        from tdstream.service.editions.designer import design_now
         from tdstream.service.publishing.solvers import PolicySolver
 
-        plan = self._refreshed()
-        name = plan.model_name(model, *plan.algorithms(lambda estimator: estimator.needs_all_samples))
-        policy, coverage = PolicySolver(plan, name).solve()
-        published: Policy = stamped(policy, publish(self._subscription(name).estimates, "", policy, coverage))
-        return published
+        while True:
+            plan = self._refreshed()
+            name = plan.model_name(model, *plan.algorithms(lambda estimator: estimator.needs_all_samples))
+            with suppress(SupersededError):
+                plan = design_now(plan, name) if name in plan.designed_models else plan
+                policy, coverage = PolicySolver(plan, name).solve()
+                published: Policy = stamped(policy, publish(self._subscription(name).estimates, "", policy, coverage))
+                return published
 
     def follow(self, model: str | None = None, epsilon: float = 0.1, seed: int | None = None) -> Follower:
         from tdstream.service.publishing.follower import Follower

@@ -8,10 +8,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 from tdstream.errors import FormatError, ServiceError, UnavailableError
-from tdstream.store.estimates import model_kind
 from tdstream.store.log import Log
 from tdstream.store.server import Server, random_id
-from tdstream.store.shard import KINDS, Shard, key_of
+from tdstream.store.shard import KINDS, Shard, key_of, model_kind
 
 FORMAT = 1
 NAMES_KEY = "tdstream:streams"

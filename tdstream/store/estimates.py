@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from tdstream.errors import FormatError, NotFoundError
 from tdstream.store.chunks import Blob, Chunks
-from tdstream.store.shard import Shard
+from tdstream.store.lineages import Lineage
+from tdstream.store.shard import Shard, model_kind
 
 
 class Posted(NamedTuple):
@@ -15,10 +16,8 @@ class Posted(NamedTuple):
     record: dict[str, Any] | None  # what the publisher said of it
     failure: dict[str, Any] | None  # a later solve that failed
     held_out: dict[str, Any] | None
-
-
-def model_kind(model_id: str) -> str:
-    return f"model:{model_id}"
+    review: dict[str, Any] | None = None  # how far its designer has looked
+    lineage: Lineage = Lineage()
 
 
 class Estimates:
@@ -29,10 +28,11 @@ class Estimates:
         self._chunks = Chunks(first, self._kind)
 
     def posted(self) -> Posted:
-        version, *notes = self._call("HMGET", self._shard.key(self._kind), *Posted._fields)
+        version, *notes, lineage = self._call("HMGET", self._shard.key(self._kind), *Posted._fields)
         if version is None:
             raise NotFoundError("the model has been removed")
-        return Posted(int(version), *(json.loads(note) if note else None for note in notes))
+        record, failure, held_out, review = (json.loads(note) if note else None for note in notes)
+        return Posted(int(version), record, failure, held_out, review, Lineage.from_text(lineage))
 
     def read(self, posted: Posted) -> tuple[Posted, bytes]:
         """The bytes of the posted estimate, or of a later one that has replaced it meanwhile."""

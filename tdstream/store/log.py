@@ -13,6 +13,7 @@ MOST_PAGE_ENTRIES = 1024
 MOST_REQUESTS = 256
 MOST_SCRIPT_WORDS = 4000  # Lua can pass about 8,000 values to one command
 NO_MODEL = ""  # a request that names no model asks for a checkpoint
+SETTLE = "designs"  # in place of a model: asks for any redesign that the rows call for, without delay
 
 Fields = dict[bytes, bytes]
 Words = list[bytes]  # field names and values, in turn

@@ -14,6 +14,10 @@ def key_of(stream: str, shard: int, kind: str) -> str:
     return f"tdstream:{{{stream}:{shard}}}:{kind}"
 
 
+def model_kind(model_id: str) -> str:
+    return f"model:{model_id}"
+
+
 @dataclass(frozen=True)
 class Shard:
     """`stream_id` tells this stream from an earlier or later one of the same name."""

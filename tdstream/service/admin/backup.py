@@ -3,6 +3,7 @@
 import json
 import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, pairwise
 from operator import itemgetter
@@ -21,6 +22,7 @@ from tdstream.spec import Spec
 from tdstream.store.catalog import Catalog, Record
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
+from tdstream.store.lineages import Lineage, SupersededError, read_design, swap_lineage
 from tdstream.store.log import Entry, Log, LogEnd, Position
 from tdstream.store.receipts import Receipts
 from tdstream.store.server import random_id
@@ -33,10 +35,21 @@ HOLD_SECONDS = 10
 
 
 def write(plan: Plan, path: Path) -> None:
+    while True:
+        with suppress(SupersededError):
+            return _write(plan.latest(), path)
+
+
+def _write(plan: Plan, path: Path) -> None:
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         # Estimates go first, so that none covers more than the shards that follow.
         estimates = {model.id: _write_estimate(archive, plan, model.id) for model in plan.record.models.values()}
         shards = [_write_shard(archive, shard) for shard in plan.shards]
+        latest = plan.latest()
+        for name, model in plan.record.models.items():
+            serving = Lineage.from_text(estimates[model.id]["lineage"]).serving
+            if serving and latest.lineage(name).serving != serving:
+                raise SupersededError("a shard may have dropped the edition that the backup names")
         index = {"format": FORMAT, "record": plan.record.to_text(), "estimates": estimates, "shards": shards}
         archive.writestr(INDEX, json.dumps(index))
 
@@ -46,7 +59,9 @@ def _write_estimate(archive: zipfile.ZipFile, plan: Plan, model_id: str) -> dict
     if (posted := estimates.posted()).record:
         posted, data = estimates.read(posted)
         archive.writestr(f"estimates/{model_id}.npz", data)
-    return posted._asdict()
+    for edition in posted.lineage.editions:
+        archive.writestr(f"designs/{edition}.json", json.dumps(read_design(plan.shards[0], model_id, edition)))
+    return posted._asdict() | {"lineage": posted.lineage.to_text()}
 
 
 class _Hold:
@@ -118,6 +133,8 @@ def _restore(catalog: Catalog, archive: zipfile.ZipFile, name: str | None) -> Pl
             _refuse_overlap(Log(shard), end)
             _restore_shard(archive, shard, saved, original)
         for model_id, posted in index["estimates"].items():
+            if lineage := posted.get("lineage"):
+                _restore_lineage(archive, plan.shards[0], model_id, Lineage.from_text(lineage))
             _restore_estimate(archive, Estimates(plan.shards[0], model_id), f"estimates/{model_id}.npz", posted)
         for shard, end in zip(plan.shards, ends, strict=True):
             Log(shard).finish_refill(end)
@@ -152,6 +169,11 @@ def _restore_shard(archive: zipfile.ZipFile, shard: Shard, saved: dict[str, Any]
         blobs = [(blob, archive.read(f"{shard.index}/blobs/{blob.id}")) for blob in manifest.blobs()]
         commit = manifest.commit(random_id(), "", blobs, 0)
         Checkpoints(shard).commit("", replace(commit, trim_through=Position()))  # the refilled log is not in place yet
+
+
+def _restore_lineage(archive: zipfile.ZipFile, first: Shard, model_id: str, lineage: Lineage) -> None:
+    designs = {edition: json.loads(archive.read(f"designs/{edition}.json")) for edition in lineage.editions}
+    swap_lineage(first, model_id, "", Lineage(), lineage, designs)
 
 
 def _restore_estimate(archive: zipfile.ZipFile, estimates: Estimates, member: str, posted: dict[str, Any]) -> None:

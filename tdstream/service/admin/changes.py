@@ -14,7 +14,7 @@ from tdstream.store.log import Log, Position
 from tdstream.store.server import random_id
 from tdstream.store.settings import check_servers
 
-_FIXED = ("states", "terminal_states", "state_size", "actions", "rewards", "shards")
+_FIXED = ("states", "terminal_states", "state_size", "state", "actions", "rewards", "shards")
 
 
 def create(catalog: Catalog, spec: Spec) -> Plan:
@@ -65,7 +65,7 @@ def change(plan: Plan, edit: Callable[[Spec], Spec]) -> Plan:
         if catalog.swap(old.name, old, new):
             catalog.drop_models(old.name, set(old.models.values()) - set(new.models.values()))
             _outdate_estimates(plan, spec)
-            return Plan(catalog, new)
+            return Plan(catalog, new, plan.lineages)
         catalog.drop_models(old.name, added)
 
 
@@ -85,6 +85,11 @@ def _check_compatible(stored: Spec, spec: Spec) -> None:
                 f"{key}: stream {spec.name} exists with {getattr(stored, key)!r:.80}, which cannot change; "
                 "use a new name, or delete the stream"
             )
+    if list(stored.state or ()) != list(spec.state or ()):
+        raise ConflictError(
+            f"state: stream {spec.name} exists with its columns in the order {', '.join(stored.state or ()):.200}, "
+            "which cannot change; list them in that order"
+        )
     given = Spec.from_stored(spec.to_stored()).models  # compared as stored: a tuple comes back as a list
     for name in stored.models.keys() & given.keys():
         old, new = (models[name].model_dump(by_alias=True) for models in (stored.models, given))

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tdstream.service.entries.numbering import ACTIVE_SECONDS
-from tdstream.service.manifest import RECENT
+from tdstream.service.manifest import RECENT, Manifest
 from tdstream.service.plan import Plan
 from tdstream.service.publishing.staleness import ShardReading, stale_reason, stop_reason
 from tdstream.store import settings
 from tdstream.store.estimates import Estimates
 from tdstream.store.leases import attend
+from tdstream.store.lineages import SupersededError
 from tdstream.store.log import Position
 
 RATE_LIFETIME_SECONDS = 3.0
@@ -78,6 +79,8 @@ class ModelStatus:
     coverage: dict[str, Any]
     diagnostics: dict[str, Any]
     held_out: dict[str, Any] | None  # error, baseline, samples
+    design: dict[str, Any] | None  # what it chose from data: kind, features, lambda, its main columns, and rows
+    candidate: dict[str, Any] | None  # the same of a design that is catching up, with the rows that are `waiting`
 
 
 @dataclass(frozen=True)
@@ -176,15 +179,21 @@ def _shard(reading: ShardReading) -> ShardStatus:
 def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner: bool) -> ModelStatus:
     manifests = [reading.manifest for reading in readings]
     model_id, algorithm = plan.record.models[name]
-    saved = [manifest.models[model_id] for manifest in manifests if model_id in manifest.models]
     posted = Estimates(plan.shards[0], model_id).posted()
+    lineage, edition = plan.lineage(name), plan.serving(name) or model_id  # the plan is no later than the manifests
+    if posted.lineage.serving != lineage.serving:
+        raise SupersededError("the model's design has just been replaced; try again")
+    saved = [manifest.models[edition] for manifest in manifests if edition in manifest.models]
     record = posted.record or {}
     coverage, published = record.get("coverage", {}), record.get("published")
     reason = stale_reason(model_id, readings, posted, has_learner)
-    ailing = "stopped" if stop_reason(model_id, readings) else "failing" if posted.failure else None
-    places = [(manifest.bookmark_of(model_id).reached.rows, manifest.progress) for manifest in manifests]
-    overrun = sum(max(0, ledger.trimmed.rows - rows) for rows, ledger in places)
-    sampled = {} if model_id in plan.learned_models else coverage  # LSPI has no checkpoint to count from
+    ailing = "failing" if posted.failure or lineage.failure else None
+    if stop_reason(edition, readings) or (lineage.failure and not lineage.serving):
+        ailing = "stopped"
+    is_learned = plan.keeps_statistics(name)
+    waiting, overrun = _behind(edition, manifests) if is_learned else (0, 0)
+    sampled = {} if is_learned else coverage  # LSPI has no checkpoint to count from
+    successor = lineage.successor
     counts: Counter[str] = Counter()
     for each in saved:
         counts.update(each.counts)
@@ -195,7 +204,7 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
         problem=reason,
         stale=reason is not None,
         stale_reason=reason,
-        waiting=sum(max(0, ledger.reached.rows - rows) for rows, ledger in places) - overrun,
+        waiting=waiting,
         missed=sum(each.missed for each in saved) + overrun,
         transitions=sum(each.transitions for each in saved) + sampled.get("transitions", 0),
         skipped=sum(each.skipped for each in saved) + sampled.get("skipped", 0),
@@ -207,4 +216,17 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
         coverage=coverage,
         diagnostics=record.get("diagnostics", {}),
         held_out=posted.held_out,
+        design=lineage.serving.about if lineage.serving else None,
+        candidate=successor.about | {"waiting": _behind(successor.id, manifests)[0]} if successor else None,
     )
+
+
+def _behind(edition: str, manifests: Sequence[Manifest]) -> tuple[int, int]:
+    """The rows that wait for it, and those that have left the log since it last read any."""
+    waiting = overrun = 0
+    for manifest in manifests:
+        ledger = manifest.progress
+        rows = (manifest.bookmark_of(edition).reached if edition in manifest.models else ledger.trimmed).rows
+        waiting += max(0, ledger.reached.rows - max(rows, ledger.trimmed.rows))
+        overrun += max(0, ledger.trimmed.rows - rows)
+    return waiting, overrun

@@ -17,13 +17,13 @@ from tdstream.errors import ServiceError, UnavailableError
 from tdstream.service.learner.shard import Footprint, ShardThread
 from tdstream.service.manifest import Stall, latest_manifest
 from tdstream.service.plan import Plan
-from tdstream.service.publishing.staleness import ShardReading, covers
+from tdstream.service.publishing.staleness import ShardReading, covers, positions_of
 from tdstream.service.publishing.subscription import ask, has_answered, hindrance
 from tdstream.service.retry import after, patiently
 from tdstream.store.checkpoints import Checkpoints
-from tdstream.store.estimates import Estimates
+from tdstream.store.estimates import Estimates, Posted
 from tdstream.store.leases import LEASE_SECONDS, Lease, attend
-from tdstream.store.log import NO_MODEL, PAGE_BYTES
+from tdstream.store.log import NO_MODEL, PAGE_BYTES, SETTLE
 from tdstream.store.server import random_id
 from tdstream.store.settings import check_servers
 
@@ -97,7 +97,7 @@ class Learner:
     def _supervise(self, stop: threading.Event, goal: BurstGoal | None) -> None:
         beat_is_due = after(0)
         while not stop.is_set():
-            if self._reap() or beat_is_due():
+            if self._reap() or beat_is_due() or any(thread.wants_plan for thread in self._held.values()):
                 beat_is_due = after(self._lease_seconds / BEATS_PER_LEASE)
                 self._beat()
             if goal and patiently(lambda: goal.is_reached(self._plan), after(BURST_PATIENCE_SECONDS)):
@@ -105,11 +105,13 @@ class Learner:
             stop.wait(TICK_SECONDS / 5 if goal else TICK_SECONDS)
 
     def _beat(self) -> None:
+        for thread in self._held.values():
+            thread.wants_plan = False
         try:
             self._renew()
             self._plan = self._plan.latest()
             for thread in self._held.values():
-                thread.plan = self._plan
+                thread.follow(self._plan)
             self._balance(attend(self._plan.shards[0], self._id, self._lease_seconds))
         except UnavailableError as error:
             if self._away_since is None:
@@ -166,16 +168,20 @@ class Learner:
 
 
 class BurstGoal:
-    """Estimates and checkpoints that cover what is in the logs now."""
+    """Estimates and checkpoints that cover what is in the logs now, with designs that are fit for it."""
 
     def __init__(self, plan: Plan) -> None:
         self._targets = {model.id: ask(plan.shards, model.id) for model in plan.record.models.values()}
+        self._reviewed_ends = ask(plan.shards, SETTLE) if plan.designed_models else []
         self._ends = ask(plan.shards, NO_MODEL)
         self._out_of_patience: dict[str, Callable[[], bool]] = {}
         self._given_up: dict[str, Stall] = {}  # by name
 
     def is_reached(self, plan: Plan) -> bool:
-        if not covers([latest_manifest(Checkpoints(shard)).progress.position for shard in plan.shards], self._ends):
+        manifests = [latest_manifest(Checkpoints(shard)) for shard in plan.shards]
+        if not covers([manifest.progress.position for manifest in manifests], self._ends):
+            return False
+        if any(manifest.models.keys() != plan.learned_models.keys() for manifest in manifests):
             return False
         self._given_up = {}
         models = [(name, model.id) for name, model in plan.record.models.items() if model.id in self._targets]
@@ -183,13 +189,21 @@ class BurstGoal:
 
     def _is_settled(self, plan: Plan, name: str, model_id: str) -> bool:
         posted = Estimates(plan.shards[0], model_id).posted()
-        if has_answered(posted, self._targets[model_id]):
+        if has_answered(posted, self._targets[model_id]) and self._has_last_design(plan, name, posted):
             return True
-        if not (stall := hindrance(model_id, list(map(ShardReading, plan.shards)), posted)):
+        readings = list(map(ShardReading, plan.shards))
+        stalls = (reading.stall(edition) for reading in readings for edition in posted.lineage.editions)
+        if not (stall := hindrance(model_id, readings, posted) or next(filter(None, stalls), None)):
             self._out_of_patience.pop(model_id, None)
         elif not stall.may_pass or self._out_of_patience.setdefault(model_id, after(BURST_PATIENCE_SECONDS))():
             self._given_up[name] = stall
         return name in self._given_up
+
+    def _has_last_design(self, plan: Plan, name: str, posted: Posted) -> bool:
+        is_reviewed = not posted.lineage.serving or covers(
+            positions_of((posted.review or {}).get("settled")), self._reviewed_ends
+        )
+        return is_reviewed and posted.lineage == plan.lineage(name)
 
     def raise_if_missed(self) -> None:
         for name, stall in self._given_up.items():

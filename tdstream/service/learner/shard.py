@@ -11,12 +11,13 @@ from operator import methodcaller
 from typing import NamedTuple
 
 from tdstream.errors import FormatError, ServiceError, UnavailableError
+from tdstream.service.editions.designer import Designer
 from tdstream.service.entries.decoder import Decoder
 from tdstream.service.entries.numbering import ACTIVE_SECONDS, Numbering
 from tdstream.service.learner.models import QUIET_SECONDS, LiveModel, ShardSource, save_is_due
 from tdstream.service.manifest import MARKS, Bookmark, Manifest, Mark, NewBlobs, SavedModel, extended, outgrown
-from tdstream.service.plan import Plan
-from tdstream.service.publishing.publisher import Publishers
+from tdstream.service.plan import FIRST_ROWS, Plan
+from tdstream.service.publishing.publisher import LAST_TURN_SECONDS, Publishers
 from tdstream.service.retry import patiently
 from tdstream.store.checkpoints import Checkpoints, Commit
 from tdstream.store.leases import Lease
@@ -123,7 +124,7 @@ class ShardLearner:
                 reader.stop(save=False)
         source = ShardSource(self._checkpoints, self.ledger, self._numbering)
         for model_id in wanted.keys() - self.models.keys():
-            self._take_up(model_id, LiveModel(plan, wanted[model_id], source))
+            self._take_up(model_id, LiveModel(plan, wanted[model_id], model_id, source))
         self._changed |= self.models.keys() != self._manifest.models.keys()
 
     def _take_up(self, model_id: str, live: LiveModel) -> None:
@@ -185,7 +186,8 @@ class ShardLearner:
 
     def _tend_readers(self) -> tuple[bool, bool]:
         """Says whether a commit will soon be due, and whether the shard must wait for a model that is merely slow."""
-        is_busy = must_wait = False
+        is_busy, plan = False, self.plan
+        must_wait = self._awaits_design() and self.ledger.reached.size - self.ledger.trimmed.size > plan.lag_bytes
         for model_id, live in self.models.items():
             if reader := live.reader:
                 live.try_to_rejoin()
@@ -194,8 +196,12 @@ class ShardLearner:
                 self._changed |= not live.reader or live.to_commit != self._manifest.models.get(model_id)
                 if not live.is_left_behind:
                     is_busy |= reader.has_work
-                    must_wait |= self.ledger.reached.size - live.reached.size > self.plan.lag_bytes
+                    must_wait |= self.ledger.reached.size - live.reached.size > plan.lag_bytes
         return is_busy or self._changed, must_wait
+
+    def _awaits_design(self) -> bool:
+        """A model whose design has failed is left behind, like any that has stalled."""
+        return any(not (each.serving or each.failure) for each in map(self.plan.lineage, self.plan.designed_models))
 
     def learn(self, entries: Sequence[Entry]) -> int:
         """Returns how many rows the entries held."""
@@ -284,7 +290,9 @@ class ShardLearner:
         sequences = extended(previous.sequences, full, numbers, new)
 
         # 3. Let go of the entries that are neither retained nor needed by a model that is behind.
-        needed, stalled = [END], [END]
+        #    A model needs them all until it has a design, and more than a stopgap.
+        is_young = any(self.plan.lineage(name).seen < FIRST_ROWS for name in self.plan.designed_models)
+        needed, stalled = [Position() if self._awaits_design() else END], [Position() if is_young else END]
         for model_id, saved in models.items():
             if saved.bookmark:
                 (stalled if self.models[model_id].is_left_behind else needed).append(saved.bookmark.reached.position)
@@ -328,7 +336,7 @@ class ShardLearner:
 
 
 class ShardThread(threading.Thread):
-    """Runs a shard's learner, and on the first shard the publishers, for as long as one lease lasts.
+    """Runs a shard's learner, and on the first shard the publishers and the designer, while one lease lasts.
 
     It ends when asked to, or when the lease or the server's data is lost. `error` means learning cannot go on.
     """
@@ -336,19 +344,32 @@ class ShardThread(threading.Thread):
     def __init__(self, lease: Lease, plan: Plan, earlier: Footprint | None) -> None:
         super().__init__(name=f"tdstream-shard-{lease.shard.index}", daemon=True)
         self.lease = lease
-        self.plan = plan  # the owner replaces it when the spec changes
+        self.plan = plan
+        self.wants_plan = False  # the designer has changed a lineage
         self.ending = False
         self.transitions = 0
         self.footprint = earlier
         self.error: BaseException | None = None
         self._publishers = Publishers(lease.token) if lease.shard.index == 0 else None
+        self._designer = Designer(lease.token, self._want_plan) if lease.shard.index == 0 else None
         self._commit_at: list[Position] = []
+
+    def _want_plan(self) -> None:
+        self.wants_plan = True
+
+    def follow(self, plan: Plan) -> None:
+        if plan is not self.plan:
+            self.plan = plan
+            self._wake()
 
     def end(self) -> None:
         if not self.ending:
             self.ending = True
-            with suppress(ServiceError):
-                Log(self.lease.shard).ask(NO_MODEL)  # wakes the thread from its read
+            self._wake()
+
+    def _wake(self) -> None:
+        with suppress(ServiceError):
+            Log(self.lease.shard).ask(NO_MODEL)  # ends the thread's read
 
     def run(self) -> None:
         shard = self.lease.shard
@@ -368,22 +389,25 @@ class ShardThread(threading.Thread):
             while not self.ending:
                 plan = self.plan
                 learner.adopt(plan)
-                if self._publishers:
+                if self._publishers and self._designer:
                     self._publishers.match(plan, learner.models)
+                    self._designer.match(plan)
                 while not self.ending and self.plan is plan:
                     self._step(learner)
             learner.finish()
         finally:
             learner.close()
             self.footprint = learner.footprint() if learner.has_begun else self.footprint
-            if self._publishers:
+            if self._publishers and self._designer:
                 self._publishers.stop(last_turn=self.ending)
+                self._designer.stop(LAST_TURN_SECONDS if self.ending else 0)
 
     def _step(self, learner: ShardLearner) -> None:
         rows, requests = learner.read()
         self.transitions += rows
-        if self._publishers:
+        if self._publishers and self._designer:
             self._publishers.hear(requests)
+            self._designer.hear(requests)
             requests = [request for request in requests if request.model_id == NO_MODEL]
         # The publishers see the other shards only through their checkpoints, and a burst waits for all of them.
         targets = [*self._commit_at, *(request.through[0] for request in requests)][-MOST_REQUESTS:]

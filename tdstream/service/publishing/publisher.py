@@ -11,7 +11,7 @@ from tdstream.errors import DeadlineError, NotFoundError, ServiceError, Tdstream
 from tdstream.service.manifest import Stall
 from tdstream.service.plan import Plan
 from tdstream.service.publishing.solvers import NotReadyError, PolicySolver, ShareSource, Solver, StatisticsSolver
-from tdstream.service.publishing.staleness import answered_through, covers
+from tdstream.service.publishing.staleness import answered_through, covers, positions_of
 from tdstream.service.publishing.subscription import failure_of, is_answer, note_failure, publish
 from tdstream.service.retry import after, pauses
 from tdstream.store.estimates import Estimates
@@ -38,7 +38,7 @@ class Publisher:
         self.interval = 1.0
         self.wake = threading.Event()
         self._name = name
-        self._solver = solver
+        self.solver = solver  # replaced when the model gets a new edition
         self._estimates = estimates
         self._token = token
         self._arriving = wanted
@@ -46,7 +46,7 @@ class Publisher:
         self._solve_seconds = self._asked_at = 0.0
         self._turn_began: float | None = None
         self._retry_pauses, self._may_retry = pauses(0.1, LONGEST_RETRY_SECONDS), after(0)
-        self._is_failing = False
+        self._is_failing = self._is_outdated = False
         self._stopping = self._last_turn = False
         self.thread = threading.Thread(target=self._run, name=f"tdstream-publish-{name}", daemon=True)
 
@@ -84,7 +84,7 @@ class Publisher:
 
     def _sleep(self, until: float) -> bool:
         """Returns whether to go on."""
-        longest = 0.1 if self._is_failing else 60
+        longest = 0.1 if self._is_failing or self._is_outdated else 60
         if self._waiting:  # for another shard's checkpoint or a model that is behind; less often as the request ages
             longest = min(longest, max(QUICKEST_POLL_SECONDS, (time.monotonic() - self._asked_at) / 10))
         self.wake.wait(min(longest, until - time.monotonic()))
@@ -114,28 +114,34 @@ class Publisher:
         while self._arriving:
             self._waiting.append(self._arriving.popleft())
             self._asked_at = time.monotonic()
-        posted, reached = self._estimates.posted(), self._solver.positions()
+        solver = self.solver
+        posted, reached = self._estimates.posted(), solver.positions()
         answered, self._is_failing = answered_through(posted), not is_answer(failure_of(posted))
         self._waiting = deque((each for each in self._waiting if not covers(answered, each)), MOST_REQUESTS)
+        self._is_outdated = bool(solver.edition) and answered is None and not self._is_failing
+        if self._is_outdated:  # a new edition speaks as soon as it can do so without going back
+            published = positions_of((posted.record and posted.record["coverage"]["positions"]) or None)
+            if solver.edition != posted.lineage.serving_id or not covers(reached, published or reached):
+                return
         is_news = reached != (answered or [Position()] * len(reached))
         is_asked = any(covers(reached, targets) for targets in self._waiting)
-        if (is_due and is_news) or is_asked or (self._is_failing and self._may_retry()):
+        if ((is_due or self._is_outdated) and is_news) or is_asked or (self._is_failing and self._may_retry()):
             # A change of ridge is posted as a failure, once there is an estimate.
-            self._solve(reached, same_spec=bool(posted.version and not posted.failure))
+            self._solve(solver, reached, same_spec=bool(posted.version and not posted.failure))
             self._waiting = deque((each for each in self._waiting if not covers(reached, each)), MOST_REQUESTS)
-        if is_due and (score := self._solver.held_out()):
+        if is_due and (score := solver.held_out()):
             self._estimates.note(self._token, "held_out", score)
 
-    def _solve(self, reached: list[Position], same_spec: bool) -> None:
+    def _solve(self, solver: Solver, reached: list[Position], same_spec: bool) -> None:
         began = time.monotonic()
         try:
-            estimate, coverage = self._solver.solve(same_spec)
+            estimate, coverage = solver.solve(same_spec)
         except (UnavailableError, NotFoundError, NotReadyError):
             raise
         except Exception as error:  # whatever it is, those who wait must hear of it
             if self._estimates.posted().failure is None:
                 log.warning("model %s has no estimate: %s", self._name, error)
-            note_failure(self._estimates, self._token, Stall.of(error), reached)
+            note_failure(self._estimates, self._token, Stall.of(error), reached, solver.edition)
             rest = REST_PER_SOLVE * (time.monotonic() - began)
             self._is_failing, self._may_retry = True, after(max(rest, next(self._retry_pauses)))
         else:
@@ -154,18 +160,23 @@ class Publishers:
         self._wanted: defaultdict[str, Targets] = defaultdict(lambda: deque(maxlen=MOST_REQUESTS))
 
     def match(self, plan: Plan, live: Mapping[str, ShareSource]) -> None:
-        """Runs a publisher for each model of the plan. `live` has, by id, those that keep statistics."""
+        """Runs a publisher for each model that can be built. `live` has the editions that keep statistics."""
         self._shards = len(plan.shards)
         names = {model.id: name for name, model in plan.record.models.items()}
         for model_id in self._running.keys() - names.keys():
             self._running.pop(model_id).stop()
             del self._wanted[model_id]
         for model_id, name in names.items():
-            if model_id not in self._running:
-                solver = StatisticsSolver(plan, name, live[model_id]) if model_id in live else PolicySolver(plan, name)
+            if not (edition := plan.serving(name)):
+                continue
+            publisher = self._running.get(model_id)
+            if not publisher or publisher.solver.edition != plan.lineage(name).serving_id:
+                solver = StatisticsSolver(plan, name, live[edition]) if edition in live else PolicySolver(plan, name)
                 estimates, wanted = Estimates(plan.shards[0], model_id), self._wanted[model_id]
-                self._running[model_id] = Publisher(name, solver, estimates, self._token, wanted, self._shards)
-            publisher = self._running[model_id]
+                publisher = publisher or Publisher(name, solver, estimates, self._token, wanted, self._shards)
+                self._running[model_id], publisher.solver = publisher, solver
+                if solver.edition:
+                    publisher.wake.set()
             publisher.interval = plan.spec.publish_seconds
             if publisher.thread.ident is None:
                 publisher.thread.start()

@@ -22,11 +22,13 @@ from tdstream.service.publishing.samples import SampleWindow
 from tdstream.service.retry import after
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
+from tdstream.store.lineages import SupersededError
 from tdstream.store.log import Position
 from tdstream.store.shard import Shard
 
 if TYPE_CHECKING:
     from tdstream.estimators.model import Model
+    from tdstream.spec import Spec
 
 PLAN_SECONDS = 0.5
 
@@ -59,11 +61,11 @@ class ShareSource(Protocol):
 class CheckpointedShare:
     """A copy of one shard's model that follows its checkpoints, reading only the new deltas."""
 
-    def __init__(self, plan: Plan, shard: Shard, name: str) -> None:
+    def __init__(self, plan: Plan, shard: Shard, name: str, edition: str) -> None:
         self._plan = plan
         self._checkpoints = Checkpoints(shard)
         self._name = name
-        self._id = plan.record.models[name].id
+        self._id = edition
         self._model: Model | None = None
         self._chain: Chain = []
 
@@ -88,28 +90,40 @@ class CheckpointedShare:
             return Share()
         model, self._model = self._model, None  # a failure part way leaves nothing to build on
         if model is None or saved.chain[: len(self._chain)] != self._chain:
-            model, self._chain = self._plan.spec.build(self._name), []
+            model, self._chain = self._plan.spec_of(self._name, self._id).build(self._name), []
         restore_model(model, self._checkpoints, saved.chain[len(self._chain) :])
         self._model, self._chain = model, saved.chain
         return Share(model, self._position(manifest), saved.missed, saved.skipped, manifest.progress.lost_entries)
 
 
-def summed(plan: Plan, name: str, shares: Sequence[Share]) -> Model:
+def _summed(plan: Plan, name: str, edition: str, shares: Sequence[Share]) -> Model:
     """With the plan's ridge, which may have changed since the shares' models were built."""
     ridge = plan.spec.models[name].options.ridge
     models = [share.model for share in shares if share.model is not None]
     models = [model if model.options.ridge == ridge else model.with_ridge(ridge) for model in models]
-    return reduce(operator.add, models) if models else plan.spec.build(name)
+    return reduce(operator.add, models) if models else plan.spec_of(name, edition).build(name)
 
 
-def _latest(plan: Plan, name: str) -> Plan:
+def checkpointed(plan: Plan, name: str, editions: Sequence[str]) -> list[Model]:
+    """Each edition, summed over the shards."""
+    shares = [[CheckpointedShare(plan, shard, name, edition).share() for edition in editions] for shard in plan.shards]
+    _latest(plan, name, *editions)
+    return [_summed(plan, name, edition, each) for edition, *each in zip(editions, *shares, strict=True)]
+
+
+def _latest(plan: Plan, name: str, *editions: str) -> Plan:
+    """A shard drops an edition only after its lineage has, so shares that were read before this are whole."""
     latest = plan.latest()
     if latest.record.models.get(name) != plan.record.models[name]:
         raise NotFoundError("the model has been removed")
+    if not {*editions} <= {latest.serving(name), *latest.lineage(name).editions}:
+        raise SupersededError("the model's design has just been replaced; try again")
     return latest
 
 
 class Solver(Protocol):
+    edition: str | None  # None for a model that is just what its spec says
+
     def positions(self) -> list[Position]:
         """How far into each shard a solve would reach now."""
 
@@ -126,7 +140,9 @@ class StatisticsSolver:
     def __init__(self, plan: Plan, name: str, first: ShareSource) -> None:
         self._plan = plan
         self._name = name
-        self._sources = [first, *(CheckpointedShare(plan, shard, name) for shard in plan.shards[1:])]
+        self.edition = plan.lineage(name).serving_id
+        self._id = plan.served(name)
+        self._sources = [first, *(CheckpointedShare(plan, shard, name, self._id) for shard in plan.shards[1:])]
         self._plan_is_old = after(0)
         self._unscored: tuple[Model, Estimate] | None = None
 
@@ -136,13 +152,13 @@ class StatisticsSolver:
     def solve(self, same_spec: bool = False) -> Solved:
         self._unscored = None
         shares = [source.share() for source in self._sources]
-        if not same_spec or self._plan_is_old():
-            self._plan, self._plan_is_old = _latest(self._plan, self._name), after(PLAN_SECONDS)
-        model = summed(self._plan, self._name, shares)
+        if not same_spec or self._plan_is_old() or not all(share.model for share in shares):
+            self._plan, self._plan_is_old = _latest(self._plan, self._name, self._id), after(PLAN_SECONDS)
+        model = _summed(self._plan, self._name, self._id, shares)
         estimate = model.estimate()
         self._unscored = model, estimate
         counts = {key: sum(getattr(share, key) for share in shares) for key in ("missed", "skipped", "lost_entries")}
-        return estimate, _coverage([share.position for share in shares], estimate.transitions, counts)
+        return estimate, _coverage([share.position for share in shares], estimate.transitions, counts, self.edition)
 
     def held_out(self) -> dict[str, Any] | None:
         unscored, self._unscored = self._unscored, None
@@ -157,28 +173,31 @@ class PolicySolver:
         self._plan = plan
         self._name = name
         self._estimates = Estimates(plan.shards[0], plan.record.models[name].id)
+        self.edition = plan.lineage(name).serving_id
+        self._id = plan.served(name)
         self._windows = [SampleWindow(shard, plan.spec.schema) for shard in plan.shards]
 
     def positions(self) -> list[Position]:
         return [window.newest() for window in self._windows]
 
     def solve(self, same_spec: bool = False) -> Solved:
-        self._plan = _latest(self._plan, self._name)
+        self._plan = _latest(self._plan, self._name, self._id)
+        spec = self._plan.spec_of(self._name, self._id)
         for window in self._windows:
-            window.refresh(-(-self._plan.spec.sample_limit(self._name) // len(self._windows)))
+            window.refresh(-(-spec.sample_limit(self._name) // len(self._windows)))
         if not (batches := [batch for window in self._windows for batch in window.batches]):
             raise NoEstimateError(
                 f"stream {self._plan.spec.name} has no retained samples; send some, and keep retain_mb above 0"
             )
         offered = Transitions.concatenate(batches)
-        improve = blaming_rows_only(partial(self._plan.spec.improve, self._name, start=self._published()))
-        samples = self._acceptable(offered, with_features=False)
+        improve = blaming_rows_only(partial(spec.improve, self._name, start=self._published()))
+        samples = self._acceptable(spec, offered, with_features=False)
         try:
             policy = improve(samples)
         except UserCodeError:
             raise
         except InputError:  # the user's function gave bad features for some row; finding those costs a second pass
-            policy = improve(samples := self._acceptable(samples, with_features=True))
+            policy = improve(samples := self._acceptable(spec, samples, with_features=True))
         aged_out = sum(window.aged_out for window in self._windows)
         unused = sum(window.total for window in self._windows) - aged_out - len(offered)
         counts = {
@@ -187,11 +206,11 @@ class PolicySolver:
             "unused": max(0, unused),
             "skipped": len(offered) - len(samples),
         }
-        return policy, _coverage([window.position for window in self._windows], len(samples), counts)
+        return policy, _coverage([window.position for window in self._windows], len(samples), counts, self.edition)
 
-    def _acceptable(self, samples: Transitions, with_features: bool) -> Transitions:
+    def _acceptable(self, spec: Spec, samples: Transitions, with_features: bool) -> Transitions:
         """Without the rows whose states this model's features refuse."""
-        schema, features = self._plan.spec.schema, self._plan.spec.features(self._name)
+        schema, features = spec.schema, spec.features(self._name)
 
         def checked(part: Transitions) -> Transitions:
             part = schema.check(part, features.check)
@@ -213,14 +232,21 @@ class PolicySolver:
     def _published(self) -> Policy | None:
         if (posted := self._estimates.posted()).record:
             with suppress(FormatError):  # a damaged policy only costs the head start
-                policy = Estimate.from_bytes(self._estimates.read(posted)[1])
-                return policy if isinstance(policy, Policy) else None
+                posted, data = self._estimates.read(posted)
+                policy, is_ours = (
+                    Estimate.from_bytes(data),
+                    (posted.record or {})["coverage"].get("edition") == self.edition,
+                )
+                return policy if isinstance(policy, Policy) and is_ours else None
         return None
 
     def held_out(self) -> None:
         return None
 
 
-def _coverage(positions: Sequence[Position], transitions: int, counts: dict[str, int]) -> dict[str, Any]:
+def _coverage(
+    positions: Sequence[Position], transitions: int, counts: dict[str, int], edition: str | None
+) -> dict[str, Any]:
     newest = max(positions).milliseconds / 1000 or None
-    return {"transitions": transitions, **counts, "through": newest, "positions": list(map(str, positions))}
+    coverage = {"transitions": transitions, **counts, "through": newest, "positions": list(map(str, positions))}
+    return coverage | ({"edition": edition} if edition else {})

@@ -39,9 +39,21 @@ class ShardReading:
 
 
 def answered_through(posted: Posted) -> list[Position] | None:
-    """The positions behind the latest solve, whether it gave an estimate or an error."""
+    """The positions behind the serving edition's latest solve, whether it gave an estimate or an error."""
     latest = posted.failure or (posted.record and posted.record["coverage"])
-    return [Position.parse(text) for text in latest["positions"]] if latest else None
+    return positions_of(latest["positions"]) if latest and latest.get("edition") == posted.lineage.serving_id else None
+
+
+def positions_of(texts: Sequence[str] | None) -> list[Position] | None:
+    return None if texts is None else list(map(Position.parse, texts))
+
+
+def design_stall(posted: Posted) -> Stall | None:
+    if not (failure := posted.lineage.failure):
+        return None
+    return Stall(
+        failure["error"], f"it cannot be designed{' again' * bool(posted.lineage.serving)}: {failure['problem']}"
+    )
 
 
 def covers(positions: Sequence[Position] | None, targets: Sequence[Position]) -> bool:
@@ -66,8 +78,11 @@ def skipping_reason(model_id: str, readings: Sequence[ShardReading]) -> str | No
 
 
 def stale_reason(model_id: str, readings: Sequence[ShardReading], posted: Posted, has_learner: bool) -> str | None:
+    model_id = posted.lineage.serving_id or model_id
     if reason := stop_reason(model_id, readings):
         return reason
+    if stall := design_stall(posted):
+        return stall.reason
     if posted.failure:
         return str(posted.failure["problem"])
     answered = answered_through(posted) or [Position()] * len(readings)

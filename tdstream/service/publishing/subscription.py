@@ -12,6 +12,7 @@ from tdstream.service.publishing.staleness import (
     ShardReading,
     answered_through,
     covers,
+    design_stall,
     skipping_reason,
     stale_reason,
     stop_reason,
@@ -37,9 +38,11 @@ def stamped(estimate: Estimate, posted: Posted) -> Any:
     return estimate.replace(version=posted.version, published=record["published"], coverage=record["coverage"])
 
 
-def note_failure(estimates: Estimates, token: str, stall: Stall, positions: Sequence[Position]) -> None:
+def note_failure(
+    estimates: Estimates, token: str, stall: Stall, positions: Sequence[Position], edition: str | None = None
+) -> None:
     failure = {"error": stall.error, "problem": stall.reason, "positions": list(map(str, positions)), "lease": token}
-    estimates.note(token, "failure", failure)
+    estimates.note(token, "failure", failure | {"edition": edition})
 
 
 def failure_of(posted: Posted) -> Stall | None:
@@ -53,7 +56,10 @@ def is_answer(failure: Stall | None) -> bool:
 
 def hindrance(model_id: str, readings: Sequence[ShardReading], posted: Posted) -> Stall | None:
     """What keeps the present learners from bringing the model's estimate up to date."""
-    stalls = [reading.stall(model_id) for reading in readings]
+    lineage = posted.lineage
+    stalls = [reading.stall(lineage.serving_id or model_id) for reading in readings]
+    if lineage.failure and not lineage.serving and readings[0].is_current(lineage.failure["lease"]):
+        stalls.append(design_stall(posted))
     if posted.failure and not is_answer(failure_of(posted)) and readings[0].is_current(posted.failure.get("lease")):
         stalls.append(failure_of(posted))
     return next(filter(None, stalls), None)
@@ -110,9 +116,9 @@ class Subscription:
     def _latest(self, posted: Posted) -> Estimate:
         if posted.record is not None:
             return self._read(posted)
-        if failure := failure_of(posted):
+        if failure := design_stall(posted) or failure_of(posted):
             raise failure.as_error()
-        if reason := stop_reason(self._model_id, self._readings()):
+        if reason := stop_reason(posted.lineage.serving_id or self._model_id, self._readings()):
             raise NoEstimateError(f"model {self._name} has published nothing, and has stopped: {reason}")
         stream = self._shards[0].stream
         raise NoEstimateError(
@@ -126,8 +132,11 @@ class Subscription:
         if failure := failure_of(posted):
             raise failure.as_error()
         estimate = self._read(posted)
-        skipping = skipping_reason(self._model_id, self._readings()) if estimate.coverage.get("skipped") else None
-        return self._marked(estimate, estimate.diagnostics.get("stopped") or skipping)
+        edition, stall = posted.lineage.serving_id or self._model_id, design_stall(posted)
+        skipping = skipping_reason(edition, self._readings()) if estimate.coverage.get("skipped") else None
+        return self._marked(
+            estimate, estimate.diagnostics.get("stopped") or skipping or (stall.reason if stall else None)
+        )
 
     def _await_answer(self, deadline: float, timeout: float) -> Posted:
         grace = min(timeout, GRACE_SECONDS)

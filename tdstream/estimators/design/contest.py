@@ -1,0 +1,70 @@
+"""Whether data has outgrown a design, and whether a model with a later design should replace the earlier one."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tdstream.data.numbers import Array, Floats
+from tdstream.errors import NoValueError
+from tdstream.estimators.estimate import Estimate
+from tdstream.estimators.held_out import by_part, mean_and_error, predictions
+from tdstream.estimators.model import Model
+from tdstream.estimators.ranking import rank
+from tdstream.features import Features
+from tdstream.features.named import Table
+
+_REAL = 2.36  # standard errors, as in a ranking
+_AS_MANY, _FAR_FEWER = 0.9, 0.5  # shares of the earlier model's rows
+_SOME_UNKNOWN, _MOSTLY_UNKNOWN = 0.01, 0.5  # shares of the states
+_HALF_LIVES = 8  # older rows count for next to nothing
+_BLOCK_ROWS = 4096
+
+
+def unknown(features: Features, states: Floats) -> Array:
+    """Which states have a label that the features were not designed for, or a number outside their range."""
+    is_unknown = np.zeros(len(states), bool)
+    if box := features.bounds():
+        is_unknown |= ((states < box[0]) | (states > box[1])).any(axis=1)
+    for axis in features.axes if isinstance(features, Table) else ():
+        if "bins" in axis:
+            is_unknown |= (states[:, axis["place"]] < axis["low"]) | (states[:, axis["place"]] > axis["high"])
+    for start in range(0, len(states) if features.is_designed else 0, _BLOCK_ROWS):
+        block = states[start : start + _BLOCK_ROWS]
+        if novelty := features.novelty(block, features.compute(block), np.ones(features.count)):
+            is_unknown[start : start + _BLOCK_ROWS] |= novelty.share > 0
+    return is_unknown
+
+
+def should_replace(old: Model, new: Model, old_is_early: bool, recent_states: Floats) -> bool:
+    """A real difference in error decides. A tie goes to the later design, which knows more of the data, unless that
+    would give up many learned rows. `old_is_early` says that the old design saw far fewer rows than the new."""
+    try:
+        new_estimate = new.estimate()
+    except NoValueError:
+        return False
+    try:
+        old_estimate = old.estimate()
+    except NoValueError:
+        return True
+    if (verdict := _has_less_error(old, old_estimate, new, new_estimate)) is not None:
+        return verdict
+    unknown_to_old, unknown_to_new = (np.count_nonzero(unknown(each.features, recent_states)) for each in (old, new))
+    gained = (unknown_to_old - unknown_to_new) / max(1, len(recent_states))
+    if gained >= _MOSTLY_UNKNOWN:  # what the old one has learned is of states that no longer come
+        return True
+    rows = min(old.transitions, _HALF_LIVES * (old.options.half_life or np.inf))
+    return bool(new.transitions >= rows * (_FAR_FEWER if old_is_early or gained >= _SOME_UNKNOWN else _AS_MANY))
+
+
+def _has_less_error(old: Model, old_estimate: Estimate, new: Model, new_estimate: Estimate) -> bool | None:
+    """None for a tie, and for models whose returns are not of the policy that they value."""
+    for ranking in rank({"old": old, "new": new}, {"old": old_estimate, "new": new_estimate}):
+        return None if ranking.ties else ranking.best == "new"
+    if not (scored := new.scored_rows(new_estimate)) or len(np.unique(scored[0].part)) < 2:
+        return None
+    # They saw different rows. The old one has learned these among many more, which flatters it only a little.
+    targets, predicted = scored
+    earlier = predictions(old.features, targets, lambda _: old_estimate.weights)
+    gains = (np.square(targets.returns - earlier) - np.square(targets.returns - predicted))[:, :1]
+    [gain], [doubt] = mean_and_error(by_part(targets, gains), by_part(targets, np.ones_like(gains))[:, 0])
+    return bool(gain > 0) if abs(gain) > _REAL * doubt else None

@@ -1,0 +1,1 @@
+"""Giving a model new editions while its stream runs."""

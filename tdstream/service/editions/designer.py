@@ -1,0 +1,341 @@
+"""Designs the models that make choices from data: at first, and again as the data grows or leaves their range."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tdstream.data.numbers import Floats, as_table
+from tdstream.data.transitions import Transitions
+from tdstream.errors import NoEstimateError, NotFoundError, ServiceError, TdstreamError, UnavailableError
+from tdstream.service.editions.succession import Succession
+from tdstream.service.entries.decoder import Decoder, sift
+from tdstream.service.manifest import Manifest, Stall, latest_manifest
+from tdstream.service.plan import FIRST_ROWS, Plan
+from tdstream.service.publishing.samples import retained
+from tdstream.service.publishing.solvers import checkpointed
+from tdstream.service.publishing.staleness import covers, positions_of
+from tdstream.service.publishing.subscription import note_failure
+from tdstream.service.retry import after, pauses
+from tdstream.store.checkpoints import Checkpoints
+from tdstream.store.estimates import Estimates
+from tdstream.store.lineages import Lineage, read_design
+from tdstream.store.log import MOST_REQUESTS, SETTLE, FreshRequest, Log, Position
+from tdstream.store.server import FencedError
+
+if TYPE_CHECKING:
+    from tdstream.estimators.design.sample import Sample
+    from tdstream.features import Features
+    from tdstream.spec import Spec
+
+log = logging.getLogger(__name__)
+
+FIRST_SECONDS = 3.0  # fewer rows than FIRST_ROWS wait this long for more
+GROWTH, GROWTH_WHEN_FULL, GROWTH_IN_A_BURST = 4, 16, 1.5
+FULL_ROWS = 120_000  # a design's sample holds no more
+UNKNOWN_SHARE = 0.01  # of a sample: so many rows outside a design's range call for another
+CORE_SHARE, SAVED_SECONDS, MOST_OWED_SECONDS = 0.1, 30.0, 300.0
+BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.05, 0.5
+LONGEST_RETRY_SECONDS = 300.0
+LOOKED_BYTES, LOOKED_NUMBERS = 2**22, 2**17  # the most of the newest rows that one look reads, and that it checks
+NAMED_COLUMNS = 8
+
+
+class Budget:
+    """Seconds of work, earned at CORE_SHARE. It starts with enough for the designs of a young stream."""
+
+    def __init__(self) -> None:
+        self._seconds, self._counted_at = SAVED_SECONDS, time.monotonic()
+
+    @property
+    def allows(self) -> bool:
+        self.spend(0)
+        return self._seconds > 0
+
+    def spend(self, seconds: float) -> None:
+        earned = CORE_SHARE * (time.monotonic() - self._counted_at)
+        self._seconds = max(-MOST_OWED_SECONDS, min(SAVED_SECONDS, self._seconds + earned) - seconds)
+        self._counted_at = time.monotonic()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        began = time.thread_time()
+        try:
+            yield
+        finally:
+            self.spend(time.thread_time() - began)
+
+
+class ModelDesigner:
+    """Takes one model's designs a step further at each call. All that must outlast it is on the server."""
+
+    def __init__(self, name: str, token: str, budget: Budget) -> None:
+        self.is_asked = False  # someone has wanted a fresh estimate
+        self._name, self._token, self._budget = name, token, budget
+        self._has_waited: Callable[[], bool] | None = None
+        self._retry_pauses, self._may_retry = pauses(1.0, LONGEST_RETRY_SECONDS), after(0)
+        self._level: set[int] = set()
+        self._polled_at = time.monotonic()
+        self._features: tuple[str, Features] | None = None
+
+    def step(self, plan: Plan, manifests: Sequence[Manifest], rows: int, burst: Sequence[Position] | None) -> None:
+        """`rows` counts all that the stream has had. `burst` is where the logs ended when a burst last began."""
+        moves = Succession(plan, self._name, self._token)
+        waited, self._polled_at = time.monotonic() - self._polled_at, time.monotonic()
+        try:
+            with self._budget.working():
+                if moves.lineage.successor:
+                    self._budget.spend(waited)  # the shards have been working for it
+                    self._judge(moves, manifests)
+                elif moves.lineage.serving:
+                    self._review(moves, manifests, rows, burst)
+                elif self._first_is_due(moves.lineage, sum(map(_retained_rows, manifests))):
+                    self._design(moves)
+        except (FencedError, NotFoundError, UnavailableError):
+            raise
+        except Exception as error:
+            stall, self._may_retry = Stall.of(error), after(next(self._retry_pauses))
+            if (moves.lineage.failure or {}).get("problem") != stall.reason:
+                is_known = isinstance(error, TdstreamError | MemoryError)
+                log.error("model %s cannot be designed: %s", self._name, stall.reason, exc_info=not is_known)
+            moves.fail(stall)
+        finally:
+            self._polled_at = time.monotonic()
+
+    def _first_is_due(self, lineage: Lineage, rows: int) -> bool:
+        if lineage.failure:
+            return self._may_retry() and self._budget.allows
+        self._has_waited = self._has_waited or (after(FIRST_SECONDS) if rows else None)
+        return self.is_asked or rows >= FIRST_ROWS or bool(self._has_waited and self._has_waited())
+
+    def _review(
+        self, moves: Succession, manifests: Sequence[Manifest], rows: int, burst: Sequence[Position] | None
+    ) -> None:
+        """Designs again if that is due. The review that it keeps says what it has looked at, and found unknown."""
+        plan, lineage, reached = moves.plan, moves.lineage, [each.progress.position for each in manifests]
+        estimates = Estimates(plan.shards[0], plan.record.models[self._name].id)
+        stored = estimates.posted().review or {}
+        is_urgent = burst is not None and not covers(positions_of(stored.get("settled")), burst)
+        if not (covers(reached, burst or ()) if is_urgent else self._budget.allows):
+            return
+        review = dict(stored) | ({} if stored.get("seen") == lineage.seen else {"seen": lineage.seen, "unknown": 0})
+        if (looked := positions_of(stored.get("looked"))) != reached:
+            review["unknown"] += self._count_unknown(plan, manifests, looked)
+            review["looked"] = list(map(str, reached))
+        is_due = _is_outgrown(lineage, rows - lineage.passed, review["unknown"], is_urgent)
+        if self._may_retry() if lineage.failure else is_due:
+            self._design(moves)
+            return
+        if is_urgent:
+            review["settled"] = list(map(str, reached))
+        if review != stored:
+            estimates.note(self._token, "review", review)
+
+    def _count_unknown(self, plan: Plan, manifests: Sequence[Manifest], looked: Sequence[Position] | None) -> int:
+        from tdstream.estimators.design.contest import unknown
+
+        edition = plan.lineage(self._name).editions[0]
+        if not self._features or self._features[0] != edition:
+            self._features = edition, plan.spec_of(self._name, edition).features(self._name)
+        states, stride = _newest_states(plan, manifests, looked)
+        return stride * int(np.count_nonzero(unknown(self._features[1], states)))
+
+    def _design(self, moves: Succession) -> None:
+        plan, lineage, name = moves.plan, moves.lineage, self._name
+        first, model_id = plan.shards[0], plan.record.models[name].id
+        ends, self.is_asked = [Log(shard).look().newest for shard in plan.shards], False
+        gone = sum(latest_manifest(Checkpoints(shard)).progress.trimmed.rows for shard in plan.shards)
+        plan.import_code(name)
+        sample, rows = _sample(plan, name)
+        passed = lineage.passed if lineage.serving else gone
+        counts = {"passed": passed, "seen": gone + rows - passed}
+        if not lineage.serving and not sample.seen:
+            error = NoEstimateError(f"model {name} makes its choices from data, and has had no rows that it can use")
+            self._has_waited = None
+            note_failure(Estimates(first, model_id), self._token, Stall.of(error), ends)
+            return
+        if lineage.serving and sample.seen < min(FIRST_ROWS, lineage.serving.about["rows"]):
+            moves.dismiss(**counts)  # too little is retained
+            return
+        spec = plan.spec.designed(name, sample, is_final=False)
+        spec.check_memory()
+        design = spec.design_of(name)
+        if lineage.serving and design == read_design(first, model_id, lineage.serving.id):
+            moves.dismiss(**counts)
+            return
+        self._level = set()
+        moves.propose(design, _about(spec, name, sample.seen), **counts)
+        self._retry_pauses = pauses(1.0, LONGEST_RETRY_SECONDS)
+
+    def _judge(self, moves: Succession, manifests: Sequence[Manifest]) -> None:
+        from tdstream.estimators.design.contest import should_replace
+
+        plan, old, new = moves.plan, moves.lineage.serving, moves.lineage.successor
+        assert old
+        assert new
+        for saved in filter(None, (manifest.models.get(new.id) for manifest in manifests)):
+            if saved.stall and not saved.stall.may_pass:
+                raise saved.stall.as_error()
+        self._level |= moves.level_shards(manifests)
+        if len(self._level) < len(manifests):
+            return
+        models = checkpointed(plan, self._name, [old.id, new.id])
+        old_is_early = GROWTH_IN_A_BURST * old.about["rows"] <= min(new.about["rows"], FULL_ROWS)
+        if should_replace(models[0], models[1], old_is_early, _newest_states(plan, manifests, None)[0]):
+            moves.promote()
+            log.info("model %s now has a design from %d rows", self._name, new.about["rows"])
+        else:
+            moves.dismiss()
+
+
+def _retained_rows(manifest: Manifest) -> int:
+    return manifest.progress.reached.rows - manifest.progress.trimmed.rows
+
+
+def _is_outgrown(lineage: Lineage, rows: int, unknown_rows: int, is_urgent: bool) -> bool:
+    seen = lineage.seen
+    growth = GROWTH_WHEN_FULL if seen >= FULL_ROWS else GROWTH
+    has_grown = rows >= max(1, seen) * (growth * GROWTH_IN_A_BURST / GROWTH if is_urgent else growth)
+    has_strayed = unknown_rows > UNKNOWN_SHARE * min(seen, FULL_ROWS) * 2 ** min(lineage.defeats, 32)
+    return has_grown or has_strayed or seen < FIRST_ROWS <= rows
+
+
+def _sample(plan: Plan, name: str) -> tuple[Sample, int]:
+    """Of the retained rows that the model's family can take; and how many rows are retained."""
+    from tdstream.estimators.design.families import completed, family_of
+    from tdstream.estimators.design.sample import Sample
+
+    schema, rows = plan.spec.schema, 0
+    sample, description = Sample(schema), completed(plan.spec.models[name].features, schema, Sample(schema))
+    family = family_of(description, schema) if description else None
+    for batch in (batch for shard in plan.shards for batch in retained(shard, schema)):
+        rows += len(batch)
+        for part in sift(batch, lambda part: schema.check(part, family.check) if family else part, lambda *_: None):
+            sample.add(part)
+    return sample, rows
+
+
+def _newest_states(plan: Plan, manifests: Sequence[Manifest], since: Sequence[Position] | None) -> tuple[Floats, int]:
+    """Some of the newest states after `since`, and how many rows each stands for."""
+    schema, batches = plan.spec.schema, list[Transitions]()
+    for shard, manifest in zip(plan.shards, manifests, strict=True):
+        ledger, decoder = manifest.progress, Decoder(shard, schema)
+        far = [
+            mark.position for mark in ledger.marks if (ledger.reached.size - mark.size) * len(manifests) >= LOOKED_BYTES
+        ]
+        start = max(ledger.trimmed.position, since[shard.index] if since else Position(), *far)
+        batches += (batch for page in Log(shard).pages(start, ledger.position) for batch in decoder.batches(page))
+    states = np.vstack([np.empty((0, schema.width)), *(as_table(batch.state) for batch in batches)])
+    stride = (1 + states.size // LOOKED_NUMBERS) | 1  # odd, so that two lanes in turn are both seen
+    return np.ascontiguousarray(states[::stride]), stride
+
+
+def _about(spec: Spec, name: str, rows: int) -> dict[str, Any]:
+    features = spec.features(name)
+    found = features.findings() or {}
+    return {
+        "kind": found.get("kind") or spec.models[name].features["kind"],
+        "features": features.count,
+        "lambda": spec.models[name].options.lam,
+        "columns": dict(islice(found.get("columns", {}).items(), NAMED_COLUMNS)),
+        "rows": rows,
+    }
+
+
+def design_now(plan: Plan, name: str) -> Plan:
+    """For a model that keeps no statistics, and so needs no learner: the plan with a design fit for all the rows."""
+    manifests = [latest_manifest(Checkpoints(shard)) for shard in plan.shards]
+    designer, ends = ModelDesigner(name, "", Budget()), [Log(shard).look().newest for shard in plan.shards]
+    designer.is_asked = True
+    rows = sum(manifest.progress.trimmed.rows for manifest in manifests)
+    rows += sum(len(batch) for shard in plan.shards for batch in retained(shard, plan.spec.schema))
+    for manifest, end in zip(manifests, ends, strict=True):  # as if a learner had read them
+        manifest.progress.reached = manifest.progress.reached._replace(position=end)
+    designer.step(plan, manifests, rows, ends)
+    plan = plan.latest()
+    if (failure := plan.lineage(name).failure) and not plan.serving(name):
+        raise Stall(failure["error"], failure["problem"]).as_error()
+    return plan
+
+
+class Designer:
+    """Designs all of a stream's models, on one thread. The learner that holds the first shard runs it."""
+
+    def __init__(self, token: str, on_change: Callable[[], None]) -> None:
+        self._token, self._on_change = token, on_change
+        self._budget = Budget()
+        self._models: dict[str, ModelDesigner] = {}  # by id
+        self._requests: deque[FreshRequest] = deque(maxlen=MOST_REQUESTS)
+        self._burst: Sequence[Position] | None = None
+        self._wake = threading.Event()
+        self._is_stopping = self._is_settling = self._is_first_awaited = False
+        self._thread: threading.Thread | None = None
+
+    def match(self, plan: Plan) -> None:
+        if plan.designed_models and not self._thread:
+            self._thread = threading.Thread(target=self._run, args=(plan,), name="tdstream-design", daemon=True)
+            self._thread.start()
+        self._is_first_awaited = not all(map(plan.serving, plan.designed_models))
+        self._wake.set()
+
+    def hear(self, requests: Iterable[FreshRequest]) -> None:
+        for request in requests:
+            if request.model_id == SETTLE or self._is_first_awaited:
+                self._requests.append(request)
+                self._wake.set()
+
+    def stop(self, seconds: float) -> None:
+        """A design cannot be interrupted, but without the lease it changes nothing."""
+        self._is_stopping = True
+        self._wake.set()
+        if self._thread:
+            self._thread.join(seconds)
+
+    def _run(self, plan: Plan) -> None:
+        while not self._is_stopping:
+            self._wake.clear()
+            try:
+                plan = self._turn(plan.latest())
+            except FencedError:
+                return
+            except ServiceError as error:  # the shard's thread meets the same, and deals with it
+                log.debug("designing must wait: %s", error)
+            except Exception:
+                log.exception("designing must wait")
+            lineages = map(plan.lineage, plan.designed_models)
+            is_busy = any(len(each.editions) != 1 and not each.failure for each in lineages)
+            self._wake.wait(BUSY_POLL_SECONDS if is_busy or self._is_settling else IDLE_POLL_SECONDS)
+
+    def _turn(self, plan: Plan) -> Plan:
+        names = {plan.record.models[name].id: name for name in plan.designed_models}
+        self._models = {
+            key: self._models.get(key) or ModelDesigner(name, self._token, self._budget) for key, name in names.items()
+        }
+        while self._requests:
+            request = self._requests.popleft()
+            if request.model_id == SETTLE and len(request.through) == len(plan.shards):
+                self._burst = request.through
+            elif designer := self._models.get(request.model_id):
+                designer.is_asked = True
+        manifests = [latest_manifest(Checkpoints(shard)) for shard in plan.shards if names]
+        rows = sum(manifest.progress.reached.rows for manifest in manifests)
+        self._is_settling = bool(names and self._burst) and not covers(
+            [each.progress.position for each in manifests], self._burst or ()
+        )
+        for designer in self._models.values():
+            if self._is_stopping:
+                break
+            designer.step(plan, manifests, rows, self._burst)
+            if (latest := plan.latest()) is not plan:
+                self._on_change()
+                self._wake.set()
+                return latest
+        return plan

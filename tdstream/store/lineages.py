@@ -1,0 +1,79 @@
+"""A model's editions. Each is the model with a design of its own, and has its own statistics under its own id.
+
+They are kept beside the model's estimate, so they go when it does, and writers never read them.
+"""
+
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from tdstream.errors import FormatError, UnavailableError
+from tdstream.store.server import Argument
+from tdstream.store.shard import Shard, model_kind
+
+
+class SupersededError(UnavailableError):
+    """The lineage has moved on since the caller read it."""
+
+
+@dataclass(frozen=True)
+class Edition:
+    id: str
+    about: dict[str, Any]  # what status says of its design
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """It is empty for a model that is just what its spec says."""
+
+    serving: Edition | None = None
+    successor: Edition | None = None  # it is catching up
+    failure: dict[str, str] | None = None  # why the latest try gave no edition: `error`, `problem` and `lease`
+    passed: int = 0  # rows that had left the log before the first design
+    seen: int = 0  # rows since those, as of the latest design
+    defeats: int = 0  # designs in a row that have not replaced the serving one
+
+    @property
+    def editions(self) -> list[str]:
+        return [edition.id for edition in (self.serving, self.successor) if edition]
+
+    @property
+    def serving_id(self) -> str | None:
+        return self.serving.id if self.serving else None
+
+    def to_text(self) -> str:
+        return "" if self == Lineage() else json.dumps(asdict(self))
+
+    @classmethod
+    def from_text(cls, text: bytes | str | None) -> Self:
+        fields = json.loads(text or "{}")
+        return cls(**fields | {key: Edition(**fields[key]) for key in ("serving", "successor") if fields.get(key)})
+
+
+def lineages_of(first: Shard, model_ids: Iterable[str]) -> list[Lineage]:
+    return list(map(Lineage.from_text, first.run("lineages", tuple(map(model_kind, model_ids)))))
+
+
+def swap_lineage(
+    first: Shard, model_id: str, token: str, old: Lineage, new: Lineage, designs: Mapping[str, dict[str, Any]]
+) -> None:
+    """Stores `designs`, by edition, in the same step."""
+    fields: list[Argument] = []
+    for edition, design in designs.items():
+        fields += f"design:{edition}", zlib.compress(json.dumps(design).encode(), 1)
+    if not first.run("succeed", (model_kind(model_id),), token, old.to_text(), new.to_text(), *fields):
+        raise SupersededError("someone else has just changed the model's design; try again")
+
+
+def read_design(first: Shard, model_id: str, edition: str) -> dict[str, Any]:
+    key = first.key(model_kind(model_id))
+    data = first.server.call("HGET", key, f"design:{edition}")
+    if data is None and edition not in lineages_of(first, [model_id])[0].editions:
+        raise SupersededError("the model's design has just been replaced; try again")
+    try:
+        design: dict[str, Any] = json.loads(zlib.decompress(data or b""))
+    except zlib.error:
+        raise FormatError(f"design:{edition} of {key} is {'damaged' if data else 'missing'}") from None
+    return design
