@@ -19,6 +19,7 @@ LONGEST_LABEL = 256
 FIRST_HASH = 2**52  # a float holds every whole number up to twice this
 
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0+)?")
+_CODE = re.compile(r"[0-9]{16}")
 _MOST_REMEMBERED = 5 * MOST_LABELS
 # A hash cannot be undone, so the process remembers the labels that it has met. Only names depend on this, no value.
 _codes: dict[str, float] = {}
@@ -47,7 +48,8 @@ def label_code(label: Any) -> float:
 def _text_code(label: str) -> float:
     if not (text := label.strip()):
         return np.nan
-    if _WHOLE.fullmatch(text):
+    # The second kind is a code, as `label_text` shows a label that its process has never met.
+    if _WHOLE.fullmatch(text) or (_CODE.fullmatch(text) and FIRST_HASH <= int(text) < 2 * FIRST_HASH):
         return float(text)
     if len(label) > LONGEST_LABEL:
         raise ValueError(f"a label has at most {LONGEST_LABEL} characters, and {label[:40]!r}... has {len(label):,}")
