@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tdstream.data.labels import label_code
 from tdstream.data.numbers import Array
 from tdstream.errors import TdstreamError
 from tdstream.estimators.estimate import Estimate
+from tdstream.web.extents import Extent, extents
 
 MOST_POINTS = 400
 _PROBES = 128
@@ -77,13 +79,24 @@ def _measure(estimate: Estimate, previous: Estimate | None, held_out: dict[str, 
 def _probes(estimate: Estimate) -> Array:
     """States spread over the range that the model has seen, the same ones while that range holds."""
     schema = estimate.schema
+    count, random = min(_PROBES, max(1, _MOST_PROBE_NUMBERS // schema.width)), np.random.default_rng(0)
+    if schema.named:
+        return np.column_stack([_spread(extent, random.random(count)) for extent in extents(estimate, schema.named)])
     if schema.codes:
         return schema.all_states[:: 1 + len(schema.codes) // _PROBES]
     low, high = estimate.state_range or (np.zeros(schema.width), np.full(schema.width, (schema.states or 1) - 1))
     if schema.states:
         return np.unique(np.linspace(low[0], high[0], _PROBES).round()).astype(np.int64)
-    count = min(_PROBES, max(1, _MOST_PROBE_NUMBERS // schema.width))
-    return np.random.default_rng(0).uniform(low, high, (count, schema.width))
+    return random.uniform(low, high, (count, schema.width))
+
+
+def _spread(extent: Extent, shares: Array) -> Array:
+    """Values of one column, which are missing if nothing is known of it."""
+    if extent.labels:
+        return np.array([label_code(extent.labels[int(share * len(extent.labels))]) for share in shares])
+    if extent.low is None or extent.high is None:
+        return np.full(len(shares), np.nan)
+    return extent.low + shares * (extent.high - extent.low)
 
 
 def _over_probes(statistic: Callable[..., Any], values: Array) -> Array:

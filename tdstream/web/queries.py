@@ -10,16 +10,20 @@ from fastapi import Query as Parameter
 
 from tdstream.data.numbers import Array
 from tdstream.estimators.estimate import Estimate, Policy
+from tdstream.features.named import Table
 from tdstream.web import replies, requests
+from tdstream.web.extents import extents
 from tdstream.web.replies import JsonReply, staleness
-from tdstream.web.requests import JsonRoute, ModelName, StreamName, column_array
+from tdstream.web.requests import JsonRoute, ModelName, StreamName
 from tdstream.web.watch import may_run_user_code, watcher_of
 
 Fields = dict[str, Any]
 
 MOST_ANSWER_NUMBERS = 2_000_000  # states × actions × reward signals
+MOST_NAMES = 250_000  # they are made all at once
 _BRIEF_PRODUCTS = 500_000  # about a millisecond; longer work goes to a thread, so that other queries can pass it
 _INTERVAL_COST = 16  # in values
+_NAMED_COST = 100  # of reading one cell of a named state, in products
 
 router = APIRouter(prefix="/streams/{name}/models/{model}", responses=replies.REFUSALS, route_class=JsonRoute)
 
@@ -44,8 +48,9 @@ async def action_values(request: Request, body: requests.Query, name: StreamName
         if not isinstance(estimate, Policy):
             raise HTTPException(409, f"{model} is a {estimate.algorithm} model; only lstdq and lspi have action values")
         bounds = _bounds(*estimate.q_interval(states, body.level)) if body.level else {}
-        q = estimate.q(states)
-        return {"q": q, "greedy": estimate.greedy(states), **bounds, **_support(estimate, states, q, body)}
+        q, greedy, names = estimate.q(states), estimate.greedy(states), estimate.action_names
+        choices = {"actions": names, "greedy": greedy, "greedy_names": list(map(names.__getitem__, greedy.tolist()))}
+        return {"q": q, **choices, **bounds, **_support(estimate, states, q, body)}
 
     return await _query(request, body, name, model, answer)
 
@@ -63,10 +68,12 @@ async def weighted_sum(request: Request, body: requests.SumQuery, name: StreamNa
 
 @router.get("", response_model=replies.EstimateFacts)
 async def estimate_facts(request: Request, name: StreamName, model: ModelName, fresh: bool = False) -> Response:
-    """What the model's estimate covers, and its diagnostics."""
+    """What the model's estimate covers, what was chosen from the data, and its diagnostics."""
     _, estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
-    names = ("algorithm", "gamma", "has_intervals", "state_range", "diagnostics")
-    facts = {name: getattr(estimate, name) for name in names}
+    names = ("algorithm", "gamma", "has_intervals", "state_range", "design", "diagnostics")
+    facts = {name: getattr(estimate, name) for name in names} | {"columns": None}
+    if named := estimate.schema.named:
+        facts |= {"state_range": None, "columns": extents(estimate, named)}
     return _reply(facts | {"features": estimate.features.count}, estimate, stale_reason)
 
 
@@ -83,23 +90,54 @@ async def coefficients(
     _, estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
     part = estimate.coefficients[offset:][:limit]
     _check_size(part.size, "fetch them in parts, with offset and limit")
-    return _reply({"coefficients": part, "offset": offset, "count": len(estimate.weights)}, estimate, stale_reason)
+    count = len(estimate.weights)
+    names = await asyncio.to_thread(
+        lambda: estimate.coefficient_names[offset:][:limit] if count <= MOST_NAMES else None
+    )
+    return _reply({"coefficients": part, "names": names, "offset": offset, "count": count}, estimate, stale_reason)
+
+
+@router.get("/cells", response_model=replies.CellsAnswer)
+async def cells(
+    request: Request,
+    name: StreamName,
+    model: ModelName,
+    limit: Annotated[int, Parameter(ge=0, le=requests.MOST_ROWS)] = 1000,
+) -> Response:
+    """The first `limit` cells with data of a table over a named state, and states with which to ask about them."""
+    _, estimate, stale_reason = await watcher_of(request).estimate(name, model, False)
+    table, named = estimate.features, estimate.schema.named
+    if not (named and isinstance(table, Table) and table.count <= MOST_NAMES):
+        raise HTTPException(409, f"{model} is not a table of up to {MOST_NAMES:,} cells over a named state")
+    visited = np.flatnonzero(estimate.visited.reshape(-1, table.count).any(axis=0))
+    _check_size(len(visited[:limit]) * table.state_size, "give a lower limit")
+
+    def reply() -> Response:
+        (shown, states), names = table.cell_states(visited[:limit]), table.names()
+        fields = {"names": [names[cell] for cell in shown], "states": named.columns(states), "count": len(visited)}
+        return _reply(fields, estimate, stale_reason)
+
+    return await asyncio.to_thread(reply)
 
 
 async def _query(
     request: Request, body: requests.Query, name: str, model: str, answer: Callable[[Estimate, Any], Fields]
 ) -> Response:
     watched, estimate, stale_reason = await watcher_of(request).estimate(name, model, body.fresh)
-    features = estimate.features
-    size = len(body.states) * estimate.weights.size // features.count
+    features, schema = estimate.features, estimate.schema
+    rows = requests.count_states(body.states, schema)
+    size = rows * estimate.weights.size // features.count
     _check_size(size, "ask about fewer states at a time")
 
     def reply() -> Response:
-        return _reply(answer(estimate, column_array(body.states, "state")), estimate, stale_reason)
+        return _reply(
+            answer(estimate, requests.state_array(body.states, schema, "state", rows)), estimate, stale_reason
+        )
 
     if may_run_user_code(estimate):
         return await watched.run_user_code(reply)
     products = size * features.per_state * (_INTERVAL_COST if body.level else 1)
+    products += rows * schema.width * _NAMED_COST if schema.named else 0
     return await asyncio.to_thread(reply) if products > _BRIEF_PRODUCTS else reply()
 
 

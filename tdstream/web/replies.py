@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import orjson
 from fastapi import Request, Response
@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 
 from tdstream import errors
 from tdstream.service.admin.status import StreamStatus
+from tdstream.web.extents import Extent
 
 Value = float | list[float | None] | None  # a list where the stream has several reward signals
 
@@ -69,7 +70,9 @@ class ActionValuesAnswer(_PerState):
     """Each state's action values and best action."""
 
     q: list[list[Value]] = Field(description="For each state, each action's value; null where there is no data.")
+    actions: list[str] = Field(description="Their names, or their numbers as text, in the order of each list in `q`.")
     greedy: list[int]
+    greedy_names: list[str]
     low: list[list[Value]] | None = None
     high: list[list[Value]] | None = None
 
@@ -86,8 +89,17 @@ class CoefficientsAnswer(Answer):
     """Some or all of an estimate's coefficients."""
 
     coefficients: list[Value]
+    names: list[str] | None = Field(description="One for each; null if the model has over 250,000.")
     offset: int
     count: int = Field(description="How many the model has in all.")
+
+
+class CellsAnswer(Answer):
+    """The cells of a table over a named state that have data."""
+
+    names: list[str]
+    states: dict[str, list[Any]] = Field(description="A state in each cell, as columns that a query takes.")
+    count: int = Field(description="How many there are in all.")
 
 
 class EstimateFacts(Answer):
@@ -97,7 +109,11 @@ class EstimateFacts(Answer):
     gamma: float
     features: int
     has_intervals: bool
-    state_range: list[list[float | None]] | None = Field(description="The lowest and highest of each number seen.")
+    state_range: list[list[float | None]] | None = Field(
+        description="The lowest and highest of each number seen; null for a named state."
+    )
+    columns: list[Extent] | None = Field(description="For a named state: each label's choices and each number's range.")
+    design: dict[str, Any] | None = Field(description="What was chosen from the data, and each column's share.")
     diagnostics: dict[str, Any]
 
 
@@ -114,10 +130,22 @@ class ModelFacts(BaseModel):
     name: str
     algorithm: str
     gamma: float
-    lam: float | None = Field(alias="lambda")
+    lam: float | Literal["auto"] | None = Field(alias="lambda")
     features: str
     has_q: bool
     has_intervals: bool = Field(description="Whether it may have them; an estimate says whether it does.")
+
+
+class StateField(BaseModel):
+    """One entry of the spec's `[state]`."""
+
+    name: str
+    kind: Literal["label", "number", "vector"]
+    labels: list[str] | None = Field(description="If only these are allowed.")
+    size: int | None
+    low: float | None
+    high: float | None
+    bins: int | None
 
 
 class StreamFacts(BaseModel):
@@ -130,7 +158,9 @@ class StreamFacts(BaseModel):
     labels: list[str] | None
     codes: list[int] | None = Field(description="The states, where the spec lists them as whole numbers.")
     state_size: int | None
+    state: list[StateField] | None = Field(description="The columns of a named state.")
     actions: int | None
+    action_names: list[str] | None
     rewards: list[str] | None
     models: list[ModelFacts]
 

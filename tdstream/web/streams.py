@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
+from tdstream.data.named import Field
 from tdstream.errors import InputError, NotFoundError, UnavailableError
 from tdstream.service.stream import Stream
 from tdstream.spec import ModelSpec
@@ -47,11 +48,18 @@ async def stream_facts(request: Request, name: StreamName) -> Response:
             "labels": list(schema.label_numbers) or None,
             "codes": schema.codes,
             "state_size": schema.state_size,
+            "state": schema.named and [_field_facts(field) for field in schema.named.fields],
             "actions": schema.actions,
+            "action_names": schema.action_names,
             "rewards": schema.signal_names,
             "models": [_model_facts(key, model) for key, model in spec.models.items()],
         }
     )
+
+
+def _field_facts(field: Field) -> dict[str, Any]:
+    kind = "label" if field.is_label else "vector" if field.size else "number"
+    return {"kind": kind} | {key: getattr(field, key) for key in ("name", "labels", "size", "low", "high", "bins")}
 
 
 def _model_facts(name: str, model: ModelSpec) -> dict[str, Any]:
@@ -60,7 +68,7 @@ def _model_facts(name: str, model: ModelSpec) -> dict[str, Any]:
         "name": name,
         "algorithm": model.algorithm,
         "gamma": model.gamma,
-        "lambda": options.lam if "lam" in takes else None,
+        "lambda": "auto" if model.leaves_lambda else options.lam if "lam" in takes else None,
         "features": model.features["kind"].lower(),
         "has_q": model.estimator.learns_actions,
         "has_intervals": "intervals" in takes and options.intervals is not False,
@@ -96,6 +104,6 @@ async def transitions(request: Request, body: PostedBatch, name: StreamName) -> 
 
 
 def _send(stream: Stream, body: PostedBatch) -> Response:
-    batch = body.transitions()
+    batch = body.transitions(stream.spec.schema)
     is_new = stream.send(batch, body.writer, body.sequence, timeout=POST_WAIT_SECONDS)
     return JsonReply({"writer": body.writer, "sequence": body.sequence, "rows": len(batch), "duplicate": not is_new})
