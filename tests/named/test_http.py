@@ -9,6 +9,7 @@ import tdstream
 from tdstream import Transitions
 from tdstream.data.labels import label_text
 from tdstream.web import history
+from tdstream.web.extents import extents
 from tests.named.test_wire import BAD, MEMBERS, SPEC, TABLE, assert_members, retained
 from tests.service.helpers import drain
 from tests.web.helpers import answer, ask, post, served
@@ -126,6 +127,20 @@ def test_single_values_cannot_outgrow_the_limits(site, client, name):
     assert (reply.status_code, "at most 2,048" in reply.text) == (422, True)
 
 
+def test_a_lone_vector_of_one_number_is_posted(site, client, name):
+    stream = client.create({"name": name, "state": {"v": {"size": 1}}, "retain_mb": 1})
+    assert post(site[0], name, state={"v": [[1], [2]]}, next_state={"v": [3]}, reward=0).status_code == 200
+    assert retained(stream)[1]["v"].tolist() == [[1], [2]]
+
+
+def test_a_column_that_is_never_given_hides_no_other_range():
+    model = {"gamma": 0.5, "features": {"kind": "identity", "columns": ["x"]}}
+    spec = tdstream.load_spec({"name": "any", "state": {"x": "number", "y": "number"}, "models": {"line": model}})
+    line = spec.build("line")
+    line.learn_many(Transitions({"x": [3, 5], "y": None}, 1, None, True))
+    assert [(each.low, each.high) for each in extents(line.estimate(), spec.schema.named)] == [(3, 5), (None, None)]
+
+
 def test_history_probes_real_labels_across_a_redesign():
     state = {"town": "label", "x": "number", "never": "number"}
     spec = tdstream.load_spec({"name": "any", "state": state, "models": {"auto": {"gamma": 0.5}}})
@@ -134,9 +149,12 @@ def test_history_probes_real_labels_across_a_redesign():
         states = {"town": random.choice(towns, 300), "x": (x := random.uniform(10, 20, 300)), "never": None}
         batch = Transitions(states, x, None, True)
         model = spec.designed("auto", batch).build("auto")
-        model.update(batch)
+        model.learn_many(batch)
         estimate = model.estimate().replace(published=len(towns))
         kept.record(estimate, None)
-        assert set(map(label_text, history._probes(estimate)[:, 0])) == set(towns)
-    assert [point["mean"] for point in kept.points(0)] == pytest.approx([15, 15], abs=0.7)
+        town, x, never = history._probes(estimate).T
+        assert set(map(label_text, town)) == set(towns)
+        assert 10 <= x.min() < 11 < 19 < x.max() <= 20
+        assert np.isnan(never).all()
+        assert kept.points(0)[-1]["mean"] == pytest.approx(x.mean(), abs=0.01)
     assert kept.points(0)[1]["change"] < 0.1

@@ -8,10 +8,11 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tdstream import Transitions
+from tdstream import Transitions, load_spec
 from tests.service.helpers import drain, eventually, key, learning, raw, write
 from tests.web.helpers import TABULAR, answer, database, ending, post, scrape, served, with_database
 
@@ -125,6 +126,69 @@ def test_slices_signals_and_actions(page, site):
     greedy = site.client.open("control").estimate("lstdq").greedy(range(4)).tolist()
     assert until_plotted(page, "last.mode === 'markers' && last.name === 'lstdq'")["y"] == [*greedy, None]
     expect(page.locator("#notice")).to_contain_text("no learner is running")
+
+
+def test_a_named_stream_shows_its_names_and_the_librarys_numbers(page, client, name):
+    state = {"<u>tier</u>": ["<b>plus</b>", 7], "town": "label", "minutes": "number", "pair": {"size": 2}}
+    models = {"table": TABULAR | {"features": {"kind": "tabular", "columns": ["<u>tier</u>"]}}, "auto": {"gamma": 0.5}}
+    rng = np.random.default_rng(0)
+    tiers, minutes = rng.choice(["<b>plus</b>", "7"], 600), rng.uniform(0, 600, 600)
+    states = {"<u>tier</u>": tiers, "town": rng.choice(["Oslo", "Bodø"], 600), "minutes": minutes}
+    states["pair"] = rng.random((600, 2))
+    batch = Transitions(states, minutes / 20 + 5 * (tiers == "7") + rng.normal(size=600), None, True)
+    stream = client.create(load_spec({"name": name, "state": state, "models": models}).designed("auto", batch))
+    write(stream, batch)
+    drain(client, name)
+    auto, table = stream.estimate("auto"), stream.estimate("table")
+    with served(client, name) as http:
+        page.goto(str(http.base_url))
+        expect(page.locator("#designs div:has-text('auto') td").first).to_have_text("minutes")
+        cell = table.value(member := {"<u>tier</u>": "<b>plus</b>", "town": "Oslo", "minutes": 300, "pair": [1, None]})
+        expect(page.locator("#designs tr:has-text('<u>tier</u>=<b>plus</b>')")).to_contain_text(f"{cell[0]:.5g}")
+        expect(page.locator("#values .xtitle")).to_have_text("minutes")
+
+        for column, text in (("town", "Oslo"), ("minutes", "300"), ("pair", "1, ")):
+            page.locator("#query").get_by_label(column).fill(text)
+        page.get_by_role("button", name="Query").click()
+        expect(page.locator("#answer tr:has-text('auto')")).to_contain_text(f"{auto.value(member)[0]:.5g}")
+
+        page.locator("#axis-x").select_option("<u>tier</u>")
+        page.locator("#slice").get_by_label("town", exact=True).select_option("Bodø")
+        for slider in page.locator("#slice input").all():
+            slider.fill("100")
+        expect(page.locator("#values .xtick")).to_have_text(["<b>plus</b>", "7"])
+        expect(page.locator("#values .xtitle")).to_have_text("<u>tier</u>")
+        corner = {"<u>tier</u>": "7", "town": "Bodø", "minutes": minutes.max(), "pair": states["pair"].max(axis=0)}
+        drawn = until_plotted(page, f"Math.abs(last.y[1] - {auto.value(corner)[0]}) < 1e-9")
+        bounds = drawn["y"][1] + np.array([-drawn["error_y"]["arrayminus"][1], drawn["error_y"]["array"][1]])
+        assert bounds == pytest.approx(np.ravel(auto.interval(corner)))
+
+        page.locator("#axis-y").select_option("town")
+        assert sorted(until_plotted(page, "last.type === 'heatmap'")["y"]) == ["Bodø", "Oslo"]
+        page.locator("#query").get_by_label("minutes").fill("many")
+        page.get_by_role("button", name="Query").click()
+        expect(page.locator("#answer")).to_contain_text("state.minutes: expected a number")
+        expect(page.locator("main b, main u")).to_have_count(0)
+
+
+def test_large_numbers_keep_the_digits_that_matter(page, client, name):
+    """A click asks about the very state that was drawn, and a narrow interval is not rounded away."""
+    model = {"gamma": 0.5, "features": {"kind": "polynomial", "degree": 1}}
+    stream = client.create({"name": name, "state_size": 2, "models": {"lstd": model}})
+    rng = np.random.default_rng(0)
+    states = rng.uniform([101_300, 0], [101_380, 1], (600, 2))
+    write(stream, Transitions(states, states[:, 0] - 89_000 + rng.normal(0, 10, 600), None, True))
+    drain(client, name)
+    with served(client, name) as http:
+        page.goto(str(http.base_url))
+        drawn = until_plotted(page, "last.type === 'heatmap'")
+        page.locator("#values .nsewdrag").click(force=True)
+        expect(page.locator("#answer .model")).to_have_text("lstd")
+        x, y = map(float, page.get_by_label("State", exact=True).input_value().split(","))
+        _, *cells = page.locator("#answer td").all_inner_texts()
+    shown = [float(text.replace(",", "")) for text in (cells[0], *cells[1].split(" to "))]
+    value = drawn["z"][drawn["y"].index(y)][drawn["x"].index(x)]
+    assert shown == pytest.approx([value, *np.ravel(stream.estimate().interval([x, y]))], abs=0.051)
 
 
 def test_a_million_states_are_sampled_and_entries_stay_text(page, client, name):

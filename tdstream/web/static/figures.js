@@ -4,6 +4,9 @@ import { colour, faint, literal } from "./charts.js";
 
 const MOST_MARKERS = 40;
 
+const isLabel = (value) => typeof value === "string";
+const asText = (value) => (isLabel(value) ? literal(value) : value);
+
 /** One chart with every series. `x` holds numbers, or labels between which no line is drawn. */
 export function curves(series, x, { discrete, labelled }) {
   const few = discrete && x.length <= MOST_MARKERS;
@@ -30,7 +33,7 @@ export function curves(series, x, { discrete, labelled }) {
     xaxis: labelled
       ? { type: "category", categoryarray: x.map(literal), range: [-0.5, x.length - 0.5], fixedrange: true }
       : { type: "linear", ...(discrete && { tickformat: ",d" }), ...(few && { tickvals: x }) },
-    yaxis: { hoverformat: ".5g", fixedrange: true, ...(series[0].actions && { dtick: 1 }) },
+    yaxis: { hoverformat: ".5g", fixedrange: true, ...actionTicks(series[0]) },
   };
   if (labelled) layout.yaxis.range = roomyRange(series); // Plotly would include 0, as for bars
   return { traces, layout };
@@ -49,8 +52,14 @@ function roomyRange(series) {
   return [least - room, greatest + room];
 }
 
-function errorBars({ values, low, colour: color }) {
-  return { array: low.map((bound, index) => (bound === null ? NaN : values[index] - bound)), color, width: 5 };
+function errorBars({ values, low, high, colour: color }) {
+  const reach = (bounds) => bounds.map((bound, index) => (bound === null ? NaN : Math.abs(values[index] - bound)));
+  return { array: reach(high), arrayminus: reach(low), color, width: 5 };
+}
+
+function actionTicks({ actions, action_names }) {
+  if (!action_names) return actions && { dtick: 1 };
+  return { tickvals: [...action_names.keys()], ticktext: action_names.map(literal) };
 }
 
 /** One closed shape for each run of bounded intervals, with null between them. */
@@ -75,19 +84,19 @@ function band({ name, colour: hex, low, high }, x) {
 /** One chart for each series, on one colour scale so that they can be compared. */
 export function heatMaps(series, x, y) {
   const [zmin, zmax] = extent(series);
-  return series.map(({ name, values, actions }) => {
+  return series.map(({ name, values, actions, action_names }) => {
     const trace = {
       type: "heatmap",
-      x,
-      y,
+      x: x.map(asText),
+      y: y.map(asText),
       z: y.map((_, row) => values.slice(row * x.length, (row + 1) * x.length)),
       hoverongaps: false,
-      hovertemplate: "(%{x:.4g}, %{y:.4g}): <b>%{z:.5g}</b><extra></extra>",
-      colorbar: { thickness: 10, outlinewidth: 0, xpad: 4, ypad: 0, ...(actions && { dtick: 1 }) },
+      hovertemplate: "(%{x}, %{y}): <b>%{z:.5g}</b><extra></extra>",
+      colorbar: { thickness: 10, outlinewidth: 0, xpad: 4, ypad: 0, ...actionTicks({ actions, action_names }) },
       ...(actions ? actionScale(actions) : { colorscale: "Viridis", zmin, zmax }),
     };
-    const plain = { showgrid: false, fixedrange: true };
-    return { traces: [trace], layout: { title: name, xaxis: plain, yaxis: plain } };
+    const axis = (along) => ({ showgrid: false, fixedrange: true, type: isLabel(along[0]) ? "category" : "linear" });
+    return { traces: [trace], layout: { title: name, xaxis: axis(x), yaxis: axis(y) } };
   });
 }
 

@@ -11,7 +11,16 @@ export function number(value, digits = 4) {
   if (value == null) return "no data";
   const size = Math.abs(value);
   const extreme = size >= 1e7 || (size > 0 && size < 1e-4);
-  return extreme ? value.toExponential(digits - 2) : value.toLocaleString("en", { maximumSignificantDigits: digits });
+  return extreme ? value.toExponential(digits - 1) : value.toLocaleString("en", { maximumSignificantDigits: digits });
+}
+
+/** A value and its interval as text, with enough digits to show two of the interval's width. */
+export function estimated(value, low, high) {
+  if (low == null || high == null) return [number(value, 5), "–"];
+  const magnitude = (size) => Math.floor(Math.log10(size));
+  const needed = high > low ? magnitude(Math.max(-low, high)) - magnitude(high - low) + 2 : 0;
+  const digits = Math.min(Math.max(needed, 4), 14);
+  return [number(value, Math.max(digits, 5)), `${number(low, digits)} to ${number(high, digits)}`];
 }
 
 export function bytes(amount) {

@@ -2,6 +2,7 @@
 
 import { Refusal, call, hasToken, keepToken, streamPath } from "./api.js";
 import { colour } from "./charts.js";
+import { showDesigns } from "./design.js";
 import { byId, offer } from "./dom.js";
 import { showHistory } from "./history.js";
 import { QueryBox } from "./query.js";
@@ -47,7 +48,7 @@ async function describe(name, revision) {
   if (shown?.description.revision === revision) return shown.description;
   const description = await call(streamPath({ name }));
   const query = new QueryBox(description, refreshSoon);
-  shown = { description, query, plot: new ValuePlot(description, refreshSoon, (text) => query.ask(text)) };
+  shown = { description, query, plot: new ValuePlot(description, refreshSoon, query) };
   offer(byId("signal"), (description.rewards ?? []).map((label, index) => [index, label]));
   byId("signal").hidden = !description.rewards;
   document.title = `${name} · tdstream`;
@@ -78,7 +79,7 @@ async function refresh() {
   if (stale) announce("stale", "warn", `Showing the last that is known: ${stale_reason}.`);
   else announce("live", "good");
   showSummary(stream);
-  await Promise.all([shown.query.show(stream), shown.plot.show(stream), showHistory(stream)]);
+  await Promise.all([shown.query.show(stream), shown.plot.show(stream), showDesigns(stream), showHistory(stream)]);
 }
 
 function explain(error) {

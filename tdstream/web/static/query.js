@@ -2,33 +2,33 @@
 
 import { askEach, call, modelPath } from "./api.js";
 import { byId, element, fill, modelName, small, span, table } from "./dom.js";
-import { number } from "./format.js";
+import { StateForm } from "./form.js";
+import { estimated, number } from "./format.js";
+import { actionName } from "./state.js";
 
 const LEVEL = 0.95;
-const MOST_SUGGESTIONS = 1000;
 
 export class QueryBox {
-  #text = null;
+  #state = null;
 
   constructor(stream, refresh) {
     this.refresh = refresh;
-    byId("state").value = "";
-    byId("state").placeholder = hint(stream);
-    fill(byId("labels"), ...(stream.labels ?? []).slice(0, MOST_SUGGESTIONS).map((label) => new Option(label)));
+    this.form = new StateForm(stream);
     byId("query").onsubmit = (event) => {
       event.preventDefault();
-      this.ask(byId("state").value);
+      this.#state = this.form.state;
+      refresh();
     };
   }
 
-  ask(text) {
-    byId("state").value = this.#text = text;
+  ask(state) {
+    this.form.state = this.#state = state;
     this.refresh();
   }
 
   async show(stream) {
-    if (this.#text === null) return say("Type a state, or click one on the plot.", "muted");
-    const body = { states: [parse(this.#text, stream)], level: LEVEL };
+    if (this.#state === null) return say("Type a state, or click one on the plot.", "muted");
+    const body = { states: [this.#state], level: LEVEL };
     const answers = await askEach(stream.models, (model) =>
       call(`${modelPath(stream, model)}/${model.has_q ? "q" : "values"}`, body),
     );
@@ -42,25 +42,11 @@ function say(message, className) {
   fill(byId("answer"), element("p", { className }, message));
 }
 
-function hint({ labels, states, state_size }) {
-  if (labels) return `such as ${labels[0]}`;
-  if (states) return `0 to ${states - 1}`;
-  return state_size === 1 ? "a number" : `${state_size} numbers, with commas between`;
-}
-
-/** What is not a number is sent as it is, for the server to name. */
-function parse(text, { labels, states }) {
-  if (labels) return labels.includes(text) ? text : text.trim();
-  const words = text.split(/[\s,;()[\]]+/).filter(Boolean);
-  const values = words.map((word) => (Number.isFinite(Number(word)) ? Number(word) : word));
-  return states && values.length === 1 ? values[0] : values;
-}
-
-function answerRows({ model, error, stale_reason, values, q, greedy, low, high, reasons, unsupported }, { ofSignal }) {
-  const cells = (value, ...bounds) => {
-    const [from, to] = bounds.map(ofSignal);
-    const interval = from == null || to == null ? "–" : `${number(from)} to ${number(to)}`;
-    return [number(ofSignal(value), 5), span("muted", interval)];
+function answerRows({ model, error, stale_reason, values, q, greedy, low, high, reasons, unsupported }, stream) {
+  const { ofSignal } = stream;
+  const cells = (...numbers) => {
+    const [value, interval] = estimated(...numbers.map(ofSignal));
+    return [value, span("muted", interval)];
   };
   if (error) return [[modelName(model), span("bad", error), ""]];
   const thin = unsupported[0] > 0 && `${number(100 * unsupported[0], 3)}% of this value rests on no data`;
@@ -68,7 +54,8 @@ function answerRows({ model, error, stale_reason, values, q, greedy, low, high, 
   if (!q) return [[[modelName(model), ...remarks], ...cells(values[0], low[0], high[0])]];
   return q[0].map((value, action) => {
     const isGreedy = action === greedy[0] && ofSignal(value) !== null;
-    const label = isGreedy ? span("good", ` action ${action} ✓`) : span("muted", ` action ${action}`);
+    const name = actionName(stream, action);
+    const label = isGreedy ? span("good", ` ${name} ✓`) : span("muted", ` ${name}`);
     return [[modelName(model), label, ...(action ? [] : remarks)], ...cells(value, low[0][action], high[0][action])];
   });
 }

@@ -15,9 +15,10 @@ export function showSummary(stream) {
   byId("shape").textContent = shape(stream);
 }
 
-function shape({ states, state_size, actions, rewards, status }) {
+function shape({ state, states, state_size, actions, rewards, status }) {
+  const made = state ? plural(state.length, "column") : state_size && plural(state_size, "number");
   const parts = [
-    states ? plural(states, "state") : `states of ${plural(state_size, "number")}`,
+    states ? plural(states, "state") : `states of ${made}`,
     actions && plural(actions, "action"),
     rewards && plural(rewards.length, "reward signal"),
     status.shards.length > 1 && plural(status.shards.length, "shard"),

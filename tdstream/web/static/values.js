@@ -1,11 +1,11 @@
 // The main plot: each model's values over the chosen slice of states.
 
 import { askEach, call, modelPath } from "./api.js";
-import { drawAll } from "./charts.js";
+import { drawAll, literal } from "./charts.js";
 import { byId, offer } from "./dom.js";
 import { curves, heatMaps } from "./figures.js";
 import { count } from "./format.js";
-import { Slice, dimensionName } from "./slice.js";
+import { Slice } from "./slice.js";
 import { VIEWS } from "./views.js";
 
 const suited = (view, models) => models.filter(view.suits ?? (() => true));
@@ -13,12 +13,12 @@ const suited = (view, models) => models.filter(view.suits ?? (() => true));
 export class ValuePlot {
   #drawn = null;
 
-  constructor(stream, refresh, onPick) {
+  constructor(stream, refresh, query) {
     this.refresh = () => {
       this.#drawn = null;
       refresh();
     };
-    this.onPick = onPick;
+    this.query = query;
     this.slice = new Slice(stream, this.refresh);
     byId("view").onchange = this.refresh;
   }
@@ -46,10 +46,13 @@ export class ValuePlot {
     if (!published.length) return only(nothingYet(stream));
     if (!models.length) return only("These states are lists of indices, so there are no axes to plot them on.");
     const described = await askEach(models, (model) => call(modelPath(stream, model)));
-    const range = seenRange(described, stream);
-    if (!range) return only(described[0].error ?? nothingYet(stream));
+    const extents = seenExtents(described, stream);
+    if (!extents) return only(described[0].error ?? nothingYet(stream));
+    this.query.form.suggest(extents);
+    this.slice.suggest(weightiest(described));
 
-    const grid = this.slice.grid(stream, range);
+    const grid = this.slice.grid(stream, extents);
+    if (!grid.states.length) return only("No model knows any value of this column. Choose another axis.");
     const body = { states: grid.states, level: view.level({ isMap: Boolean(grid.y) }) };
     const answers = await askEach(models, (model) => call(`${modelPath(stream, model)}/${view.route}`, body));
     const series = answers.flatMap((answer) => (answer.error ? [] : view.series(answer, stream)));
@@ -58,6 +61,7 @@ export class ValuePlot {
     const notes = [
       series.some((one) => one.low?.some((bound) => bound !== null)) && "with 95% intervals",
       grid.sampled && `${count(grid.x.length)} evenly spaced states; drag to zoom`,
+      grid.isCut && "the first labels only",
       view.note?.(stream),
       ...models.map((model) => model.stale && `${model.name} is stale`),
       ...answers.map(({ model, error }) => error && `${model.name}: ${error}`),
@@ -66,27 +70,30 @@ export class ValuePlot {
   }
 
   #curve(series, { x, states }, { id, labels, states: discrete }) {
-    const chart = curves(series, labels ? x.map((state) => labels[state]) : x, { discrete, labelled: Boolean(labels) });
-    chart.layout.xaxis.title = axisTitle(this.slice.size > 1 ? dimensionName(this.slice.x) : "state");
+    const labelled = Boolean(labels) || this.slice.dimensions[this.slice.x].isLabel;
+    const across = labels ? x.map((state) => labels[state]) : x;
+    const chart = curves(series, across, { discrete: discrete || labelled, labelled });
+    chart.layout.xaxis.title = this.#title("x");
     chart.layout.uirevision = `${id} ${this.slice.x}`;
     chart.events = {
-      plotly_click: ({ points: [{ pointIndex }] }) => this.#pick(labels ? labels[x[pointIndex]] : states[pointIndex]),
+      plotly_click: ({ points: [{ pointIndex }] }) => this.query.ask((labels ? across : states)[pointIndex]),
       plotly_relayout: (change) => this.#zoom(change),
     };
     return chart;
   }
 
   #maps(series, { x, y, states }) {
-    const plotly_click = ({ points: [{ pointIndex: [row, column] }] }) => this.#pick(states[row * x.length + column]);
+    const plotly_click = ({ points: [{ pointIndex: [row, column] }] }) =>
+      this.query.ask(states[row * x.length + column]);
     return heatMaps(series, x, y).map(({ traces, layout }) => {
-      const xaxis = { ...layout.xaxis, title: axisTitle(dimensionName(this.slice.x)) };
-      const yaxis = { ...layout.yaxis, title: axisTitle(dimensionName(this.slice.y)) };
+      const xaxis = { ...layout.xaxis, title: this.#title("x") };
+      const yaxis = { ...layout.yaxis, title: this.#title("y") };
       return { traces, layout: { ...layout, xaxis, yaxis }, events: { plotly_click } };
     });
   }
 
-  #pick(state) {
-    this.onPick(Array.isArray(state) ? state.map((value) => Number(value.toPrecision(4))).join(", ") : String(state));
+  #title(axis) {
+    return { text: literal(this.slice.dimensions[this.slice[axis]].name), standoff: 6, font: { size: 12 } };
   }
 
   #zoom(change) {
@@ -98,7 +105,6 @@ export class ValuePlot {
 }
 
 const only = (message) => ({ charts: [{ message }] });
-const axisTitle = (text) => ({ text, standoff: 6, font: { size: 12 } });
 
 function nothingYet({ name, models, status }) {
   if (!models.length) return "This stream has no models. Add one to its spec.";
@@ -106,11 +112,20 @@ function nothingYet({ name, models, status }) {
   return `No transitions yet. Start a worker, or load a log with “tdstream push ${name} FILE”.`;
 }
 
-/** The box around all that the models have seen. A short list of discrete states is shown whole. */
-function seenRange(described, { states, codes }) {
-  const ranges = described.map((estimate) => estimate.state_range).filter(Boolean);
-  if (states && (states <= 1000 || codes || !ranges.length)) return [[0], [states - 1]];
-  if (!ranges.length) return null;
-  const outermost = (side, most) => ranges[0][side].map((_, at) => most(...ranges.map((range) => range[side][at])));
-  return [outermost(0, Math.min), outermost(1, Math.max)];
+/** For each dimension, all that the models have seen. A short list of discrete states is shown whole. */
+function seenExtents(described, { states, codes }) {
+  const unnamed = (range) => range?.[0].map((low, at) => ({ low, high: range[1][at] }));
+  const seen = described.map(({ columns, state_range }) => columns ?? unnamed(state_range)).filter(Boolean);
+  if (states && (states <= 1000 || codes || !seen.length)) return [{ low: 0, high: states - 1 }];
+  return seen[0]?.map(({ name, labels }, at) => {
+    const all = (key) => seen.flatMap((extents) => extents[at][key] ?? []);
+    if (labels) return { name, labels: [...new Set(all("labels"))] };
+    return all("low").length ? { low: Math.min(...all("low")), high: Math.max(...all("high")) } : { low: null };
+  });
+}
+
+/** The column with the largest share in the values of the first automatic model. */
+function weightiest(described) {
+  const shares = described.find(({ design }) => design?.kind === "automatic")?.design.columns ?? {};
+  return Object.keys(shares).sort((one, other) => shares[other] - shares[one])[0];
 }

@@ -1,6 +1,7 @@
 // What the main plot can show. Each view asks one route, and turns a model's answer into series.
 
 import { colour } from "./charts.js";
+import { actionName } from "./state.js";
 
 const LEVEL = 0.95;
 const MOST_ACTIONS_SHOWN = 8;
@@ -33,11 +34,11 @@ export const VIEWS = {
     suits: (model) => model.has_q,
     level: ({ isMap }) => (isMap ? null : LEVEL),
     note: ({ actions }) => actions > MOST_ACTIONS_SHOWN && `the first ${MOST_ACTIONS_SHOWN} actions`,
-    series: ({ model, q, low, high }, { ofSignal, models, actions }) =>
+    series: ({ model, q, low, high }, { ofSignal, models, actions, action_names }) =>
       Array.from({ length: Math.min(actions, MOST_ACTIONS_SHOWN) }, (_, action) => {
         const ofAction = (rows) => pick(rows, (row) => ofSignal(row[action]));
         const before = models.filter((other) => other.has_q).indexOf(model) * actions;
-        const name = `${model.name}, action ${action}`;
+        const name = `${model.name}, ${actionName({ action_names }, action)}`;
         return { name, colour: colour(before + action), values: ofAction(q), low: ofAction(low), high: ofAction(high) };
       }),
   },
@@ -46,9 +47,9 @@ export const VIEWS = {
     route: "q",
     suits: (model) => model.has_q,
     level: () => null,
-    series({ model, q, greedy }, { ofSignal, actions }) {
+    series({ model, q, greedy }, { ofSignal, actions, action_names }) {
       const values = greedy.map((action, index) => (ofSignal(q[index][action]) === null ? null : action));
-      return [{ ...named(model), values, actions }];
+      return [{ ...named(model), values, actions, action_names }];
     },
   },
 };
