@@ -118,9 +118,8 @@ class NamedState:
             return self._by_name(states.to_dict(), self.places, role)
         array, width = as_array(states, role), len(self.names)
         if len(self.fields) == 1 and (array.dtype.kind not in "iuf" or not self.label_places):
-            return self._by_name(
-                {self.fields[0].name: array[:, 0] if array.shape[1:] == (1,) else states}, self.places, role
-            )
+            is_column = array.shape[1:] == (1,) and not self.fields[0].size
+            return self._by_name({self.fields[0].name: array[:, 0] if is_column else states}, self.places, role)
         if array.size and (
             array.dtype.kind not in "biuf" or (array.shape[-1:] != (width,) and width > 1) or array.ndim > 2
         ):

@@ -63,7 +63,7 @@ class Observed:
     @property
     def state_range(self) -> tuple[Floats, Floats] | None:
         low, high = self._states.copy()
-        return (low, high) if len(low) and (low <= high).all() else None
+        return (low, high) if (low <= high).any() else None  # a column may always be missing
 
     @property
     def has_constant(self) -> bool:
