@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import hypot, nan
-from operator import index
+from operator import index, itemgetter
 from struct import Struct
 from struct import error as PackError
 from typing import Any
@@ -118,30 +118,49 @@ def _cell(column: Column, schema: Schema, largest: float) -> tuple[str, Copier]:
 
 
 def named_copier(state: NamedState) -> Copier:
-    """From a dict to the bytes of its normal form."""
-    copiers = [(field.name, _field(field)) for field in state.fields]
-    pack = Struct("=" + "".join(f"{8 * field.size}s" if field.size else "d" for field in state.fields)).pack
-    return lambda value: pack(*[copy(value[name]) for name, copy in copiers]) if type(value) is dict else _never(value)
+    """From a dict to the bytes of its normal form. Its numbers are checked all at once, unless one is missing."""
+    fields, places = state.fields, range(len(state.fields))
+    numbers = [place for place in places if not (fields[place].is_label or fields[place].size)]
+    others = [(place, _label_or_vector(fields[place])) for place in sorted(set(places) - set(numbers))]
+    cells_of, numbers_of = _getter([field.name for field in fields]), _getter(numbers)
+    pack = Struct("=" + "".join(f"{8 * field.size}s" if field.size else "d" for field in fields)).pack
 
-
-def _field(field: Field) -> Copier:
-    if field.is_label:
-        return _listed_label(field) if field.labels else label_code
-    return _vector_with_gaps(field.size) if field.size else _number_or_gap
-
-
-def _listed_label(field: Field) -> Copier:
-    codes: list[float] = field.codes.tolist()
-    by_text, by_code = dict(zip(field.labels or (), codes, strict=True)), set(codes)
-
-    def copy(label: Any) -> float:
-        if (known := by_text.get(label)) is not None:
-            return known
-        if (code := label_code(label)) == code and code not in by_code:
+    def copy(value: Any) -> bytes:
+        if type(value) is not dict:
             raise ValueError
-        return code
+        cells = [*cells_of(value)]
+        for place, copy_cell in others:
+            cells[place] = copy_cell(cells[place])
+        if None in (given := numbers_of(cells)) or not hypot(*given) <= LARGEST:
+            for place in numbers:
+                cells[place] = _number_or_gap(cells[place])
+        return pack(*cells)
 
     return copy
+
+
+def _getter(keys: list[Any]) -> Callable[[Any], Any]:
+    """`itemgetter` gives a sequence only for two keys or more."""
+    return itemgetter(*keys) if len(keys) > 1 else lambda source: [source[key] for key in keys]
+
+
+def _label_or_vector(field: Field) -> Copier:
+    if field.size:
+        return _vector_with_gaps(field.size)
+    return _ListedLabels(field).__getitem__ if field.labels else label_code
+
+
+class _ListedLabels(dict[Any, float]):
+    """Codes by text. Any other spelling of a label, or a missing one, takes the longer way."""
+
+    def __init__(self, field: Field) -> None:
+        super().__init__(zip(field.labels or (), field.codes.tolist(), strict=True))
+        self._codes = set(self.values())
+
+    def __missing__(self, label: Any) -> float:
+        if (code := label_code(label)) == code and code not in self._codes:
+            raise ValueError
+        return code
 
 
 def _number_or_gap(value: Any) -> float:
