@@ -12,7 +12,7 @@ from tdstream.web import history
 from tdstream.web.extents import extents
 from tests.named.test_wire import BAD, MEMBERS, SPEC, TABLE, assert_members, retained
 from tests.service.helpers import drain
-from tests.web.helpers import answer, ask, post, served
+from tests.web.helpers import answer, ask, post, scrape, served
 
 COLUMNS = {key: [member[key] for member in MEMBERS] for key in MEMBERS[0]}
 MODELS = {"table": TABLE, "q": TABLE | {"algorithm": "lspi"}}
@@ -125,6 +125,16 @@ def test_single_values_cannot_outgrow_the_limits(site, client, name):
     client.create({"name": name, "state": {"x": "number", "wide": {"size": 4095}}})
     reply = post(http, name, state={"x": [0] * 2049, "wide": None}, next_state=None, reward=0, terminated=True)
     assert (reply.status_code, "at most 2,048" in reply.text) == (422, True)
+
+
+def test_a_model_with_no_design_yet_is_described(site, client, name):
+    client.create(SPEC | {"name": name, "models": {"auto": {"gamma": 0.5}}})
+    http = site[0]
+    (model,) = http.get(f"/streams/{name}").json()["models"]
+    assert (model["features"], model["lambda"]) == ("auto", "auto")
+    assert ask(http, name, MEMBERS, "auto").status_code == 409
+    assert http.get(f"/streams/{name}/history").json()["models"] == {"auto": []}
+    assert scrape(http)["tdstream_model_transitions", "auto", name] == 0
 
 
 def test_a_lone_vector_of_one_number_is_posted(site, client, name):

@@ -24,18 +24,18 @@ export async function showDesigns(stream) {
 
 async function describe(stream, model) {
   const { design } = await call(modelPath(stream, model));
-  if (design?.kind === "automatic") return automatic(design);
+  if (design?.kind === "automatic") return automatic(design, model);
   return design?.kind === "table" && stream.state ? cells(stream, model, design) : null;
 }
 
 const sentence = (text) => element("p", { className: "muted" }, text);
 const scrolling = (headers, rows) => element("div", { className: "scroll" }, table(headers, rows));
 
-function automatic({ features, rows, curves, pairs, bumps, lambda, columns }) {
+function automatic({ features, rows, curves, pairs, bumps, lambda, columns }, model) {
   const chosen = [plural(curves, "curve"), plural(pairs, "pair"), plural(bumps, "bump")].join(", ");
   const ranked = Object.entries(columns).sort(([, one], [, other]) => other - one);
   const share = ([name, value]) => [name, `${number(100 * value, 3)}%`, element("meter", { value })];
-  const lam = lambda == null ? "" : `, and λ ${number(lambda)}`;
+  const lam = model.lambda !== "auto" || lambda == null ? "" : `, and λ ${number(lambda)}`;
   return [
     sentence(`From ${plural(rows, "row")} it chose ${plural(features, "feature")} (${chosen})${lam}.`),
     scrolling(["Column", "Share in the values", ""], ranked.slice(0, MOST_ROWS).map(share)),
