@@ -46,10 +46,13 @@ def frames(batch: Transitions, named: NamedState | None = None) -> Iterator[Fram
     step = max(1, FRAME_BYTES // max(1, row_bytes))
     for start in range(0, len(batch), step):
         part = batch if len(batch) <= step else batch[start : start + step]
-        yield from _halved_to_fit(part, named)
+        if named:
+            yield from _halved_to_fit(part, named)
+        else:
+            yield Frame(_encode(part, None), len(part))
 
 
-def _halved_to_fit(batch: Transitions, named: NamedState | None) -> Iterator[Frame]:
+def _halved_to_fit(batch: Transitions, named: NamedState) -> Iterator[Frame]:
     """The texts of long labels can outweigh the rows many times."""
     data = _encode(batch, named)
     if len(data) <= 2 * FRAME_BYTES or len(batch) == 1:
@@ -109,8 +112,9 @@ def _stored(name: str, values: Array, states: Array, lag: int, may_hold_nan: boo
     if COLUMNS[name].type == "label" and (values[lag:] == values[:-lag]).all():
         return "cycle", [values[:lag]]
     if COLUMNS[name].type == "state" and values is not states and values.dtype == states.dtype:
-        compared = np.dtype("u8") if may_hold_nan else values.dtype  # only as bits does NaN equal itself
-        differs = (values[:-lag].view(compared) != states[lag:].view(compared)).ravel()
+        # Only as bits does NaN equal itself.
+        following, later = (values.view("u8"), states.view("u8")) if may_hold_nan else (values, states)
+        differs = (following[:-lag] != later[lag:]).ravel()
         if np.count_nonzero(differs) < len(values) // 2 * values[0].size:
             given = np.zeros(len(values), bool)
             given[np.flatnonzero(differs) // values[0].size] = given[-lag:] = True
