@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 MEGABYTE = 2**20
 FIRST_ROWS = 300  # a design from fewer is a stopgap
+FULL_ROWS = 120_000  # a design's sample holds no more
+GROWTH, GROWTH_WHEN_FULL = 4, 16
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,12 @@ class Plan:
 
     def lineage(self, name: str) -> Lineage:
         return self.lineages.get(name, Lineage())
+
+    def rows_to_outgrow(self, name: str, share: float = 1.0) -> float:
+        """How many rows the stream will have had when the model is next designed, with `share` of the usual growth."""
+        lineage = self.lineage(name)
+        grown = max(1, lineage.seen) * share * (GROWTH_WHEN_FULL if lineage.seen >= FULL_ROWS else GROWTH)
+        return lineage.passed + (min(grown, FIRST_ROWS) if lineage.seen < FIRST_ROWS else grown)
 
     def serving(self, name: str) -> str | None:
         """The edition that answers for the model; None until it has a design. If it needs none, its own id."""

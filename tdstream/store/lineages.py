@@ -33,7 +33,7 @@ class Lineage:
     failure: dict[str, str] | None = None  # why the latest try gave no edition: `error`, `problem` and `lease`
     passed: int = 0  # rows that had left the log before the first design
     seen: int = 0  # rows since those, as of the latest design
-    defeats: int = 0  # designs in a row that have not replaced the serving one
+    strays: int = 0  # times that the data's range has called for a design, since one last replaced the serving one
 
     @property
     def editions(self) -> list[str]:

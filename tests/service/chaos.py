@@ -31,10 +31,15 @@ from tdstream.web.server import listen, running
 from tdstream.web.watch import Watcher
 from tests.estimators.samples import dense
 from tests.service.failover import Pair
-from tests.service.helpers import LSTD, STATES, drain, eventually, meddled, spec, sums, walk, write
+from tests.service.helpers import GAMMA, LSTD, STATES, drain, eventually, meddled, spec, sums, walk, write
 
 WRITERS, LEARNERS, POSTING_THREADS, SHARDS = 3, 2, 3, 2
 BATCH_ROWS, MOST_BATCHES, PAUSE_SECONDS = 10, 5000, 0.02
+FIXED_MODELS = "lstd", "flaky"
+DESIGNED_MODELS = {  # each new life's own state lies beyond the bounds of the tiles, so they are designed often
+    "automatic": {"gamma": GAMMA, "intervals": False},
+    "tiles": LSTD | {"features": {"kind": "tiles", "tilings": 2, "tiles": 16}, "intervals": False},
+}
 FORK = multiprocessing.get_context("fork")  # children start at once, with the kernels already loaded
 
 
@@ -57,9 +62,15 @@ class Tally:
         cut = (rows % BATCH_ROWS >= BATCH_ROWS - 2) & bool(self.posts[life])
         return Transitions(path[:-2], rng.normal(size=len(rows)), path[2:], ends, cut, rows % 2)
 
+    def own_row(self, life):
+        """Each batch also pays 1 into a state of this life's own, which tells afterwards how many were learned."""
+        return Transitions([STATES + life], [1.0], [0], [True], trajectory=[2])
+
+    def learned_rows(self, life, batches):
+        return Transitions.concatenate([self.rows(life)[: batches * BATCH_ROWS], *[self.own_row(life)] * batches])
+
     def batches(self, life):
-        """Each also pays 1 into a state of this life's own, which tells afterwards how many were learned."""
-        rows, own = self.rows(life), Transitions([STATES + life], [1.0], [0], [True], trajectory=[2])
+        rows, own = self.rows(life), self.own_row(life)
         for start in range(0, len(rows), BATCH_ROWS):
             time.sleep(PAUSE_SECONDS)
             self.begun[life] += 1
@@ -241,7 +252,7 @@ class Storm:
 
 def mistakes(stream, tally):
     status, expected = stream.status(), {}
-    for name in stream.model_names:
+    for name in FIXED_MODELS:
         model = stream.statistics(name)
         learned = model.b[STATES:].round().astype(int)
         # The batches that were under way at a kill may or may not have arrived.
@@ -258,6 +269,19 @@ def mistakes(stream, tally):
             print(f"{name}: {label} differs from the reference by {error:.1e}")
             if not error < 1e-9:
                 yield f"{name}: {label} is wrong"
+    lives = [tally.learned_rows(life, count) for life, count in enumerate(counts) if count]
+    for name, shown in zip(DESIGNED_MODELS, status.models[len(FIXED_MODELS) :], strict=True):
+        model = stream.statistics(name)
+        offline = [tdstream.LSTD(model.features, GAMMA, model.options.lam, intervals=False) for _ in lives]
+        for each, rows in zip(offline, lives, strict=True):
+            each.learn_many(rows)
+        total = sum(offline)
+        error = max(
+            abs(model.A - total.A).max() / abs(total.A).max(), abs(model.b - total.b).max() / abs(total.b).max()
+        )
+        print(f"{name}: designed from {shown.design['rows']:,} rows; A and b differ from offline by {error:.1e}")
+        if not error < 1e-9 or model.transitions != status.transitions or shown.health != "ok":
+            yield f"{name}: it is wrong, with {model.transitions} transitions; {shown.problem}"
     # A poster that is killed leaves the numbers that its threads had taken, and those are rightly reported.
     if (losses := [loss for loss in status.losses if "poster have not arrived" not in loss.detail]) or status.set_aside:
         yield f"losses were reported: {losses} {status.set_aside_entries}"
@@ -281,13 +305,14 @@ def main(arguments=None):
     # The second model calls a function that sometimes fails, so it reads the log by itself.
     function = {"kind": "function", "function": f"{__name__}:flaky_features", "size": states, "active": 1}
     both = {"lstd": LSTD | {"intervals": False}, "flaky": LSTD | {"features": function, "intervals": False}}
+    every = both | DESIGNED_MODELS
     with tempfile.TemporaryDirectory() as folder, Pair(folder) as pair:
         with tdstream.connect(pair.url) as client:
-            write(client.create(spec("warm-up", states=states, shards=SHARDS, models=both)), walk(0))
+            write(client.create(spec("warm-up", states=states, shards=SHARDS, models=every)), walk(0))
             drain(client, "warm-up")
             drain(client, "warm-up")
             client.delete("warm-up")
-            client.create(spec("chaos", states=states, shards=SHARDS, models=both, backlog_mb=0.5))
+            client.create(spec("chaos", states=states, shards=SHARDS, models=every, backlog_mb=0.5))
         storm = Storm(pair, tally, rng)
         for fault in faults:
             time.sleep(rng.uniform(0.02, 0.4))

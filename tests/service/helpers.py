@@ -9,7 +9,10 @@ import redis
 from tdstream import Learner, Transitions
 from tdstream.features import Tabular
 from tdstream.service.client import Client
+from tdstream.service.editions.designer import Budget, ModelDesigner
 from tdstream.service.learner.shard import ShardLearner
+from tdstream.service.manifest import latest_manifest
+from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.leases import Lease
 from tdstream.store.log import Log
 from tdstream.store.server import Server
@@ -88,18 +91,27 @@ def learning(client, name, **options):
         raise errors[0]
 
 
-def take_over(stream):
-    """The first shard's learner, to be stepped by hand. Its lease lapses at once, as that of a dead learner has."""
-    lease = Lease(stream.plan.shards[0], "test", seconds=0)
+def take_over(stream, shard=0):
+    """A shard's learner, to be stepped by hand. Its lease lapses at once, as that of a dead learner has."""
+    lease = Lease(stream.plan.shards[shard], "test", seconds=0)
     assert lease.take()
-    held = ShardLearner(stream.plan, lease, give_up=lambda: False)
+    held = ShardLearner(stream.plan.latest(), lease, give_up=lambda: False)
     held.begin(None)
     return held
 
 
-def catch_up(held):
-    while held.ledger.position < Log(held.plan.shards[0]).look().newest:
+def catch_up(held, shard=0):
+    while held.ledger.position < Log(held.plan.shards[shard]).look().newest:
         held.read()
+
+
+def design_step(stream, model):
+    """One step of the model's designer, on what the shards have committed."""
+    plan = stream.plan.latest()
+    manifests = [latest_manifest(Checkpoints(shard)) for shard in plan.shards]
+    ModelDesigner(model, "", Budget()).step(
+        plan, manifests, sum(each.progress.reached.rows for each in manifests), None
+    )
 
 
 def free_ports(count):

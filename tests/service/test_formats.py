@@ -15,7 +15,7 @@ from tdstream.service.entries import wire
 from tdstream.store.local import LocalServer
 from tests import reference
 from tests.estimators.samples import dense
-from tests.fixtures.make import GAMMA, LAMBDA, QUERIED, SMALL
+from tests.fixtures.make import GAMMA, LAMBDA, QUERIED, SMALL, named_rows
 from tests.service.helpers import drain, key, raw, spec
 
 FOLDERS = sorted(path.parent for path in Path(__file__).parents[1].glob("fixtures/*/rows.npz"))
@@ -84,6 +84,19 @@ def test_backups(folder, rows, client, name):
     stream = client.restore(folder / "backup.zip", name)
     assert_answers(folder, stream.estimate)
     assert_resumes(client, stream, rows)
+
+
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_a_backup_from_the_middle_of_a_redesign(folder, rows, client, name):
+    stream, rows = client.restore(folder / "designed.zip", name), named_rows(rows)
+    assert [(model.design["rows"], model.candidate["rows"]) for model in stream.status().models] == [(100, 300)] * 2
+    stream.send(rows[300:], "writer", 3)
+    for shown in drain(client, name).models:
+        model = stream.statistics(shown.name)
+        a, b = reference.lstd(model.features, stream.spec.schema.check(rows), GAMMA, model.options.lam)
+        np.testing.assert_allclose(dense(model.A), a, atol=1e-9)
+        np.testing.assert_allclose(model.b, b, atol=1e-9)
+        assert (shown.design["rows"], shown.candidate, shown.transitions) == (300, None, 400)
 
 
 def test_numbers_that_were_used_under_0_1_stay_used(client, name):

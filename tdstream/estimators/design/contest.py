@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tdstream.data.labels import Vocabulary
 from tdstream.data.numbers import Array, Floats
 from tdstream.errors import NoValueError
 from tdstream.estimators.estimate import Estimate
@@ -11,28 +12,35 @@ from tdstream.estimators.held_out import by_part, mean_and_error, predictions
 from tdstream.estimators.model import Model
 from tdstream.estimators.ranking import rank
 from tdstream.features import Features
+from tdstream.features.automatic import Automatic
 from tdstream.features.named import Table
 
 _REAL = 2.36  # standard errors, as in a ranking
 _AS_MANY, _FAR_FEWER = 0.9, 0.5  # shares of the earlier model's rows
 _SOME_UNKNOWN, _MOSTLY_UNKNOWN = 0.01, 0.5  # shares of the states
 _HALF_LIVES = 8  # older rows count for next to nothing
-_BLOCK_ROWS = 4096
+_SLIGHT = 0.05  # of a value: a new extreme that is just beyond the old one rests no more on what is unknown
 
 
 def unknown(features: Features, states: Floats) -> Array:
     """Which states have a label that the features were not designed for, or a number outside their range."""
+    low, high = np.array(features.bounds() or np.full((2, features.state_size), [[-np.inf], [np.inf]]))
     is_unknown = np.zeros(len(states), bool)
-    if box := features.bounds():
-        is_unknown |= ((states < box[0]) | (states > box[1])).any(axis=1)
     for axis in features.axes if isinstance(features, Table) else ():
-        if "bins" in axis:
-            is_unknown |= (states[:, axis["place"]] < axis["low"]) | (states[:, axis["place"]] > axis["high"])
-    for start in range(0, len(states) if features.is_designed else 0, _BLOCK_ROWS):
-        block = states[start : start + _BLOCK_ROWS]
-        if novelty := features.novelty(block, features.compute(block), np.ones(features.count)):
-            is_unknown[start : start + _BLOCK_ROWS] |= novelty.share > 0
-    return is_unknown
+        low[axis["place"]], high[axis["place"]] = axis.get("low", -np.inf), axis.get("high", np.inf)
+    if isinstance(features, Automatic):  # a column that has not mattered so far may do so at new values
+        places, least, most = (np.array(features.inputs["numbers"][key]) for key in ("place", "least", "most"))
+        low[places.astype(int)], high[places.astype(int)] = least - (most - least), most + (most - least)
+        for column in features.inputs["labels"]:
+            known = Vocabulary.of(column["labels"])
+            is_unknown |= known.places(states[:, column["place"]]) == len(known)
+    if (
+        features.is_designed
+        and len(states)
+        and (novelty := features.novelty(states, features.compute(states), np.ones(features.count)))
+    ):
+        is_unknown |= novelty.share > _SLIGHT
+    return np.asarray(is_unknown | ((states < low) | (states > high)).any(axis=1))
 
 
 def should_replace(old: Model, new: Model, old_is_early: bool, recent_states: Floats) -> bool:

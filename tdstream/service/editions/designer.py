@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tdstream.data.numbers import Floats, as_table
-from tdstream.data.transitions import Transitions
-from tdstream.errors import NoEstimateError, NotFoundError, ServiceError, TdstreamError, UnavailableError
+from tdstream.errors import InputError, NoEstimateError, NotFoundError, ServiceError, TdstreamError, UnavailableError
 from tdstream.service.editions.succession import Succession
 from tdstream.service.entries.decoder import Decoder, sift
 from tdstream.service.manifest import Manifest, Stall, latest_manifest
-from tdstream.service.plan import FIRST_ROWS, Plan
+from tdstream.service.plan import FIRST_ROWS, FULL_ROWS, Plan
 from tdstream.service.publishing.samples import retained
 from tdstream.service.publishing.solvers import checkpointed
 from tdstream.service.publishing.staleness import covers, positions_of
@@ -28,7 +27,7 @@ from tdstream.service.retry import after, pauses
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
 from tdstream.store.lineages import Lineage, read_design
-from tdstream.store.log import MOST_REQUESTS, SETTLE, FreshRequest, Log, Position
+from tdstream.store.log import MOST_REQUESTS, SETTLE, FreshRequest, Log, Position, size_of
 from tdstream.store.server import FencedError
 
 if TYPE_CHECKING:
@@ -39,13 +38,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FIRST_SECONDS = 3.0  # fewer rows than FIRST_ROWS wait this long for more
-GROWTH, GROWTH_WHEN_FULL, GROWTH_IN_A_BURST = 4, 16, 1.5
-FULL_ROWS = 120_000  # a design's sample holds no more
+BURST_SHARE = 0.375  # of the usual growth: no more rows may come, so a burst settles for less
+EARLY = 1.5  # a design is early beside one from so many times its rows
 UNKNOWN_SHARE = 0.01  # of a sample: so many rows outside a design's range call for another
 CORE_SHARE, SAVED_SECONDS, MOST_OWED_SECONDS = 0.1, 30.0, 300.0
 BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.05, 0.5
+SECONDS_A_SHARD = 0.005  # added to those, since each poll reads every manifest
 LONGEST_RETRY_SECONDS = 300.0
-LOOKED_BYTES, LOOKED_NUMBERS = 2**22, 2**17  # the most of the newest rows that one look reads, and that it checks
+LOOKED_BYTES, CHECKED_ROWS = 2**22, 4096  # how much of the newest data one look reads, and how much it checks
 NAMED_COLUMNS = 8
 
 
@@ -130,9 +130,10 @@ class ModelDesigner:
         if (looked := positions_of(stored.get("looked"))) != reached:
             review["unknown"] += self._count_unknown(plan, manifests, looked)
             review["looked"] = list(map(str, reached))
-        is_due = _is_outgrown(lineage, rows - lineage.passed, review["unknown"], is_urgent)
-        if self._may_retry() if lineage.failure else is_due:
-            self._design(moves)
+        has_grown = rows >= plan.rows_to_outgrow(self._name, BURST_SHARE if is_urgent else 1)
+        has_strayed = review["unknown"] > UNKNOWN_SHARE * min(lineage.seen, FULL_ROWS) * 2**lineage.strays
+        if self._may_retry() if lineage.failure else has_grown or has_strayed:
+            self._design(moves, has_strayed)
             return
         if is_urgent:
             review["settled"] = list(map(str, reached))
@@ -148,7 +149,7 @@ class ModelDesigner:
         states, stride = _newest_states(plan, manifests, looked)
         return stride * int(np.count_nonzero(unknown(self._features[1], states)))
 
-    def _design(self, moves: Succession) -> None:
+    def _design(self, moves: Succession, has_strayed: bool = False) -> None:
         plan, lineage, name = moves.plan, moves.lineage, self._name
         first, model_id = plan.shards[0], plan.record.models[name].id
         ends, self.is_asked = [Log(shard).look().newest for shard in plan.shards], False
@@ -156,9 +157,9 @@ class ModelDesigner:
         plan.import_code(name)
         sample, rows = _sample(plan, name)
         passed = lineage.passed if lineage.serving else gone
-        counts = {"passed": passed, "seen": gone + rows - passed}
+        counts = {"passed": passed, "seen": gone + rows - passed, "strays": lineage.strays + has_strayed}
         if not lineage.serving and not sample.seen:
-            error = NoEstimateError(f"model {name} makes its choices from data, and has had no rows that it can use")
+            error = NoEstimateError(f"model {name} makes its choices from data, and has had no rows yet")
             self._has_waited = None
             note_failure(Estimates(first, model_id), self._token, Stall.of(error), ends)
             return
@@ -188,7 +189,7 @@ class ModelDesigner:
         if len(self._level) < len(manifests):
             return
         models = checkpointed(plan, self._name, [old.id, new.id])
-        old_is_early = GROWTH_IN_A_BURST * old.about["rows"] <= min(new.about["rows"], FULL_ROWS)
+        old_is_early = EARLY * old.about["rows"] <= min(new.about["rows"], FULL_ROWS)
         if should_replace(models[0], models[1], old_is_early, _newest_states(plan, manifests, None)[0]):
             moves.promote()
             log.info("model %s now has a design from %d rows", self._name, new.about["rows"])
@@ -200,14 +201,6 @@ def _retained_rows(manifest: Manifest) -> int:
     return manifest.progress.reached.rows - manifest.progress.trimmed.rows
 
 
-def _is_outgrown(lineage: Lineage, rows: int, unknown_rows: int, is_urgent: bool) -> bool:
-    seen = lineage.seen
-    growth = GROWTH_WHEN_FULL if seen >= FULL_ROWS else GROWTH
-    has_grown = rows >= max(1, seen) * (growth * GROWTH_IN_A_BURST / GROWTH if is_urgent else growth)
-    has_strayed = unknown_rows > UNKNOWN_SHARE * min(seen, FULL_ROWS) * 2 ** min(lineage.defeats, 32)
-    return has_grown or has_strayed or seen < FIRST_ROWS <= rows
-
-
 def _sample(plan: Plan, name: str) -> tuple[Sample, int]:
     """Of the retained rows that the model's family can take; and how many rows are retained."""
     from tdstream.estimators.design.families import completed, family_of
@@ -215,26 +208,32 @@ def _sample(plan: Plan, name: str) -> tuple[Sample, int]:
 
     schema, rows = plan.spec.schema, 0
     sample, description = Sample(schema), completed(plan.spec.models[name].features, schema, Sample(schema))
-    family = family_of(description, schema) if description else None
+    check, refusals = family_of(description, schema).check if description else None, deque[InputError](maxlen=1)
     for batch in (batch for shard in plan.shards for batch in retained(shard, schema)):
         rows += len(batch)
-        for part in sift(batch, lambda part: schema.check(part, family.check) if family else part, lambda *_: None):
+        for part in sift(
+            batch, lambda part: schema.check(part, check) if check else part, lambda _, why: refusals.append(why)
+        ):
             sample.add(part)
+    if refusals and not sample.seen:
+        raise InputError(f"its features refuse every retained row: {refusals[0].at_row(None)}")
     return sample, rows
 
 
 def _newest_states(plan: Plan, manifests: Sequence[Manifest], since: Sequence[Position] | None) -> tuple[Floats, int]:
     """Some of the newest states after `since`, and how many rows each stands for."""
-    schema, batches = plan.spec.schema, list[Transitions]()
+    schema, share = plan.spec.schema, LOOKED_BYTES // len(manifests)
+    tables = [np.empty((0, schema.width))]
     for shard, manifest in zip(plan.shards, manifests, strict=True):
-        ledger, decoder = manifest.progress, Decoder(shard, schema)
-        far = [
-            mark.position for mark in ledger.marks if (ledger.reached.size - mark.size) * len(manifests) >= LOOKED_BYTES
-        ]
+        ledger, decoder, size = manifest.progress, Decoder(shard, schema), 0
+        far = [mark.position for mark in ledger.marks if ledger.reached.size - mark.size >= share]
         start = max(ledger.trimmed.position, since[shard.index] if since else Position(), *far)
-        batches += (batch for page in Log(shard).pages(start, ledger.position) for batch in decoder.batches(page))
-    states = np.vstack([np.empty((0, schema.width)), *(as_table(batch.state) for batch in batches)])
-    stride = (1 + states.size // LOOKED_NUMBERS) | 1  # odd, so that two lanes in turn are both seen
+        for page in Log(shard).pages(start, ledger.position):
+            tables += (as_table(batch.state) for batch in decoder.batches(page))
+            if (size := size + size_of(page)) > 3 * share:  # where much is retained, the marks are far apart
+                break
+    states = np.vstack(tables)
+    stride = (1 + len(states) // CHECKED_ROWS) | 1  # odd, so that two lanes in turn are both seen
     return np.ascontiguousarray(states[::stride]), stride
 
 
@@ -312,7 +311,8 @@ class Designer:
                 log.exception("designing must wait")
             lineages = map(plan.lineage, plan.designed_models)
             is_busy = any(len(each.editions) != 1 and not each.failure for each in lineages)
-            self._wake.wait(BUSY_POLL_SECONDS if is_busy or self._is_settling else IDLE_POLL_SECONDS)
+            pause = BUSY_POLL_SECONDS if is_busy or self._is_settling else IDLE_POLL_SECONDS
+            self._wake.wait(pause + SECONDS_A_SHARD * len(plan.shards))
 
     def _turn(self, plan: Plan) -> Plan:
         names = {plan.record.models[name].id: name for name in plan.designed_models}

@@ -21,11 +21,11 @@ class Succession:
         self.plan, self.name, self.lineage = plan, name, plan.lineage(name)
         self._token = token
 
-    def propose(self, design: dict[str, Any], about: dict[str, Any], **counts: int) -> None:
+    def propose(self, design: dict[str, Any], about: dict[str, Any], **counts: Any) -> None:
         """`design` has the keys of the model's table that differ. With nothing to catch up with, it serves at once."""
-        edition, lineage = Edition(random_id(), about), replace(self.lineage, failure=None, **counts)  # type: ignore[arg-type]
+        edition, lineage = Edition(random_id(), about), replace(self.lineage, failure=None, **counts)
         has_rival = lineage.serving and self.plan.keeps_statistics(self.name)
-        new = replace(lineage, successor=edition) if has_rival else replace(lineage, serving=edition, defeats=0)
+        new = replace(lineage, successor=edition) if has_rival else replace(lineage, serving=edition, strays=0)
         self._write(new, {edition.id: design})
 
     def level_shards(self, manifests: Sequence[Manifest]) -> set[int]:
@@ -39,11 +39,10 @@ class Succession:
         }
 
     def promote(self) -> None:
-        self._write(replace(self.lineage, serving=self.lineage.successor, successor=None, defeats=0), {})
+        self._write(replace(self.lineage, serving=self.lineage.successor, successor=None, strays=0), {})
 
-    def dismiss(self, **counts: int) -> None:
-        lineage = replace(self.lineage, successor=None, failure=None, defeats=self.lineage.defeats + 1)
-        self._write(replace(lineage, **counts), {})  # type: ignore[arg-type]
+    def dismiss(self, **counts: Any) -> None:
+        self._write(replace(self.lineage, successor=None, failure=None, **counts), {})
 
     def fail(self, stall: Stall) -> None:
         failure = {"error": stall.error, "problem": stall.reason, "lease": self._token}

@@ -203,6 +203,13 @@ class ShardLearner:
         """A model whose design has failed is left behind, like any that has stalled."""
         return any(not (each.serving or each.failure) for each in map(self.plan.lineage, self.plan.designed_models))
 
+    def _expects_design(self) -> bool:
+        """Whether another design is sure to come soon, which should find all the rows that are here now."""
+        plan, rows = self.plan, self.ledger.reached.rows
+        return any(
+            plan.lineage(name).seen < FIRST_ROWS or rows >= plan.rows_to_outgrow(name) for name in plan.designed_models
+        )
+
     def learn(self, entries: Sequence[Entry]) -> int:
         """Returns how many rows the entries held."""
         rows = 0
@@ -289,10 +296,11 @@ class ShardLearner:
         numbers = self._numbering.checkpoint(None if full else previous.progress.position)
         sequences = extended(previous.sequences, full, numbers, new)
 
-        # 3. Let go of the entries that are neither retained nor needed by a model that is behind.
-        #    A model needs them all until it has a design, and more than a stopgap.
-        is_young = any(self.plan.lineage(name).seen < FIRST_ROWS for name in self.plan.designed_models)
-        needed, stalled = [Position() if self._awaits_design() else END], [Position() if is_young else END]
+        # 3. Let go of the entries that are neither retained nor needed by a model that is behind or to come.
+        needed, stalled = (
+            [Position() if self._awaits_design() else END],
+            [Position() if self._expects_design() else END],
+        )
         for model_id, saved in models.items():
             if saved.bookmark:
                 (stalled if self.models[model_id].is_left_behind else needed).append(saved.bookmark.reached.position)
