@@ -133,6 +133,8 @@ def _remarks(model: ModelStatus) -> Iterator[str]:
         yield _design(model.design)
     if model.candidate:
         yield f"catching up, with {counted(model.candidate['waiting'], 'row')} to go: {_design(model.candidate)}"
+    elif model.design and model.design["outgrown"]:
+        yield "some rows lie outside its design's range, but a design from the retained rows did no better"
     if model.waiting:
         yield f"{counted(model.waiting, 'row')} waiting for this model"
     if model.skipped:

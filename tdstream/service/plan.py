@@ -61,12 +61,12 @@ class Plan:
 
     @property
     def learned_models(self) -> dict[str, str]:
-        """The names of the models that the shards learn, by the id of each edition."""
+        """The names of the models that the shards learn, by the id of each variant."""
         return {
-            edition: name
+            variant: name
             for name in filter(self.keeps_statistics, self.record.models)
-            for edition in {self.serving(name), *self.lineage(name).editions}
-            if edition
+            for variant in {self.serving(name), *self.lineage(name).variants}
+            if variant
         }
 
     def keeps_statistics(self, name: str) -> bool:
@@ -83,21 +83,21 @@ class Plan:
         return lineage.passed + (min(grown, FIRST_ROWS) if lineage.seen < FIRST_ROWS else grown)
 
     def serving(self, name: str) -> str | None:
-        """The edition that answers for the model; None until it has a design. If it needs none, its own id."""
+        """The variant that answers for the model; None until it has a design. If it needs none, its own id."""
         return self.lineage(name).serving_id or (None if name in self.designed_models else self.record.models[name].id)
 
     def served(self, name: str) -> str:
         """As `serving`, but NoEstimateError until the model has a design."""
-        if not (edition := self.serving(name)):
+        if not (variant := self.serving(name)):
             why = (self.lineage(name).failure or {}).get("problem", "it needs transitions and a learner")
             raise NoEstimateError(f"model {name} of {self.record.name} has no design yet: {why}")
-        return edition
+        return variant
 
-    def spec_of(self, name: str, edition: str) -> Spec:
-        """With that edition's design in the model's table."""
-        if edition == (model_id := self.record.models[name].id):
+    def spec_of(self, name: str, variant: str) -> Spec:
+        """With that variant's design in the model's table."""
+        if variant == (model_id := self.record.models[name].id):
             return self.spec
-        return self.spec.with_design(name, read_design(self.shards[0], model_id, edition))
+        return self.spec.with_design(name, read_design(self.shards[0], model_id, variant))
 
     def model_name(self, name: str | None, *algorithms: str) -> str:
         """`name`, or else the first model, preferring `algorithms` in their order and allowing no others."""
@@ -121,10 +121,10 @@ class Plan:
         """Whether it may: through a function, a class of features, or the features of a policy that it follows."""
         return any({"function", "estimate"} & part.keys() or ":" in str(part.get("kind")) for part in self._parts(name))
 
-    def build(self, name: str, edition: str) -> Model:
+    def build(self, name: str, variant: str) -> Model:
         """An empty model that is sure to be able to learn here: any function of the user's is imported now."""
         self.import_code(name)
-        return self.spec_of(name, edition).build(name)
+        return self.spec_of(name, variant).build(name)
 
     def import_code(self, name: str) -> None:
         for part in self._parts(name):

@@ -173,8 +173,8 @@ class Stream:
 
     def improve(self, model: str | None = None) -> Policy:
         """Runs an lspi model here, on the retained samples, and publishes the policy. It needs no learner."""
-        from tdstream.service.editions.designer import design_now
         from tdstream.service.publishing.solvers import PolicySolver
+        from tdstream.service.variants.designer import design_now
 
         while True:
             plan = self._refreshed()

@@ -1,4 +1,4 @@
-"""A model's editions. Each is the model with a design of its own, and has its own statistics under its own id.
+"""A model's variants. Each is the model with a design of its own, and has its own statistics under its own id.
 
 They are kept beside the model's estimate, so they go when it does, and writers never read them.
 """
@@ -19,7 +19,7 @@ class SupersededError(UnavailableError):
 
 
 @dataclass(frozen=True)
-class Edition:
+class Variant:
     id: str
     about: dict[str, Any]  # what status says of its design
 
@@ -28,16 +28,16 @@ class Edition:
 class Lineage:
     """It is empty for a model that is just what its spec says."""
 
-    serving: Edition | None = None
-    successor: Edition | None = None  # it is catching up
-    failure: dict[str, str] | None = None  # why the latest try gave no edition: `error`, `problem` and `lease`
+    serving: Variant | None = None
+    successor: Variant | None = None  # it is catching up
+    failure: dict[str, str] | None = None  # why the latest try gave no variant: `error`, `problem` and `lease`
     passed: int = 0  # rows that had left the log before the first design
     seen: int = 0  # rows since those, as of the latest design
     strays: int = 0  # times that the data's range has called for a design, since one last replaced the serving one
 
     @property
-    def editions(self) -> list[str]:
-        return [edition.id for edition in (self.serving, self.successor) if edition]
+    def variants(self) -> list[str]:
+        return [variant.id for variant in (self.serving, self.successor) if variant]
 
     @property
     def serving_id(self) -> str | None:
@@ -49,7 +49,7 @@ class Lineage:
     @classmethod
     def from_text(cls, text: bytes | str | None) -> Self:
         fields = json.loads(text or "{}")
-        return cls(**fields | {key: Edition(**fields[key]) for key in ("serving", "successor") if fields.get(key)})
+        return cls(**fields | {key: Variant(**fields[key]) for key in ("serving", "successor") if fields.get(key)})
 
 
 def lineages_of(first: Shard, model_ids: Iterable[str]) -> list[Lineage]:
@@ -59,21 +59,21 @@ def lineages_of(first: Shard, model_ids: Iterable[str]) -> list[Lineage]:
 def swap_lineage(
     first: Shard, model_id: str, token: str, old: Lineage, new: Lineage, designs: Mapping[str, dict[str, Any]]
 ) -> None:
-    """Stores `designs`, by edition, in the same step."""
+    """Stores `designs`, by variant, in the same step."""
     fields: list[Argument] = []
-    for edition, design in designs.items():
-        fields += f"design:{edition}", zlib.compress(json.dumps(design).encode(), 1)
+    for variant, design in designs.items():
+        fields += f"design:{variant}", zlib.compress(json.dumps(design).encode(), 1)
     if not first.run("succeed", (model_kind(model_id),), token, old.to_text(), new.to_text(), *fields):
         raise SupersededError("someone else has just changed the model's design; try again")
 
 
-def read_design(first: Shard, model_id: str, edition: str) -> dict[str, Any]:
+def read_design(first: Shard, model_id: str, variant: str) -> dict[str, Any]:
     key = first.key(model_kind(model_id))
-    data = first.server.call("HGET", key, f"design:{edition}")
-    if data is None and edition not in lineages_of(first, [model_id])[0].editions:
+    data = first.server.call("HGET", key, f"design:{variant}")
+    if data is None and variant not in lineages_of(first, [model_id])[0].variants:
         raise SupersededError("the model's design has just been replaced; try again")
     try:
         design: dict[str, Any] = json.loads(zlib.decompress(data or b""))
     except zlib.error:
-        raise FormatError(f"design:{edition} of {key} is {'damaged' if data else 'missing'}") from None
+        raise FormatError(f"design:{variant} of {key} is {'damaged' if data else 'missing'}") from None
     return design

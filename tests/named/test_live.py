@@ -13,8 +13,8 @@ from tdstream.errors import ConflictError, InputError, NoEstimateError
 from tdstream.estimators.design import sample
 from tdstream.estimators.design.contest import should_replace, unknown
 from tdstream.features import Tiles
-from tdstream.service.editions import designer
 from tdstream.service.manifest import latest_manifest
+from tdstream.service.variants import designer
 from tdstream.store.checkpoints import Checkpoints
 from tests.estimators.samples import dense
 from tests.service.helpers import (
@@ -78,7 +78,7 @@ def assert_exact(stream, *batches):
 
 
 def assert_tidy(client, stream):
-    """The server holds one design, and one edition's chunks."""
+    """The server holds one design, and one variant's chunks."""
     plan = stream.plan.latest()
     fields = raw(client).hkeys(key(stream.name, f"model:{plan.record.models['m'].id}"))
     assert [field for field in fields if field.startswith(b"design:")] == [f"design:{plan.serving('m')}".encode()]
@@ -265,15 +265,19 @@ def test_a_backup_that_a_swap_overtakes_starts_again(client, name, tmp_path):
     assert_exact(client.restore(tmp_path / "backup.zip"), *batches)
 
 
-def test_much_learning_is_not_traded_for_the_little_that_is_retained(client, name):
-    stream, batches = client.create(spec(name, TILES, retain_mb=0.01)), [rows(500, seed) for seed in range(10)]
+@pytest.mark.parametrize(
+    ("model", "later"), [(TILES, {"most": 12}), (TABLE, {"plans": ["team"]})], ids=["a tie", "better on new rows alone"]
+)
+def test_much_learning_is_not_traded_for_the_little_that_is_retained(client, name, model, later):
+    stream, batches = client.create(spec(name, model, retain_mb=0.01)), [rows(500, seed) for seed in range(20)]
     write(stream, *batches)
     drain(client, name)
-    batches.append(rows(500, 10, most=12))
+    batches.append(rows(500, 20, **later))
     write(stream, batches[-1])
     status, lineage = drain(client, name), stream.plan.latest().lineage("m")
     assert status.retained < 1500
-    assert (lineage.seen, lineage.strays, status.models[0].design["rows"]) == (5500, 1, 5000)
+    assert (lineage.seen, lineage.strays, status.models[0].design["rows"]) == (10_500, 1, 10_000)
+    assert "outside its design's range" in "\n".join(_sections(status))
     assert_exact(stream, *batches)
     assert_tidy(client, stream)
 

@@ -9,9 +9,9 @@ import redis
 from tdstream import Learner, Transitions
 from tdstream.features import Tabular
 from tdstream.service.client import Client
-from tdstream.service.editions.designer import Budget, ModelDesigner
 from tdstream.service.learner.shard import ShardLearner
 from tdstream.service.manifest import latest_manifest
+from tdstream.service.variants.designer import Budget, ModelDesigner
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.leases import Lease
 from tdstream.store.log import Log

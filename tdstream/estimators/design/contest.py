@@ -17,7 +17,7 @@ from tdstream.features.named import Table
 
 _REAL = 2.36  # standard errors, as in a ranking
 _AS_MANY, _FAR_FEWER = 0.9, 0.5  # shares of the earlier model's rows
-_SOME_UNKNOWN, _MOSTLY_UNKNOWN = 0.01, 0.5  # shares of the states
+_SOME_UNKNOWN = 0.01  # a share of the states
 _HALF_LIVES = 8  # older rows count for next to nothing
 _SLIGHT = 0.05  # of a value: a new extreme that is just beyond the old one rests no more on what is unknown
 
@@ -58,8 +58,6 @@ def should_replace(old: Model, new: Model, old_is_early: bool, recent_states: Fl
         return verdict
     unknown_to_old, unknown_to_new = (np.count_nonzero(unknown(each.features, recent_states)) for each in (old, new))
     gained = (unknown_to_old - unknown_to_new) / max(1, len(recent_states))
-    if gained >= _MOSTLY_UNKNOWN:  # what the old one has learned is of states that no longer come
-        return True
     rows = min(old.transitions, _HALF_LIVES * (old.options.half_life or np.inf))
     return bool(new.transitions >= rows * (_FAR_FEWER if old_is_early or gained >= _SOME_UNKNOWN else _AS_MANY))
 
@@ -68,11 +66,20 @@ def _has_less_error(old: Model, old_estimate: Estimate, new: Model, new_estimate
     """None for a tie, and for models whose returns are not of the policy that they value."""
     for ranking in rank({"old": old, "new": new}, {"old": old_estimate, "new": new_estimate}):
         return None if ranking.ties else ranking.best == "new"
-    if not (scored := new.scored_rows(new_estimate)) or len(np.unique(scored[0].part)) < 2:
-        return None
-    # They saw different rows. The old one has learned these among many more, which flatters it only a little.
+    # They saw different rows. The old one's sample stands for all that it has learned, which a gain on the newest
+    # rows must not cost.
+    if _real_lead(old, old_estimate, new_estimate) > 0:
+        return False
+    lead = _real_lead(new, new_estimate, old_estimate)
+    return lead > 0 if lead else None
+
+
+def _real_lead(model: Model, estimate: Estimate, rival: Estimate) -> float:
+    """In held-out squared error on the model's own sample, or 0 if that may be chance."""
+    if not (scored := model.scored_rows(estimate)) or len(np.unique(scored[0].part)) < 2:
+        return 0.0
     targets, predicted = scored
-    earlier = predictions(old.features, targets, lambda _: old_estimate.weights)
-    gains = (np.square(targets.returns - earlier) - np.square(targets.returns - predicted))[:, :1]
-    [gain], [doubt] = mean_and_error(by_part(targets, gains), by_part(targets, np.ones_like(gains))[:, 0])
-    return bool(gain > 0) if abs(gain) > _REAL * doubt else None
+    theirs = predictions(rival.features, targets, lambda _: rival.weights)
+    gains = (np.square(targets.returns - theirs) - np.square(targets.returns - predicted))[:, :1]
+    [lead], [doubt] = mean_and_error(by_part(targets, gains), by_part(targets, np.ones_like(gains))[:, 0])
+    return float(lead) if abs(lead) > _REAL * doubt else 0.0

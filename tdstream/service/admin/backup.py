@@ -49,7 +49,7 @@ def _write(plan: Plan, path: Path) -> None:
         for name, model in plan.record.models.items():
             serving = Lineage.from_text(estimates[model.id]["lineage"]).serving
             if serving and latest.lineage(name).serving != serving:
-                raise SupersededError("a shard may have dropped the edition that the backup names")
+                raise SupersededError("a shard may have dropped the variant that the backup names")
         index = {"format": FORMAT, "record": plan.record.to_text(), "estimates": estimates, "shards": shards}
         archive.writestr(INDEX, json.dumps(index))
 
@@ -59,8 +59,8 @@ def _write_estimate(archive: zipfile.ZipFile, plan: Plan, model_id: str) -> dict
     if (posted := estimates.posted()).record:
         posted, data = estimates.read(posted)
         archive.writestr(f"estimates/{model_id}.npz", data)
-    for edition in posted.lineage.editions:
-        archive.writestr(f"designs/{edition}.json", json.dumps(read_design(plan.shards[0], model_id, edition)))
+    for variant in posted.lineage.variants:
+        archive.writestr(f"designs/{variant}.json", json.dumps(read_design(plan.shards[0], model_id, variant)))
     return posted._asdict() | {"lineage": posted.lineage.to_text()}
 
 
@@ -172,7 +172,7 @@ def _restore_shard(archive: zipfile.ZipFile, shard: Shard, saved: dict[str, Any]
 
 
 def _restore_lineage(archive: zipfile.ZipFile, first: Shard, model_id: str, lineage: Lineage) -> None:
-    designs = {edition: json.loads(archive.read(f"designs/{edition}.json")) for edition in lineage.editions}
+    designs = {variant: json.loads(archive.read(f"designs/{variant}.json")) for variant in lineage.variants}
     swap_lineage(first, model_id, "", Lineage(), lineage, designs)
 
 

@@ -79,7 +79,7 @@ class ModelStatus:
     coverage: dict[str, Any]
     diagnostics: dict[str, Any]
     held_out: dict[str, Any] | None  # error, baseline, samples
-    design: dict[str, Any] | None  # what it chose from data: kind, features, lambda, its main columns, and rows
+    design: dict[str, Any] | None  # what it chose from data: kind, features, lambda, its main columns, rows, outgrown
     candidate: dict[str, Any] | None  # the same of a design that is catching up, with the rows that are `waiting`
 
 
@@ -180,18 +180,18 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
     manifests = [reading.manifest for reading in readings]
     model_id, algorithm = plan.record.models[name]
     posted = Estimates(plan.shards[0], model_id).posted()
-    lineage, edition = plan.lineage(name), plan.serving(name) or model_id  # the plan is no later than the manifests
+    lineage, variant = plan.lineage(name), plan.serving(name) or model_id  # the plan is no later than the manifests
     if posted.lineage.serving != lineage.serving:
         raise SupersededError("the model's design has just been replaced; try again")
-    saved = [manifest.models[edition] for manifest in manifests if edition in manifest.models]
+    saved = [manifest.models[variant] for manifest in manifests if variant in manifest.models]
     record = posted.record or {}
     coverage, published = record.get("coverage", {}), record.get("published")
     reason = stale_reason(model_id, readings, posted, has_learner)
     ailing = "failing" if posted.failure or lineage.failure else None
-    if stop_reason(edition, readings) or (lineage.failure and not lineage.serving):
+    if stop_reason(variant, readings) or (lineage.failure and not lineage.serving):
         ailing = "stopped"
     is_learned = plan.keeps_statistics(name)
-    waiting, overrun = _behind(edition, manifests) if is_learned else (0, 0)
+    waiting, overrun = _behind(variant, manifests) if is_learned else (0, 0)
     sampled = {} if is_learned else coverage  # LSPI has no checkpoint to count from
     successor = lineage.successor
     counts: Counter[str] = Counter()
@@ -216,17 +216,17 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
         coverage=coverage,
         diagnostics=record.get("diagnostics", {}),
         held_out=posted.held_out,
-        design=lineage.serving.about if lineage.serving else None,
+        design=lineage.serving.about | {"outgrown": lineage.strays > 0} if lineage.serving else None,
         candidate=successor.about | {"waiting": _behind(successor.id, manifests)[0]} if successor else None,
     )
 
 
-def _behind(edition: str, manifests: Sequence[Manifest]) -> tuple[int, int]:
+def _behind(variant: str, manifests: Sequence[Manifest]) -> tuple[int, int]:
     """The rows that wait for it, and those that have left the log since it last read any."""
     waiting = overrun = 0
     for manifest in manifests:
         ledger = manifest.progress
-        rows = (manifest.bookmark_of(edition).reached if edition in manifest.models else ledger.trimmed).rows
+        rows = (manifest.bookmark_of(variant).reached if variant in manifest.models else ledger.trimmed).rows
         waiting += max(0, ledger.reached.rows - max(rows, ledger.trimmed.rows))
         overrun += max(0, ledger.trimmed.rows - rows)
     return waiting, overrun

@@ -192,7 +192,7 @@ class BurstGoal:
         if has_answered(posted, self._targets[model_id]) and self._has_last_design(plan, name, posted):
             return True
         readings = list(map(ShardReading, plan.shards))
-        stalls = (reading.stall(edition) for reading in readings for edition in posted.lineage.editions)
+        stalls = (reading.stall(variant) for reading in readings for variant in posted.lineage.variants)
         if not (stall := hindrance(model_id, readings, posted) or next(filter(None, stalls), None)):
             self._out_of_patience.pop(model_id, None)
         elif not stall.may_pass or self._out_of_patience.setdefault(model_id, after(BURST_PATIENCE_SECONDS))():

@@ -77,8 +77,8 @@ class LiveModel:
     its `position` and `share` at any time.
     """
 
-    def __init__(self, plan: Plan, name: str, edition: str, source: ShardSource) -> None:
-        self.name, self.edition = name, edition
+    def __init__(self, plan: Plan, name: str, variant: str, source: ShardSource) -> None:
+        self.name, self.variant = name, variant
         self.lock = threading.RLock()  # held while the model is part way through a page
         self.model: Model | None = None
         self.saved = SavedModel()  # as of the latest save, which may not be committed yet
@@ -114,7 +114,7 @@ class LiveModel:
         self._skip_run, self._skip_began = saved.skip_run, saved.skip_began
 
     def load(self, build: Callable[[], Model] | None = None) -> None:
-        model = build() if build else self.plan.build(self.name, self.edition)
+        model = build() if build else self.plan.build(self.name, self.variant)
         restore_model(model, self.source.checkpoints, self.saved.chain)
         self.model, self._changed = model, not self.saved.chain
 
@@ -299,7 +299,7 @@ class ModelReader(threading.Thread):
         live = self._live
         for blob in self._bookmark.sequences:
             self._numbering.restore(live.source.checkpoints.chunks.read(blob))
-        live.load(lambda: self._timed(partial(live.plan.build, live.name, live.edition)))
+        live.load(lambda: self._timed(partial(live.plan.build, live.name, live.variant)))
 
     def _follow(self) -> None:
         live, is_quiet = self._live, False

@@ -11,7 +11,6 @@ from operator import methodcaller
 from typing import NamedTuple
 
 from tdstream.errors import FormatError, ServiceError, UnavailableError
-from tdstream.service.editions.designer import Designer
 from tdstream.service.entries.decoder import Decoder
 from tdstream.service.entries.numbering import ACTIVE_SECONDS, Numbering
 from tdstream.service.learner.models import QUIET_SECONDS, LiveModel, ShardSource, save_is_due
@@ -19,6 +18,7 @@ from tdstream.service.manifest import MARKS, Bookmark, Manifest, Mark, NewBlobs,
 from tdstream.service.plan import FIRST_ROWS, Plan
 from tdstream.service.publishing.publisher import LAST_TURN_SECONDS, Publishers
 from tdstream.service.retry import patiently
+from tdstream.service.variants.designer import Designer
 from tdstream.store.checkpoints import Checkpoints, Commit
 from tdstream.store.leases import Lease
 from tdstream.store.log import (

@@ -38,7 +38,7 @@ class Publisher:
         self.interval = 1.0
         self.wake = threading.Event()
         self._name = name
-        self.solver = solver  # replaced when the model gets a new edition
+        self.solver = solver  # replaced when the model gets a new variant
         self._estimates = estimates
         self._token = token
         self._arriving = wanted
@@ -118,10 +118,10 @@ class Publisher:
         posted, reached = self._estimates.posted(), solver.positions()
         answered, self._is_failing = answered_through(posted), not is_answer(failure_of(posted))
         self._waiting = deque((each for each in self._waiting if not covers(answered, each)), MOST_REQUESTS)
-        self._is_outdated = bool(solver.edition) and answered is None and not self._is_failing
-        if self._is_outdated:  # a new edition speaks as soon as it can do so without going back
+        self._is_outdated = bool(solver.variant) and answered is None and not self._is_failing
+        if self._is_outdated:  # a new variant speaks as soon as it can do so without going back
             published = positions_of((posted.record and posted.record["coverage"]["positions"]) or None)
-            if solver.edition != posted.lineage.serving_id or not covers(reached, published or reached):
+            if solver.variant != posted.lineage.serving_id or not covers(reached, published or reached):
                 return
         is_news = reached != (answered or [Position()] * len(reached))
         is_asked = any(covers(reached, targets) for targets in self._waiting)
@@ -141,7 +141,7 @@ class Publisher:
         except Exception as error:  # whatever it is, those who wait must hear of it
             if self._estimates.posted().failure is None:
                 log.warning("model %s has no estimate: %s", self._name, error)
-            note_failure(self._estimates, self._token, Stall.of(error), reached, solver.edition)
+            note_failure(self._estimates, self._token, Stall.of(error), reached, solver.variant)
             rest = REST_PER_SOLVE * (time.monotonic() - began)
             self._is_failing, self._may_retry = True, after(max(rest, next(self._retry_pauses)))
         else:
@@ -160,22 +160,22 @@ class Publishers:
         self._wanted: defaultdict[str, Targets] = defaultdict(lambda: deque(maxlen=MOST_REQUESTS))
 
     def match(self, plan: Plan, live: Mapping[str, ShareSource]) -> None:
-        """Runs a publisher for each model that can be built. `live` has the editions that keep statistics."""
+        """Runs a publisher for each model that can be built. `live` has the variants that keep statistics."""
         self._shards = len(plan.shards)
         names = {model.id: name for name, model in plan.record.models.items()}
         for model_id in self._running.keys() - names.keys():
             self._running.pop(model_id).stop()
             del self._wanted[model_id]
         for model_id, name in names.items():
-            if not (edition := plan.serving(name)):
+            if not (variant := plan.serving(name)):
                 continue
             publisher = self._running.get(model_id)
-            if not publisher or publisher.solver.edition != plan.lineage(name).serving_id:
-                solver = StatisticsSolver(plan, name, live[edition]) if edition in live else PolicySolver(plan, name)
+            if not publisher or publisher.solver.variant != plan.lineage(name).serving_id:
+                solver = StatisticsSolver(plan, name, live[variant]) if variant in live else PolicySolver(plan, name)
                 estimates, wanted = Estimates(plan.shards[0], model_id), self._wanted[model_id]
                 publisher = publisher or Publisher(name, solver, estimates, self._token, wanted, self._shards)
                 self._running[model_id], publisher.solver = publisher, solver
-                if solver.edition:
+                if solver.variant:
                     publisher.wake.set()
             publisher.interval = plan.spec.publish_seconds
             if publisher.thread.ident is None:

@@ -61,11 +61,11 @@ class ShareSource(Protocol):
 class CheckpointedShare:
     """A copy of one shard's model that follows its checkpoints, reading only the new deltas."""
 
-    def __init__(self, plan: Plan, shard: Shard, name: str, edition: str) -> None:
+    def __init__(self, plan: Plan, shard: Shard, name: str, variant: str) -> None:
         self._plan = plan
         self._checkpoints = Checkpoints(shard)
         self._name = name
-        self._id = edition
+        self._id = variant
         self._model: Model | None = None
         self._chain: Chain = []
 
@@ -96,33 +96,33 @@ class CheckpointedShare:
         return Share(model, self._position(manifest), saved.missed, saved.skipped, manifest.progress.lost_entries)
 
 
-def _summed(plan: Plan, name: str, edition: str, shares: Sequence[Share]) -> Model:
+def _summed(plan: Plan, name: str, variant: str, shares: Sequence[Share]) -> Model:
     """With the plan's ridge, which may have changed since the shares' models were built."""
     ridge = plan.spec.models[name].options.ridge
     models = [share.model for share in shares if share.model is not None]
     models = [model if model.options.ridge == ridge else model.with_ridge(ridge) for model in models]
-    return reduce(operator.add, models) if models else plan.spec_of(name, edition).build(name)
+    return reduce(operator.add, models) if models else plan.spec_of(name, variant).build(name)
 
 
-def checkpointed(plan: Plan, name: str, editions: Sequence[str]) -> list[Model]:
-    """Each edition, summed over the shards."""
-    shares = [[CheckpointedShare(plan, shard, name, edition).share() for edition in editions] for shard in plan.shards]
-    _latest(plan, name, *editions)
-    return [_summed(plan, name, edition, each) for edition, *each in zip(editions, *shares, strict=True)]
+def checkpointed(plan: Plan, name: str, variants: Sequence[str]) -> list[Model]:
+    """Each variant, summed over the shards."""
+    shares = [[CheckpointedShare(plan, shard, name, variant).share() for variant in variants] for shard in plan.shards]
+    _latest(plan, name, *variants)
+    return [_summed(plan, name, variant, each) for variant, *each in zip(variants, *shares, strict=True)]
 
 
-def _latest(plan: Plan, name: str, *editions: str) -> Plan:
-    """A shard drops an edition only after its lineage has, so shares that were read before this are whole."""
+def _latest(plan: Plan, name: str, *variants: str) -> Plan:
+    """A shard drops a variant only after its lineage has, so shares that were read before this are whole."""
     latest = plan.latest()
     if latest.record.models.get(name) != plan.record.models[name]:
         raise NotFoundError("the model has been removed")
-    if not {*editions} <= {latest.serving(name), *latest.lineage(name).editions}:
+    if not {*variants} <= {latest.serving(name), *latest.lineage(name).variants}:
         raise SupersededError("the model's design has just been replaced; try again")
     return latest
 
 
 class Solver(Protocol):
-    edition: str | None  # None for a model that is just what its spec says
+    variant: str | None  # None for a model that is just what its spec says
 
     def positions(self) -> list[Position]:
         """How far into each shard a solve would reach now."""
@@ -140,7 +140,7 @@ class StatisticsSolver:
     def __init__(self, plan: Plan, name: str, first: ShareSource) -> None:
         self._plan = plan
         self._name = name
-        self.edition = plan.lineage(name).serving_id
+        self.variant = plan.lineage(name).serving_id
         self._id = plan.served(name)
         self._sources = [first, *(CheckpointedShare(plan, shard, name, self._id) for shard in plan.shards[1:])]
         self._plan_is_old = after(0)
@@ -158,7 +158,7 @@ class StatisticsSolver:
         estimate = model.estimate()
         self._unscored = model, estimate
         counts = {key: sum(getattr(share, key) for share in shares) for key in ("missed", "skipped", "lost_entries")}
-        return estimate, _coverage([share.position for share in shares], estimate.transitions, counts, self.edition)
+        return estimate, _coverage([share.position for share in shares], estimate.transitions, counts, self.variant)
 
     def held_out(self) -> dict[str, Any] | None:
         unscored, self._unscored = self._unscored, None
@@ -173,7 +173,7 @@ class PolicySolver:
         self._plan = plan
         self._name = name
         self._estimates = Estimates(plan.shards[0], plan.record.models[name].id)
-        self.edition = plan.lineage(name).serving_id
+        self.variant = plan.lineage(name).serving_id
         self._id = plan.served(name)
         self._windows = [SampleWindow(shard, plan.spec.schema) for shard in plan.shards]
 
@@ -206,7 +206,7 @@ class PolicySolver:
             "unused": max(0, unused),
             "skipped": len(offered) - len(samples),
         }
-        return policy, _coverage([window.position for window in self._windows], len(samples), counts, self.edition)
+        return policy, _coverage([window.position for window in self._windows], len(samples), counts, self.variant)
 
     def _acceptable(self, spec: Spec, samples: Transitions, with_features: bool) -> Transitions:
         """Without the rows whose states this model's features refuse."""
@@ -235,7 +235,7 @@ class PolicySolver:
                 posted, data = self._estimates.read(posted)
                 policy, is_ours = (
                     Estimate.from_bytes(data),
-                    (posted.record or {})["coverage"].get("edition") == self.edition,
+                    (posted.record or {})["coverage"].get("variant") == self.variant,
                 )
                 return policy if isinstance(policy, Policy) and is_ours else None
         return None
@@ -245,8 +245,8 @@ class PolicySolver:
 
 
 def _coverage(
-    positions: Sequence[Position], transitions: int, counts: dict[str, int], edition: str | None
+    positions: Sequence[Position], transitions: int, counts: dict[str, int], variant: str | None
 ) -> dict[str, Any]:
     newest = max(positions).milliseconds / 1000 or None
     coverage = {"transitions": transitions, **counts, "through": newest, "positions": list(map(str, positions))}
-    return coverage | ({"edition": edition} if edition else {})
+    return coverage | ({"variant": variant} if variant else {})

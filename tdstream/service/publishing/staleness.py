@@ -39,9 +39,9 @@ class ShardReading:
 
 
 def answered_through(posted: Posted) -> list[Position] | None:
-    """The positions behind the serving edition's latest solve, whether it gave an estimate or an error."""
+    """The positions behind the serving variant's latest solve, whether it gave an estimate or an error."""
     latest = posted.failure or (posted.record and posted.record["coverage"])
-    return positions_of(latest["positions"]) if latest and latest.get("edition") == posted.lineage.serving_id else None
+    return positions_of(latest["positions"]) if latest and latest.get("variant") == posted.lineage.serving_id else None
 
 
 def positions_of(texts: Sequence[str] | None) -> list[Position] | None:

@@ -39,10 +39,10 @@ def stamped(estimate: Estimate, posted: Posted) -> Any:
 
 
 def note_failure(
-    estimates: Estimates, token: str, stall: Stall, positions: Sequence[Position], edition: str | None = None
+    estimates: Estimates, token: str, stall: Stall, positions: Sequence[Position], variant: str | None = None
 ) -> None:
     failure = {"error": stall.error, "problem": stall.reason, "positions": list(map(str, positions)), "lease": token}
-    estimates.note(token, "failure", failure | {"edition": edition})
+    estimates.note(token, "failure", failure | {"variant": variant})
 
 
 def failure_of(posted: Posted) -> Stall | None:
@@ -132,8 +132,8 @@ class Subscription:
         if failure := failure_of(posted):
             raise failure.as_error()
         estimate = self._read(posted)
-        edition, stall = posted.lineage.serving_id or self._model_id, design_stall(posted)
-        skipping = skipping_reason(edition, self._readings()) if estimate.coverage.get("skipped") else None
+        variant, stall = posted.lineage.serving_id or self._model_id, design_stall(posted)
+        skipping = skipping_reason(variant, self._readings()) if estimate.coverage.get("skipped") else None
         return self._marked(
             estimate, estimate.diagnostics.get("stopped") or skipping or (stall.reason if stall else None)
         )

@@ -7,7 +7,7 @@ if (redis.call('HGET', model, 'lineage') or '') ~= old then return 0 end
 put_chunks(model, 5)
 redis.call('HSET', model, 'lineage', new)
 for _, field in ipairs(redis.call('HKEYS', model)) do
-  local edition = string.match(field, '^design:(%w+)$')
-  if edition and not string.find(new, edition, 1, true) then redis.call('HDEL', model, field) end
+  local variant = string.match(field, '^design:(%w+)$')
+  if variant and not string.find(new, variant, 1, true) then redis.call('HDEL', model, field) end
 end
 return 1

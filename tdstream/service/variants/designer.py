@@ -15,7 +15,6 @@ import numpy as np
 
 from tdstream.data.numbers import Floats, as_table
 from tdstream.errors import InputError, NoEstimateError, NotFoundError, ServiceError, TdstreamError, UnavailableError
-from tdstream.service.editions.succession import Succession
 from tdstream.service.entries.decoder import Decoder, sift
 from tdstream.service.manifest import Manifest, Stall, latest_manifest
 from tdstream.service.plan import FIRST_ROWS, FULL_ROWS, Plan
@@ -24,6 +23,7 @@ from tdstream.service.publishing.solvers import checkpointed
 from tdstream.service.publishing.staleness import covers, positions_of
 from tdstream.service.publishing.subscription import note_failure
 from tdstream.service.retry import after, pauses
+from tdstream.service.variants.succession import Succession
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
 from tdstream.store.lineages import Lineage, read_design
@@ -143,9 +143,9 @@ class ModelDesigner:
     def _count_unknown(self, plan: Plan, manifests: Sequence[Manifest], looked: Sequence[Position] | None) -> int:
         from tdstream.estimators.design.contest import unknown
 
-        edition = plan.lineage(self._name).editions[0]
-        if not self._features or self._features[0] != edition:
-            self._features = edition, plan.spec_of(self._name, edition).features(self._name)
+        variant = plan.lineage(self._name).variants[0]
+        if not self._features or self._features[0] != variant:
+            self._features = variant, plan.spec_of(self._name, variant).features(self._name)
         states, stride = _newest_states(plan, manifests, looked)
         return stride * int(np.count_nonzero(unknown(self._features[1], states)))
 
@@ -310,7 +310,7 @@ class Designer:
             except Exception:
                 log.exception("designing must wait")
             lineages = map(plan.lineage, plan.designed_models)
-            is_busy = any(len(each.editions) != 1 and not each.failure for each in lineages)
+            is_busy = any(len(each.variants) != 1 and not each.failure for each in lineages)
             pause = BUSY_POLL_SECONDS if is_busy or self._is_settling else IDLE_POLL_SECONDS
             self._wake.wait(pause + SECONDS_A_SHARD * len(plan.shards))
 

@@ -1,4 +1,4 @@
-"""Replacing a model by another edition of it, while the old one goes on serving.
+"""Replacing a model by another variant of it, while the old one goes on serving.
 
 A successor is one more model to every shard, which learns the retained log under its own id and then keeps in step.
 Each move here is one write to the model's lineage, and the shards follow that, so a kill at any point loses nothing.
@@ -10,7 +10,7 @@ from typing import Any
 
 from tdstream.service.manifest import Manifest, Stall
 from tdstream.service.plan import Plan
-from tdstream.store.lineages import Edition, Lineage, swap_lineage
+from tdstream.store.lineages import Lineage, Variant, swap_lineage
 from tdstream.store.server import random_id
 
 
@@ -23,14 +23,14 @@ class Succession:
 
     def propose(self, design: dict[str, Any], about: dict[str, Any], **counts: Any) -> None:
         """`design` has the keys of the model's table that differ. With nothing to catch up with, it serves at once."""
-        edition, lineage = Edition(random_id(), about), replace(self.lineage, failure=None, **counts)
+        variant, lineage = Variant(random_id(), about), replace(self.lineage, failure=None, **counts)
         has_rival = lineage.serving and self.plan.keeps_statistics(self.name)
-        new = replace(lineage, successor=edition) if has_rival else replace(lineage, serving=edition, strays=0)
-        self._write(new, {edition.id: design})
+        new = replace(lineage, successor=variant) if has_rival else replace(lineage, serving=variant, strays=0)
+        self._write(new, {variant.id: design})
 
     def level_shards(self, manifests: Sequence[Manifest]) -> set[int]:
         """Those on which the successor has come as far as the model that it would replace."""
-        old, new = self.lineage.editions
+        old, new = self.lineage.variants
         return {
             index
             for index, manifest in enumerate(manifests)

@@ -1,1 +1,0 @@
-"""Giving a model new editions while its stream runs."""

@@ -1,0 +1,1 @@
+"""Giving a model new variants while its stream runs."""
