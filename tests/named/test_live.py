@@ -266,7 +266,7 @@ def test_a_backup_that_a_swap_overtakes_starts_again(client, name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "later"), [(TILES, {"most": 12}), (TABLE, {"plans": ["team"]})], ids=["a tie", "better on new rows alone"]
+    ("model", "later"), [(TILES, {"most": 14}), (TABLE, {"plans": ["team"]})], ids=["a tie", "better on new rows alone"]
 )
 def test_much_learning_is_not_traded_for_the_little_that_is_retained(client, name, model, later):
     stream, batches = client.create(spec(name, model, retain_mb=0.01)), [rows(500, seed) for seed in range(20)]

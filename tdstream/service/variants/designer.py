@@ -132,13 +132,13 @@ class ModelDesigner:
             review["looked"] = list(map(str, reached))
         has_grown = rows >= plan.rows_to_outgrow(self._name, BURST_SHARE if is_urgent else 1)
         has_strayed = review["unknown"] > UNKNOWN_SHARE * min(lineage.seen, FULL_ROWS) * 2**lineage.strays
-        if self._may_retry() if lineage.failure else has_grown or has_strayed:
-            self._design(moves, has_strayed)
-            return
-        if is_urgent:
+        is_due = self._may_retry() if lineage.failure else has_grown or has_strayed
+        if is_urgent and not is_due:
             review["settled"] = list(map(str, reached))
         if review != stored:
             estimates.note(self._token, "review", review)
+        if is_due:
+            self._design(moves, has_strayed)
 
     def _count_unknown(self, plan: Plan, manifests: Sequence[Manifest], looked: Sequence[Position] | None) -> int:
         from tdstream.estimators.design.contest import unknown
