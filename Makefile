@@ -37,5 +37,6 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dev-ready: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet uv
+	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
 	touch $@ .venv/run-ready
