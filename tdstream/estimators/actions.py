@@ -11,17 +11,20 @@ from tdstream.features.base import NO_INDICES, Rows
 class ActionValues:
     """Q from (A·K, R) weights, with every action's block in one product."""
 
-    def __init__(self, weights: Floats, visited: Array, actions: int) -> None:
+    def __init__(self, weights: Floats, visited: Array, actions: int, required: Array | None) -> None:
         self._layout = (actions, weights.shape[1])
         blocks = weights.reshape(actions, -1, weights.shape[1])
         self._weights = np.ascontiguousarray(blocks.transpose(1, 0, 2)).reshape(blocks.shape[1], -1)
         self._visited = None if visited.all() else np.ascontiguousarray(visited.reshape(actions, -1).T)
+        self._untried = None if required is None or self._visited is None else ~self._visited & required[:, None]
 
     def of(self, rows: Rows, unknown: float = np.nan) -> Floats:
         """(n, A, R)"""
         q = rows.times(self._weights).reshape(-1, *self._layout)
         if self._visited is not None:
             q[~rows.touch(self._visited)] = unknown
+        if self._untried is not None:
+            q[rows.touch(self._untried)] = unknown
         return q
 
     def best(self, rows: Rows) -> Array:

@@ -380,7 +380,7 @@ class Policy(Estimate):
 
     @cached_property
     def _action_values(self) -> ActionValues:
-        return ActionValues(self.weights, self.visited, self.actions)
+        return ActionValues(self.weights, self.visited, self.actions, self.features.required)
 
     def _for_each_action(self, states: Any, query: Callable[[Terms], Floats]) -> Floats:
         def stacked(asked: Asked) -> Floats:
@@ -415,7 +415,8 @@ class Policy(Estimate):
     def _cross_values(self) -> list[list[ActionValues]]:
         assert self.cross_fit is not None
         return [
-            [ActionValues(weights[:, None], self.visited, self.actions) for weights in half] for half in self.cross_fit
+            [ActionValues(weights[:, None], self.visited, self.actions, self.features.required) for weights in half]
+            for half in self.cross_fit
         ]
 
     def _allowance(self, terms: Terms) -> Floats:

@@ -207,7 +207,7 @@ class LSPI(Model):
         return self.schema.actions != 1
 
     def _action_values(self, weights: Floats, visited: Array) -> ActionValues:
-        return ActionValues(weights, visited, self.schema.actions or 1)
+        return ActionValues(weights, visited, self.schema.actions or 1, self.features.required)
 
     def _random_policy(self) -> Sums:
         """The random policy reaches an ending if any policy does, so its values exist even with no discount."""

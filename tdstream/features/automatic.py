@@ -16,7 +16,7 @@ from tdstream.features.inputs import Inputs
 from tdstream.jit import array_kernel
 
 _BLOCK_ROWS = 256  # so that each step finds the last one's result in cache
-_JITTER = 1e-6
+_JITTER, _SILENT = 1e-6, 1e9
 _NEGLIGIBLE = 0.002  # a share in the values
 
 
@@ -97,6 +97,7 @@ def _bumps(squared_distances: Floats, phi: Floats, start: int) -> None:
 class Automatic(Features):
     """`columns` names each place of the state, and `ridges` has a penalty for each feature.
 
+    Each of `regions` adds a flag with no weight, which only shows whether an action has been tried there.
     `found` is what the design reports. `doubts` has the rest of `Prior`, and each place's share in the values.
     """
 
@@ -107,25 +108,39 @@ class Automatic(Features):
         columns: list[str],
         inputs: dict[str, Any],
         basis: dict[str, Any],
+        regions: list[Any],
         ridges: list[float],
         found: dict[str, Any],
         doubts: dict[str, Any],
     ) -> None:
         self.columns, self.inputs, self.basis, self.ridges, self.found = columns, inputs, basis, ridges, found
         self._inputs, self._basis = Inputs(**inputs), Basis(**basis)
-        self.state_size, self.count = len(columns), self._basis.count
+        self.state_size, self.count = len(columns), self._basis.count + len(regions)
+        self.regions, self.required = regions, np.arange(self.count) >= self._basis.count if regions else None
         self.doubts, self._shares = doubts, np.array(doubts["shares"])
 
     def constant(self) -> Floats:
         return np.eye(1, self.count).ravel()
 
     def rows(self, states: Floats) -> Rows:
-        return Rows(NO_INDICES, self._basis(self._inputs(states)))
+        x = self._inputs(states)
+        flags = [np.all([(x[:, each] > at) == above for each, at, above in region], axis=0) for region in self.regions]
+        return Rows(NO_INDICES, np.column_stack([self._basis(x), *flags]) if flags else self._basis(x))
 
     def prior(self) -> Prior:
-        penalty, doubts = self._basis.roughness() * np.array(self.ridges)[:, None], self.doubts
+        penalty, doubts, size = _SILENT * np.eye(self.count), self.doubts, self._basis.count
+        penalty[:size, :size] = self._basis.roughness() * np.array(self.ridges)[:, None]
         scale, deviation, explained = (np.array(doubts[name]) for name in ("scale", "deviation", "explained"))
-        return Prior(penalty, scale, doubts["misfit"], doubts["inflation"], deviation, explained, self.found["freedom"])
+        return Prior(
+            penalty,
+            scale,
+            doubts["misfit"],
+            doubts["inflation"],
+            deviation,
+            explained,
+            self.required,
+            self.found["freedom"],
+        )
 
     def novelty(self, states: Floats, rows: Rows, visits: Floats) -> Novelty | None:
         strange = self._inputs.strangeness(states)
@@ -143,6 +158,7 @@ class Automatic(Features):
             *(f"{inputs[int(each)]}, bend at {knot:+.3g} sd" for each, knot in basis.bends),
             *(f"{inputs[one]} × {inputs[other]}" for one, other in basis.pairs),
             *(f"bump {number}" for number in range(len(basis.centres))),
+            *(f"region {number}" for number in range(len(self.regions))),
         ]
 
     def findings(self) -> dict[str, Any]:

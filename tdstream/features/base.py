@@ -100,6 +100,7 @@ class Prior(NamedTuple):
     inflation: float  # times the rows: the variance of the rest of that error, beside that of the sampling error
     deviation: Floats  # (R,) of the values
     explained: Floats  # (2, R) how much of the rewards' reach below and above their mean follows from the state
+    required: NDArray[np.bool_] | None  # as `Features.required`
     freedom: float  # how many weights the data decides, in effect
 
 
@@ -139,6 +140,7 @@ class Features(ABC):
     has_units: bool = True  # whether features can differ in size by orders of magnitude
     is_designed: ClassVar[bool] = False  # whether it was made from a sample, and so may meet what it does not know
     places: list[int] | None = None  # those of a named state that it looks at, if not all
+    required: NDArray[np.bool_] | None = None  # flags: in a state that has one, an action needs data on that flag
     kind: ClassVar[str]
     arguments: ClassVar[tuple[str, ...]] = ()
 

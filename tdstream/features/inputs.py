@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tdstream.data.labels import Vocabulary
+from tdstream.data.labels import Vocabulary, cell_codes
 from tdstream.data.numbers import Floats
 
 
@@ -15,10 +15,12 @@ class Inputs:
 
     `numbers` holds lists. The number at `place` is clipped to `low` and `high`, or is `fill` if it is missing. Where
     `soft` is above 0, log(x − low + soft) is taken. Then `mean` is taken off, and it is divided by `scale`. The design
-    saw it from `least` to `most`. `gaps` are the places where the design saw missing numbers.
+    saw it from `least` to `most`. `gaps` are the places where the design saw missing numbers, and each of
+    `placeholders` is a place and a number that stands for a missing one there.
 
     A label column has a `place`, and the `labels` that the design saw. The first few have a flag each, whose means are
-    `shares`; an unknown label gets those means. An effect has `values`, one for each label of a `column`.
+    `shares`; an unknown label gets those means. An effect has a value for each of the `cells` in the cross of its
+    `places`, and is 0 elsewhere. If it `matters`, a cell that it does not know counts as an unknown label.
     """
 
     def __init__(
@@ -27,28 +29,31 @@ class Inputs:
         gaps: list[int],
         labels: list[dict[str, Any]],
         effects: list[dict[str, Any]],
+        placeholders: list[tuple[int, float]],
     ) -> None:
         self.arguments: dict[str, Any] = {"numbers": numbers, "gaps": gaps, "labels": labels, "effects": effects}
+        self.arguments["placeholders"] = placeholders
         self.labels, self._gaps = labels, np.array(gaps, int)
         self._numbers = {key: np.array(values, int if key == "place" else float) for key, values in numbers.items()}
         self._logged = np.flatnonzero(self._numbers["soft"])
         self._vocabularies = [(column["place"], Vocabulary.of(column["labels"])) for column in labels]
         self._flags = [np.vstack([np.eye(len(c["shares"]) + 1, len(c["shares"])), c["shares"]]) for c in labels]
-        self._effects = [(effect["column"], np.append(effect["values"], 0)) for effect in effects]
+        self._effects = [(Vocabulary(np.array(e["cells"], float)), np.append(e["values"], 0)) for e in effects]
+        self.effects, self._placeholders = effects, placeholders
         flagged = [column["place"] for column in labels for _ in column["shares"]]
-        self.owners = np.array(
-            [*numbers["place"], *gaps, *flagged, *(labels[e["column"]]["place"] for e in effects)], int
-        )
+        self.owners = np.array([*numbers["place"], *gaps, *flagged, *(effect["places"][0] for effect in effects)], int)
         self.numeric, self.first_effect = len(numbers["place"]), len(self.owners) - len(effects)
 
     def with_effects(self, effects: list[dict[str, Any]]) -> Inputs:
-        return Inputs(self.arguments["numbers"], self.arguments["gaps"], self.labels, effects)
+        return Inputs(
+            self.arguments["numbers"], self.arguments["gaps"], self.labels, self.effects + effects, self._placeholders
+        )
 
     def __len__(self) -> int:
         return len(self.owners)
 
     def __call__(self, states: Floats) -> Floats:
-        numbers, logged = self._numbers, self._logged
+        numbers, logged, states = self._numbers, self._logged, self.with_gaps(states)
         x = np.clip(states.take(numbers["place"], axis=1), numbers["low"], numbers["high"])
         if (is_missing := np.isnan(x)).any():
             x = np.where(is_missing, numbers["fill"], x)
@@ -57,10 +62,11 @@ class Inputs:
         x -= numbers["mean"]
         x /= numbers["scale"]
         parts = [x, np.isnan(states[:, self._gaps])] if len(self._gaps) else [x]
-        found = [vocabulary.places(states[:, place]) for place, vocabulary in self._vocabularies]
-        for places, flags, (_, known) in zip(found, self._flags, self._vocabularies, strict=True):
-            parts.append(flags.take(np.where(places == len(known), -1, np.minimum(places, flags.shape[1])), axis=0))
-        parts += [values[found[column], None] for column, values in self._effects]
+        for flags, (place, known) in zip(self._flags, self._vocabularies, strict=True):
+            found = known.places(states[:, place])
+            parts.append(flags.take(np.where(found == len(known), -1, np.minimum(found, flags.shape[1])), axis=0))
+        for effect, (cells, values) in zip(self.effects, self._effects, strict=True):
+            parts.append(values[cells.places(cell_codes(states[:, effect["places"]])), None])
         return np.hstack(parts) if len(parts) > 1 else x
 
     def names(self, columns: list[str]) -> list[str]:
@@ -70,15 +76,28 @@ class Inputs:
         for column in self.labels:
             name, flagged = columns[column["place"]], column["labels"][: len(column["shares"])]
             names += [f"{name}={'(missing)' if label is None else label}" for label in flagged]
-        return names + [f"{columns[place]} effect {k}" for k, place in enumerate(self.owners[self.first_effect :])]
+        crosses = (" and ".join(columns[place] for place in effect["places"]) for effect in self.effects)
+        return names + [f"effect {number} of {cross}" for number, cross in enumerate(crosses)]
+
+    def with_gaps(self, states: Floats) -> Floats:
+        states = states.copy() if self._placeholders else states
+        for place, number in self._placeholders:
+            states[states[:, place] == number, place] = np.nan
+        return states
 
     def strangeness(self, states: Floats) -> Floats:
         """For each place, how many standard deviations it may lie from anything that the design saw."""
-        numbers, strange = self._numbers, np.zeros(states.shape)
+        numbers, strange, states = self._numbers, np.zeros(states.shape), self.with_gaps(states)
         plain = {key: values[numbers["soft"] == 0] for key, values in numbers.items()}
         values = states.take(plain["place"], axis=1)
         beyond = np.maximum(plain["least"] - values, values - plain["most"]).clip(0) / plain["scale"]
         strange[:, plain["place"]] = np.where(np.isnan(values), ~np.isin(plain["place"], self._gaps), beyond)
         for place, vocabulary in self._vocabularies:
             strange[:, place] = vocabulary.places(states[:, place]) == len(vocabulary)
+        for effect, (cells, _) in zip(self.effects, self._effects, strict=True):
+            if effect["matters"]:
+                places = effect["places"]
+                strange[:, places] = np.maximum(
+                    strange[:, places], (cells.places(cell_codes(states[:, places])) == len(cells))[:, None]
+                )
         return strange

@@ -43,7 +43,12 @@ class PenalisedPoint(FixedPoint):
         held_back = self.respond(np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, size)) @ root.T).T
         beyond = np.tile(np.eye(size // self._blocks, 1), (self._blocks, 1)) * prior.misfit
         probes = np.hstack([held_back * np.sqrt(self._setting.unit / _PROBES), beyond]) * np.sqrt(_PROBES + 1)
-        doubts = {"probes": probes, "probe_norms": None, "probe_scale": prior.scale}
+        doubts: dict[str, Any] = {"probes": probes, "probe_norms": None, "probe_scale": prior.scale}
+        if prior.required is not None:
+            untried = 1.0 * (np.tile(prior.required, self._blocks) & ~self.visited)
+            doubts["unseen"] = (
+                untried - self.respond((self._sums.matrices()[0] @ untried - self._penalty @ untried)[None])[0]
+            )
         limits, room = limits_of(self._setting.background.bounds, True), np.tile(_ROOM * prior.deviation, (2, 1))
         if jackknife := fields["jackknife"]:  # a row's leverage follows the weights that are free, not their number
             mass = jackknife.mass * len(prior.penalty) / max(prior.freedom, 1)

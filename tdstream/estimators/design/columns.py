@@ -13,16 +13,20 @@ from tdstream.features.inputs import Inputs
 _LOOKED_AT = 16_384
 _MOST_FLAGS, _FLAGS_OF_MANY, _ALL_FLAGS = 48, 16, 256
 _SKEWED, _LONGEST_TAIL = 1.5, 50
+_FAR = 3  # times the range of the others
 _KEYS = "place", "low", "high", "fill", "soft", "mean", "scale", "least", "most"
 
 
 def inputs_of(states: Floats, label_places: list[int], left_out: list[int], actions: int) -> Inputs:
     places = [place for place in range(states.shape[1]) if place not in left_out]
     numbers: list[tuple[float, ...]] = []
-    gaps = []
+    gaps, placeholders = [], []
     for place in (place for place in places if place not in label_places):
         column = states[:, place]
         present = column[~np.isnan(column)]
+        if (placeholder := _placeholder(present)) is not None:
+            placeholders.append((place, placeholder))
+            present = present[present != placeholder]
         gaps += [place] * (len(present) < len(column))
         numbers += [(place, *scaling) for scaling in _scalings(present if len(present) else np.zeros(1))]
     labelled = [place for place in places if place in label_places]
@@ -30,7 +34,16 @@ def inputs_of(states: Floats, label_places: list[int], left_out: list[int], acti
         _label_column(states[:, place], place, max(1, _ALL_FLAGS // len(labelled) // max(1, actions // 2)))
         for place in labelled
     ]
-    return Inputs({key: [row[at] for row in numbers] for at, key in enumerate(_KEYS)}, gaps, labels, [])
+    return Inputs({key: [row[at] for row in numbers] for at, key in enumerate(_KEYS)}, gaps, labels, [], placeholders)
+
+
+def _placeholder(column: Floats) -> float | None:
+    """A number such as −999 that comes again and again, far from all the others, and so says only "not known"."""
+    for extreme in (column.min(), column.max()) if len(column) else ():
+        rest = column[column != extreme]
+        if 1 < len(rest) < len(column) - 1 and 0 < _FAR * np.ptp(rest) < np.abs(rest - extreme).min():
+            return float(extreme)
+    return None
 
 
 def _scalings(column: Floats) -> list[list[float]]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy import sparse
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.folds import FOLDS, Folds
 
-_RELIABLE = 0.7
+_RELIABLE, _MOST_SWEEPS = 0.7, 200
 
 
 class Effects:
@@ -26,19 +27,38 @@ class Effects:
         a, b = (np.bincount(cells, each, FOLDS * count).reshape(FOLDS, count).astype(float) for each in (a, b))
         a = a.clip(0)
         shrinking, self.is_real = _best_ridge(a, b, margin)
-        effects, trust = b.sum(axis=0) / (a.sum(axis=0) + shrinking), a.sum(axis=0) / (a.sum(axis=0) + shrinking)
+        # The whole sample's effects come last, after those without each fold.
+        a_without, b_without = (each.sum(axis=0) - np.pad(each, ((0, 1), (0, 0))) for each in (a, b))
+        without = b_without / (a_without + shrinking)
+        if self.is_real and carrier.min() >= 0:
+            without = _carried_back(folds, labels, carrier, without, a_without + shrinking)
+        effects, trust = without[-1], a.sum(axis=0) / (a.sum(axis=0) + shrinking)
         reliability = float(np.average(trust[own], weights=np.square(here) + 1e-300))
         size = float(np.sqrt(np.square(effects[own]).mean())) or 1.0
         self.values, self.ridge = effects / size, shrinking * float(np.square(effects / size).sum())
-        self.is_reliable = reliability > _RELIABLE
+        self.size, self.is_reliable = size, reliability > _RELIABLE
         # While models are compared, no row may have helped to make its own input.
-        self.held_out = ((b.sum(axis=0) - b) / (a.sum(axis=0) - a + shrinking))[folds.fold, labels] / size
+        self.held_out = without[folds.fold, labels] / size
         added = self.held_out * size * carrier * self.is_real
         self.errors_left = errors + folds.discount * added[folds.following] - added[: folds.rows]
         # The variance of what the effects still hide: by their shrinking, or by their noise.
         noise = np.bincount(own, np.square(folds.weight * here * self.errors_left), count)
         noise = (noise / np.square(a.sum(axis=0) + shrinking))[own] @ np.square(here) / folds.rows * self.is_real
         self.hidden = max(noise, np.square(effects[own] * here).mean() * (1 / max(reliability, 0.02) - self.is_real))
+
+
+def _carried_back(folds: Folds, labels: Array, carrier: Floats, effects: Floats, diagonal: Floats) -> Floats:
+    """A label also gains from the effects of the labels that follow it."""
+    own, ahead, count = labels[: folds.rows], labels[folds.following], effects.shape[1]
+    flows = folds.weight * carrier[: folds.rows] * folds.discount * carrier[folds.following] * (own != ahead)
+    solved = effects.copy()
+    for fold in range(FOLDS + 1) if flows.any() else ():
+        matrix = sparse.csr_array(
+            (flows * (folds.fold[: folds.rows] != fold) / diagonal[fold, own], (own, ahead)), (count, count)
+        )
+        for _ in range(int(min(3 * folds.horizon, _MOST_SWEEPS))):
+            solved[fold] = effects[fold] + matrix @ solved[fold]
+    return solved
 
 
 def _best_ridge(a: Floats, b: Floats, margin: float) -> tuple[float, bool]:

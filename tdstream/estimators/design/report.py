@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
+from tdstream.estimators.design.regions import untried_regions
 from tdstream.estimators.design.search import Search
 from tdstream.estimators.design.trial import Trial
 from tdstream.features.automatic import Automatic
@@ -39,7 +40,7 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         "bumps": len(basis.centres),
         "freedom": round(float(best.freedom.sum()), 1),
     }
-    misfit = search.misfit(best)
+    misfit = search.misfit()
     doubts = {
         "shares": np.where(_never_varies(folds.states), 1 / len(columns), shares).tolist(),
         "scale": (scale * folds.scale).tolist(),
@@ -48,7 +49,11 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         "misfit": float(np.sqrt(search.hidden + _EVEN * misfit) / max(np.sqrt(np.square(scale).sum()), 1e-300)),
         "inflation": min(float((1 - _EVEN) * misfit / max(best.variance, 1e-300)), 1e6) / folds.rows,
     }
-    return Automatic(columns, search.inputs.arguments, basis.arguments, ridges.tolist(), found, doubts).describe()
+    taken = folds.shares[: folds.rows].argmax(axis=1)
+    regions = untried_regions(search.inputs(folds.states[: folds.rows]), taken) if folds.actions > 1 else []
+    return Automatic(
+        columns, search.inputs.arguments, basis.arguments, regions, ridges.tolist(), found, doubts
+    ).describe()
 
 
 def _explained(search: Search, best: Trial) -> Floats:
@@ -65,12 +70,12 @@ def _never_varies(states: Floats) -> Array:
 
 def _shares(search: Search, best: Trial, width: int) -> Floats:
     """How much the values change when one place of the state is shuffled, as a share of that for all places."""
-    random, folds, owners = np.random.default_rng(0), search.folds, search.inputs.owners
-    x = search.inputs(folds.states[random.choice(folds.rows, min(_PROBES, folds.rows), replace=False)])
-    weights, changes = np.hstack(list(best.weights)), np.zeros(width)
-    values = best.basis(x) @ weights
-    for place in np.unique(owners[best.basis.used]):
-        shuffled = x.copy()
-        shuffled[:, owners == place] = np.roll(x[:, owners == place], 1, axis=0)
-        changes[place] = np.square(best.basis(shuffled) @ weights - values).sum()
+    random, folds, inputs = np.random.default_rng(0), search.folds, search.inputs
+    states = folds.states[random.choice(folds.rows, min(_PROBES, folds.rows), replace=False)]
+    weights, changes, used = np.hstack(list(best.weights)), np.zeros(width), best.basis.used
+    values, crossed = best.basis(inputs(states)) @ weights, [p for effect in inputs.effects for p in effect["places"]]
+    for place in {*inputs.owners[used], *crossed}:
+        shuffled = states.copy()
+        shuffled[:, place] = np.roll(states[:, place], 1)
+        changes[place] = np.square(best.basis(inputs(shuffled)) @ weights - values).sum()
     return np.asarray(changes / changes.sum() if changes.any() else np.full(width, 1 / width))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tdstream.data.labels import MOST_LABELS
+from tdstream.data.labels import MOST_LABELS, scrambled
 from tdstream.data.numbers import Array, as_table
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
@@ -76,11 +76,3 @@ class Sample:
             ranks = np.concatenate([ranks for _, ranks in self._parts])
             kept = np.sort(np.argsort(ranks, kind="stable")[: self.limit])  # of the last run, its first rows
             self._parts, self._held, self._cut = [(batch[kept], ranks[kept])], len(kept), ranks[kept].max()
-
-
-def scrambled(numbers: Array) -> Array:
-    """SplitMix64, for a whole array."""
-    bits = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return np.asarray(bits ^ (bits >> np.uint64(31)))

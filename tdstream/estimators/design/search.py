@@ -7,11 +7,13 @@ together. Then bumps are added, in rounds that each learn from the one before. H
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from itertools import combinations
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdstream.data.labels import Vocabulary
+from tdstream.data.labels import Vocabulary, cell_codes
 from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.bumps import FEW_INPUTS, with_bumps
 from tdstream.estimators.design.effects import Effects
@@ -21,13 +23,24 @@ from tdstream.features.automatic import Basis
 from tdstream.features.inputs import Inputs
 
 _LAMBDAS = 0.0, 0.9, 0.6, 1.0  # in the order in which they are tried
-_SURE, _REFUTED = 1.0, 2.0  # standard errors
+_SURE, _REFUTED, _AMONG_MANY = 1.0, 2.0, 3.0  # standard errors
 _MOST_LINEAR, _MOST_CURVES, _BENDS, _MOST_BENDS = 512, 48, 8, 160
 _MOST_PAIRS, _MOST_PAIRED, _MOST_SLOPES, _FEWEST_FOR_SLOPES = 28, 1024, 6, 8
 _FIRST_BUMPS, _MOST_BUMPS, _BUMPS_A_FREEDOM, _MOST_ROUNDS = 128, 288, 3, 5
 _MOST_GROWTH = 1.8  # of the bumps, for a log far larger than its sample
 _QUICK_ROWS = 50_000  # with fewer, another round costs too little to spare
+_MOST_CROSSES = 12
+_MATTERS = 0.3  # of the values' standard deviation
 _IDLE = 0.1  # a group of features with less freedom than this adds nothing
+
+
+class _Cross(NamedTuple):
+    """An effect to try. If it changes the slope of an input, that is the `carrier`."""
+
+    places: list[int]
+    carrier: Floats
+    slope: int | None
+    margin: float
 
 
 class Search:
@@ -43,7 +56,7 @@ class Search:
         self._memory = np.empty(0)
 
     def run(self) -> Trial:
-        plain = self._with_best_lambda(self._with_pairs(self._with_effects(self._additive())))
+        plain = self._with_best_lambda(self._with_pairs(self._with_label_effects(self._additive())))
         latest = self._with_bumps(plain, _FIRST_BUMPS)
         bumps_help = not self._beats(plain, latest)
         latest = self._with_best_lambda(latest) if plain.lam else latest  # bumps can only lessen the bias of λ = 0
@@ -60,10 +73,12 @@ class Search:
             best = best if self._beats(best, latest) else latest
             if not self._beats(latest, before, _REFUTED):
                 break
-        return best
+        self._smooth = best
+        return self._with_cell_effects(best)
 
-    def misfit(self, best: Trial) -> float:
-        """The mean square by which it differs from its nearest rival with other bumps."""
+    def misfit(self) -> float:
+        """The mean square by which the best smooth candidate differs from its nearest rival with other bumps."""
+        best = self._smooth
         others = (trial for trial in self._trials if not np.array_equal(trial.basis.centres, best.basis.centres))
         return min((np.square(trial.values - best.values).mean(axis=0).sum() for trial in others), default=0.0)
 
@@ -137,32 +152,67 @@ class Search:
         linear = np.r_[np.sort(order), numeric : len(self.inputs)]
         return self._try(Basis(linear, bends), self._given_lam or _LAMBDAS[0])
 
-    def _with_effects(self, trial: Trial) -> Trial:
-        """Adds what the labels that have no flag add, and how labels change the slopes of the strongest numbers."""
-        folds, errors, basis = self.folds, self._errors(trial), self._pruned(trial)
-        added: list[dict[str, Any]] = []
+    def _with_label_effects(self, trial: Trial) -> Trial:
+        """What the labels that have no flag add, and how labels change the slopes of the strongest numbers."""
         strength = dict(zip(trial.basis.linear.tolist(), np.abs(trial.weights).sum(axis=(0, 2))[1:], strict=False))
-        carriers = sorted(range(self.inputs.numeric), key=lambda each: -strength.get(each, 0))[:_MOST_SLOPES]
-        for number, column in enumerate(self.inputs.labels):
-            labels = Vocabulary.of(column["labels"]).places(folds.states[:, column["place"]])
-            flags, count = len(column["shares"]), len(column["labels"])
-            for carrier in [None] * (count > flags) + carriers * (count >= _FEWEST_FOR_SLOPES):
-                if carrier is None:
-                    effects = Effects(folds, labels, np.where(labels < flags, 0.0, 1.0), errors, _SURE)
-                else:  # many slopes are tried, so chance alone would favour some
-                    effects = Effects(folds, labels, self._x[:, carrier], errors, _SURE + _REFUTED)
-                errors = effects.errors_left
-                self.hidden += effects.hidden * (carrier is None or effects.is_real)
-                if effects.is_real:
-                    own = len(self.inputs) + len(added)
-                    self.effects[(own,) if carrier is None else (own, carrier)] = effects
-                    added.append({"column": number, "values": effects.values.tolist()})
-        if not added:
+        slopes = sorted(range(self.inputs.numeric), key=lambda each: -strength.get(each, 0))[:_MOST_SLOPES]
+        tried = []
+        for column in self.inputs.labels:
+            place, flags, count = column["place"], len(column["shares"]), len(column["labels"])
+            is_rare = Vocabulary.of(column["labels"]).places(self.folds.states[:, place]) >= flags
+            tried += [_Cross([place], np.where(is_rare, 1.0, 0.0), None, _SURE)] * (count > flags)
+            tried += [
+                _Cross([place], self._x[:, each], each, _AMONG_MANY) for each in slopes * (count >= _FEWEST_FOR_SLOPES)
+            ]
+        return self._with_effects(trial, tried)
+
+    def _with_cell_effects(self, trial: Trial) -> Trial:
+        """What no smooth function finds: whole numbers that are really codes, and combinations of a few labels."""
+        states, labelled = self.inputs.with_gaps(self.folds.states), [column["place"] for column in self.inputs.labels]
+        some = states[:: 1 + len(states) // 2048]
+        whole = np.flatnonzero(((some == some.round()) | np.isnan(some)).all(axis=0)).tolist()
+        counts = {place: len(np.unique(some[:, place])) for place in whole if place in self.inputs.owners}
+        discrete = sorted((place for place in counts if counts[place] > 1), key=lambda place: counts[place])
+        crosses = [[place] for place in discrete if place not in labelled and counts[place] > _BENDS][:_MOST_CROSSES]
+        pairs = (list(pair) for pair in combinations(labelled[:_MOST_CROSSES], 2))
+        crosses += [pair for pair in pairs if prod(counts.get(place, 1) for place in pair) > _MOST_PAIRS][
+            :_MOST_CROSSES
+        ]
+        few = discrete[
+            : int(np.searchsorted(np.cumsum([np.log(counts[place]) for place in discrete]), np.log(len(states))))
+        ]
+        crosses += [few] * (len(few) > 1 and few not in crosses)
+        with_cells = self._with_effects(
+            trial, [_Cross(each, np.ones(len(states)), None, _AMONG_MANY) for each in crosses]
+        )
+        return trial if with_cells is trial or self._beats(trial, with_cells) else with_cells
+
+    def _with_effects(self, trial: Trial, crosses: list[_Cross]) -> Trial:
+        errors, states, basis = self._errors(trial), self.inputs.with_gaps(self.folds.states), self._pruned(trial)
+        linear, pairs, numbered = basis.linear.tolist(), basis.pairs.tolist(), dict[tuple[int, ...], Any]()
+        for places, carrier, slope, margin in crosses:
+            if tuple(places) not in numbered:
+                numbered[tuple(places)] = np.unique(cell_codes(states[:, places]), return_inverse=True)
+            cells, labels = numbered[tuple(places)]
+            effects = Effects(self.folds, labels, carrier, errors, margin)
+            errors = effects.errors_left
+            self.hidden += effects.hidden * (margin == _SURE or effects.is_real)
+            if effects.is_real:
+                own, matters = len(self.inputs), bool(effects.size > _MATTERS * trial.values[:, 0].std())
+                self.effects[(own,) if slope is None else (own, slope)] = effects
+                linear, pairs = ([*linear, own], pairs) if slope is None else (linear, [*pairs, [own, slope]])
+                found = {
+                    "places": places,
+                    "cells": cells.tolist(),
+                    "values": effects.values.tolist(),
+                    "matters": matters,
+                }
+                self.inputs, self._x = self.inputs.with_effects([found]), np.column_stack([self._x, effects.held_out])
+        if len(linear) + len(pairs) == len(basis.linear) + len(basis.pairs):
             return trial
-        self.inputs, self._trials = self.inputs.with_effects(added), []
-        self._x = np.column_stack([self._x, *(effects.held_out for effects in self.effects.values())])
-        linear, pairs = ([feature for feature in self.effects if len(feature) == size] for size in (1, 2))
-        return self._try(Basis(np.r_[basis.linear, np.ravel(linear)], basis.bends, pairs), trial.lam, trial)
+        return self._try(
+            Basis(linear, basis.bends, pairs, basis.projected, basis.projection, basis.centres), trial.lam, trial
+        )
 
     def _with_pairs(self, trial: Trial) -> Trial:
         """Adds the products of two inputs that the TD errors still depend on."""
