@@ -50,7 +50,7 @@ def as_records(frame: Any, role: str) -> Array:
         return frame
     columns = {name: column_in(frame, name, role) for name in names_in(frame) or ()}
     types = [(str(name), column.dtype, column.shape[1:]) for name, column in columns.items()]
-    records = np.empty(common_length({name: column.shape[:1] for name, column in columns.items()}, role), types)
+    records = np.zeros(common_length({name: column.shape[:1] for name, column in columns.items()}, role), types)
     for name, column in columns.items():
         records[str(name)] = column
     return records

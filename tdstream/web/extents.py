@@ -30,8 +30,7 @@ def extents(estimate: Estimate, named: NamedState) -> list[Extent]:
     if isinstance(features, Automatic):
         numbers, columns = features.inputs["numbers"], features.inputs["labels"]
         box[:, numbers["place"]] = numbers["least"], numbers["most"]
-        never_given = [place for place in features.inputs["gaps"] if not box[:, place].any()]
-        box[:, never_given] = np.nan
+        box[:, box[0] > box[1]] = np.nan  # a column that was always missing
     elif isinstance(features, Table):
         columns = features.axes
         for axis in (axis for axis in columns if "bins" in axis):

@@ -154,6 +154,73 @@ def test_policy_iteration_balances_the_pendulum():
     assert pendulum.steps_balanced(policy.greedy, seed=1) > 2850
 
 
+def test_no_action_is_chosen_or_valued_where_it_was_never_taken():
+    rng = np.random.default_rng(0)
+    wear = rng.uniform(0, 20, 3000)
+    repairs = (wear > 8) & (rng.random(3000) < 0.5)  # they look ever better towards low wear, where none was tried
+    batch = Transitions({"wear": wear}, rng.normal(repairs * (14 - wear)), None, True, action=1 * repairs)
+    policy = tdstream.lspi(batch, "auto", actions=2, gamma=0.9)
+    assert list(policy.greedy({"wear": [2, 7.5, 10, 18]})) == [0, 0, 1, 0]
+    assert np.isnan(policy.q({"wear": [2, 10]})).tolist() == [[False, True], [False, False]]
+    model = tdstream.LSTDQ(
+        policy.features, 2, 0.9, lambda states: np.ones(len(states["wear"]), int), schema=policy.schema
+    )
+    model.learn_many(batch.replace(next_state={"wear": wear - 12 * (wear > 15)}, terminated=wear <= 15))
+    assert model.estimate().unsupported({"wear": [2, 11, 18]}) == pytest.approx([1, 0, 0.9], abs=0.2)
+
+
+def _codes(rng, rows):
+    code = rng.integers(200, size=rows)
+    return {"code": 1000 + code}, np.random.default_rng(1).normal(size=200)[code]
+
+
+def _routes(rng, rows):
+    start, end = rng.integers(15, size=(2, rows))
+    names = np.array(list("abcdefghijklmno"), object)
+    return {"start": names[start], "end": names[end]}, np.random.default_rng(1).normal(size=(15, 15))[start, end]
+
+
+def _parity(rng, rows):
+    flags = rng.integers(2, size=(8, rows))
+    return dict(zip("abcdefgh", flags, strict=True)), 2.0 * (flags[:3].sum(axis=0) % 2)
+
+
+def _placeholders(rng, rows):
+    x, is_unknown = rng.random(rows), rng.random(rows) < 0.05
+    return {"x": np.where(is_unknown, -999, x)}, np.where(is_unknown, 2, np.sin(6 * x))
+
+
+@pytest.mark.parametrize("make", [_codes, _routes, _parity, _placeholders])
+def test_values_that_are_not_smooth_in_the_columns(make):
+    rng = np.random.default_rng(0)
+    states, truth = make(rng, 6000)
+    states["noise"] = rng.normal(size=6000)
+    kinds = {name: "label" if column.dtype == object else "number" for name, column in states.items()}
+    estimate = fitted(kinds, Transitions(states, rng.normal(truth, 0.5), None, True))
+    low, high = estimate.interval(states)
+    assert np.std(estimate.value(states) - truth) < 0.15
+    assert np.mean((low <= truth) & (truth <= high)) > 0.85
+
+
+def test_the_value_of_a_label_reaches_those_that_lead_to_it():
+    rng, pages = np.random.default_rng(0), 120
+    names, pay = np.array([f"page {number}" for number in range(pages)], object), rng.normal(size=pages)
+    here, noise = rng.integers(pages, size=6000), rng.normal(size=(2, 6000))
+    states = {"page": names[here], "noise": noise[0]}, {"page": names[(here + 1) % pages], "noise": noise[1]}
+    estimate = fitted(
+        {"page": "label", "noise": "number"}, Transitions(states[0], rng.normal(pay[here], 0.3), states[1])
+    )
+    truth = np.linalg.solve(np.eye(pages) - GAMMA * np.roll(np.eye(pages), 1, axis=1), pay)
+    assert np.std(estimate.value({"page": names, "noise": 0}) - truth) < 0.15 * truth.std()
+
+
+def test_a_number_in_a_column_that_was_always_missing_is_not_trusted():
+    x = np.random.default_rng(0).normal(5, 1, 300)
+    estimate = fitted({"x": "number", "never": "number"}, Transitions({"x": x, "never": np.nan}, x, None, True))
+    assert estimate.value({"x": 5, "never": [None, 0]}) == pytest.approx([5, 5], abs=0.01)
+    assert list(estimate.unsupported({"x": 5, "never": [None, 0]})) == [0, 1]
+
+
 def turn_up(states):
     return np.where(states["x"] > 0, "up", "down")
 

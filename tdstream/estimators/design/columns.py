@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from tdstream.data.labels import label_text
-from tdstream.data.numbers import Floats
+from tdstream.data.numbers import LARGEST, Floats
 from tdstream.features.inputs import Inputs
 
 _LOOKED_AT = 16_384
 _MOST_FLAGS, _FLAGS_OF_MANY, _ALL_FLAGS = 48, 16, 256
 _SKEWED, _LONGEST_TAIL = 1.5, 50
+_NEVER_SEEN = [0, 0, 0, 0, 0, 1, LARGEST, -LARGEST]  # any number lies far from what was seen
 _FAR = 3  # times the range of the others
 _KEYS = "place", "low", "high", "fill", "soft", "mean", "scale", "least", "most"
 
@@ -28,7 +29,7 @@ def inputs_of(states: Floats, label_places: list[int], left_out: list[int], acti
             placeholders.append((place, placeholder))
             present = present[present != placeholder]
         gaps += [place] * (len(present) < len(column))
-        numbers += [(place, *scaling) for scaling in _scalings(present if len(present) else np.zeros(1))]
+        numbers += [(place, *scaling) for scaling in (_scalings(present) if len(present) else [_NEVER_SEEN])]
     labelled = [place for place in places if place in label_places]
     labels = [
         _label_column(states[:, place], place, max(1, _ALL_FLAGS // len(labelled) // max(1, actions // 2)))

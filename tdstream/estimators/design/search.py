@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdstream.data.labels import Vocabulary, cell_codes
+from tdstream.data.labels import cell_codes
 from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.bumps import FEW_INPUTS, with_bumps
 from tdstream.estimators.design.effects import Effects
@@ -62,6 +62,7 @@ class Search:
         latest = self._with_best_lambda(latest) if plain.lam else latest  # bumps can only lessen the bias of λ = 0
         best = latest if bumps_help else plain
         wants_more = self._beats(latest, self._with_half_the_bumps(latest), _REFUTED) or self._growth > 1
+        wants_more |= self.folds.actions > 1  # a better policy has other values than the logged one
         for done in range(1, _MOST_ROUNDS):
             if len(latest.basis.projected) <= FEW_INPUTS and (
                 done > 1 or not (wants_more or self.folds.rows < _QUICK_ROWS)
@@ -150,17 +151,17 @@ class Search:
         count = int(np.clip(_MOST_BENDS // crowding // max(1, len(curved)), 3, _BENDS))
         bends = [(each, knot) for each in np.sort(curved) for knot in _knots(x[:, each], count)]
         linear = np.r_[np.sort(order), numeric : len(self.inputs)]
+        linear = linear[np.ptp(self._x, axis=0)[linear] > 0]  # or else it would share the constant's weight
         return self._try(Basis(linear, bends), self._given_lam or _LAMBDAS[0])
 
     def _with_label_effects(self, trial: Trial) -> Trial:
-        """What the labels that have no flag add, and how labels change the slopes of the strongest numbers."""
+        """What labels add, where not all have a flag, and how labels change the slopes of the strongest numbers."""
         strength = dict(zip(trial.basis.linear.tolist(), np.abs(trial.weights).sum(axis=(0, 2))[1:], strict=False))
         slopes = sorted(range(self.inputs.numeric), key=lambda each: -strength.get(each, 0))[:_MOST_SLOPES]
         tried = []
         for column in self.inputs.labels:
             place, flags, count = column["place"], len(column["shares"]), len(column["labels"])
-            is_rare = Vocabulary.of(column["labels"]).places(self.folds.states[:, place]) >= flags
-            tried += [_Cross([place], np.where(is_rare, 1.0, 0.0), None, _SURE)] * (count > flags)
+            tried += [_Cross([place], np.ones(len(self._x)), None, _SURE)] * (count > flags)
             tried += [
                 _Cross([place], self._x[:, each], each, _AMONG_MANY) for each in slopes * (count >= _FEWEST_FOR_SLOPES)
             ]
