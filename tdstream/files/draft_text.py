@@ -16,6 +16,7 @@ _ABOUT = {
     "models.auto": "With no features, the model chooses them from the data, and its lambda and ridge too.",
     "columns": "How the log's rows become steps. docs/files.md lists the keys.",
 }
+_MAY_BE_LABELS = 'These whole numbers may be labels. Change to "label" any whose size means nothing'
 _MOST_SHOWN = 30
 
 
@@ -25,10 +26,11 @@ class DraftedSpec(Spec):
     _text: str = PrivateAttr("")
 
     @staticmethod
-    def of(spec: Spec, content: dict[str, Any], left_out: dict[str, str]) -> "DraftedSpec":
+    def of(spec: Spec, content: dict[str, Any], left_out: dict[str, str], possible_labels: list[str]) -> "DraftedSpec":
         """`content` is what the spec was loaded from, and `left_out` says why each other column is not in the state."""
         drafted = DraftedSpec.model_construct(spec.model_fields_set, **dict(spec))
-        drafted._text = _as_toml(content, left_out)
+        remarks = {name: f"Left out as {reason}" for name, reason in left_out.items()}
+        drafted._text = _as_toml(content, dict.fromkeys(possible_labels, _MAY_BE_LABELS) | remarks)
         return drafted
 
     def to_toml(self) -> str:
@@ -40,23 +42,23 @@ class DraftedSpec(Spec):
     __repr__ = __str__
 
 
-def _as_toml(content: dict[str, Any], left_out: dict[str, str]) -> str:
+def _as_toml(content: dict[str, Any], about_columns: dict[str, str]) -> str:
     tables = {"state": content["state"], "models.auto": content["models"]["auto"], "columns": content["columns"]}
     lines = _entries({key: value for key, value in content.items() if not isinstance(value, dict)})
     for name, table in tables.items():
         lines += ["", f"# {_ABOUT[name]}", f"[{name}]", *_entries(table)]
-        lines += _remarks(left_out) if name == "state" else []
+        lines += _remarks(about_columns) if name == "state" else []
     if "next_state" not in content["columns"]:
         lines.append("# Each next state comes from the next row of its trajectory.")
     return "\n".join(lines) + "\n"
 
 
-def _remarks(left_out: dict[str, str]) -> list[str]:
+def _remarks(about_columns: dict[str, str]) -> list[str]:
     by_reason = defaultdict[str, list[str]](list)
-    for name, reason in left_out.items():
+    for name, reason in about_columns.items():
         by_reason[reason].append(_value(name))
     remarks = (
-        f"Left out as {reason}: {', '.join(names[:_MOST_SHOWN])}{', ...' * (len(names) > _MOST_SHOWN)}"
+        f"{reason}: {', '.join(names[:_MOST_SHOWN])}{', ...' * (len(names) > _MOST_SHOWN)}"
         for reason, names in by_reason.items()
     )
     return [f"# {line}" for remark in remarks for line in textwrap.wrap(remark, 116)]

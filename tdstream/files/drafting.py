@@ -79,7 +79,7 @@ def spec_for(
     stored = spec.model_dump(mode="json")  # in which NumPy's numbers and a family of features are plain
     plain_model = {key: stored["models"]["auto"][key] for key in _given(model)}
     shown = _given(content) | {"state": stored["state"], "models": {"auto": plain_model}}
-    return DraftedSpec.of(spec, shown, draft.left_out)
+    return DraftedSpec.of(spec, shown, draft.left_out, draft.possible_labels())
 
 
 def _given(table: dict[str, Any]) -> dict[str, Any]:
@@ -157,6 +157,11 @@ class _Draft:
         }
         listed = self._kinds.few_labels(labels, MOST_LISTED, self._roles.get("terminated", []))
         self.state |= {field: few for field, few in listed.items() if few}
+
+    def possible_labels(self) -> list[str]:
+        """The fields that were inferred to be numbers, and may yet be codes."""
+        numbers = [field for field, kind in self.state.items() if kind == "number" and not self._said.get(field)]
+        return [field for field in numbers if self._kinds.may_be_code(self._sources[field][0])]
 
     def _usable_kind(self, name: str) -> Any:
         if name in self._roles.get("trajectory", ()) and len(self._roles["trajectory"]) == 1:

@@ -26,6 +26,17 @@ _NUMBERED_THING = re.compile(
     "customer|user|member|client|account|patient|team|player|employee|driver"
     "|store|shop|product|item|sku|machine|vehicle|zip|zipcode|postcode"
 )
+# By the words of a name: what is most often a code, what says that it is one, and what says that it is an amount.
+_CODED_THING = re.compile(
+    "region|branch|campaign|plan|country|county|province|city|district|zone|territory|market|site|location|warehouse"
+    "|department|division|channel|segment|brand|vendor|supplier|merchant|carrier|route|device|platform|variant"
+    f"|promotion|offer|language|currency|industry|occupation|{_NUMBERED_THING.pattern}"
+)
+_CODE_WORD = re.compile("code|cd|type|kind|category|class|status")
+_AMOUNT_WORD = re.compile(
+    "n|num|count|total|sum|mean|avg|max|min|per|in|on|at|to|since|with|age|tenure|day|week|month|year|hour"
+    "|time|step|price|cost|amount|paid|spend|revenue|balance|score|rating|rank|level|size|length|quantity|qty|stock"
+)
 _TELLING_ROWS, _TELLING_TRAJECTORIES = 50, 50
 _ROWS_FOR_MARKS = 200
 _DIGITS = r"^[-+(]?\D{0,3}\d[\d.,' ]*([eE][-+]?\d+)?\D{0,3}$"
@@ -62,12 +73,34 @@ class ColumnKinds:
         if name in self._stored_as_labels or cells.type == pa.bool_() or _matches(cells, r"^(true|false|0\d+)$").any():
             return "label"
         if self._are_numbers(cells):
-            is_no_quantity = self.is_named_as_id(name) or _NUMBERED_THING.fullmatch(loose(name))
+            is_no_quantity = self.is_named_as_id(name) or _NUMBERED_THING.fullmatch(loose(name)) or self._is_code(name)
             return "label" if is_no_quantity and self.is_whole(name) else "number"
         if is_text(cells) and _are_times(cells):
             return "time"
         self._refuse_stray_text(name)
         return "label"
+
+    def _is_code(self, name: str) -> bool:
+        """Both its name and its values say so."""
+        *before, last = _words(name)
+        if last in ("no", "nr", "number") and before and _CODED_THING.fullmatch(before[-1]):
+            *before, last = before
+        is_thing = _CODED_THING.fullmatch(last) and not any(map(_AMOUNT_WORD.fullmatch, before))
+        is_named = _CODE_WORD.fullmatch(last) or (is_thing and (not before or self.distinct(name) <= MOST_LISTED))
+        return bool(is_named) and self._has_values_of_codes(name)
+
+    def may_be_code(self, name: str) -> bool:
+        """For a column of numbers: its values allow it, and its name is not that of an amount."""
+        words = _words(name)
+        is_amount = any(_AMOUNT_WORD.fullmatch(word) or re.search("[^su]s$", word) for word in words)
+        is_likely = 2 < self.distinct(name) <= MOST_LISTED or any(map(_CODED_THING.fullmatch, words))
+        return is_likely and not is_amount and self._has_values_of_codes(name)
+
+    def _has_values_of_codes(self, name: str) -> bool:
+        """Whole numbers that recur. None is negative, but for a -1 that stands for no label."""
+        cells = self._cells(name)
+        recur = len(cells) < _TELLING_ROWS or 2 * self.distinct(name) <= len(cells)
+        return recur and self.is_whole(name) and bool(Numbers(self._marks)(cells).min() >= -1)
 
     def is_whole(self, name: str) -> bool:
         with suppress(InputError):
@@ -154,6 +187,10 @@ class ColumnKinds:
             except InputError as error:
                 cure = 'List any word for a missing number under missing; if these are labels, give the kind "label"'
                 raise InputError(f"{error.problem}. {cure}", row=error.row, column=name) from None
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)] or [name]
 
 
 def _filled(chunk: CellChunk, name: str) -> CellChunk:

@@ -60,6 +60,19 @@ def test_counts_are_not_taken_for_ids_nor_numbered_things_for_counts(log):
         tdstream.spec_for(counts.assign(customer=log.line), state=["customer"], **KEYS)
 
 
+def test_codes_are_labels_and_unclear_ones_are_pointed_out(log):
+    few = 101 + log.order_id % 5
+    codes = ["product_code", "region", "Branch No", "campaign", "plan", "paymentType", "sales_region"]
+    amounts = ["visits", "days_on_plan", "orders_per_branch", "plan_price", "age"]
+    more = {"wing": few, "zone": few / 2, "market": log.line * 7}
+    spec = tdstream.spec_for(
+        log[["member", "paid", "left"]].assign(**dict.fromkeys(codes + amounts, few), **more), **KEYS
+    )
+    labels = ["101", "102", "103", "104", "105"]
+    assert spec.state == dict.fromkeys(codes, labels) | dict.fromkeys([*amounts, *more], "number")
+    assert 'may be labels. Change to "label" any whose size means nothing: "wing"\n' in str(spec)
+
+
 def test_a_label_far_down_is_listed(log, monkeypatch):
     monkeypatch.setattr("tdstream.files.sources.table._CHUNK_ROWS", 100)
     late = log.assign(tier=[*log.tier[:-1], "gold"], extra=[None] * 599 + [2.5])
