@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from tdstream.data.named import Field, NamedState
     from tdstream.data.numbers import Array
     from tdstream.estimators.estimate import Estimate
+
+_OF_CELLS = ("missing", "blank", "decimal", "similar_labels")  # the keys of [columns] that say what a cell means
+_GAP_IN_LIST = r"(?<![^,])\s*(?![^,])"
 
 
 def typed_states(words: Sequence[str], estimate: Estimate, named: NamedState) -> Array:
@@ -43,7 +47,7 @@ def typed_states(words: Sequence[str], estimate: Estimate, named: NamedState) ->
             raise click.ClickException(f"{word!r} is no file, and no part of a state such as {example(named)}")
         if not pairs or field.name in pairs:
             states.append(pairs := {})
-        pairs[field.name] = _typed(field, text.strip())
+        pairs[field.name] = _typed(field, text.strip(), estimate)
     try:
         return estimate.schema.check_states(states)
     except InputError as error:
@@ -67,17 +71,22 @@ def _objects(word: str) -> list[Any]:
     return found if isinstance(found, list) else [found]
 
 
-def _typed(field: Field, text: str) -> Any:
-    if field.is_label or not text:
-        return text or None
+def _typed(field: Field, text: str, estimate: Estimate) -> Any:
+    """The text is read as the one cell of a file, in the way that the estimate's log was."""
+    from tdstream.data.named import NamedState
+    from tdstream.data.schema import Schema
+    from tdstream.files import read_states
+    from tdstream.mapping import ColumnMapping
+
+    named = NamedState((field,))
+    columns = ColumnMapping(**{key: value for key, value in (estimate.columns or {}).items() if key in _OF_CELLS})
+    is_bare_list = field.size and "," in text and not text.startswith(("[", "("))
+    cells = {field.name: [f"[{re.sub(_GAP_IN_LIST, 'nan', text)}]" if is_bare_list else text]}
     try:
-        numbers = [float(piece.strip() or "nan") for piece in text.strip("[]").split(",")]
-    except ValueError:
-        numbers = []
-    if len(numbers) != field.width:
-        expected = f"{field.size} numbers separated by commas" if field.size else "a number"
-        raise click.ClickException(f"{field.name}={text}: expected {expected}")
-    return numbers if field.size else numbers[0]
+        states = read_states(cells, Schema(state_size=field.width, named=named), columns)
+    except InputError as error:
+        raise click.ClickException(f"{field.name}={text}: {error.problem}") from None
+    return as_objects(states, named)[0][field.name] if len(states) else None
 
 
 def as_objects(states: Array, named: NamedState) -> list[dict[str, Any]]:
