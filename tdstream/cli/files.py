@@ -89,7 +89,7 @@ def _report(result: Fit) -> dict[str, Any]:
 
 def _print_fit(result: Fit) -> None:
     found = "; ".join(f"{role} = {textwrap.shorten(', '.join(names), 50)}" for role, names in result.columns.items())
-    click.echo(f"Columns: {cell(found)}.\n{_described(result.summary)}.\n")
+    click.echo(f"Columns: {cell(found)}.\n{_described(result.summary)}.{_held_back(result.summary)}\n")
     rows = [row for name in result for row in _scores(result, name)]
     print_table(["model", "algorithm", "remarks", "held-out error", "baseline"], rows, text_columns=3)
     if any(row[-1] is None for row in rows):
@@ -160,6 +160,16 @@ def _described(summary: ReadSummary) -> str:
     return f"{summary.rows:,} rows gave {summary.transitions:,} transitions ({endings}){left_out}"
 
 
+def _held_back(summary: ReadSummary) -> str:
+    """A line of its own, if there is anything to say."""
+    if not (held := summary.endings_held_back):
+        return ""
+    return (
+        f"\nHeld back {held:,} ending{'s' * (held > 1)} in the last period or at the time limit, where no row can be"
+        " seen to go on."
+    )
+
+
 @click.command()
 @click.argument("name")
 @_log_argument
@@ -185,7 +195,7 @@ def push(client: Client, name: str, logs: tuple[Path, ...], spec: Path | None, o
         print_json(dataclasses.asdict(pushed.summary) | {"sent": pushed.sent, "skipped": pushed.skipped})
         return
     earlier = f"; {pushed.skipped:,} were there from an earlier push" if pushed.skipped else ""
-    click.echo(f"{_described(pushed.summary)}. Sent {pushed.sent:,} to {name}{earlier}.")
+    click.echo(f"{_described(pushed.summary)}. Sent {pushed.sent:,} to {name}{earlier}.{_held_back(pushed.summary)}")
     if pushed.summary.caution:
         note(pushed.summary.caution)
 

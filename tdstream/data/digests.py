@@ -1,5 +1,7 @@
 """A 64-bit digest of each transition, by which a bulk load knows its rows again. Servers store sums of these."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tdstream.data.columns import COLUMNS
@@ -9,10 +11,11 @@ from tdstream.data.transitions import Transitions, lane_id
 MODULUS = 2**64
 
 
-def row_digests(batch: Transitions) -> Array:
+def row_digests(batch: Transitions, label_places: Sequence[int] = ()) -> Array:
     """Of a checked batch. They do not depend on how the rows were stored, or on where their log stopped.
 
     So numbers count at single precision, an absent column is its default, and `truncated` does not count.
+    The codes at a named state's `label_places` count in full.
     """
     total = np.full(len(batch), 1, np.uint64)
     for name, values in batch.columns().items():
@@ -21,6 +24,8 @@ def row_digests(batch: Transitions) -> Array:
             continue
         if column.type in ("reward", "number") or values.ndim == 2:
             words = float_bits(values) - float_bits(np.array([column.default or 0]))
+            for place in label_places if column.type == "state" else ():
+                words[:, place] += _lost_digits(values[:, place])
         else:
             words = scrambled(values.astype(np.int64).view(np.uint64))
         words = words.reshape(len(batch), -1 if len(batch) else 1)
@@ -33,6 +38,12 @@ def float_bits(values: Array) -> Array:
     with np.errstate(over="ignore"):
         bits: Array = (values.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)  # -0.0 is 0.0
     return bits
+
+
+def _lost_digits(codes: Array) -> Array:
+    """What single precision drops from whole numbers."""
+    with np.errstate(all="ignore"):  # what follows a termination may be anything
+        return scrambled(np.nan_to_num(codes - codes.astype(np.float32)).astype(np.int64).view(np.uint64))
 
 
 def scrambled(words: Array) -> Array:

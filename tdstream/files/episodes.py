@@ -9,7 +9,6 @@ import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.order import OrderedRows
 from tdstream.files.questions import DroppedRewards
 from tdstream.files.roles import ENDINGS, Roles
 from tdstream.files.rows import NamedArrays, count, lane_order, take, windows
@@ -17,16 +16,18 @@ from tdstream.mapping import ColumnMapping
 
 # What a step takes from the row that it leads to, and under which name.
 _FROM_SUCCESSOR = {"truncated": "truncated", "open": "open", "time": "next_time", "place": "next_place"}
-_SPENT = ("last", "start", "step", "age", "truncated", "open", "no_state")
+_SPENT = ("last", "start", "step", "age", "truncated", "open", "no_state", "past")
 
 
-def with_endings(ordered: OrderedRows, roles: Roles, columns: ColumnMapping) -> Iterator[NamedArrays]:
+def with_endings(
+    chunks: Iterator[NamedArrays], restarts: bool, roles: Roles, columns: ColumnMapping
+) -> Iterator[NamedArrays]:
     """Flags the ends of episodes that a time limit, start flags or a restarting clock show."""
     if columns.time_limit:
-        return _by_time_limit(ordered, roles, columns.time_limit, columns.last_row == "terminated")
-    if "start" in roles or ordered.restarts:
-        return _by_starts(ordered, columns.last_row or "truncated")
-    return ordered.chunks
+        return _by_time_limit(chunks, restarts, roles, columns.time_limit, columns.last_row == "terminated")
+    if "start" in roles or restarts:
+        return _by_starts(chunks, restarts, columns.last_row or "truncated")
+    return chunks
 
 
 def closed(rows: NamedArrays, last_row: str | None) -> NamedArrays:
@@ -47,16 +48,18 @@ def _before_start(rows: NamedArrays, following: Array, restarts: bool) -> Array:
     return before
 
 
-def _by_starts(ordered: OrderedRows, ending: str) -> Iterator[NamedArrays]:
-    for rows, following, settled in windows(ordered.chunks):
-        ends = _before_start(rows, following, ordered.restarts) & ~rows["truncated"]
+def _by_starts(chunks: Iterable[NamedArrays], restarts: bool, ending: str) -> Iterator[NamedArrays]:
+    for rows, following, settled in windows(chunks):
+        ends = _before_start(rows, following, restarts) & ~rows["truncated"]
         yield take(rows | {ending: rows[ending] | ends}, np.flatnonzero(settled))
 
 
-def _by_time_limit(ordered: OrderedRows, roles: Roles, limit: int, last_row_ends: bool) -> Iterator[NamedArrays]:
+def _by_time_limit(
+    chunks: Iterable[NamedArrays], restarts: bool, roles: Roles, limit: int, last_row_ends: bool
+) -> Iterator[NamedArrays]:
     """An episode of `limit` rows was truncated. With no terminated column, a shorter one terminated."""
-    for rows, following, settled in windows(_with_counters(ordered.chunks, "step", "age")):
-        marked = rows["terminated"] | rows["truncated"] | _before_start(rows, following, ordered.restarts)
+    for rows, following, settled in windows(_with_counters(chunks, "step", "age")):
+        marked = rows["terminated"] | rows["truncated"] | _before_start(rows, following, restarts)
         order = lane_order(rows["trajectory"])
         rows["step"] = _count_on(rows["step"], order, marked | (following < 0))
         rows["age"] = _count_on(rows["age"], order, following < 0)
@@ -85,10 +88,15 @@ def _terminations(rows: NamedArrays, marked: Array, roles: Roles, limit: int) ->
 
 def with_counted_states(chunks: Iterable[NamedArrays], states: Array) -> Iterator[NamedArrays]:
     """An episode's first row gets the first state, and so on. The last state is for all the rest."""
+    return (rows | {"state": states.take(rows["step"] - 1, axis=0, mode="clip")} for rows in with_steps(chunks))
+
+
+def with_steps(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
+    """Numbers each episode's rows from 1, as `step`."""
     for rows, following, settled in windows(_with_counters(chunks, "step")):
         stops = rows["terminated"] | rows["truncated"] | (following < 0)
         rows["step"] = _count_on(rows["step"], lane_order(rows["trajectory"]), stops)
-        yield take(rows | {"state": states.take(rows["step"] - 1, axis=0, mode="clip")}, np.flatnonzero(settled))
+        yield take(rows, np.flatnonzero(settled))
 
 
 def _with_counters(chunks: Iterable[NamedArrays], *names: str) -> Iterator[NamedArrays]:

@@ -3,7 +3,8 @@
 Most logs are in order already. A first look at the trajectory and time columns alone shows whether this one is.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -18,17 +19,17 @@ from tdstream.files.spill import sort
 from tdstream.numerics.layout import DEFAULT_LANES
 
 
-class OrderedRows(NamedTuple):
-    chunks: Iterator[NamedArrays]
+class RowOrder(NamedTuple):
+    arranged: Callable[[Iterator[NamedArrays]], Iterator[NamedArrays]] = iter  # takes any pass over the log
     restarts: bool = False  # the clock starts again with each episode
     interleaved: bool = False
     reverses_ties: bool = False
 
 
-def in_order(scan: Scan, roles: Roles, time_order: str | None, dated: bool) -> OrderedRows:
+def in_order(scan: Scan, roles: Roles, time_order: str | None, dated: bool) -> RowOrder:
     keys = [role for role in ("trajectory", "time") if role in roles]
     if not keys:
-        return OrderedRows(_marking_changes(scan(None)))
+        return RowOrder(_marking_changes)
     wanted = [*keys, *ENDINGS, "start"] if "time" in keys else keys
     drift, last_rows = _ClockDrift(), None
     grouped = _is_grouped(scan(wanted), drift)
@@ -39,13 +40,12 @@ def in_order(scan: Scan, roles: Roles, time_order: str | None, dated: bool) -> O
     restarts = time_order == "restarts"
     if restarts or not (drift.back or time_order == "newest_first"):
         if grouped:
-            return OrderedRows(_marking_changes(scan(None)), restarts)
+            return RowOrder(_marking_changes, restarts)
         if last_rows is not None:
-            marked = (rows | {"last": _among(rows["row"], last_rows)} for rows in scan(None))
-            return OrderedRows(marked, restarts, interleaved=True)
+            return RowOrder(partial(_marking_rows, last_rows), restarts, interleaved=True)
     keys = ["trajectory"] if restarts else keys
     reverse = time_order == "newest_first"
-    return OrderedRows(_marking_changes(sort(scan(None), keys, reverse_ties=reverse)), restarts, reverses_ties=reverse)
+    return RowOrder(lambda chunks: _marking_changes(sort(chunks, keys, reverse)), restarts, reverses_ties=reverse)
 
 
 class _ClockDrift:
@@ -143,6 +143,10 @@ def _last_rows(chunks: Iterable[NamedArrays], drift: _ClockDrift) -> Array | Non
         if drift.is_shuffled or (crowded and "time" not in rows):
             return None
     return None if crowded else latest[0]["row"]
+
+
+def _marking_rows(last_rows: Array, chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
+    return (rows | {"last": _among(rows["row"], last_rows)} for rows in chunks)
 
 
 def _among(numbers: Array, wanted: Array) -> Array:

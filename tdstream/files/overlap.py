@@ -311,9 +311,11 @@ class MarkedLog:
             yield from (np.ones(count(chunk), bool) for chunk in self._passes())
             return
         reach, listed = edition.reach[order], Counter(_unpacked(ties).tolist())
-        room = max(0, edition.rows - sum(int(np.count_nonzero(chunk[order] < reach)) for chunk in self._passes()))
+        before = sum(int(np.count_nonzero((c[order] < reach) & self._in_time(c, edition))) for c in self._passes())
+        room = max(0, edition.rows - before)
         for chunk in self._passes():
-            chosen, level = chunk[order] < reach, np.flatnonzero(chunk[order] == reach)
+            in_time = self._in_time(chunk, edition)
+            chosen, level = (chunk[order] < reach) & in_time, np.flatnonzero((chunk[order] == reach) & in_time)
             if ties:
                 for place in level[np.isin(chunk["mark"].take(level), _unpacked(ties))]:
                     chosen[place] = listed[mark := int(chunk["mark"][place])] > 0
@@ -322,6 +324,13 @@ class MarkedLog:
                 chosen[level[:room]] = True
                 room = max(0, room - len(level))
             yield chosen
+
+    def _in_time(self, chunk: NamedArrays, edition: Edition) -> Array:
+        """An ending that the edition held back is within its reach in other orders, but starts after all its steps."""
+        if "time" not in chunk or "time" not in edition.reach:
+            return np.ones(count(chunk), bool)
+        precision = np.float64 if self._dated else np.float32  # as in the marks
+        return np.asarray(chunk["time"].astype(precision, copy=False) <= precision(edition.reach["time"]))
 
 
 def _distinct(chunks: Iterable[Array]) -> Array | None:

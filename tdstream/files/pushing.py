@@ -216,13 +216,17 @@ def _adopt_format_1(stream: Destination, log: StagedLog, source: Any, spec: Spec
         return 0, None
     if (sent := _adopt(stream, log)) is not None:
         return sent, None
+    if log.summary.endings_held_back:
+        with suppress(InputError), staged(source, spec, every_ending=True) as whole:  # standard input is spent by now
+            if (sent := _adopt(stream, whole)) is not None:
+                return sent, None
     for path in filter(Path.is_file, paths_of(source)):
         for size in claimed_starts(path, ledger.files):
             doubt = f"release 0.1 began to push the first {size:,} bytes of {path.name}, and which arrived is unknown"
             with TemporaryDirectory(prefix="tdstream-") as folder, suppress(InputError):
                 shutil.copyfile(path, earlier := Path(folder, path.name))
                 os.truncate(earlier, size)
-                with staged(earlier, spec) as earlier_log:
+                with staged(earlier, spec, every_ending=True) as earlier_log:
                     if (sent := _adopt(stream, earlier_log)) is not None:
                         return sent, None
     return 0, doubt

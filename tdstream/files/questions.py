@@ -36,6 +36,7 @@ _SUBJECT = re.compile(
 )
 _STEP = re.compile(rf"t|(time|episode)?step{_NUMBERED}")
 _CLOCK = re.compile(r"(event|order|transaction|log|created?)?(date|time|datetime|timestamp|timeofday|ts|at)(utc)?")
+_PERIOD = re.compile(rf".*(date|period|day|week|month|quarter|year|yyyymm|yyyymmdd){_NUMBERED}")
 _LEAVING = re.compile(r"(is|has)?(churn|churned|left|lost|cancell?ed|closed|died|dead|death|converted)")
 _NEXT_STATE = ("next{}", "{}next", "new{}", "{}new", "{}'", "{}prime", "{}tp1", "{}after")
 ARRIVALS = {"from": "to", "start": "end", "current": "next", "old": "new", "prev": "next", "before": "after"}
@@ -54,6 +55,10 @@ def may_be_next(state: str) -> list[str]:
 
 def may_order_rows(name: str) -> bool:
     return _is_singular(name, _CLOCK, _STEP) or loose(name) == "ts"
+
+
+def may_be_period(name: str) -> bool:
+    return may_order_rows(name) or _is_singular(name, _PERIOD)
 
 
 def may_tell_trajectories(name: str) -> bool:

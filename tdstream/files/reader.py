@@ -15,7 +15,8 @@ from tdstream.data.transitions import Transitions
 from tdstream.errors import FormatError, InputError
 from tdstream.files.cells.numbers import Numbers
 from tdstream.files.episodes import closed, cut_at_gaps, linked, with_counted_states, with_endings
-from tdstream.files.order import OrderedRows, check_file_order, in_order, is_chronological, unknown_file_order
+from tdstream.files.horizon import Horizon, StrayCuts, are_material, find_horizon, held_back
+from tdstream.files.order import RowOrder, check_file_order, in_order, is_chronological, unknown_file_order
 from tdstream.files.parser import RowParser
 from tdstream.files.questions import DroppedRewards, UnusedColumns
 from tdstream.files.roles import (
@@ -77,7 +78,10 @@ class NumberedBatch(NamedTuple):
 
 @dataclass
 class ReadSummary:
-    """What a log came to, for checking that it was read as meant. `[columns.blank]` says what is left out."""
+    """What a log came to, for checking that it was read as meant. `[columns.blank]` says what is left out.
+
+    `endings_held_back` are terminated rows that made no step, as they lie where no row could be seen to go on.
+    """
 
     rows: int = 0
     transitions: int = 0
@@ -86,16 +90,25 @@ class ReadSummary:
     rows_left_out: int = 0
     steps_left_out: int = 0
     caution: str | None = None
+    endings_held_back: int = 0
 
 
 class SourceReader:
     """A source, read as a spec says. Opening checks the columns; `batches` reads the rows, once.
 
-    With `placing`, each step also has the `place` of its row in the source, counted from 0.
+    With `placing`, each step also has the `place` of its row in the source, counted from 0. With `every_ending`, none
+    is held back, which is how the loads of format 1 were read.
     """
 
-    def __init__(self, source: Any, spec: Spec, progress: OnProgress | None = None, placing: bool = False) -> None:
-        self._spec, self._progress, self._placing = spec, progress, placing
+    def __init__(
+        self,
+        source: Any,
+        spec: Spec,
+        progress: OnProgress | None = None,
+        placing: bool = False,
+        every_ending: bool = False,
+    ) -> None:
+        self._spec, self._progress, self._placing, self._every_ending = spec, progress, placing, every_ending
         self.schema = spec.schema
         self._request = request_for(spec.columns, self.schema)  # it owns the table's temporary files
         self._table = table = open_table(source, self._request)
@@ -107,7 +120,7 @@ class SourceReader:
             # A λ that is left open is chosen for the rows as they come, so it makes no demand on their order.
             self._traces = any(model.options.lam for model in spec.models.values() if not model.leaves_lambda)
             self._unused = UnusedColumns(table, header, self.roles, self.columns, self._traces)
-        self._dropped = DroppedRewards()
+        self._dropped, self._stray = DroppedRewards(), StrayCuts(header, self.roles)
         self.summary = ReadSummary(caution=None if self.schema.terminal else _caution(self.roles, self.columns))
         self.dated = "time" in self.roles and self._parser.clock.is_dated
         self.interleaved = False  # if so, the order between trajectories depends on where chunks end
@@ -142,18 +155,20 @@ class SourceReader:
             if self._table.textual and self._needs_order and {"time", "trajectory"} & set(self.roles):
                 spool = cleanup.enter_context(Spool(self._scan(None)))  # parse once for several passes
                 scan = partial(_replay, spool)
-            if self._needs_order:
-                ordered = in_order(scan, self.roles, self.columns.time_order, self.dated)
-            else:
-                ordered = OrderedRows(scan(None))
+            ordered = (
+                in_order(scan, self.roles, self.columns.time_order, self.dated) if self._needs_order else RowOrder()
+            )
             yield from map(self._batch, filter(count, self._steps(ordered, scan)))
             if not self._table.in_sure_order:
                 self._check_file_order(scan, ordered.restarts)
             if not (self.columns.last_row or self.columns.silence):
                 self._dropped.finish(self.roles, bool(self.schema.terminal))
+                self._stray.finish(self.summary.transitions, self.summary.terminated)
         if not self.summary.transitions:
             cure = "a row needs a next state, a later row in its trajectory, or a terminated flag"
             cure = "all lie within silence.every of the end of observation" if self.columns.silence else cure
+            if self.summary.endings_held_back:
+                cure = "none is seen to go on, so the endings alone would count. Give a longer log, or next states"
             raise InputError(f"the {self.summary.rows:,} rows hold no transition: {cure}")
 
     def _scan(self, wanted: Collection[str] | None) -> Iterator[NamedArrays]:
@@ -191,12 +206,12 @@ class SourceReader:
         if self._needs_successors or self._traces or self.columns.time_limit or self.columns.last_row == "terminated":
             check_file_order(scan(["trajectory", *ENDINGS] + ["time"] * (not restarts)), self._table.files)
 
-    def _steps(self, ordered: OrderedRows, scan: Scan) -> Iterator[NamedArrays]:
+    def _steps(self, ordered: RowOrder, scan: Scan) -> Iterator[NamedArrays]:
         columns, parser = self.columns, self._parser
         ticks_in_unit = parser.clock.ticks_in_unit if columns.time_unit else None
         self.interleaved = ordered.interleaved
-        ordered = ordered._replace(chunks=self._unused.checking_order(ordered.chunks, ordered.reverses_ties))
-        rows = with_endings(ordered, self.roles, columns)
+        rows = self._unused.checking_order(ordered.arranged(scan(None)), ordered.reverses_ties)
+        rows = with_endings(rows, ordered.restarts, self.roles, columns)
         if columns.state_by_count:
             rows = with_counted_states(rows, parser.listed_states("state_by_count", columns.state_by_count))
         if (silence := columns.silence) and ticks_in_unit:
@@ -204,12 +219,31 @@ class SourceReader:
             rows = with_silence(rows, silence.every * ticks_in_unit, states, self._observed_until(silence, scan))
         rows = (closed(chunk, columns.last_row) for chunk in rows)
         if self._needs_successors:
+            horizon = self._horizon(ordered, scan)
+            if horizon.limits or are_material(horizon.stray_cuts, horizon.steps):
+                rows = map(self._within_horizon, horizon.marking(rows))
             rows = linked(rows, ordered.interleaved, ticks_in_unit, self._dropped)
         if self._has_gaps:
             rows = map(self._without_gaps, cut_at_gaps(rows))
         if self.forgets and not ordered.restarts and (silence or not is_chronological(scan(["time"]))):
             rows = sort(rows, ["time"])
         return rows
+
+    def _horizon(self, ordered: RowOrder, scan: Scan) -> Horizon:
+        columns, roles = self.columns, self.roles.keys()
+        has_cuts_within = bool(columns.time_limit or ordered.restarts or roles & {"truncated", "done", "start"})
+        has_endings = columns.time_limit or columns.last_row == "terminated" or roles & {"terminated", "done"}
+        has_cuts = not columns.silence and (has_cuts_within or "trajectory" in roles)  # silence has its own horizon
+        if self._every_ending or not (has_endings and has_cuts):
+            return Horizon({})
+        rows = ordered.arranged(scan(["trajectory", "time", "start", *ENDINGS]))
+        rows = with_endings(rows, ordered.restarts, self.roles, columns)
+        return find_horizon((closed(chunk, columns.last_row) for chunk in rows), has_cuts_within)
+
+    def _within_horizon(self, rows: NamedArrays) -> NamedArrays:
+        self.summary.endings_held_back += int(np.count_nonzero(rows["past"] & rows["terminated"]))
+        self._stray.note(rows)
+        return held_back(rows)
 
     def _observed_until(self, silence: Silence, scan: Scan) -> float:
         if silence.until is None:

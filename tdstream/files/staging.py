@@ -65,8 +65,10 @@ class StagedLog:
 
 
 @contextmanager
-def staged(source: Any, spec: Spec, progress: OnProgress | None = None) -> Iterator[StagedLog]:
-    reader = SourceReader(source, spec, progress, placing=True)
+def staged(
+    source: Any, spec: Spec, progress: OnProgress | None = None, every_ending: bool = False
+) -> Iterator[StagedLog]:
+    reader = SourceReader(source, spec, progress, placing=True, every_ending=every_ending)
     size = chunk_rows(2 * spec.schema.width + (spec.schema.signals or 1))
     with ExitStack() as cleanup:
         spool = as_read = cleanup.enter_context(Spool(evenly(_marked(reader), size)))
@@ -82,16 +84,18 @@ def paths_of(source: Any) -> list[Path]:
 
 
 def _marked(reader: SourceReader) -> Iterator[NamedArrays]:
+    labels = reader.schema.named.label_places if reader.schema.named else []
     for batch in reader.batches():
         checked, steps = reader.checked(batch), batch.steps
         rows = checked.columns() | {"open": steps["open"] & ~checked.terminated, "digest": row_digests(checked)}
         ends = steps["place"], steps.get("next_place", steps["place"])
-        rows |= {"mark": rows["digest"], "place": np.minimum(*ends), "from_top": np.maximum(*ends)}
-        rows["content"] = row_digests(checked.replace(trajectory=None)) if "trajectory" in rows else rows["digest"]
+        exact = row_digests(checked, labels) if labels else rows["digest"]  # `digest` is as a load sums it
+        rows |= {"mark": exact, "place": np.minimum(*ends), "from_top": np.maximum(*ends)}
+        rows["content"] = row_digests(checked.replace(trajectory=None), labels) if "trajectory" in rows else exact
         if "time" in steps:
             moments = steps["time"].view(np.uint64) if reader.dated else float_bits(steps["time"])
             rows |= {"time": steps["time"], "next_time": steps.get("next_time", steps["time"])}
-            rows["mark"] = scrambled(rows["digest"] + scrambled(moments))
+            rows["mark"] = scrambled(exact + scrambled(moments))
         yield rows
 
 

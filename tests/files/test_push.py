@@ -308,9 +308,9 @@ OLD_KEY = "23e39b717d3040af5aaa7f4a537993f2"
 MORE = "c0,2024-01-20,1,5\nc1,2024-01-21,2,5\n"
 
 
-def as_release_0_1_left_it(client, stream, rows):
+def as_release_0_1_left_it(client, stream, rows, old_key=OLD_KEY):
     """Its records for the file, without the entries."""
-    load = "push-" + hashlib.blake2b(OLD_KEY.encode(), digest_size=16).hexdigest()
+    load = "push-" + hashlib.blake2b(old_key.encode(), digest_size=16).hexdigest()
     raw(client).hset(
         key(stream.name, "pushes"), "file-" + hashlib.sha256(OLD_FILE.encode()).hexdigest()[:32], len(OLD_FILE)
     )

@@ -209,6 +209,27 @@ def test_value_takes_and_prints_states_by_name(saved):
         assert problem in run("value", saved, *words).stderr
 
 
+def test_an_argument_is_read_like_a_cell_of_a_file(tmp_path):
+    state = {"tier": ["basic", "plus"], "town": "label", "minutes": "number", "r": {"size": 2}}
+    log = {"tier": ["basic", "plus"] * 20, "town": ["NA", "7"] * 20, "minutes": range(40), "r": np.ones((40, 2))}
+    spec = {"name": "s", "state": state, "models": {"m": {"gamma": 0}}, "columns": {"reward": 1, "missing": ["?"]}}
+    tdstream.fit(spec, log | {"terminated": [True] * 40})["m"].save(saved := tmp_path / "m.npz")
+    rows = [("Plus", "NA", "NA", "[1,2]"), ("null", "7.0", "$1,200.50", ""), ("BASIC", "?", "?", "[NA,2]")]
+    pd.DataFrame(rows, columns=list(state)).to_csv(tmp_path / "q.csv")
+    words = [f"{name}={cell.strip('[]')}" for row in rows for name, cell in zip(state, row, strict=True)]
+    typed, filed = (json.loads(run("value", saved, *each, "--json").stdout) for each in (words, [tmp_path / "q.csv"]))
+    assert typed == filed
+    assert typed["states"][0] == {"tier": "plus", "town": "NA", "minutes": None, "r": [1, 2]}
+    assert json.loads(run("value", saved, *words[:3], "r=,2", "--json").stdout)["states"][0]["r"] == [None, 2]
+
+
+def test_push_tells_long_numbered_labels_apart(client, name):
+    stream = client.create({"name": name, "state": {"shop": "label"}})
+    for first in 2**40, 2**40 + 50:
+        log = {"shop": first + np.arange(50), "reward": [1] * 50, "terminated": [True] * 50}
+        assert [tdstream.push(stream, log).sent for _ in range(2)] == [50, 0]
+
+
 def test_results_are_exported_by_name(saved, tmp_path):
     run("export", saved, "values", "--out", tmp_path / "v.csv")
     values = pd.read_csv(tmp_path / "v.csv")

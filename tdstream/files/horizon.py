@@ -1,0 +1,142 @@
+"""Keeps the edge of a log from overstating how often episodes end.
+
+A row that needs its successor makes no step if it is cut off, while a terminated row always makes one. Where no row
+could have been seen to go on, only endings would count. So none does.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tdstream.data.numbers import Array
+from tdstream.errors import InputError
+from tdstream.files.episodes import with_steps
+from tdstream.files.questions import may_be_period
+from tdstream.files.roles import Header, Roles
+from tdstream.files.rows import NamedArrays, count, take
+from tdstream.files.spill import Spool
+
+_TELLING_CUTS = 10
+_TELLING_ENDINGS = 10  # with fewer, the chance of ending is barely known, and each one matters
+_TOLERATED = 0.02  # by how much of itself the chance of ending may be overstated
+_MOST_ENDINGS_A_CUT = 4  # where nearly all terminate, that is the episodes' own end and not the log's
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """`limits` has the last `time`, and the last `step` of an episode, from which a row can be seen to go on.
+
+    `stray_cuts` counts the rows that are cut off within them, and `steps` the rows that make a step.
+    """
+
+    limits: dict[str, float]
+    steps: int = 0
+    stray_cuts: int = 0
+
+    def is_past(self, rows: NamedArrays) -> Array:
+        past = np.zeros(count(rows), bool)
+        for clock, limit in self.limits.items():
+            past |= rows[clock] > limit
+        return past
+
+    def marking(self, chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
+        """Flags the rows that are `past` the horizon."""
+        for rows in with_steps(chunks) if "step" in self.limits else chunks:
+            yield rows | {"past": self.is_past(rows)}
+
+
+def find_horizon(chunks: Iterable[NamedArrays], has_cuts_within: bool) -> Horizon:
+    """From closed rows. `has_cuts_within` says that episodes may be cut before the log stops, as by a time limit."""
+    latest, length = dict[str, float](), 0
+
+    def ends() -> Iterator[NamedArrays]:
+        nonlocal length
+        for rows in with_steps(chunks) if has_cuts_within else chunks:
+            stops, clocks = rows["terminated"] | rows["truncated"], rows.keys() & {"time", "step"}
+            for clock in clocks:
+                going_on = rows[clock].astype(np.float64, copy=False)[~stops]
+                latest[clock] = float(going_on.max(initial=latest.get(clock, -np.inf)))
+            length += count(rows)
+            yield take({role: rows[role] for role in (*clocks, "terminated", "truncated", "open")}, stops.nonzero()[0])
+
+    with Spool(ends()) as spool:
+        if sum(np.count_nonzero(rows["terminated"]) for rows in spool.chunks(["terminated"])) < _TELLING_ENDINGS:
+            latest.pop("step", None)  # no later log gives back what this limit holds back
+        horizon = Horizon({clock: limit for clock, limit in latest.items() if _is_edge(spool, clock, limit)})
+        unused = stray = 0
+        for rows in spool:
+            past = horizon.is_past(rows)
+            unused += int(np.count_nonzero(rows["truncated"] | past))
+            stray += int(np.count_nonzero(rows["truncated"] & ~past))
+    return Horizon(horizon.limits, length - unused, stray)
+
+
+def _is_edge(ends: Iterable[NamedArrays], clock: str, limit: float) -> bool:
+    cuts = endings = 0
+    for rows in ends:
+        past = rows[clock] > limit
+        # An open episode may yet grow, so its length is no limit.
+        cuts += int(np.count_nonzero(past & rows["truncated"] & ~(rows["open"] & (clock == "step"))))
+        endings += int(np.count_nonzero(past & rows["terminated"]))
+    return cuts >= _TELLING_CUTS and cuts * _MOST_ENDINGS_A_CUT >= endings
+
+
+def held_back(rows: NamedArrays) -> NamedArrays:
+    """An ending past the horizon is cut like the rows beside it. It stays `open`, since a longer log may show it."""
+    held = rows["past"] & rows["terminated"]
+    return rows | {
+        "terminated": rows["terminated"] & ~held,
+        "truncated": rows["truncated"] | held,
+        "open": rows["open"] | (held & rows["last"]),
+    }
+
+
+def are_material(cuts: int, steps: int) -> bool:
+    return cuts >= _TELLING_CUTS and cuts > _TOLERATED * steps
+
+
+class StrayCuts:
+    """Rows that are cut off within the horizon. Nothing shows which endings would have been cut in their place.
+
+    That does no harm if such rows are only observations, which their rewards show by being blank, or all zero.
+    """
+
+    def __init__(self, header: Header, roles: Roles) -> None:
+        self._header, self._roles = header, roles
+        self._cuts = self._paid_cuts = self._going_on = self._paid_going_on = 0
+        self._example: int | None = None
+
+    def note(self, rows: NamedArrays) -> None:
+        rewards = rows["reward"].reshape(count(rows), -1 if count(rows) else 1)
+        cut = rows["truncated"] & ~rows["past"] & ~np.isnan(rewards).all(axis=1)
+        going_on, paid = ~(rows["terminated"] | rows["truncated"]), rewards.any(axis=1)
+        self._cuts += int(np.count_nonzero(cut))
+        self._paid_cuts += int(np.count_nonzero(cut & paid))
+        self._going_on += int(np.count_nonzero(going_on))
+        self._paid_going_on += int(np.count_nonzero(going_on & paid))
+        if self._example is None and cut.any():
+            self._example = int(rows["row"][cut.argmax()])
+
+    def finish(self, steps: int, endings: int) -> None:
+        are_observations = not self._paid_cuts and self._cuts * self._paid_going_on > 5 * self._going_on
+        if endings < _TELLING_ENDINGS or are_observations or not are_material(self._cuts, steps):
+            return
+        raise InputError(
+            f"{self._cuts:,} rows such as this have no next row, so they make no step, while every terminated row makes"
+            f" one. That overstates the chance of ending by about {self._cuts / steps:.0%}. {self._cure()}; or give the"
+            ' log columns for the next state; or add last_row = "truncated" if such rows are only observations, at'
+            " which nothing could have ended",
+            row=self._example,
+        )
+
+    def _cure(self) -> str:
+        taken = {name for role, names in self._roles.items() if role != "state" for name in names}
+        period = next((name for name in self._header.names if name not in taken and may_be_period(name)), None)
+        if "time" in self._roles:
+            return (
+                f"They lie throughout {self._roles['time'][0]}: give [columns] a time by which the log stops for all at"
+                f" once{f', such as {period}' if period else ''}, or add [columns.silence] if rows come at uneven times"
+            )
+        which = "if it is" if period else "naming"
+        return f'Add time = "{period or "..."}" to [columns], {which} the date or period by which the log stops'
