@@ -54,5 +54,10 @@ def scrambled(words: Array) -> Array:
     return mixed
 
 
+def mixed(numbers: Array) -> Array:
+    """`scrambled` for any whole numbers, 0 included."""
+    return scrambled(numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15))
+
+
 def added(checksum: int, digests: Array) -> int:
     return (checksum + int(digests.sum())) % MODULUS

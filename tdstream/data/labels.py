@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tdstream.data.digests import mixed
 from tdstream.data.numbers import Array, Floats
 from tdstream.errors import InputError
 
@@ -97,16 +98,8 @@ def cell_codes(columns: Floats) -> Floats:
     """One code for each row's combination of labels or whole numbers."""
     bits = np.zeros(len(columns), np.uint64)
     for column in columns.T:
-        bits = scrambled(bits ^ np.where(column == column, column + 0.0, 0.5).view(np.uint64))
+        bits = mixed(bits ^ np.where(column == column, column + 0.0, 0.5).view(np.uint64))
     return (bits >> np.uint64(12)).astype(np.float64)
-
-
-def scrambled(numbers: Array) -> Array:
-    """SplitMix64, for a whole array."""
-    bits = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return np.asarray(bits ^ (bits >> np.uint64(31)))
 
 
 class Vocabulary:

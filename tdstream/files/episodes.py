@@ -99,6 +99,16 @@ def with_steps(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
         yield take(rows, np.flatnonzero(settled))
 
 
+def with_steps_in_runs(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
+    """`with_steps` for closed rows whose trajectories come whole, which need not be copied."""
+    before = 0
+    for rows in filter(count, chunks):
+        starts = np.flatnonzero(rows["terminated"] | rows["truncated"]) + 1
+        firsts = np.repeat(np.append(-before, starts), np.diff(starts, prepend=0, append=count(rows)))
+        before = count(rows) - starts[-1] if len(starts) else before + count(rows)
+        yield rows | {"step": np.arange(1, count(rows) + 1) - firsts}
+
+
 def _with_counters(chunks: Iterable[NamedArrays], *names: str) -> Iterator[NamedArrays]:
     return (rows | dict.fromkeys(names, np.ones(count(rows), np.int64)) for rows in chunks)
 

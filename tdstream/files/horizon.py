@@ -4,18 +4,19 @@ A row that needs its successor makes no step if it is cut off, while a terminate
 could have been seen to go on, only endings would count. So none does.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.episodes import with_steps
 from tdstream.files.questions import may_be_period
 from tdstream.files.roles import Header, Roles
 from tdstream.files.rows import NamedArrays, count, take
 from tdstream.files.spill import Spool
+
+Counting = Callable[[Iterable[NamedArrays]], Iterator[NamedArrays]]  # adds each row's `step` in its episode
 
 _TELLING_CUTS = 10
 _TELLING_ENDINGS = 10  # with fewer, the chance of ending is barely known, and each one matters
@@ -40,13 +41,13 @@ class Horizon:
             past |= rows[clock] > limit
         return past
 
-    def marking(self, chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
+    def marking(self, chunks: Iterable[NamedArrays], with_steps: Counting) -> Iterator[NamedArrays]:
         """Flags the rows that are `past` the horizon."""
         for rows in with_steps(chunks) if "step" in self.limits else chunks:
             yield rows | {"past": self.is_past(rows)}
 
 
-def find_horizon(chunks: Iterable[NamedArrays], has_cuts_within: bool) -> Horizon:
+def find_horizon(chunks: Iterable[NamedArrays], has_cuts_within: bool, with_steps: Counting) -> Horizon:
     """From closed rows. `has_cuts_within` says that episodes may be cut before the log stops, as by a time limit."""
     latest, length = dict[str, float](), 0
 

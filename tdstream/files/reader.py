@@ -14,8 +14,16 @@ from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import FormatError, InputError
 from tdstream.files.cells.numbers import Numbers
-from tdstream.files.episodes import closed, cut_at_gaps, linked, with_counted_states, with_endings
-from tdstream.files.horizon import Horizon, StrayCuts, are_material, find_horizon, held_back
+from tdstream.files.episodes import (
+    closed,
+    cut_at_gaps,
+    linked,
+    with_counted_states,
+    with_endings,
+    with_steps,
+    with_steps_in_runs,
+)
+from tdstream.files.horizon import Counting, Horizon, StrayCuts, are_material, find_horizon, held_back
 from tdstream.files.order import RowOrder, check_file_order, in_order, is_chronological, unknown_file_order
 from tdstream.files.parser import RowParser
 from tdstream.files.questions import DroppedRewards, UnusedColumns
@@ -219,9 +227,10 @@ class SourceReader:
             rows = with_silence(rows, silence.every * ticks_in_unit, states, self._observed_until(silence, scan))
         rows = (closed(chunk, columns.last_row) for chunk in rows)
         if self._needs_successors:
-            horizon = self._horizon(ordered, scan)
+            counting = with_steps if ordered.interleaved else with_steps_in_runs
+            horizon = self._horizon(ordered, scan, counting)
             if horizon.limits or are_material(horizon.stray_cuts, horizon.steps):
-                rows = map(self._within_horizon, horizon.marking(rows))
+                rows = map(self._within_horizon, horizon.marking(rows, counting))
             rows = linked(rows, ordered.interleaved, ticks_in_unit, self._dropped)
         if self._has_gaps:
             rows = map(self._without_gaps, cut_at_gaps(rows))
@@ -229,7 +238,7 @@ class SourceReader:
             rows = sort(rows, ["time"])
         return rows
 
-    def _horizon(self, ordered: RowOrder, scan: Scan) -> Horizon:
+    def _horizon(self, ordered: RowOrder, scan: Scan, counting: Counting) -> Horizon:
         columns, roles = self.columns, self.roles.keys()
         has_cuts_within = bool(columns.time_limit or ordered.restarts or roles & {"truncated", "done", "start"})
         has_endings = columns.time_limit or columns.last_row == "terminated" or roles & {"terminated", "done"}
@@ -238,7 +247,7 @@ class SourceReader:
             return Horizon({})
         rows = ordered.arranged(scan(["trajectory", "time", "start", *ENDINGS]))
         rows = with_endings(rows, ordered.restarts, self.roles, columns)
-        return find_horizon((closed(chunk, columns.last_row) for chunk in rows), has_cuts_within)
+        return find_horizon((closed(chunk, columns.last_row) for chunk in rows), has_cuts_within, counting)
 
     def _within_horizon(self, rows: NamedArrays) -> NamedArrays:
         self.summary.endings_held_back += int(np.count_nonzero(rows["past"] & rows["terminated"]))

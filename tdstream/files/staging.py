@@ -87,9 +87,9 @@ def _marked(reader: SourceReader) -> Iterator[NamedArrays]:
     labels = reader.schema.named.label_places if reader.schema.named else []
     for batch in reader.batches():
         checked, steps = reader.checked(batch), batch.steps
-        rows = checked.columns() | {"open": steps["open"] & ~checked.terminated, "digest": row_digests(checked)}
+        exact = row_digests(checked, labels)
+        rows = checked.columns() | {"open": steps["open"] & ~checked.terminated, "digest": exact}
         ends = steps["place"], steps.get("next_place", steps["place"])
-        exact = row_digests(checked, labels) if labels else rows["digest"]  # `digest` is as a load sums it
         rows |= {"mark": exact, "place": np.minimum(*ends), "from_top": np.maximum(*ends)}
         rows["content"] = row_digests(checked.replace(trajectory=None), labels) if "trajectory" in rows else exact
         if "time" in steps:

@@ -1,11 +1,15 @@
 """Rows become the right transitions, in whatever order they come and wherever chunks end."""
 
+from itertools import accumulate
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from tdstream.errors import InputError, SpecError
 from tdstream.files import order
+from tdstream.files.episodes import with_steps_in_runs
+from tdstream.files.rows import evenly
 from tests.files.helpers import by_lane, expected_by_lane, read_all, spec_of, steps
 
 TIMED = {"trajectory": "lane", "time": "time", "time_unit": "days"}
@@ -146,3 +150,11 @@ def test_mistaken_silence(changes, error, message):
     log = {"lane": [0, 0], "time": [1, 2], "state": [0, 0], "reward": [0, 0]}
     with pytest.raises(error, match=message):
         read_all(log, spec_of(TIMED | {"silence": {"every": 1, "states": [1]} | changes}))
+
+
+@pytest.mark.parametrize("size", [1, 3, 50])
+def test_steps_are_counted_across_chunks(size):
+    stops = np.random.default_rng(size).random(200) < 0.15
+    expected = list(accumulate(stops[:-1], lambda step, stopped: 1 if stopped else step + 1, initial=1))
+    chunks = evenly([{"terminated": stops, "truncated": np.zeros(200, bool)}], size)
+    assert np.concatenate([rows["step"] for rows in with_steps_in_runs(chunks)]).tolist() == expected

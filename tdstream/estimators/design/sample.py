@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tdstream.data.labels import MOST_LABELS, scrambled
+from tdstream.data.digests import mixed
+from tdstream.data.labels import MOST_LABELS
 from tdstream.data.numbers import Array, as_table
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
@@ -43,7 +44,7 @@ class Sample:
         lanes = np.zeros(len(batch), np.int64) if batch.trajectory is None else batch.trajectory
         self._span = self._span or _RUN * len(np.unique(lanes))
         runs = (self.seen + np.arange(len(batch))) // self._span
-        ranks = scrambled(scrambled(lanes) + runs.astype(np.uint64))
+        ranks = mixed(mixed(lanes) + runs.astype(np.uint64))
         self._note(as_table(batch.state), as_table(batch.next_state[~batch.terminated]))
         self.seen += len(batch)
         self._keep(batch, ranks)

@@ -28,7 +28,7 @@ def push(plan: Plan, key: str, batches: Iterable[Transitions], timeout: float) -
     stored = within(timeout, partial(pushes.tally, load))
     rows = checksum = sent = 0  # of those given so far
     for batch in _checked(schema, batches):
-        digests, first = row_digests(batch), rows
+        digests, first = row_digests(batch, schema.named.label_places if schema.named else ()), rows
         while (start := rows - first) < len(batch):
             if rows == stored.rows:
                 frame = next(wire.frames(batch[start:], schema.named))
