@@ -37,6 +37,7 @@ from tdstream.numerics.incremental import Runaway
 from tdstream.numerics.lanes import Lanes
 from tdstream.numerics.layout import Layout
 from tdstream.numerics.observed import Background, Observed
+from tdstream.numerics.outgrowing import checked_against_design
 from tdstream.numerics.restarts import find_restarts, new_history
 from tdstream.numerics.returns import ReturnSample
 from tdstream.numerics.steps import TOTALS, Steps, steps_of
@@ -227,6 +228,12 @@ class Model(ABC):
 
     def _described(self, fields: dict[str, Any], **diagnostics: Any) -> dict[str, Any]:
         """`fields`, with those of an estimate that do not depend on the algorithm."""
+        if prior := self.features.prior():
+            probes = self._sample.probes if self._sample else None
+            fields = checked_against_design(fields, self.features, prior, probes, self._background())
+            if fields["diagnostics"].get("outgrown"):
+                note = "the rows differ from those that the features were chosen on, so the intervals are wider"
+                diagnostics["notes"] = [*diagnostics.get("notes", ()), note]
         totals, counts = self._totals[0], self.counts
         del counts["lanes"]
         if totals.off_policy:

@@ -130,13 +130,16 @@ class Automatic(Features):
     def prior(self) -> Prior:
         penalty, doubts, size = _SILENT * np.eye(self.count), self.doubts, self._basis.count
         penalty[:size, :size] = self._basis.roughness() * np.array(self.ridges)[:, None]
-        scale, deviation, explained = (np.array(doubts[name]) for name in ("scale", "deviation", "explained"))
+        scale, deviation, noise, explained = (
+            np.array(doubts[name]) for name in ("scale", "deviation", "noise", "explained")
+        )
         return Prior(
             penalty,
             scale,
             doubts["misfit"],
             doubts["inflation"],
             deviation,
+            noise,
             explained,
             self.required,
             self.found["freedom"],

@@ -99,6 +99,7 @@ class Prior(NamedTuple):
     misfit: float  # times `scale`: the error that the features themselves may have everywhere
     inflation: float  # times the rows: the variance of the rest of that error, beside that of the sampling error
     deviation: Floats  # (R,) of the values
+    noise: Floats  # (R,) the root mean square of the TD errors
     explained: Floats  # (2, R) how much of the rewards' reach below and above their mean follows from the state
     required: NDArray[np.bool_] | None  # as `Features.required`
     freedom: float  # how many weights the data decides, in effect

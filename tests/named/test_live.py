@@ -136,12 +136,38 @@ def test_it_answers_unasked_and_follows_growth_and_range_to_the_true_values(clie
     assert "m: a design from 3,300 rows: automatic, " in "\n".join(_sections(stream.status()))
 
 
+@pytest.mark.parametrize("change", ["first rewards", "inside the range"])
+def test_a_design_that_stops_fitting_is_covered_and_then_replaced(client, name, change):
+    early, late = rows(3000), rows(3000, 1)
+    if change == "first rewards":
+        early, worth = early.replace(reward=0), truth(OLD) / 2
+    else:
+        early = early[abs(early.state["load"] - 1) > 0.5]
+        late = late.replace(reward=late.reward + 20 * (abs(late.state["load"] - 1) < 0.4))
+        worth = truth(OLD) + 20 / (1 - GAMMA)
+    model = tdstream.load_spec(spec(name, AUTOMATIC)).designed("m", early).build("m")
+    model.learn_many(early)
+    assert not model.estimate().notes
+    model.learn_many(late)
+    assert "rows differ" in model.estimate().notes[0]
+    if change == "first rewards":
+        assert np.isinf(model.estimate().interval({"plan": OLD, "load": 1.0})).all()
+    stream = client.create(spec(name, AUTOMATIC, publish_seconds=0.05))
+    write(stream, early)
+    with learning(client, name):
+        stream.estimate(fresh=True)
+        write(stream, late)
+        eventually(lambda: shown(stream).design["rows"] == len(early) + len(late))
+        np.testing.assert_allclose(values(stream.estimate(fresh=True), OLD), worth, rtol=0.1, atol=0.3)
+
+
 @pytest.mark.parametrize("model", [TABLE, TILES, TABLE | {"lambda": "auto"}], ids=["table", "tiles", "lambda"])
 def test_no_row_is_missed_before_the_first_real_design_though_none_are_retained(client, name, model):
     stream, batches = client.create(spec(name, model, retain_mb=0)), [rows(5), rows(400, 1, ALL, most=20)]
     with learning(client, name):
         with pytest.raises(NoEstimateError, match="no rows yet"):
             stream.estimate(fresh=True)
+        assert (shown(stream).health, shown(stream).stale) == ("waiting", False)
         write(stream, batches[0])
         assert stream.estimate(fresh=True).transitions == 5
     write(stream, batches[1])

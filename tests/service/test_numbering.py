@@ -233,3 +233,11 @@ def test_a_plain_resend_counts_once_however_its_values_are_spelt(client, name):
             raw(client).xadd(key(name), fields | {"writer": writer})
     status = drain(client, name)
     assert (status.duplicates, status.set_aside, status.transitions) == (len(same), len(other), len(same + other))
+
+
+def test_a_batch_that_was_taken_is_learned_though_a_plain_entry_had_its_number(client, name):
+    stream, fields = client.create(spec(name)), {"state": 0, "reward": 1, "terminated": 1, "writer": "sim"}
+    raw(client).xadd(key(name, "transitions"), fields | {"sequence": 1})
+    assert [stream.send(episodes(0), "sim", 1) for _ in range(2)] == [True, False]
+    status = drain(client, name)
+    assert (status.models[0].transitions, status.set_aside) == (11, 0)

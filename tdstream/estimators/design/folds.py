@@ -48,11 +48,12 @@ class Folds:
 
     def _standardised(self, rewards: Floats) -> Floats:
         """Values lose the best constant, and each signal comes to count the same."""
-        leaving = 1 - self.discount
+        leaving, size = 1 - self.discount, np.abs(rewards).max(axis=0)
         rewards = rewards - np.outer(
             leaving, self.weight @ rewards / max(self.weight @ leaving, 1e-300) * leaving.any()
         )
         self.scale = np.sqrt(np.square(rewards).mean(axis=0))
+        self.scale[self.scale < 1e-12 * size] = 0  # rounding is all that is left
         return np.asarray(rewards / np.where(self.scale > 0, self.scale, 1))
 
     def by_action(self, phi: Floats) -> Floats:

@@ -40,12 +40,13 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         "bumps": len(basis.centres),
         "freedom": round(float(best.freedom.sum()), 1),
     }
-    misfit = search.misfit()
+    misfit, errors = search.misfit(), folds.errors(best.values[:, None], 0)[:, 0]
     doubts = {
         "shares": np.where(_never_varies(folds.states), 1 / len(columns), shares).tolist(),
         "scale": (scale * folds.scale).tolist(),
         "deviation": (best.values.std(axis=0) * folds.scale).tolist(),
-        "explained": (_explained(search, best) * folds.scale).tolist(),
+        "explained": (_explained(errors, folds.rewards) * folds.scale).tolist(),
+        "noise": (np.sqrt(np.square(errors).mean(axis=0)) * folds.scale).tolist(),
         "misfit": float(np.sqrt(search.hidden + _EVEN * misfit) / max(np.sqrt(np.square(scale).sum()), 1e-300)),
         "inflation": min(float((1 - _EVEN) * misfit / max(best.variance, 1e-300)), 1e6) / folds.rows,
     }
@@ -56,9 +57,8 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
     ).describe()
 
 
-def _explained(search: Search, best: Trial) -> Floats:
+def _explained(errors: Floats, rewards: Floats) -> Floats:
     """(2, R): by how much the extreme rewards lie further out than the extreme TD errors."""
-    errors, rewards = search.folds.errors(best.values[:, None], 0)[:, 0], search.folds.rewards
     rewards = rewards - rewards.mean(axis=0)
     return np.maximum([errors.min(axis=0) - rewards.min(axis=0), rewards.max(axis=0) - errors.max(axis=0)], 0)
 

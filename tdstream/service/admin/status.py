@@ -187,7 +187,7 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
     record = posted.record or {}
     coverage, published = record.get("coverage", {}), record.get("published")
     reason = stale_reason(model_id, readings, posted, has_learner)
-    ailing = "failing" if posted.failure or lineage.failure else None
+    ailing = "failing" if reason and (posted.failure or lineage.failure) else None
     if stop_reason(variant, readings) or (lineage.failure and not lineage.serving):
         ailing = "stopped"
     is_learned = plan.keeps_statistics(name)
@@ -216,7 +216,9 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
         coverage=coverage,
         diagnostics=record.get("diagnostics", {}),
         held_out=posted.held_out,
-        design=lineage.serving.about | {"outgrown": lineage.strays > 0} if lineage.serving else None,
+        design=lineage.serving.about | {"outgrown": lineage.strays > 0 or coverage.get("outgrown", False)}
+        if lineage.serving
+        else None,
         candidate=successor.about | {"waiting": _behind(successor.id, manifests)[0]} if successor else None,
     )
 

@@ -141,7 +141,7 @@ class Decoder:
         sequence, stamp = _numbers(fields)
         if stamp is None:
             digest = wire.digest(fields[b"batch"]) if b"batch" in fields else crc32(self._content(fields))
-            admitted = self._numbering.admit_named(writer, sequence, digest, at.decode())
+            admitted = self._numbering.admit_named(writer, sequence, digest, at.decode(), b"batch" not in fields)
         else:
             admitted = self._numbering.admit_stamped(writer, sequence, stamp, at.decode())
         if admitted is None:

@@ -86,9 +86,15 @@ class Numbering:
             self._forgotten_through = max(self._forgotten_through, Position.parse(forgotten.entry))
         return Admitted(salt_of(name, run, stamped=True), missing)
 
-    def admit_named(self, name: bytes, sequence: int, digest: int, entry: str) -> Admitted | None:
-        """None for a resend."""
-        digest, receipt = digest or 1, self._receipts.get((name, sequence))
+    def admit_named(
+        self, name: bytes, sequence: int, digest: int, entry: str, is_plain: bool = False
+    ) -> Admitted | None:
+        """None for a resend. The lowest bit of a stored digest says whether it is of a plain entry."""
+        receipt = self._receipts.get((name, sequence))
+        if receipt is not None and receipt & 1 and not is_plain:
+            # The server cannot see plain entries' numbers, so it has told the sender that this batch is new.
+            return self.admit_named(b"\xfd" + name, sequence, digest, entry)
+        digest = (digest << 1 | is_plain) & 0xFFFFFFFF or 2
         writer = self._named.get(name) or NamedWriter(sequence, sequence - (receipt is None))
         salt, writer.entry = self._salt(name, writer, sequence, entry), entry
         _remember(self._named, name, writer)
@@ -170,7 +176,7 @@ class Numbering:
 def used_number(name: bytes, sequence: int) -> str:
     return (
         f"writer {name.decode(errors='replace')!r:.60} has used number {sequence} before, and this is not known to be a"
-        " resend. Give each run of a producer a new name"
+        " resend. If it is one, its rows have been counted. Give each run of a producer a new name"
     )
 
 

@@ -158,7 +158,7 @@ class StatisticsSolver:
         estimate = model.estimate()
         self._unscored = model, estimate
         counts = {key: sum(getattr(share, key) for share in shares) for key in ("missed", "skipped", "lost_entries")}
-        return estimate, _coverage([share.position for share in shares], estimate.transitions, counts, self.variant)
+        return estimate, _coverage([share.position for share in shares], estimate, counts, self.variant)
 
     def held_out(self) -> dict[str, Any] | None:
         unscored, self._unscored = self._unscored, None
@@ -206,7 +206,7 @@ class PolicySolver:
             "unused": max(0, unused),
             "skipped": len(offered) - len(samples),
         }
-        return policy, _coverage([window.position for window in self._windows], len(samples), counts, self.variant)
+        return policy, _coverage([window.position for window in self._windows], policy, counts, self.variant)
 
     def _acceptable(self, spec: Spec, samples: Transitions, with_features: bool) -> Transitions:
         """Without the rows whose states this model's features refuse."""
@@ -245,8 +245,13 @@ class PolicySolver:
 
 
 def _coverage(
-    positions: Sequence[Position], transitions: int, counts: dict[str, int], variant: str | None
+    positions: Sequence[Position], estimate: Estimate, counts: dict[str, int], variant: str | None
 ) -> dict[str, Any]:
     newest = max(positions).milliseconds / 1000 or None
-    coverage = {"transitions": transitions, **counts, "through": newest, "positions": list(map(str, positions))}
-    return coverage | ({"variant": variant} if variant else {})
+    coverage = {
+        "transitions": estimate.transitions,
+        **counts,
+        "through": newest,
+        "positions": list(map(str, positions)),
+    }
+    return coverage | ({"variant": variant, "outgrown": "outgrown" in estimate.diagnostics} if variant else {})

@@ -83,7 +83,7 @@ def stale_reason(model_id: str, readings: Sequence[ShardReading], posted: Posted
         return reason
     if stall := design_stall(posted):
         return stall.reason
-    if posted.failure:
+    if posted.failure and any(reading.view.added for reading in readings):  # an empty stream is only waiting
         return str(posted.failure["problem"])
     answered = answered_through(posted) or [Position()] * len(readings)
     if not has_learner and not covers(answered, [reading.view.newest for reading in readings]):

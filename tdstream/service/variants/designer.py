@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 FIRST_SECONDS = 3.0  # fewer rows than FIRST_ROWS wait this long for more
 BURST_SHARE = 0.375  # of the usual growth: no more rows may come, so a burst settles for less
 EARLY = 1.5  # a design is early beside one from so many times its rows
-UNKNOWN_SHARE = 0.01  # of a sample: so many rows outside a design's range call for another
+UNKNOWN_SHARE = 0.01  # so many rows that a design does not suit, or FIRST_ROWS of them, call for another
 CORE_SHARE, SAVED_SECONDS, MOST_OWED_SECONDS = 0.1, 30.0, 300.0
 BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.05, 0.5
 SECONDS_A_SHARD = 0.005  # added to those, since each poll reads every manifest
@@ -122,7 +122,8 @@ class ModelDesigner:
         """Designs again if that is due. The review that it keeps says what it has looked at, and found unknown."""
         plan, lineage, reached = moves.plan, moves.lineage, [each.progress.position for each in manifests]
         estimates = Estimates(plan.shards[0], plan.record.models[self._name].id)
-        stored = estimates.posted().review or {}
+        posted = estimates.posted()
+        stored, coverage = posted.review or {}, (posted.record or {}).get("coverage", {})
         is_urgent = burst is not None and not covers(positions_of(stored.get("settled")), burst)
         if not (covers(reached, burst or ()) if is_urgent else self._budget.allows):
             return
@@ -131,7 +132,9 @@ class ModelDesigner:
             review["unknown"] += self._count_unknown(plan, manifests, looked)
             review["looked"] = list(map(str, reached))
         has_grown = rows >= plan.rows_to_outgrow(self._name, BURST_SHARE if is_urgent else 1)
-        has_strayed = review["unknown"] > UNKNOWN_SHARE * min(lineage.seen, FULL_ROWS) * 2**lineage.strays
+        fits_badly = coverage.get("variant") == lineage.serving_id and coverage.get("outgrown", False)
+        strange = rows - lineage.passed - lineage.seen if fits_badly else review["unknown"]
+        has_strayed = strange > min(UNKNOWN_SHARE * lineage.seen, FIRST_ROWS) * 2**lineage.strays
         is_due = self._may_retry() if lineage.failure else has_grown or has_strayed
         if is_urgent and not is_due:
             review["settled"] = list(map(str, reached))
