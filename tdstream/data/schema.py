@@ -53,6 +53,11 @@ class Schema:
         return self.state_size or 1
 
     @property
+    def is_discrete(self) -> bool:
+        """Whether a state is or holds a label, so that the distance between two means nothing."""
+        return self.states is not None or bool(self.named and self.named.label_places)
+
+    @property
     def all_states(self) -> Array:
         """Every discrete state, in the spec's order."""
         return np.array(self.codes) if self.codes else np.arange(self.states or 0)

@@ -377,7 +377,7 @@ class Model(ABC):
         options, lanes, links, clock = self.options, self._lanes, chunk.links, self._clock
         slots, cuts = lanes.enter(links, chunk.states)
         rows = chunk.states, chunk.rewards, chunk.next_states, chunk.terminated
-        kind = self.schema.states is not None, options.autoresets
+        kind = self.schema.is_discrete, options.autoresets
         resumes, autoresets = find_restarts(self._restarts, *rows, chunk.column("duration"), links, clock, *kind)
         weights = chunk.weights_without(autoresets)
         columns = chunk.terminated, chunk.column("duration"), chunk.column("ratio"), weights

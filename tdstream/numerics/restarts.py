@@ -80,7 +80,7 @@ def find_restarts(
     for row in range(-clock % _REWARD_STRIDE, count, _REWARD_STRIDE):
         whole.rewards += int(not links.starts[row])
         whole.zeros += int(not links.starts[row] and rewards[row, 0] == 0)
-    kept, is_vector = 0, states.shape[1] > 1
+    kept, is_vector = 0, states.shape[1] > 1 and not discrete
     for row in suspects[:found]:
         lane = history[links.labels[links.lane[row]] % _BUCKETS]
         suspects[kept] = row

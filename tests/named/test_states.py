@@ -1,5 +1,7 @@
 """Named states, from Python: every way to give one, and the families that take them."""
 
+from itertools import permutations
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -114,6 +116,16 @@ def test_traces_run_through_missing_numbers_and_single_rows_equal_a_batch():
     for model in (one, many):
         assert model.estimate().value([hall, door]) == pytest.approx([0.9, 0.5])
         assert model.counts["cuts"] == 0
+
+
+@pytest.mark.parametrize("pages", list(permutations(["home", "shop", "cart"])))
+def test_the_codes_of_labels_are_not_taken_for_the_leap_of_an_autoreset(pages):
+    states = {"page": list(pages) * 50, "device": "phone"}
+    following = {"page": np.roll(states["page"], -1), "device": "phone"}  # an ending holds the next start
+    model = spec_with("tabular", {"page": list(pages), "device": ["phone"]}).build("m")
+    model.learn_many(Transitions(states, [0, 0, 1] * 50, following, [False, False, True] * 50))
+    assert model.counts["autoresets"] == 0
+    assert model.estimate().value({"page": pages[0], "device": "phone"}) == pytest.approx([0.81])
 
 
 def test_other_families_take_the_numbers_with_bounds_from_the_data(tmp_path):
