@@ -17,7 +17,8 @@ _EVEN = 0.15  # of the features' own error is taken to be everywhere alike, and 
 
 
 def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]:
-    folds, basis, ridges = search.folds, best.basis, best.ridges.copy()
+    folds, basis = search.folds, best.basis
+    ridges = best.ridges * max(np.sqrt(search.sampled), 0.25)  # more rows show detail that the sample could not
     features = [(), *((each,) for each in basis.linear), *[()] * len(basis.bends), *map(tuple, basis.pairs)]
     for place, feature in enumerate(features):
         if effects := search.effects.get(feature):

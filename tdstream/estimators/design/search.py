@@ -51,6 +51,7 @@ class Search:
         self.effects: dict[tuple[int, ...], Effects] = {}  # by the input, or the pair of inputs, that is their feature
         self._given_lam, self._growth = lam, min(_MOST_GROWTH, (seen / folds.rows) ** 0.25)
         self._x = inputs(folds.states)
+        self.sampled = folds.rows / seen
         self._trials: list[Trial] = []
         self.hidden = 0.0  # the variance of what labels with little data add to the values
         self._memory = np.empty(0)
