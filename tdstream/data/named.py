@@ -95,8 +95,9 @@ class NamedState:
         """The normal form of states that are given by name, or are in it already."""
         names = names_in(states)
         table = self._by_position(states, role) if names is None else self._by_name(states, names, role)
-        is_absent = np.isnan(table)
-        for row, place in np.argwhere(~(is_absent | (np.abs(table) <= LARGEST)))[:1]:
+        is_absent, is_huge = np.isnan(table), (table > LARGEST) | (table < -LARGEST)
+        if is_huge.any():
+            row, place = np.argwhere(is_huge)[0]
             problem = f"{table[row, place]} is not a finite number up to {LARGEST:g}"
             raise InputError(problem, row=int(row), column=f"{role}.{self.names[place]}")
         for place in self.label_places:

@@ -272,10 +272,10 @@ def mistakes(stream, tally):
     lives = [tally.learned_rows(life, count) for life, count in enumerate(counts) if count]
     for name, shown in zip(DESIGNED_MODELS, status.models[len(FIXED_MODELS) :], strict=True):
         model = stream.statistics(name)
-        offline = [tdstream.LSTD(model.features, GAMMA, model.options.lam, intervals=False) for _ in lives]
-        for each, rows in zip(offline, lives, strict=True):
-            each.learn_many(rows)
-        total = sum(offline)
+        total = tdstream.LSTD(model.features, GAMMA, model.options.lam, intervals=False)
+        for rows in lives:
+            total.learn_many(rows)
+            total.end_traces()
         error = max(
             abs(model.A - total.A).max() / abs(total.A).max(), abs(model.b - total.b).max() / abs(total.b).max()
         )

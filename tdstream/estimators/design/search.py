@@ -99,7 +99,9 @@ class Search:
     def _phi(self, basis: Basis) -> Floats:
         """In the same memory each time, which costs as much to map as to fill."""
         size = len(self._x) * basis.count
-        self._memory = self._memory if len(self._memory) >= size else np.empty(2 * size)
+        if len(self._memory) < size:
+            del self._memory  # so that the two are never held together
+            self._memory = np.empty(size)
         return self.folds.by_action(basis(self._x, self._memory[:size].reshape(len(self._x), -1)))
 
     def _group_keys(self, basis: Basis) -> list[tuple[Any, ...]]:
