@@ -54,12 +54,14 @@ class Basis:
     def __call__(self, x: Floats, out: Floats | None = None) -> Floats:
         phi = np.empty((len(x), self.count)) if out is None else out
         bends, pairs = 1 + len(self.linear), self.kernel_start - len(self.pairs)
-        bent, knots = self.bends[:, 0].astype(int), self.bends[:, 1:]
+        sources = np.r_[self.linear, self.bends[:, 0], self.pairs[:, 0]].astype(int)
         for start in range(0, len(x), _BLOCK_ROWS):
             inputs, rows = np.ascontiguousarray(x[start : start + _BLOCK_ROWS].T), phi[start : start + _BLOCK_ROWS]
             plain = np.empty((self.kernel_start, len(rows)))
-            plain[0], plain[1:bends], plain[bends:pairs] = 1, inputs[self.linear], abs(inputs[bent] - knots)
-            plain[pairs:] = inputs[self.pairs[:, 0]] * inputs[self.pairs[:, 1]]
+            plain[0], bent = 1, plain[bends:pairs]
+            inputs.take(sources, axis=0, out=plain[1:], mode="clip")  # any other mode would copy
+            np.abs(np.subtract(bent, self.bends[:, 1:], out=bent), out=bent)
+            plain[pairs:] *= inputs[self.pairs[:, 1]]
             rows[:, : self.kernel_start] = plain.T
             if len(self.centres):
                 _bumps(self._squared_distances(self.projection.T @ inputs[self.projected]), rows, self.kernel_start)
