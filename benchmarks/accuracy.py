@@ -11,7 +11,6 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import tdstream
-from benchmarks.harness import best_seconds
 from benchmarks.value_tasks import TUNING, UNTOUCHED
 from tdstream.features import Identity
 
@@ -83,7 +82,8 @@ def share_of_dense_rate(estimate, log):
     ready = batch.replace(state=features.rows(batch.state).values, next_state=features.rows(batch.next_state).values)
     ours = tdstream.LSTD(features, estimate.gamma, estimate.design["lambda"], schema=estimate.schema)
     dense = tdstream.LSTD(Identity(features.count), estimate.gamma, estimate.design["lambda"])
-    return best_seconds(lambda: dense.learn_many(ready)) / best_seconds(lambda: ours.learn_many(batch))
+    seconds = [(timed(dense.learn_many, ready)[1], timed(ours.learn_many, batch)[1]) for _ in range(6)]
+    return np.divide(*np.min(seconds, axis=0))
 
 
 def main():

@@ -23,11 +23,20 @@ class Receipts:
 
     def add(self, fields: Fields, digest: int, call: str) -> Verdict:
         """Adds the entry unless it is refused. A repeat with the same `call` is a retry, and gets the same verdict."""
-        name = hashlib.blake2b(fields[b"writer"], digest_size=8).hexdigest()
-        batch = name, fields[b"sequence"].zfill(19), f"{digest:08x}", call
+        batch = _hashed(fields[b"writer"]), fields[b"sequence"].zfill(19), f"{digest:08x}", call
         kinds, words = ("transitions", "receipts", "receipt_order", "names"), chain.from_iterable(fields.items())
         verdict: Verdict = self._shard.run("numbered", kinds, *batch, MOST_RECEIPTS, MOST_WRITERS, *words).decode()
         return verdict
+
+    def refuse_through(self, numbers: dict[bytes, int]) -> None:
+        """Refuses each name's numbers up to the one given, which were used before there were receipts."""
+        call, key, listed = self._shard.server.call, self._shard.key, list(numbers.items())
+        for start in range(0, len(listed), _PAGE):
+            page = {_hashed(name): f"{number:019}" for name, number in listed[start : start + _PAGE]}
+            known = call("HMGET", key("receipts"), *(f"{name}:forgotten" for name in page))
+            if new := [name for name, number in zip(page, known, strict=True) if number is None]:
+                call("ZADD", key("names"), "NX", *chain.from_iterable(("0", name) for name in new))
+                call("HSET", key("receipts"), *chain.from_iterable((f"{name}:forgotten", page[name]) for name in new))
 
     def saved(self) -> dict[str, str]:
         return {field: value.decode() for field, value in self._shard.scan("receipts").items()}
@@ -42,3 +51,7 @@ class Receipts:
                 call("ZADD", key("names"), *chain.from_iterable(("0", name) for name in names))
             if batches := [field for field in page if field[-1].isdigit()]:
                 call("RPUSH", key("receipt_order"), *batches)
+
+
+def _hashed(name: bytes) -> str:
+    return hashlib.blake2b(name, digest_size=8).hexdigest()

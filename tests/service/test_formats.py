@@ -84,6 +84,8 @@ def test_backups(folder, rows, client, name):
     stream = client.restore(folder / "backup.zip", name)
     assert_answers(folder, stream.estimate)
     assert_resumes(client, stream, rows)
+    with pytest.raises(tdstream.ConflictError, match="used number 1"):  # a run that starts again is told, not dropped
+        stream.send(rows[:5], "writer", 1)
 
 
 @pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)

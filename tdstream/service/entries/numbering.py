@@ -60,6 +60,7 @@ class Numbering:
     """A reader that is behind the learner passes the learner's table as `ahead`, so that their traces can join."""
 
     def __init__(self, ahead: "Numbering | None" = None) -> None:
+        self.inherited: dict[bytes, int] = {}  # from format 1: by name, the last number that cannot be a resend
         self._ahead = ahead
         self._stamped: OrderedDict[bytes, StampedWriter] = OrderedDict()
         self._named: OrderedDict[bytes, NamedWriter] = OrderedDict()
@@ -169,6 +170,7 @@ class Numbering:
             writer = NamedWriter(0, sequence, entry, salt_of(name, run), forgotten=sequence)
             _remember(self._named, name, writer)
             self._keep_receipt(name, sequence, writer.salt, _ANY_DIGEST)
+            self.inherited |= {name: sequence - 1} if sequence else {}
         self._forgotten_through = Position(*saved["forgotten_through"])
         self._unsaved_receipts = 0
 
