@@ -100,9 +100,10 @@ class Transitions:
         if len(batches) == 1:
             return batches[0]
         present = [name for name in COLUMNS if any(getattr(batch, name) is not None for batch in batches)]
-        return Transitions(**{name: np.concatenate([batch._filled(name) for batch in batches]) for name in present})
+        return Transitions(**{name: np.concatenate([batch.filled(name) for batch in batches]) for name in present})
 
-    def _filled(self, name: str) -> Array:
+    def filled(self, name: str) -> Array:
+        """The column, or its default for every row if the batch lacks it."""
         column: Array | None = getattr(self, name)
         if column is not None:
             return column

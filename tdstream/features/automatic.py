@@ -130,6 +130,10 @@ class Automatic(Features):
         return Rows(NO_INDICES, np.column_stack([self._basis(x), *flags]) if flags else self._basis(x))
 
     def prior(self) -> Prior:
+        return self._prior
+
+    @cached_property
+    def _prior(self) -> Prior:
         penalty, doubts, size = _SILENT * np.eye(self.count), self.doubts, self._basis.count
         penalty[:size, :size] = self._basis.roughness() * np.array(self.ridges)[:, None]
         scale, deviation, noise, explained = (

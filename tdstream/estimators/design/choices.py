@@ -67,7 +67,7 @@ def _columns(schema: Schema) -> list[str]:
 
 def _ids(schema: Schema, batch: Transitions) -> dict[int, str]:
     """The label columns that only tell rows or trajectories apart, and which of the two."""
-    found, lanes = {}, np.zeros(len(batch)) if batch.trajectory is None else batch.trajectory
+    found, lanes = {}, batch.filled("trajectory")
     for place in schema.named.label_places if schema.named else ():
         distinct, first, inverse = np.unique(batch.state[:, place], return_index=True, return_inverse=True)
         if len(batch) >= _ID_ROWS and len(distinct) > 0.99 * len(batch):
@@ -110,5 +110,5 @@ def _best_lambda(features: Features, schema: Schema, batch: Transitions, gamma: 
         if model.counts["cuts"] > 10 + MANY_CUTS * len(batch):  # among few states, rows out of order join by chance
             return 0.0
     for ranking in rank(models):
-        return min(map(float, [ranking.best, *ranking.ties])) if "0.0" in ranking.ties else float(ranking.best)
+        return 0.0 if "0.0" in ranking.ties else float(ranking.best)
     return 0.0

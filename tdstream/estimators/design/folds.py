@@ -25,8 +25,8 @@ class Folds:
         self.slices = [slice(*ends) for ends in pairwise(np.linspace(0, count, FOLDS + 1).astype(int))]
         self.parts = [slice(*ends) for ends in pairwise(np.linspace(0, count, 4 * FOLDS + 1).astype(int))]
         states, next_states = as_table(batch.state), as_table(batch.next_state)
-        lanes = _filled(batch.trajectory, 0, count)
-        should_go_on = ~(batch.terminated | _filled(batch.truncated, False, count))
+        lanes = batch.filled("trajectory")
+        should_go_on = ~(batch.terminated | batch.filled("truncated"))
         should_go_on &= np.append(lanes[1:] == lanes[:-1], False)
         self.goes_on = should_go_on & (next_states.view(np.int64) == np.roll(states, -1, 0).view(np.int64)).all(axis=1)
         self.is_in_order = self.goes_on.any() and (should_go_on & ~self.goes_on).sum() <= _PIECES + _MOST_CUTS * count
@@ -36,9 +36,9 @@ class Folds:
         self.following[tails] = count + np.arange(len(tails))
         self.fold = np.repeat(np.arange(FOLDS), [part.stop - part.start for part in self.slices])
         self.fold = np.append(self.fold, self.fold[tails])
-        self.discount = gamma ** _filled(batch.duration, 1.0, count).astype(float) * ~batch.terminated
-        self.ratio = np.ones(count) if actions else _filled(batch.ratio, 1.0, count).astype(float)
-        self.weight = _filled(batch.weight, 1.0, count).astype(float)
+        self.discount = gamma ** batch.filled("duration").astype(float) * ~batch.terminated
+        self.ratio = np.ones(count) if actions else batch.filled("ratio").astype(float)
+        self.weight = batch.filled("weight").astype(float)
         self.horizon = min(count / max((1 - self.discount).sum(), 1), 1e4)
         self.rewards = self._standardised(as_table(batch.reward))
         self.actions, self.shares = actions or 1, np.ones((len(self.states), 1))
@@ -84,15 +84,11 @@ class Folds:
 
 def _in_folds(batch: Transitions) -> Array:
     """An order in which short trajectories stay whole, and long ones are in shuffled pieces."""
-    count = len(batch)
-    order = np.argsort(_filled(batch.trajectory, 0, count), kind="stable")
-    _, first, lane = np.unique(_filled(batch.trajectory, 0, count)[order], return_index=True, return_inverse=True)
+    count, lanes = len(batch), batch.filled("trajectory")
+    order = np.argsort(lanes, kind="stable")
+    _, first, lane = np.unique(lanes[order], return_index=True, return_inverse=True)
     piece = np.cumsum((np.arange(count) - first[lane]) % -(-count // _PIECES) == 0) - 1
     return np.asarray(order[np.argsort(np.random.default_rng(0).permutation(piece[-1] + 1)[piece], kind="stable")])
-
-
-def _filled(column: Array | None, default: float, count: int) -> Array:
-    return np.full(count, default) if column is None else column
 
 
 @kernel

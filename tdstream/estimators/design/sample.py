@@ -41,7 +41,7 @@ class Sample:
         """Takes checked rows. Raises InputError once a column has too many labels."""
         if not len(batch):
             return
-        lanes = np.zeros(len(batch), np.int64) if batch.trajectory is None else batch.trajectory
+        lanes = batch.filled("trajectory")
         self._span = self._span or _RUN * len(np.unique(lanes))
         runs = (self.seen + np.arange(len(batch))) // self._span
         ranks = mixed(mixed(lanes) + runs.astype(np.uint64))

@@ -36,10 +36,9 @@ def attempt(folds: Folds, basis: Basis, phi: Floats, lam: float, groups: Array, 
         factors, freedom = _corrections(sums, total, penalty, floor, np.tile(groups, folds.actions))
         ridges = (ridges * factors[groups]).clip(max=1e9)
     penalty = for_actions(roughness * ridges[:, None], folds.actions)
-    strengths = _STRENGTHS
-    weights = np.empty((FOLDS, size, len(strengths), total.shape[1] - size))
+    weights = np.empty((FOLDS, size, len(_STRENGTHS), total.shape[1] - size))
     rest = total - sums
-    for place, strength in enumerate(strengths):
+    for place, strength in enumerate(_STRENGTHS):
         weights[:, :, place] = np.linalg.solve(
             rest[:, :, :size] + (strength * penalty + np.diag(floor)), rest[:, :, size:]
         )
