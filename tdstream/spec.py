@@ -67,11 +67,17 @@ class ModelSpec(_Section):
     @model_validator(mode="before")
     @classmethod
     def _with_every_option(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or "gamma" not in given:
+        if not isinstance(given, dict):
             return given
         algorithm = given.get("algorithm", "lstd")
         if not isinstance(algorithm, str) or algorithm not in ESTIMATORS:
             raise SpecError(f"algorithm: expected one of {', '.join(ESTIMATORS)}, got {algorithm!r}")
+        if not ESTIMATORS[algorithm].is_discounted:
+            if given.get("gamma", 1) != 1:
+                raise SpecError(f"gamma: it does not apply to {algorithm}, which does not discount")
+            given = given | {"gamma": 1}
+        if "gamma" not in given:
+            return given
         takes = ESTIMATORS[algorithm].takes
         features = given.get("features", AUTO)
         features = {"kind": features} if isinstance(features, str) else features
@@ -195,7 +201,7 @@ class Spec(_Section):
 
         model, sample = self.models[name], sample if isinstance(sample, Sample) else Sample.of(self.schema, sample)
         options, lam = model.options, None if model.leaves_lambda else model.options.lam
-        features, lam = choose(sample, model.features, options.gamma, lam, model.estimator.learns_actions, is_final)
+        features, lam = choose(sample, model.features, options.gamma, lam, model.estimator, is_final)
         return self.with_design(name, {"features": features} | ({"lambda": lam} if model.leaves_lambda else {}))
 
     def design_of(self, name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""fit, push and export."""
+"""fit and push."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import tdstream
-from tdstream.cli.options import allow_option, json_option, model_option, pass_client, server_options
+from tdstream.cli.options import PATH, json_option, keep_apart, pass_client, writable
 from tdstream.cli.output import cell, note, print_json, print_table, progress
 
 if TYPE_CHECKING:
@@ -21,26 +21,13 @@ if TYPE_CHECKING:
     from tdstream.service.client import Client
 
 _SHOWN_VALUES = 24
-_PATH = click.Path(path_type=Path)
-_log_argument = click.argument("logs", metavar="FILE...", type=_PATH, nargs=-1, required=True)
-
-
-def _writable(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
-    """Checked now, not after an hour of reading."""
-    if path and (path.is_dir() or not path.parent.is_dir()):
-        raise click.BadParameter(f"{path} is a folder" if path.is_dir() else f"there is no folder {path.parent}")
-    return path
-
-
-def _keep_apart(out: Path | None, *inputs: Path | None) -> None:
-    if out and out.exists() and any(path and path.exists() and path.samefile(out) for path in inputs):
-        raise click.UsageError(f"--out would overwrite the input {out}: choose another name")
+_log_argument = click.argument("logs", metavar="FILE...", type=PATH, nargs=-1, required=True)
 
 
 @click.command()
-@click.argument("spec", type=_PATH)
+@click.argument("spec", type=PATH)
 @_log_argument
-@click.option("--out", type=_PATH, callback=_writable, metavar="FILE.npz", help="Save the first model's estimate.")
+@click.option("--out", type=PATH, callback=writable, metavar="FILE.npz", help="Save the first model's estimate.")
 @click.option("--model", metavar="MODEL", help="Fit only this model.  [default: all]")
 @json_option
 def fit(spec: Path, logs: tuple[Path, ...], out: Path | None, model: str | None, as_json: bool) -> None:
@@ -49,7 +36,7 @@ def fit(spec: Path, logs: tuple[Path, ...], out: Path | None, model: str | None,
     FILE is CSV, TSV, Excel, JSON, Parquet, Feather, npz or HDF5; a folder or zip of them; or - for standard input.
     The spec's [columns] table says how to read it.
     """
-    _keep_apart(out, spec, *logs)
+    keep_apart(out, spec, *logs)
     loaded = tdstream.load_spec(spec)
     if model and model not in loaded.models:
         raise click.BadParameter(f"the spec has {', '.join(loaded.models) or 'no models'}", param_hint="--model")
@@ -173,7 +160,7 @@ def _held_back(summary: ReadSummary) -> str:
 @click.command()
 @click.argument("name")
 @_log_argument
-@click.option("--spec", type=_PATH, help="Take [columns] from this spec.  [default: the stream's own]")
+@click.option("--spec", type=PATH, help="Take [columns] from this spec.  [default: the stream's own]")
 @click.option(
     "--overlap",
     type=click.Choice(["new", "grown"]),
@@ -198,51 +185,3 @@ def push(client: Client, name: str, logs: tuple[Path, ...], spec: Path | None, o
     click.echo(f"{_described(pushed.summary)}. Sent {pushed.sent:,} to {name}{earlier}.{_held_back(pushed.summary)}")
     if pushed.summary.caution:
         note(pushed.summary.caution)
-
-
-@click.command()
-@click.argument("name")
-@click.argument("what", type=click.Choice(["coefficients", "values", "statistics", "transitions"]))
-@click.option(
-    "--out", type=_PATH, callback=_writable, required=True, help="A .csv, .tsv, .jsonl, .parquet or .npz file."
-)
-@click.option(
-    "--states", type=_PATH, help="A file of the states to value.  [default: all discrete states, or a table's]"
-)
-@click.option("--level", default=0.95, help="Of the values' intervals.")
-@click.option("--fresh", is_flag=True, help="Wait for an estimate that covers all that was sent.")
-@model_option
-@allow_option
-@server_options
-def export(
-    name: str, what: str, out: Path, states: Path | None, level: float, fresh: bool, model: str | None, **server: Any
-) -> None:
-    """Write results or retained transitions to a file.
-
-    NAME is a stream, or for coefficients and values an estimate that fit saved. The statistics are A and b.
-    """
-    from tdstream import files
-    from tdstream.estimators.estimate import load
-    from tdstream.mapping import ColumnMapping
-
-    def results(estimate: Estimate, columns: ColumnMapping) -> int:
-        if what == "coefficients":
-            return files.export.coefficients(estimate, out)
-        return files.export.values(estimate, out, states and files.read_states(states, estimate.schema, columns), level)
-
-    _keep_apart(out, Path(name), states)
-    if name.lower().endswith(".npz"):
-        if what not in ("coefficients", "values"):
-            raise click.UsageError(f"a saved estimate has coefficients and values; only a stream has {what}")
-        saved = load(name)
-        rows = results(saved, ColumnMapping.model_validate(saved.columns or {}))
-    else:
-        with tdstream.connect(**server) as client:
-            stream = client.open(name)
-            if what == "transitions":
-                rows = files.export.transitions(stream.retained(), stream.spec.schema, out)
-            elif what == "statistics":
-                rows = files.export.statistics(stream.statistics(model), out)
-            else:
-                rows = results(stream.estimate(model, fresh=fresh), stream.spec.columns)
-    note(f"Wrote {rows:,} rows to {out}.")

@@ -24,7 +24,7 @@ SECTIONS = {
         "coefficients": "query:coefficients",
         "rank": "query:rank",
         "status": "status:status",
-        "export": "files:export",
+        "export": "export:export",
     },
     "Manage streams": {
         "create": "streams:create",

@@ -49,3 +49,18 @@ allow_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 model_option = click.option("--model", metavar="MODEL", help="Which of the stream's models.  [default: the first]")
+
+
+PATH = click.Path(path_type=Path)
+
+
+def writable(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
+    """Checked now, not after an hour of reading."""
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise click.BadParameter(f"{path} is a folder" if path.is_dir() else f"there is no folder {path.parent}")
+    return path
+
+
+def keep_apart(out: Path | None, *inputs: Path | None) -> None:
+    if out and out.exists() and any(path and path.exists() and path.samefile(out) for path in inputs):
+        raise click.UsageError(f"--out would overwrite the input {out}: choose another name")

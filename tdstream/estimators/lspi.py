@@ -81,7 +81,7 @@ def lspi(
 def _automatic(batch: Transitions, schema: Schema, gamma: float) -> Features:
     from tdstream.estimators.design.choices import choose
 
-    return family_of(choose(Sample.of(schema, batch), {"kind": AUTO}, Options(gamma).gamma, 0.0, True, True)[0], schema)
+    return family_of(choose(Sample.of(schema, batch), {"kind": AUTO}, Options(gamma).gamma, 0.0, LSPI, True)[0], schema)
 
 
 def sample_limit(features: Features) -> int:

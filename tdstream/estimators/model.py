@@ -67,6 +67,7 @@ class Model(ABC):
     learns_actions: ClassVar[bool] = False  # whether it has one block of weights for each action
     needs_all_samples: ClassVar[bool] = False  # then it cannot be checkpointed, and a stream retains its rows instead
     uses_ratios: ClassVar[bool] = True
+    is_discounted: ClassVar[bool] = True  # if not, it takes no gamma
     lane_numbers: ClassVar[int] = 0  # how many numbers each lane carries beside its trace
 
     def __init__(

@@ -18,6 +18,7 @@ from tdstream.estimators.design.report import described
 from tdstream.estimators.design.sample import Sample
 from tdstream.estimators.design.search import Search
 from tdstream.estimators.lstd import LSTD
+from tdstream.estimators.model import Model
 from tdstream.estimators.ranking import rank
 from tdstream.features import Features
 from tdstream.numerics.audit import MANY_CUTS
@@ -30,10 +31,10 @@ _LAMBDAS = (0.0, 0.5, 0.8, 0.95, 1.0)
 
 
 def choose(
-    sample: Sample, description: dict[str, Any], gamma: float, lam: float | None, learns_actions: bool, is_final: bool
+    sample: Sample, description: dict[str, Any], gamma: float, lam: float | None, estimator: type[Model], is_final: bool
 ) -> tuple[dict[str, Any], float]:
     """The features' description and λ. `is_final` says that no more rows will come, so that ids can be told."""
-    schema = sample.schema
+    schema, learns_actions = sample.schema, estimator.learns_actions
     if not sample.seen:
         raise InputError("there are no rows to choose features from")
     batch, features = sample.batch(), completed(description, schema, sample)
