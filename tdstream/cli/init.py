@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 import tomllib
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
 import click
 
-import tdstream
 from tdstream.cli.options import Command
 from tdstream.cli.output import note
 from tdstream.errors import InputError
+from tdstream.sim.gym import make_environment
 
 _LISTS = {
     "state": "The state's columns.  [default: all with no other role, but for ids and times]",
@@ -39,30 +40,42 @@ def _column_options(command: Command) -> Command:
 
 
 @click.command()
-@click.argument("logs", metavar="FILE...", type=click.Path(path_type=Path), nargs=-1, required=True)
+@click.argument("logs", metavar="[FILE]...", type=click.Path(path_type=Path), nargs=-1)
+@click.option("--env", metavar="ID", help="A Gymnasium id such as CartPole-v1, in place of a log.")
 @click.option("--gamma", default=0.99, help="The discount.")
 @_column_options
 @click.option("--set", "more", multiple=True, metavar="KEY=VALUE", help="Any other key of [columns], as in TOML.")
 @click.option("--features", metavar="KIND", help="A kind such as tabular, or a TOML table.  [default: auto]")
 @click.option("--lambda", "lam", type=float, help="[default: auto]")
 @click.option("--control", is_flag=True, help="Learn a policy.")
-@click.option("--name", help="The spec's name.  [default: the file's]")
+@click.option("--name", help="The spec's name.  [default: the file's, or the id]")
 @click.option("--out", metavar="FILE.toml", help="Or - for standard output.  [default: NAME.toml]")
 @click.option("--overwrite", is_flag=True, help="Replace the file if there is one.")
 def init(
-    logs: tuple[Path, ...], more: tuple[str, ...], features: str | None, out: str | None, overwrite: bool, **given: Any
+    logs: tuple[Path, ...],
+    env: str | None,
+    more: tuple[str, ...],
+    features: str | None,
+    out: str | None,
+    overwrite: bool,
+    **given: Any,
 ) -> None:
-    """Draft a spec from a log.
+    """Draft a spec from a log or a Gymnasium environment.
 
-    It infers the state and the actions, and asks for the reward and the endings unless their columns have the usual
-    names.
+    It infers the state and the actions. For a log, it asks for the reward and the endings unless their columns have the
+    usual names.
     """
+    from tdstream.drafts import spec_for
+
+    if bool(logs) == bool(env):
+        raise click.UsageError("give either a log's files, or --env with a Gymnasium id")
     for key in (key for key in _LISTS | _SINGLES if given[key] is not None):
         given[key] = _column_value(key, given[key])
     given |= {key.strip(): _toml_value(text) for key, _, text in (each.partition("=") for each in more)}
     try:
         keys = {key: value for key, value in given.items() if value is not None}
-        spec = tdstream.spec_for(logs, features=features and _toml_value(features), **keys)
+        with closing(make_environment(env)) if env else nullcontext(logs) as source:
+            spec = spec_for(source, features=features and _toml_value(features), **keys)
     except InputError as error:
         raise InputError(_as_options(error.problem), row=error.row, column=error.column) from None
     if out == "-":
@@ -77,7 +90,11 @@ def init(
     except FileExistsError:
         raise click.ClickException(f"{path} exists: add --overwrite, or name another file with --out") from None
     click.echo(spec.to_toml())
-    note(f"Wrote {path}. Check it, then run: tdstream fit {path} {logs[0]}{' ...' * (len(logs) > 1)}")
+    if env:
+        words = [spec.name, *[env] * (env != spec.name), *["--follow"] * given["control"]]
+        note(f"Wrote {path}. Run `tdstream serve {path}`, and beside it: tdstream simulate {' '.join(words)}")
+    else:
+        note(f"Wrote {path}. Check it, then run: tdstream fit {path} {logs[0]}{' ...' * (len(logs) > 1)}")
 
 
 def _column_value(key: str, text: str) -> Any:

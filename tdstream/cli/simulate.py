@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -59,7 +60,7 @@ def simulate(
     the stream is named after one. With no limit, it runs until stopped.
     """
     stream = client.open(name)
-    if problem is None and name not in PROBLEMS:
+    if problem is None and name not in PROBLEMS and not re.search(r"-v\d+$", name):
         raise click.UsageError(f"name a problem: {', '.join(PROBLEMS)}, or a Gymnasium id such as CartPole-v1")
     if not follow and (model or epsilon is not None):
         raise click.UsageError("--epsilon and --model say how to --follow: pass that too")

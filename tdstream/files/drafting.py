@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tdstream.data.schema import Schema
+from tdstream.draft_text import DraftedSpec, as_name, auto_model, given
 from tdstream.errors import InputError
 from tdstream.estimators.design.families import kind_of
 from tdstream.estimators.options import MOST_ACTIONS
-from tdstream.files.draft_text import DraftedSpec
 from tdstream.files.kinds import MOST_LISTED, ColumnKinds
 from tdstream.files.questions import ARRIVALS, may_be_next, may_order_rows, may_tell_trajectories
 from tdstream.files.roles import (
@@ -45,14 +45,7 @@ def spec_for(
     control: bool = False,
     **keys: Any,
 ) -> DraftedSpec:
-    """A spec for this log, with one model, `auto`. Print it to see what was inferred.
-
-        spec = tdstream.spec_for(log, gamma=0.97, reward="paid", trajectory="member", terminated="left")
-
-    `keys` are those of `[columns]`. `state` lists the state's columns, which by default are all that play no other role
-    and are not ids or times; as a dict, it gives each one's entry in `[state]`, or None to infer it. With `control`,
-    the model learns a policy.
-    """
+    """A spec for this log, as `tdstream.spec_for` describes it."""
     listed = [state] if isinstance(state, str) else None if state is None else list(state)
     columns = load_spec({"name": "log", "states": 1, "columns": keys | {"state": listed}}).columns
     rewards = columns.named().get("reward", [])
@@ -73,22 +66,13 @@ def spec_for(
             "actions": actions,
             "rewards": rewards if rewards[1:] else None,
         }
-        model = {"algorithm": "lspi" if control else None, "gamma": gamma, "features": features, "lambda": lam}
-        content |= {"state": draft.state, "models": {"auto": _given(model)}, "columns": draft.keys()}
-    spec = load_spec(_given(content))
-    stored = spec.model_dump(mode="json")  # in which NumPy's numbers and a family of features are plain
-    plain_model = {key: stored["models"]["auto"][key] for key in _given(model)}
-    shown = _given(content) | {"state": stored["state"], "models": {"auto": plain_model}}
-    return DraftedSpec.of(spec, shown, draft.left_out, draft.possible_labels())
-
-
-def _given(table: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in table.items() if value is not None}
+        model = auto_model(gamma, features, lam, control)
+        content |= {"state": draft.state, "models": {"auto": model}, "columns": draft.keys()}
+    return DraftedSpec.of(content, draft.left_out, draft.possible_labels())
 
 
 def _name_of(log: Any) -> str:
-    stems = (re.sub(r"[^A-Za-z0-9_-]+", "-", path.name.partition(".")[0]).strip("_-")[:64] for path in paths_of(log))
-    return next(stems, "") or "log"
+    return next((as_name(path.name.partition(".")[0]) for path in paths_of(log)), "") or "log"
 
 
 class _Draft:
@@ -271,12 +255,12 @@ class _Draft:
 
     def keys(self) -> dict[str, Any]:
         """The `[columns]` table: what was given, and every other role that was found."""
-        given = self._columns.model_dump(mode="json", exclude_none=True) | self._state_keys()
-        named = {name for role in given.keys() & self._roles.keys() - {"state"} for name in self._roles[role]}
+        said = self._columns.model_dump(mode="json", exclude_none=True) | self._state_keys()
+        named = {name for role in said.keys() & self._roles.keys() - {"state"} for name in self._roles[role]}
         found = {role: names for role, names in self._roles.items() if role not in _STATES and named.isdisjoint(names)}
         if following := self._state_roles().get("next_state"):
             found["next_state"] = self._by_field(following)
-        keys = _given(found | given)
+        keys = given(found | said)
         is_one = {
             key for key, names in keys.items() if key in self._roles and isinstance(names, list) and not names[1:]
         }

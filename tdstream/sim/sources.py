@@ -10,7 +10,7 @@ from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import SpecError
 from tdstream.sim import problems
-from tdstream.sim.gym import gym_source
+from tdstream.sim.gym import gym_source, make_environment
 from tdstream.sim.pendulum import Pendulum
 from tdstream.sim.policies import Behaviour, Seed
 from tdstream.sim.simulator import DEFAULT_LANES, Simulator
@@ -53,15 +53,10 @@ def open_source(
 
 
 def _environment(name: str, lanes: int) -> Any:
-    unknown = f"{name} is not one of {', '.join(PROBLEMS)}"
     try:
-        import gymnasium
-    except ImportError:
-        raise SpecError(f"{unknown}, and Gymnasium is not installed: pip install gymnasium") from None
-    try:
-        return gymnasium.make_vec(name, lanes)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise SpecError(f"{unknown}, and Gymnasium says: {error}") from None
+        return make_environment(name, lanes)
+    except SpecError as error:
+        raise SpecError(f"{name} is not one of {', '.join(PROBLEMS)}, and {error}") from None
 
 
 def first_transitions(source: Iterable[Transitions], count: int) -> Iterator[Transitions]:

@@ -113,7 +113,9 @@ def test_neighbouring_seeds_share_no_lane():
 
 
 def test_unsupported_environments_say_what_to_do():
-    with pytest.raises(SpecError, match="FlattenObservation"):
-        next(sim.gym_source(gym.make("Blackjack-v1")))
+    env = Counter()
+    env.observation_space = gym.spaces.Dict(mission=gym.spaces.Text(9))
+    with pytest.raises(SpecError, match=r"mission is a Text space.*FilterObservation"):
+        next(sim.gym_source(env))
     with pytest.raises(SpecError, match="no table"):
         sim.gym_table(gym.make("CartPole-v1"))

@@ -4,11 +4,12 @@ import json
 import re
 import textwrap
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import PrivateAttr
 
-from tdstream.spec import Spec
+from tdstream.spec import Spec, load_spec
 
 _PLAIN_KEY = re.compile(r"[A-Za-z0-9_-]+")
 _ABOUT = {
@@ -26,11 +27,18 @@ class DraftedSpec(Spec):
     _text: str = PrivateAttr("")
 
     @staticmethod
-    def of(spec: Spec, content: dict[str, Any], left_out: dict[str, str], possible_labels: list[str]) -> "DraftedSpec":
-        """`content` is what the spec was loaded from, and `left_out` says why each other column is not in the state."""
+    def of(
+        content: dict[str, Any], left_out: Mapping[str, str] = {}, may_be_labels: Iterable[str] = ()
+    ) -> "DraftedSpec":
+        """`content` is None where a key is not given, and `left_out` says why a log's column is not in the state."""
+        content = given(content)
+        spec = load_spec(content)
+        stored = spec.model_dump(mode="json")  # in which NumPy's numbers and a family of features are plain
+        content["models"] = {"auto": {key: stored["models"]["auto"][key] for key in content["models"]["auto"]}}
         drafted = DraftedSpec.model_construct(spec.model_fields_set, **dict(spec))
-        remarks = {name: f"Left out as {reason}" for name, reason in left_out.items()}
-        drafted._text = _as_toml(content, dict.fromkeys(possible_labels, _MAY_BE_LABELS) | remarks)
+        remarks = dict.fromkeys(may_be_labels, _MAY_BE_LABELS)
+        remarks |= {name: f"Left out as {reason}" for name, reason in left_out.items()}
+        drafted._text = _as_toml(content | {"state": stored["state"]}, remarks)
         return drafted
 
     def to_toml(self) -> str:
@@ -42,13 +50,26 @@ class DraftedSpec(Spec):
     __repr__ = __str__
 
 
+def auto_model(gamma: float, features: Any, lam: float | None, control: bool) -> dict[str, Any]:
+    return given({"algorithm": "lspi" if control else None, "gamma": gamma, "features": features, "lambda": lam})
+
+
+def as_name(text: str) -> str:
+    """Empty if nothing of the text can be a spec's name."""
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", text).strip("_-")[:64]
+
+
+def given(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if value is not None}
+
+
 def _as_toml(content: dict[str, Any], about_columns: dict[str, str]) -> str:
-    tables = {"state": content["state"], "models.auto": content["models"]["auto"], "columns": content["columns"]}
+    tables = {"state": content["state"], "models.auto": content["models"]["auto"], "columns": content.get("columns")}
     lines = _entries({key: value for key, value in content.items() if not isinstance(value, dict)})
-    for name, table in tables.items():
+    for name, table in given(tables).items():
         lines += ["", f"# {_ABOUT[name]}", f"[{name}]", *_entries(table)]
         lines += _remarks(about_columns) if name == "state" else []
-    if "next_state" not in content["columns"]:
+    if "columns" in content and "next_state" not in content["columns"]:
         lines.append("# Each next state comes from the next row of its trajectory.")
     return "\n".join(lines) + "\n"
 
