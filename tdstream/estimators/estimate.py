@@ -19,18 +19,40 @@ from tdstream.data.archive import Arrays, as_json, as_record, fields_in, pack, s
 from tdstream.data.atomic import replacing
 from tdstream.data.numbers import LARGEST, Array, Floats, as_table, check_range
 from tdstream.data.schema import Schema
-from tdstream.errors import FormatError, InputError
+from tdstream.errors import FormatError, InputError, NoValueError
 from tdstream.estimators.actions import ActionValues, blend, one_hot
 from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
 from tdstream.features.base import Novelty, Rows
 from tdstream.numerics.jackknife import DEFAULT_LEVEL, Jackknife
+from tdstream.numerics.starts import Starts
 from tdstream.numerics.support import REFUTED, Support
+from tdstream.numerics.totals import Total, check_level
 
 FORMAT_VERSION = 2
 _VISITS_TO_CHOOSE = 30
 _QUERY_NUMBERS = 1 << 20  # features held at a time while answering
-_FACTS = ("algorithm", "gamma", "transitions", "diagnostics", "version", "published", "coverage", "columns")
+_FACTS = (
+    "algorithm",
+    "gamma",
+    "transitions",
+    "diagnostics",
+    "version",
+    "published",
+    "coverage",
+    "columns",
+    "checksums",
+)
+_PARTS: dict[str, Any] = {"jackknife": Jackknife, "support": Support, "starts": Starts}
+_STOOD_IN = 0.1  # a mean over the starts has a value if no more than this share of them have none
+
+
+class Bounded(NamedTuple):
+    """A number and its interval; with several reward signals, an array of each."""
+
+    value: Any
+    low: Any
+    high: Any
 
 
 class Terms(NamedTuple):
@@ -75,6 +97,8 @@ class Estimate:
     published: float | None = None
     coverage: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, Any] | None = None  # the `[columns]` of the log that it was fitted on
+    starts: Starts | None = None
+    checksums: list[str] | None = None  # of its rows, and of how they were dealt to groups
 
     def __post_init__(self) -> None:
         self.weights.setflags(write=False)
@@ -124,7 +148,7 @@ class Estimate:
 
     def value(self, states: Any) -> Floats:
         """(n,), or (n, R). NaN where the data gives no value: `reasons` says why."""
-        return self._per_signal(self._answer(states, lambda asked: self._values(self._terms(asked))))
+        return self._per_signal(self._answer(states, lambda asked: self.values_of(self._terms(asked))))
 
     def interval(self, states: Any, level: float = DEFAULT_LEVEL) -> tuple[Floats, Floats]:
         """Bounds on `value`, for sampling error and for what rests on no data; infinite where there is too little."""
@@ -138,37 +162,86 @@ class Estimate:
         """For each state, why it has no value, or None if it has one."""
         return list(self._answer(states, lambda asked: self._reasons(self._terms(asked))))
 
+    def visits(self, states: Any) -> Floats:
+        """(n,) how many rows started from each state's cell. NaN unless it is a table that has intervals."""
+        checked = self.checked(states)
+        if self.features.active != 1 or self.features.has_units or not (self.jackknife and self.jackknife.mass.any()):
+            return np.full(len(checked), np.nan)
+        by_cell = self.jackknife.mass.reshape(-1, self.features.count).sum(axis=0)
+        return self.features.compute(as_table(checked)).times(by_cell[:, None])[:, 0].round(6)
+
     def sum_interval(self, states: Any, weights: ArrayLike, level: float = DEFAULT_LEVEL) -> tuple[Any, Any]:
-        """Bounds on Σ weights × value(states), such as a mean start value or the difference of two states."""
-        checked, shares = self._checked(states), np.atleast_1d(np.asarray(weights, np.float64))
+        """Bounds on Σ weights × value(states), such as a mean over some states or the difference of two."""
+        total = self.sum_of(states, weights)
+        return self.with_bounds(total.value, total.margins(level))[1:]
+
+    def start_value(self, level: float = DEFAULT_LEVEL) -> Bounded:
+        """The mean value of the states in which the log's episodes started, with bounds on that of a new episode."""
+        total, deviations = self.sum_of_starts()
+        return self.with_bounds(total.value, total.margins(level, np.linalg.norm(deviations, axis=0)))
+
+    def with_bounds(self, value: Floats, margins: Floats) -> Bounded:
+        """From an (R,) value and its (2, R) margins."""
+        low, high = np.where(np.isnan(value), [[-np.inf], [np.inf]], [value - margins[0], value + margins[1]])
+        return Bounded(*(each if self.schema.signals else float(each[0]) for each in (value, low, high)))
+
+    def sum_of(self, states: Any, weights: ArrayLike | None) -> Total:
+        """Σ weights × value(states), and all that its interval is made from. The weights default to a mean's."""
+        checked = self.checked(states)
+        if weights is None and not len(checked):
+            raise InputError("there are no states to take the mean of", column="state")
+        shares = np.atleast_1d(
+            np.asarray(np.full(len(checked), 1 / len(checked)) if weights is None else weights, float)
+        )
         if shares.shape != (len(checked),):
             raise InputError(f"expected one weight for each of {len(checked)} states, got shape {shares.shape}")
         check_range(shares, "weights", -LARGEST, LARGEST)
-        counted = (shares != 0) & ~np.isin(checked, self.schema.terminal) if self.schema.terminal else shares != 0
-        size = np.abs(shares[counted]).sum()
-        checked, shares = checked[counted], shares[counted] / size
-        total, extra = np.zeros(len(self.weights)), np.zeros((2, self.weights.shape[1]))
-        for part in self._parts(len(checked)):
-            terms = self._terms(self._asked(checked[part]))
-            total += terms.rows.total(shares[part], len(total))
-            sides = np.where(np.isnan(self._values(terms)), np.inf, self._allowance(terms))
-            extra += np.einsum("n,snr->sr", abs(shares[part]), np.where(shares[part, None] > 0, sides, sides[::-1]))
+        return self._sum(checked, shares, 0)[0]
+
+    def sum_of_starts(self) -> tuple[Total, Floats]:
+        """As `sum_of`; and the (n, R) independent parts of the error that comes from which starts were drawn."""
+        if (starts := self.starts) is None:
+            raise NoValueError("this estimate knows of no start states: it has no rows, or release 0.1 saved it")
+        if not starts.are_clear:
+            raise NoValueError(
+                f"it is not known where episodes start: beside {starts.episodes:,} that seem to, {starts.breaks:,} "
+                "rows do not follow from the row before them. Give each trajectory's rows in order and mark their "
+                "endings, or name the start states yourself"
+            )
+        total, values = self._sum(self.checked(starts.states), starts.shares, _STOOD_IN)
+        return total, np.sqrt(starts.squares)[:, None] * (values - starts.shares @ values)
+
+    def _sum(self, checked: Array, weights: Floats, tolerated: float) -> tuple[Total, Floats]:
+        """The total, and each state's value. Up to a `tolerated` share of them may be anything that a value can be."""
+        counted = (weights != 0) & ~np.isin(checked, self.schema.terminal) if self.schema.terminal else weights != 0
+        places, size, signals = np.flatnonzero(counted), np.abs(weights[counted]).sum(), self.weights.shape[1]
+        total, extra, lacking = np.zeros(len(self.weights)), np.zeros((2, signals)), np.zeros(signals)
+        values = np.zeros((len(checked), signals))
+        for part in (places[each] for each in self._parts(len(places))):
+            terms, shares = self.terms(checked[part]), weights[part] / size
+            values[part] = terms.rows.times(self.weights)
+            is_lacking = np.isnan(self.values_of(terms))
+            sides = np.where(is_lacking, np.inf, self._allowance(terms))
+            if tolerated and self.support:
+                sides = np.where(np.isinf(sides), abs(self.support.bounds[:, None] - values[part]), sides)
+            total += terms.rows.total(shares * ~is_lacking.all(axis=1), len(total))
+            lacking += abs(shares) @ is_lacking
+            extra += np.einsum("n,snr->sr", abs(shares), np.where(shares[:, None] > 0, sides, sides[::-1]))
         used = np.flatnonzero(total)
         rows = Rows(used[None].astype(np.int32), total[None, used]) if len(used) else None
-        value = (total @ self.weights)[None]
-        margins = self._margins(rows, value, level, abs(shares.sum())) if rows else np.zeros(2)
-        if (shares < 0).any():  # which turns a long tail of the rewards to the other side
-            margins = np.maximum(margins[::-1], margins if (shares > 0).any() else 0)
-        below, above = margins
-        low, high = self._bounds(size * np.stack([value - below - extra[0], value + above + extra[1]], axis=-1))
-        return low[0], high[0]
+        value = np.where(lacking > tolerated, np.nan, weights @ values)
+        return Total(value, size * extra, rows, self.jackknife, weights[places]), values
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
-    def _checked(self, states: Any) -> Array:
+    def checked(self, states: Any) -> Array:
+        """The states of a query, in normal form."""
         names = (self.columns or {}).get("state") or ()
         return self.schema.check_states(states, self.features.check, names)
+
+    def terms(self, checked: Array) -> Terms:
+        return self._terms(self._asked(checked))
 
     def _asked(self, states: Array) -> Asked:
         table = as_table(states)
@@ -190,7 +263,7 @@ class Estimate:
         return max(1, _QUERY_NUMBERS // self.features.per_state)
 
     def _answer(self, states: Any, query: Callable[[Asked], Array]) -> Array:
-        checked = self._checked(states)
+        checked = self.checked(states)
         if len(checked) > self._part_rows:
             return np.concatenate([self._answer(checked[part], query) for part in self._parts(len(checked))])
         answers = query(self._asked(checked))
@@ -206,7 +279,8 @@ class Estimate:
     def _all_visited(self) -> bool:
         return bool(self.visited.all())
 
-    def _values(self, terms: Terms) -> Floats:
+    def values_of(self, terms: Terms) -> Floats:
+        """(n, R)"""
         values = terms.rows.times(self.weights)
         if self.support and (withheld := self.support.withheld(terms.rows, values)) is not None:
             values[withheld] = np.nan
@@ -224,7 +298,7 @@ class Estimate:
         reasons, shares = np.full(terms.rows.length, None), self._unsupported(terms)
         no_data, trapped = np.broadcast_to(terms.no_data, len(reasons)), self.support.trapped if self.support else None
         in_trap = np.zeros(len(reasons)) if trapped is None else terms.rows.touch(trapped[:, None])[:, 0]
-        for row in np.flatnonzero(np.isnan(self._values(terms)).any(axis=1)):
+        for row in np.flatnonzero(np.isnan(self.values_of(terms)).any(axis=1)):
             if in_trap[row]:
                 reasons[row] = "with no discount it has no value, since the data shows no way from it to an ending"
             elif no_data[row]:
@@ -244,7 +318,7 @@ class Estimate:
 
     def _interval(self, terms: Terms, level: float) -> Floats:
         """(n, R, 2)"""
-        values = self._values(terms)
+        values = self.values_of(terms)
         sides = self._margins(terms.rows, values, level) + self._allowance(terms)
         low, high, unknown = values - sides[0], values + sides[1], np.isnan(values)
         if self.support:
@@ -252,13 +326,10 @@ class Estimate:
             unknown |= (low > most + 1e-7 * abs(most)) | (high < least - 1e-7 * abs(least))
         return np.stack([np.where(unknown, -np.inf, low), np.where(unknown, np.inf, high)], axis=-1)
 
-    def _margins(self, rows: Rows, values: Floats, level: float, net: float = 1) -> Floats:
+    def _margins(self, rows: Rows, values: Floats, level: float) -> Floats:
         """(2, n, R): the sampling error, below and above."""
-        if not 0 < level < 1:
-            raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level}")
-        return (
-            self.jackknife.margins(rows, values, level, net) if self.jackknife else np.full((2, *values.shape), np.inf)
-        )
+        check_level(level)
+        return self.jackknife.margins(rows, values, level) if self.jackknife else np.full((2, *values.shape), np.inf)
 
     def _allowance(self, terms: Terms) -> Floats:
         """(2, n, R): what an interval adds to the sampling error, below and above."""
@@ -287,9 +358,7 @@ class Estimate:
         arrays: Arrays = {"weights": self.weights, "visited": self.visited}
         if self.state_range is not None:
             arrays["state_range"] = np.array(self.state_range)
-        for name, part in (("jackknife", self.jackknife), ("support", self.support)):
-            arrays |= {name: as_record(part.arrays())} if part else {}
-        return arrays
+        return arrays | {name: as_record(part.arrays()) for name in _PARTS if (part := getattr(self, name))}
 
     @staticmethod
     def from_bytes(data: bytes) -> Estimate:
@@ -303,16 +372,14 @@ class Estimate:
         if (version := facts.pop("format")) > FORMAT_VERSION:
             raise FormatError(f"the estimate has format {version}, and this release reads {FORMAT_VERSION}: upgrade")
         schema = Schema.from_json(facts.pop("shape"))
-        jackknife = Jackknife(**fields_in(arrays["jackknife"])) if "jackknife" in arrays else None
+        facts |= {name: part(**fields_in(arrays[name])) for name, part in _PARTS.items() if name in arrays}
         if "spread.shifts" in arrays:
-            jackknife = Jackknife.from_format_1(section(arrays, "spread"))
+            facts["jackknife"] = Jackknife.from_format_1(section(arrays, "spread"))
         fields = facts | {
             "features": from_description(facts["features"]),
             "schema": schema,
             "weights": arrays["weights"],
             "visited": arrays["visited"],
-            "jackknife": jackknife,
-            "support": Support(**fields_in(arrays["support"])) if "support" in arrays else None,
             "state_range": tuple(arrays["state_range"]) if "state_range" in arrays else None,
         }
         if "target" not in facts:
@@ -363,7 +430,7 @@ class Policy(Estimate):
     def q(self, states: Any) -> Floats:
         """(n, A), or (n, A, R). NaN for an action whose value the data does not give."""
         if self.support and self.support.can_withhold:
-            return self._per_signal(self._for_each_action(states, self._values))
+            return self._per_signal(self._for_each_action(states, self.values_of))
         return self._per_signal(self._answer(states, lambda asked: self._action_values.of(asked.rows)))
 
     def greedy(self, states: Any) -> Array:

@@ -38,8 +38,10 @@ from tdstream.numerics.lanes import Lanes
 from tdstream.numerics.layout import Layout
 from tdstream.numerics.observed import Background, Observed
 from tdstream.numerics.outgrowing import checked_against_design
+from tdstream.numerics.provenance import note_rows
 from tdstream.numerics.restarts import find_restarts, new_history
 from tdstream.numerics.returns import ReturnSample
+from tdstream.numerics.starts import StartTable
 from tdstream.numerics.steps import TOTALS, Steps, steps_of
 from tdstream.numerics.sums import Sums
 from tdstream.numerics.weights import Weights
@@ -118,6 +120,7 @@ class Model(ABC):
         self.schema, self._layout = schema, layout
         self._totals, self._stopped_at, self._restarts = np.zeros(1, TOTALS), np.zeros(1, np.int64), new_history()
         self._observed, self._groups = Observed(self.features, signals), Groups(layout.groups, options.half_life)
+        self._starts = StartTable(schema.width, schema.states)
         is_scored = (layout.groups > 1 or options.lam > 0) and not self.learns_actions
         self._sample = ReturnSample(schema.width, signals, layout.sampled, options.half_life) if is_scored else None
         self._detach()
@@ -191,6 +194,14 @@ class Model(ABC):
         if jackknife is None or not jackknife.is_known:
             return None
         return targets, predictions(self.features, targets, lambda group: weights + jackknife.shifts[:, group])
+
+    def sampled_states(self) -> Floats:
+        """(n, width): a uniform sample of the states that it has learned from, if it keeps one."""
+        self._catch_up()
+        if self._sample is None:
+            return np.empty((0, self.schema.width))
+        probes = self._sample.probes
+        return probes.states[probes.weight > 0]
 
     def rows_seen(self) -> tuple[int, int]:
         """Two models that give the same have, as far as can be told, learned the same rows in the same order."""
@@ -267,6 +278,8 @@ class Model(ABC):
             "gamma": self.options.gamma,
             "transitions": counts.pop("transitions"),
             "state_range": self._observed.state_range,
+            "starts": self._starts.starts(counts["cuts"] + counts["evicted"]),
+            "checksums": [f"{int(totals[name]) % 2**64:x}" for name in ("row_sum", "group_sum")],
             "diagnostics": about | fields.get("diagnostics", {}) | counts,
         }
 
@@ -367,6 +380,7 @@ class Model(ABC):
             self._state.check_growth(min(rows * self._entries_a_row, _CHUNK_ENTRIES))
         if self.options.half_life and self._newest_weight > 2.0**_HALF_LIVES_BEFORE_RESCALING:
             self._state.scale(1 / self._newest_weight)
+            self._starts.scale(1 / self._newest_weight)
             self._totals["origin"] = self._clock
         if self.keeps is Weights and self._state.is_sound:
             # Copying the weights must not cost more than learning the rows since the last copy did.
@@ -376,17 +390,19 @@ class Model(ABC):
 
     def _learn_chunk(self, chunk: Chunk) -> None:
         options, lanes, links, clock = self.options, self._lanes, chunk.links, self._clock
-        slots, cuts = lanes.enter(links, chunk.states)
+        slots, are_new, cuts = lanes.enter(links, chunk.states)
         rows = chunk.states, chunk.rewards, chunk.next_states, chunk.terminated
         kind = self.schema.is_discrete, options.autoresets
         resumes, autoresets = find_restarts(self._restarts, *rows, chunk.column("duration"), links, clock, *kind)
         weights = chunk.weights_without(autoresets)
         columns = chunk.terminated, chunk.column("duration"), chunk.column("ratio"), weights
         rates = options.gamma, options.lam, options.half_life or np.inf
+        self._starts.observe(chunk, are_new, autoresets, clock, self._newest_weight, rates[2])
         steps = steps_of(lanes.records, self._totals, links, slots, *columns, *rates)
         clipped = self._observed.observe(chunk, steps, weights, clock)
         if self._layout.groups > 1:
             self._groups.deal(lanes.records, links, steps, resumes)
+        note_rows(self._totals, chunk.states, chunk.rewards, chunk.terminated, steps.group, self._layout.groups)
         if self._sample:
             self._sample.observe(chunk, steps, weights, clock, len(lanes.records))
         self._update(chunk, steps)
@@ -416,7 +432,7 @@ class Model(ABC):
         self._catch_up()
         twin = copy.copy(self)
         twin._state = self._state.copy()
-        for name in ("_totals", "_stopped_at", "_restarts", "_groups", "_observed", "_sample"):
+        for name in ("_totals", "_stopped_at", "_restarts", "_groups", "_observed", "_sample", "_starts"):
             setattr(twin, name, copy.deepcopy(getattr(self, name)))
         twin._detach()
         return twin
@@ -452,6 +468,7 @@ class Model(ABC):
             return other + self
         total = self.copy()
         total._state.add(other._sums(), total._newest_weight / other._newest_weight)
+        total._starts.merge(other._starts, total._newest_weight / other._newest_weight)
         total._observed.merge(other._observed)
         if total._sample and other._sample and other.transitions:
             groups = total._layout.groups, other._layout.groups
@@ -559,7 +576,7 @@ class Model(ABC):
     def _arrays(self) -> Arrays:
         """The live arrays of fixed size."""
         arrays = {"stopped_at": self._stopped_at, "restarts": self._restarts}
-        for part in (self._observed, self._groups, self._state, self._sample):
+        for part in (self._observed, self._groups, self._state, self._sample, self._starts):
             arrays |= part.arrays() if part else {}
         return arrays
 

@@ -29,7 +29,7 @@ class TargetPolicy:
         if hasattr(policy, "greedy"):
             if (policy.actions, *_state_of(policy.schema)) != (schema.actions, *_state_of(schema)):
                 raise SpecError("policy: that estimate has other states or actions than this model")
-            self._source = policy.replace(jackknife=None, support=None, target=None, cross_fit=None)
+            self._source = policy.replace(**dict.fromkeys(("jackknife", "support", "starts", "target", "cross_fit")))
         elif isinstance(policy, str) or callable(policy):
             if isinstance(policy, str):
                 allow(policy)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -69,11 +69,14 @@ class Fit(Mapping[str, Estimate]):
         return self.models[name].held_out(estimate) if name in self.models else None
 
 
-def fit(spec: Any, source: Any, *, progress: OnProgress | None = None) -> Fit:
+def fit(
+    spec: Any, source: Any, *, progress: OnProgress | None = None, on_batch: Callable[[Transitions], None] | None = None
+) -> Fit:
     """Learn all of the spec's models in one reading of a log: files, a data frame or a dict of arrays.
 
     If a model makes choices from data, the rows wait on disk until a sample of the whole log has settled them.
     A model that fails does not stop the others. If all fail, the first one's error is raised.
+    `on_batch` sees each batch of checked transitions.
     """
     spec = load_spec(spec)
     if not spec.models:
@@ -97,13 +100,18 @@ def fit(spec: Any, source: Any, *, progress: OnProgress | None = None) -> Fit:
             batches = _replayed(spool, advance)
         improved = [name for name, model in spec.models.items() if model.estimator.needs_all_samples]
         models = {name: spec.build(name) for name in spec.models if name not in improved}
-        samples = _learn(log, batches, list(models.values()), keep=max(map(spec.sample_limit, improved), default=0))
+        keep = max(map(spec.sample_limit, improved), default=0)
+        samples = _learn(log, batches, list(models.values()), keep, on_batch)
     result = Fit(log.summary, {role: list(dict.fromkeys(names)) for role, names in log.roles.items()}, models)
     columns = spec.columns.model_dump(mode="json", exclude_none=True)  # so that the log can be valued later
     for name in spec.models:
         try:
             estimate = _solved(models[name]) if name in models else _improved(spec, name, samples)
-            result.estimates[name] = estimate.replace(columns=columns) if columns else estimate
+            # The row after a step that was left out looks like the start of an episode.
+            starts = estimate.starts and replace(
+                estimate.starts, breaks=estimate.starts.breaks + log.summary.steps_left_out
+            )
+            result.estimates[name] = estimate.replace(columns=columns or None, starts=starts)
         except (NoValueError, DivergedError) as error:
             result.failures[name] = error
     if not result.estimates:
@@ -125,9 +133,17 @@ def _replayed(spool: Spool, progress: OnProgress) -> Iterator[NumberedBatch]:
         progress(count(steps) / spool.length)
 
 
-def _learn(log: SourceReader, batches: Iterable[NumberedBatch], models: list[Model], keep: int) -> _Newest:
+def _learn(
+    log: SourceReader,
+    batches: Iterable[NumberedBatch],
+    models: list[Model],
+    keep: int,
+    on_batch: Callable[[Transitions], None] | None,
+) -> _Newest:
     samples = _Newest(keep)
     for batch in batches:
+        if on_batch:
+            on_batch(log.checked(batch))
         if keep:
             samples.add(log.checked(batch))
         for model in models:

@@ -149,7 +149,7 @@ class FixedPoint:
         b, mass, background = self._sums.b, self._sums.mass * self.visited, self._setting.background
         shifts = np.zeros(b.shape)
         if background.rows < _FEWEST_ROWS or np.count_nonzero(mass.any(axis=1)) < FEWEST_GROUPS:
-            return Jackknife.unknown(shifts.transpose(2, 0, 1))
+            return Jackknife.unknown(shifts.transpose(2, 0, 1), mass.sum(axis=0) / self._row_weight)
         for _ in range(4 if b.shape[2] <= 256 else 1 if self._system.is_iterative else 2):
             pull = self._by_group(self.weights + shifts) - b
             shifts = self.respond(pull.reshape(-1, b.shape[2])).reshape(b.shape)

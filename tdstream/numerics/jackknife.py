@@ -64,10 +64,10 @@ class Jackknife:
         return Jackknife(shifts, mixing, mass, support, stays, quantiles, extremes, leverage, np.array(may_end))
 
     @staticmethod
-    def unknown(shifts: Floats) -> Jackknife:
+    def unknown(shifts: Floats, mass: Floats) -> Jackknife:
         """For too little data: every interval is unbounded."""
         size, groups, signals = shifts.shape
-        evidence = np.zeros(size), np.ones(size), np.ones(size), _quantiles(DEFAULT_LEVEL, groups)
+        evidence = mass, np.ones(size), np.ones(size), _quantiles(DEFAULT_LEVEL, groups)
         return Jackknife(shifts, np.zeros((groups, groups)), *evidence, np.zeros((2, signals)), np.zeros(2))
 
     @staticmethod
@@ -85,22 +85,19 @@ class Jackknife:
     def arrays(self) -> Arrays:
         return {name: array for name in self.__dataclass_fields__ if (array := getattr(self, name)) is not None}
 
-    def margins(self, terms: Rows, values: Floats, level: float, net: float = 1) -> Floats:
+    def margins(
+        self, terms: Rows, values: Floats, level: float, net: float = 1, spread: Floats | None = None
+    ) -> Floats:
         """(2, n, R): how far the intervals reach below and above `values`, which is terms @ weights.
 
-        `net` is how much of a change to every value would show in these: none, in a difference.
+        `net` is how much of a change to every value would show in these: none, in a difference. `spread` stands in for
+        their own, where they are only a part of what is asked for.
         """
-        parts = terms.times(self._parts).reshape(len(values), self.shifts.shape[2], self.mixing.shape[1])
+        parts = self.parts(terms)
         errors, rounding = np.sqrt(np.einsum("nrm,nrm->nr", parts, parts)), _ROUNDING * abs(values)
         visits, support, *own_leverage = (each[:, None] for each in self.evidence(terms))
-        quantiles = self.quantiles if level == DEFAULT_LEVEL else _quantiles(level, self.mixing.shape[1])
-        quantile = np.interp(support, np.arange(2, len(quantiles) + 2), quantiles)
+        sides = np.maximum(self._spread(parts, errors, support, level) if spread is None else spread, rounding)
         with np.errstate(all="ignore"):
-            # Where a few events make up the error, too few of them also give too small a spread. The long side is
-            # then that of a score interval, as for a count.
-            skew = np.einsum("nrm,nrm,nrm->nr", parts, parts, parts) / errors**3
-            lean = quantile / 2 * np.fmax(_SIDES * skew - _CHANCE_SKEW / np.minimum(support, parts.shape[2]), 0)
-            sides = np.maximum(errors * quantile * (lean + np.hypot(lean, 1)), rounding)
             # Rare rewards and long tails are mostly missing from a sample. An outcome like the most extreme one so far
             # may have a chance of −ln((1 − level) / 2) / n, and yet not come up in n visits. So may an ending.
             effect, variance = map(np.maximum, own_leverage, self.leverage * [net, net**2])
@@ -111,6 +108,34 @@ class Jackknife:
                 sides = np.maximum(sides, _SIDES * -values * chance / (1 + chance))
         known = (support >= FEWEST_SUPPORT - 1e-9) & (visits >= _FEWEST_VISITS)
         return np.where(known & ((errors > rounding) | self.extremes.any(axis=0)), sides, np.inf)
+
+    def spread(self, parts: Floats, support: Floats, level: float) -> Floats:
+        """(2, n, R): how far errors with these independent parts reach, if (n,) `support` groups stand behind them."""
+        return self._spread(parts, np.linalg.norm(parts, axis=2), support[:, None], level)
+
+    def _spread(self, parts: Floats, errors: Floats, support: Floats, level: float) -> Floats:
+        quantiles = self.quantiles if level == DEFAULT_LEVEL else _quantiles(level, self.mixing.shape[1])
+        quantile = np.interp(support, np.arange(2, len(quantiles) + 2), quantiles)
+        with np.errstate(all="ignore"):
+            # Where a few events make up the error, too few of them also give too small a spread. The long side is
+            # then that of a score interval, as for a count.
+            skew = np.einsum("nrm,nrm,nrm->nr", parts, parts, parts) / errors**3
+            lean = quantile / 2 * np.fmax(_SIDES * skew - _CHANCE_SKEW / np.minimum(support, self.mixing.shape[1]), 0)
+            return np.asarray(errors * quantile * (lean + np.hypot(lean, 1)))
+
+    def parts(self, terms: Rows) -> Floats:
+        """(n, R, M): the independent parts of each row's error."""
+        return terms.times(self._parts).reshape(terms.length, self.shifts.shape[2], self.mixing.shape[1])
+
+    def moves(self, terms: Rows, groups: int) -> Floats:
+        """(n, R, groups): how each row moves as a group is left out, for a model that has that many groups."""
+        size, own, signals = self.shifts.shape
+        moves = terms.times(self.shifts.reshape(size, -1)).reshape(-1, own, signals).transpose(0, 2, 1)
+        if groups >= own:
+            moves = moves.repeat(groups // own, axis=2) * (own / groups)
+        else:
+            moves = moves.reshape(len(moves), signals, groups, -1).sum(axis=3)
+        return np.asarray(moves * (1 - 1 / own) / (1 - 1 / groups))
 
     @cached_property
     def _parts(self) -> Floats:

@@ -41,16 +41,17 @@ class Lanes:
     def __len__(self) -> int:
         return self._open
 
-    def enter(self, links: Links, states: Floats) -> tuple[Array, int]:
-        """Find or open each lane of a chunk. Returns their slots, and how many did not go on from where they were."""
+    def enter(self, links: Links, states: Floats) -> tuple[Array, Array, int]:
+        """Find or open each lane of a chunk. Returns their slots, which are new, and how many others were cut."""
         needed = self._open + len(links.first)
         if needed + needed // 8 >= len(self.records):  # spare slots keep the search for a free one short
             self._grow(needed + needed // 4 + 8)
         if 2 * (self._listed + len(links.first)) > len(self._index):
             self._index, self._listed = _indexed(self.records, 2 * needed + 64), self._open
-        slots, opened, cuts = _enter(self.records, self._index, links, states, self._cursor)
+        slots, are_new, cuts = _enter(self.records, self._index, links, states, self._cursor)
+        opened = int(np.count_nonzero(are_new))
         self._cursor, self._open, self._listed = int(slots[-1]), self._open + opened, self._listed + opened
-        return slots, cuts
+        return slots, are_new, cuts
 
     def leave(self, links: Links, slots: Array, next_states: Floats, clock: int) -> int:
         """Close the lanes whose episodes have ended. Returns how many others were evicted."""
@@ -105,8 +106,8 @@ def _indexed(lanes: Array, room: int) -> Array:
 
 
 @kernel
-def _enter(lanes: Array, index: Array, links: Links, states: Floats, cursor: int) -> tuple[Array, int, int]:
-    slots, opened, cuts = np.empty(len(links.first), np.uint32), 0, 0
+def _enter(lanes: Array, index: Array, links: Links, states: Floats, cursor: int) -> tuple[Array, Array, int]:
+    slots, are_new, cuts = np.empty(len(links.first), np.uint32), np.zeros(len(links.first), np.bool_), 0
     for number, label in enumerate(links.labels):
         row, key = links.first[number], label_key(label)
         place = find(index, key, 0)
@@ -119,9 +120,9 @@ def _enter(lanes: Array, index: Array, links: Links, states: Floats, cursor: int
                 cursor = (cursor + 1) % len(lanes)
             index[place, 0], index[place, 1] = key, cursor
             lanes[cursor].label, lanes[cursor].open, links.starts[row] = label, True, True
-            opened += 1
+            are_new[number] = True
         slots[number] = index[place, 1]
-    return slots, opened, cuts
+    return slots, are_new, cuts
 
 
 @kernel

@@ -19,6 +19,8 @@ TOTALS = record_type(
     shortfall="<f8",  # Σ (1 − ratio) × weight
     shortfall_square="<f8",
     origin="<i8",  # the clock at which a row weighs 1; later rows weigh more, instead of old ones less
+    row_sum="<i8",  # this and the next are the checksums of `provenance`
+    group_sum="<i8",
 )
 _GREATEST_REACH = 1e30  # a trace is cut here, well before it could overflow the sums
 
