@@ -13,6 +13,7 @@ with suppress(RuntimeError):  # redis-py needs this, and Python refuses to impor
 
 if TYPE_CHECKING:
     from tdstream.data.transitions import Transitions as Transitions
+    from tdstream.drafts import spec_for as spec_for
     from tdstream.errors import TdstreamError as TdstreamError
     from tdstream.estimators.estimate import Estimate as Estimate
     from tdstream.estimators.estimate import Policy as Policy
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from tdstream.files import fit as fit
     from tdstream.files import push as push
     from tdstream.files import read as read
-    from tdstream.files import spec_for as spec_for
     from tdstream.service.client import connect as connect
     from tdstream.service.learner.learner import Learner as Learner
     from tdstream.spec import load_spec as load_spec
@@ -49,7 +49,7 @@ _HOMES = {
     "push": "files",
     "rank": "estimators.ranking",
     "read": "files",
-    "spec_for": "files",
+    "spec_for": "drafts",
 }
 __all__ = list(_HOMES)
 
