@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any
 
 from tdstream.data.labels import MOST_LABELS, label_code, label_text
@@ -10,7 +11,7 @@ from tdstream.data.numbers import LARGEST
 from tdstream.errors import SpecError
 from tdstream.features.arguments import number, whole
 
-_EXPECTED = '"number", "label", a list of labels, or a table with size, low, high or bins'
+_EXPECTED = '"number", "label", a list of labels, or a table with size, shape, low, high or bins'
 
 
 def named_state(table: dict[str, Any]) -> NamedState:
@@ -29,13 +30,16 @@ def _field(name: str, kind: Any, key: str) -> Field:
         return Field(name, is_label=True, labels=_labels(kind, key))
     if isinstance(kind, str) and kind.lower() in ("number", "label"):
         return Field(name, is_label=kind.lower() == "label")
-    if not isinstance(kind, dict) or kind.keys() - {"size", "low", "high", "bins"}:
+    if not isinstance(kind, dict) or kind.keys() - {"size", "shape", "low", "high", "bins"}:
         raise SpecError(f"{key}: expected {_EXPECTED}, got {kind!r:.60}")
     size, bins = (whole(f"{key}.{part}", kind[part]) if part in kind else None for part in ("size", "bins"))
     low, high = (number(f"{key}.{part}", kind[part], -LARGEST) if part in kind else None for part in ("low", "high"))
     if low is not None and high is not None and low >= high:
         raise SpecError(f"{key}: low ({low:g}) must be below high ({high:g})")
-    return Field(name, size=size, low=low, high=high, bins=bins)
+    if "shape" in kind and not (isinstance(kind["shape"], list) and kind["shape"] and size is None):
+        raise SpecError(f"{key}.shape: expected a list of lengths, such as [2, 3], in place of size")
+    shape = tuple(whole(f"{key}.shape", length) for length in kind.get("shape", ())) or None
+    return Field(name, size=prod(shape) if shape else size, low=low, high=high, bins=bins, shape=shape)
 
 
 def _labels(listed: list[Any], key: str) -> tuple[str, ...]:

@@ -10,12 +10,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from tdstream.data.frames import column_in, common_length, names_in
 from tdstream.data.labels import are_codes, is_missing, label_code, label_codes, label_text, label_texts
+from tdstream.data.nested import as_tuples, nested_column, place_in_array
 from tdstream.data.numbers import LARGEST, Array, Floats, as_array, check_numbers
 from tdstream.errors import InputError
 
@@ -34,6 +36,7 @@ class Field:
     low: float | None = None
     high: float | None = None
     bins: int | None = None
+    shape: tuple[int, ...] | None = None  # in which a vector may also be given
 
     @property
     def width(self) -> int:
@@ -60,8 +63,9 @@ class NamedState:
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> NamedState:
-        listed = ((field, field["labels"] and tuple(field["labels"])) for field in stored["fields"])
-        return NamedState(tuple(Field(**field | {"labels": labels}) for field, labels in listed))
+        fields = stored["fields"]
+        frozen: list[Any] = [{key: tuple(v) if isinstance(v, list) else v for key, v in f.items()} for f in fields]
+        return NamedState(tuple(Field(**field) for field in frozen))
 
     @staticmethod
     def of_records(records: Array) -> NamedState:
@@ -115,9 +119,14 @@ class NamedState:
         return columns
 
     def _by_position(self, states: Any, role: str) -> Floats:
+        if tuples := as_tuples(states, self.places):
+            return self._by_name(tuples, (), role)
         if hasattr(states, "to_dict") and self.places.keys() <= set(getattr(states, "index", ())):  # a frame's row
             return self._by_name(states.to_dict(), self.places, role)
         array, width = as_array(states, role), len(self.names)
+        grid = tuple(last + 1 for last in place_in_array(self.fields[-1].name)[1])
+        if grid[1:] and array.shape[-len(grid) :] == grid and prod(grid) == width:  # the columns are its cells
+            array = array.reshape(-1, width)
         if len(self.fields) == 1 and (array.dtype.kind not in "iuf" or not self.label_places):
             is_column = array.shape[1:] == (1,) and not self.fields[0].size
             return self._by_name({self.fields[0].name: array[:, 0] if is_column else states}, self.places, role)
@@ -129,7 +138,7 @@ class NamedState:
         return np.asarray(array.reshape(-1, width), np.float64)
 
     def _by_name(self, frame: Any, names: Collection[str], role: str) -> Floats:
-        columns = {field: _column_of(field, frame, names, role) for field in self.fields}
+        columns = {field: _as_declared(field, _column_of(field, frame, names, role)) for field in self.fields}
         shapes = {field.name: values.shape[: values.ndim - bool(field.size)] for field, values in columns.items()}
         table = np.empty((common_length(shapes, role), len(self.names)))
         for field, values in columns.items():
@@ -142,6 +151,12 @@ class NamedState:
                 label_codes(rows[:, 0], column)[:, None] if field.is_label else _numbers(rows, column)
             )
         return table
+
+
+def _as_declared(field: Field, values: Array) -> Array:
+    if field.shape and values.shape[-len(field.shape) :] == field.shape:
+        return values.reshape(*values.shape[: -len(field.shape)], field.width)
+    return values.astype(np.int8) if values.dtype == bool and field.labels == ("0", "1") else values
 
 
 def _column_of(field: Field, frame: Any, names: Collection[str], role: str) -> Array:
@@ -160,6 +175,8 @@ def _column_of(field: Field, frame: Any, names: Collection[str], role: str) -> A
     for parts in (field.parts, [f"{field.name}_{place}" for place in range(field.width)]) if field.size else ():
         if all(part in names for part in parts):
             return np.stack([column_in(frame, part, role) for part in parts], axis=-1)
+    if (inner := nested_column(frame, field.name)) is not None:
+        return inner
     found = ", ".join(map(str, list(names)[:12])) or "none"
     raise InputError(f"it lacks {field.name!r}; its columns are {found}", column=role)
 
