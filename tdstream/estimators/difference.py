@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tdstream.errors import InputError
-from tdstream.estimators.estimate import Bounded, Estimate
+from tdstream.estimators.estimate import Average, Bounded, Estimate
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
 from tdstream.numerics.totals import margins_of_difference
 
@@ -20,17 +20,22 @@ def difference(
 
         value, low, high = tdstream.difference(new_policy, old_policy)
 
-    It is of Σ weights × value(states), and by default of their mean. With no states it is of the start values.
+    It is of Σ weights × value(states), and by default of their mean. With no states it is of the start values,
+    or for average reward, of the gains.
     """
     for each in (a, b):
         if not isinstance(each, Estimate):
             raise InputError(f"expected two estimates, such as model.estimate() gives; got {type(each).__name__}")
     _check_rows(a, b)
+    if isinstance(a, Average) != isinstance(b, Average):
+        raise InputError("one model has relative values and the other has discounted ones, so they do not compare")
     noise = np.zeros(a.weights.shape[1])
     if states is not None:
         one, other = a.sum_of(states, weights), b.sum_of(states, weights)
     elif weights is not None:
         raise InputError("there are weights, but no states for them")
+    elif isinstance(a, Average) and isinstance(b, Average):
+        one, other = a.rate, b.rate
     else:
         (one, deviations), (other, others) = a.sum_of_starts(), b.sum_of_starts()
         if not _start_alike(a, b):

@@ -20,6 +20,7 @@ from tdstream.data.atomic import replacing
 from tdstream.data.numbers import LARGEST, Array, Floats, as_table, check_range
 from tdstream.data.schema import Schema
 from tdstream.errors import FormatError, InputError, NoValueError
+from tdstream.estimators import with_constant  # noqa: F401 (a stored estimate may name its family)
 from tdstream.estimators.actions import ActionValues, blend, one_hot
 from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
@@ -382,15 +383,40 @@ class Estimate:
             "visited": arrays["visited"],
             "state_range": tuple(arrays["state_range"]) if "state_range" in arrays else None,
         }
+        if "rate" in arrays:
+            rate = fields_in(arrays["rate"])
+            own = Jackknife(**fields_in(arrays["rate_jackknife"])) if "rate_jackknife" in arrays else None
+            return Average(**fields, rate=Total.of_one(rate["value"], rate["allowance"], own, rate["weights"].item()))
         if "target" not in facts:
             return Estimate(**fields)
         target = facts["target"] and TargetPolicy.from_description(facts["target"], schema, Estimate.from_bytes)
-        return Policy(**fields | {"target": target, "cross_fit": arrays.get("cross_fit")})
+        plan = Estimate.from_bytes(arrays["plan"].tobytes()) if "plan" in arrays else None
+        return Policy(**fields | {"target": target, "cross_fit": arrays.get("cross_fit"), "plan": plan})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an npz file. An older file of that name stays whole until the new one is."""
         with replacing(path) as draft:
             draft.write_bytes(self.to_bytes())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Average(Estimate):
+    """The long-run reward per unit of time. `value` is relative: what a state earns beyond that, with a mean of 0."""
+
+    rate: Total = field(kw_only=True)
+
+    @property
+    def gain(self) -> Any:
+        """A number, or (R,) with R reward signals."""
+        return self.rate.value if self.schema.signals else float(self.rate.value[0])
+
+    def gain_interval(self, level: float = DEFAULT_LEVEL) -> tuple[Any, Any]:
+        return self.with_bounds(self.rate.value, self.rate.margins(level))[1:]
+
+    def _arrays(self) -> Arrays:
+        rate = as_record({name: getattr(self.rate, name) for name in ("value", "allowance", "weights")})
+        own = {"rate_jackknife": as_record(self.rate.jackknife.arrays())} if self.rate.jackknife else {}
+        return super()._arrays() | {"rate": rate} | own
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -400,6 +426,7 @@ class Policy(Estimate):
     target: TargetPolicy | None = None
     # (2, 2, K·A): for each half of the data, the weights that chose a policy and the other half's weights for it.
     cross_fit: Floats | None = None
+    plan: Policy | None = None  # if there is one, it chooses the actions, and these are the values of following it
 
     @property
     def actions(self) -> int:
@@ -416,7 +443,7 @@ class Policy(Estimate):
 
     @property
     def outcome(self) -> str | None:
-        """How policy iteration ended: "converged", "cycling", "cap", or "uninformed" if no action is better."""
+        """How it ended: "converged", "cycling", "cap", "planned", or "uninformed" if no action is better."""
         return self.diagnostics.get("outcome")
 
     @property
@@ -435,6 +462,8 @@ class Policy(Estimate):
 
     def greedy(self, states: Any) -> Array:
         """The best action among those with data, by the first reward signal; action 0 if none has any."""
+        if self.plan:
+            return self.plan.greedy(self.checked(states))
         return self._answer(states, lambda asked: self._action_values.best(asked.rows))
 
     def greedy_names(self, states: Any) -> list[str]:
@@ -459,7 +488,8 @@ class Policy(Estimate):
     def _terms(self, asked: Asked) -> Terms:
         if self.target:
             return self._terms_for(asked, self.target.shares(asked.states), False)
-        return self._terms_for(asked, one_hot(self._action_values.best(asked.rows), self.actions), True)
+        chosen = self.plan.greedy(asked.states) if self.plan else self._action_values.best(asked.rows)
+        return self._terms_for(asked, one_hot(chosen, self.actions), True)
 
     def _terms_for(self, asked: Asked, shares: Floats, is_greedy: bool) -> Terms:
         rows = asked.rows
@@ -495,7 +525,8 @@ class Policy(Estimate):
         return sides
 
     def _arrays(self) -> Arrays:
-        return super()._arrays() | ({} if self.cross_fit is None else {"cross_fit": self.cross_fit})
+        arrays = super()._arrays() | ({} if self.cross_fit is None else {"cross_fit": self.cross_fit})
+        return arrays | ({"plan": np.frombuffer(self.plan.to_bytes(), np.uint8)} if self.plan else {})
 
     def _facts(self) -> dict[str, Any]:
         return super()._facts() | {"target": self.target and self.target.describe()}

@@ -40,14 +40,14 @@ from tdstream.numerics.observed import Background, Observed
 from tdstream.numerics.outgrowing import checked_against_design
 from tdstream.numerics.provenance import note_rows
 from tdstream.numerics.restarts import find_restarts, new_history
-from tdstream.numerics.returns import ReturnSample
+from tdstream.numerics.returns import Probes, ReturnSample
 from tdstream.numerics.starts import StartTable
 from tdstream.numerics.steps import TOTALS, Steps, steps_of
 from tdstream.numerics.sums import Sums
 from tdstream.numerics.weights import Weights
 
 if TYPE_CHECKING:
-    from tdstream.numerics.fixed_point import FixedPoint
+    from tdstream.numerics.fixed_point import FixedPoint, Setting
 
 FORMAT = 2
 _BUFFERED_ROWS = 1024
@@ -121,7 +121,7 @@ class Model(ABC):
         self._totals, self._stopped_at, self._restarts = np.zeros(1, TOTALS), np.zeros(1, np.int64), new_history()
         self._observed, self._groups = Observed(self.features, signals), Groups(layout.groups, options.half_life)
         self._starts = StartTable(schema.width, schema.states)
-        is_scored = (layout.groups > 1 or options.lam > 0) and not self.learns_actions
+        is_scored = (layout.groups > 1 or options.lam > 0 or not self.is_discounted) and not self.learns_actions
         self._sample = ReturnSample(schema.width, signals, layout.sampled, options.half_life) if is_scored else None
         self._detach()
 
@@ -229,20 +229,27 @@ class Model(ABC):
 
     def _solved(self, sums: Sums | None = None, among: slice = slice(None)) -> FixedPoint:
         """The solution of A θ = b, for this model's sums or others like them."""
-        from tdstream.numerics.fixed_point import FixedPoint, Setting  # SciPy is slow to import, and a writer lacks it
+        from tdstream.numerics.fixed_point import FixedPoint  # SciPy is slow to import, and a writer lacks it
         from tdstream.numerics.penalised import PenalisedPoint
 
+        if (prior := self.features.prior()) and self.options.ridge != 0:
+            return PenalisedPoint(sums or self._sums(), self._setting(), among, prior)
+        return FixedPoint(sums or self._sums(), self._setting(), among)
+
+    def _setting(self) -> Setting:
+        from tdstream.numerics.fixed_point import Setting
+
         background, options = self._background(), self.options
-        setting = Setting(background, options.ridge, self._newest_weight, options.half_life, self.features.count)
-        if (prior := self.features.prior()) and options.ridge != 0:
-            return PenalisedPoint(sums or self._sums(), setting, among, prior)
-        return FixedPoint(sums or self._sums(), setting, among)
+        return Setting(background, options.ridge, self._newest_weight, options.half_life, self.features.count)
+
+    def _probes(self, fields: dict[str, Any]) -> Probes | None:
+        """The sampled steps, with the rewards that the values in `fields` add up."""
+        return self._sample.probes if self._sample else None
 
     def _described(self, fields: dict[str, Any], **diagnostics: Any) -> dict[str, Any]:
         """`fields`, with those of an estimate that do not depend on the algorithm."""
         if prior := self.features.prior():
-            probes = self._sample.probes if self._sample else None
-            fields = checked_against_design(fields, self.features, prior, probes, self._background())
+            fields = checked_against_design(fields, self.features, prior, self._probes(fields), self._background())
             if fields["diagnostics"].get("outgrown"):
                 note = "the rows differ from those that the features were chosen on, so the intervals are wider"
                 diagnostics["notes"] = [*diagnostics.get("notes", ()), note]

@@ -8,6 +8,7 @@ from typing import Any
 
 from tdstream.data.archive import unpack
 from tdstream.errors import FormatError
+from tdstream.estimators.average import AverageLSTD
 from tdstream.estimators.emphatic_lstd import EmphaticLSTD
 from tdstream.estimators.emphatic_td import EmphaticTD
 from tdstream.estimators.estimate import Estimate
@@ -26,6 +27,7 @@ ESTIMATORS: dict[str, type[Model]] = {
         LSPI,
         EmphaticLSTD,
         EmphaticTD,
+        AverageLSTD,
     )
 }
 

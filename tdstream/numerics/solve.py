@@ -31,7 +31,8 @@ _DENSE_FALLBACK_UP_TO, _DENSE_FALLBACK_FILL = 16_384, 0.05
 NO_VALUE = (
     "no value function fits this data: some states collect reward without end. "
     "Mark the rows that end an episode as terminated, list terminal_states, wait for more episodes to end, "
-    "or use a gamma below 1"
+    'or use a gamma below 1. For the reward per unit of time of a process that never ends, use algorithm = "average" '
+    "(AverageLSTD)"
 )
 
 

@@ -20,6 +20,11 @@ class Total:
     jackknife: Jackknife | None
     weights: Floats
 
+    @staticmethod
+    def of_one(value: Floats, allowance: Floats, jackknife: Jackknife | None, scale: float) -> Total:
+        """A quantity that moves `scale` times as far as the one weight of its jackknife."""
+        return Total(value, allowance, Rows.of(np.ones((1, 1))), jackknife, np.array([scale]))
+
     @property
     def size(self) -> float:
         return float(np.abs(self.weights).sum())

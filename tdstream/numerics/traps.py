@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components, dijkstra
 from tdstream.data.numbers import Array, Floats
 
 _ROUNDING = 1e-11  # of an entry of A, beside its state's visits
+_SURELY_RECURRENT = 30  # visits
 
 
 def sort_out(matrix: Any, b: Floats, mass: Floats, visited: Array, row_weight: float) -> tuple[Array, Array]:
@@ -41,6 +42,22 @@ def never_seen_to_end(matrix: Any, mass: Floats, visited: Array, ended: Array) -
         classes = connected_components(backwards[stuck][:, stuck], connection="strong")[1]
         visits[stuck] = np.bincount(classes, mass[stuck])[classes]
     return visits
+
+
+def recurrent_classes(matrix: Any, mass: Floats, visits: Floats) -> tuple[Array, Array]:
+    """For each state the number of its recurrent class, or -1; and which states lead to such a class.
+
+    Any run stops somewhere, so a set with few visits counts for nothing: neither as a class nor as a way out of one.
+    """
+    backwards = _backwards(matrix, mass, mass > 0)
+    sets = connected_components(backwards, connection="strong")[1]
+    recurs = (np.bincount(sets) > 1) | (np.bincount(sets, matrix.diagonal() < mass * (1 - _ROUNDING)) > 0)
+    sizes = np.bincount(sets, visits) * recurs
+    is_large = (recurs & (sizes >= min(_SURELY_RECURRENT, sizes.max())))[sets]
+    known = _leading_to(is_large, backwards)
+    later, earlier = backwards.nonzero()
+    left = sets[earlier[known[later] & (sets[later] != sets[earlier])]]
+    return np.where(is_large & ~np.isin(sets, left), sets, -1), known
 
 
 def _backwards(matrix: Any, mass: Floats, visited: Array) -> Any:

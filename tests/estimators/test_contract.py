@@ -34,11 +34,15 @@ def half_and_half(states):
 def build(algorithm, family):
     estimator, features = ESTIMATORS[algorithm], FAMILIES[family][0]
     options = {name: value for name, value in {"lam": 0.6, "policy": half_and_half}.items() if name in estimator.takes}
-    return estimator.build(features, features.schema(actions=2), options | {"gamma": 0.8})
+    return estimator.build(
+        features, features.schema(actions=2), options | {"gamma": 0.8 if estimator.is_discounted else 1}
+    )
 
 
-def rows_for(family, seed=0):
+def rows_for(algorithm, family, seed=0):
     batch = experience(FAMILIES[family][1], seed, rows=1100, actions=2, durations=True)
+    if not ESTIMATORS[algorithm].is_discounted:
+        batch = batch.replace(terminated=False, truncated=batch.terminated | batch.truncated)
     rng = np.random.default_rng(seed)
     ratios = np.where(np.arange(len(batch)) < 400, 1, rng.choice([0.5, 1.5], len(batch)))
     return batch.replace(ratio=ratios, weight=rng.choice([0, 1, 2.5], len(batch)))
@@ -55,7 +59,7 @@ def assert_alike(model, other, states):
 @every_estimator
 @some_families
 def test_any_batching_and_learn_one_give_the_same(algorithm, family):
-    batch = rows_for(family)
+    batch = rows_for(algorithm, family)
     whole, single = learned(build(algorithm, family), batch), build(algorithm, family)
     for seed in range(2):
         assert_alike(learned(build(algorithm, family), *split(batch, seed, 12)), whole, batch.state)
@@ -68,7 +72,7 @@ def test_any_batching_and_learn_one_give_the_same(algorithm, family):
 @every_storable
 @some_families
 def test_restarts_change_nothing(algorithm, family):
-    batch, saved = rows_for(family), []
+    batch, saved = rows_for(algorithm, family), []
     for part in split(batch, 3, 4):
         model = build(algorithm, family)
         for checkpoint in saved:
@@ -80,7 +84,7 @@ def test_restarts_change_nothing(algorithm, family):
 @every_estimator
 @some_families
 def test_save_and_load(algorithm, family, tmp_path):
-    batch = rows_for(family)
+    batch = rows_for(algorithm, family)
     whole = learned(build(algorithm, family), batch)
     tdstream.allow(half_and_half)
     whole.estimate().save(tmp_path / "estimate.npz")
@@ -102,7 +106,7 @@ def test_save_and_load(algorithm, family, tmp_path):
 @every_estimator
 @pytest.mark.parametrize(("column", "bad"), [("state", 6), ("reward", np.nan), ("action", 2), ("weight", -1)])
 def test_a_bad_row_changes_nothing(algorithm, column, bad):
-    batch = rows_for("tabular")
+    batch = rows_for(algorithm, "tabular")
     model, cells = learned(build(algorithm, "tabular"), batch[:500]), getattr(batch, column).copy()
     cells[-1] = bad
     broken = batch.replace(**{column: cells})
@@ -115,7 +119,7 @@ def test_a_bad_row_changes_nothing(algorithm, column, bad):
 
 @every_storable
 def test_saving_does_not_disturb_the_chain_of_checkpoints(algorithm, tmp_path):
-    batch, model = rows_for("tiles hashed large"), build(algorithm, "tiles hashed large")
+    batch, model = rows_for(algorithm, "tiles hashed large"), build(algorithm, "tiles hashed large")
     restored = build(algorithm, "tiles hashed large")
     restored.restore(learned(model, batch[:300]).checkpoint())
     learned(model, batch[300:]).save(tmp_path / "model.npz")
@@ -125,7 +129,7 @@ def test_saving_does_not_disturb_the_chain_of_checkpoints(algorithm, tmp_path):
 
 @every_storable
 def test_a_checkpoint_opens_after_the_layout_is_retuned(algorithm, monkeypatch):
-    batch = rows_for("tabular")
+    batch = rows_for(algorithm, "tabular")
     checkpoint = learned(build(algorithm, "tabular"), batch[:500]).checkpoint()
     whole = learned(build(algorithm, "tabular"), batch)
     for name, value in {"DENSE_UP_TO": 2, "_MANY_GROUPS_BYTES": 0, "_MOST_SAMPLED": 100}.items():
@@ -136,18 +140,18 @@ def test_a_checkpoint_opens_after_the_layout_is_retuned(algorithm, monkeypatch):
 
 
 def test_models_cross_to_other_processes_and_add():
-    batch = rows_for("polynomial")
     adding = [name for name in STORABLE if ESTIMATORS[name].keeps is Sums]
-    lanes = [batch[batch.trajectory == label] for label in np.unique(batch.trajectory)]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         for algorithm in adding:
+            batch = rows_for(algorithm, "polynomial")
+            lanes = [batch[batch.trajectory == label] for label in np.unique(batch.trajectory)]
             first, *others = pool.map(learned, [build(algorithm, "polynomial")] * len(lanes), lanes)
             assert_allclose(sum(others, first).A, learned(build(algorithm, "polynomial"), batch).A, atol=1e-9)
 
 
 def interpreted_coefficients():
     return [
-        learned(build(algorithm, family), rows_for(family)[340:460]).estimate().coefficients
+        learned(build(algorithm, family), rows_for(algorithm, family)[340:460]).estimate().coefficients
         for algorithm in ESTIMATORS
         for family in ("polynomial", "tiles hashed large")
     ]

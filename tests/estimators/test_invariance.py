@@ -12,6 +12,7 @@ from tests.estimators.samples import FAMILIES, experience, learned
 from tests.estimators.test_contract import half_and_half
 
 GAMMA = 0.8
+DISCOUNTED = [name for name, estimator in ESTIMATORS.items() if estimator.is_discounted]
 # An offset can move the values only if the features can represent a constant.
 WITH_A_CONSTANT = {
     name: FAMILIES[name]
@@ -44,7 +45,7 @@ def assert_moves(algorithm, features, batch, scale, offset):
         assert_array_equal(after.greedy(batch.state), before.greedy(batch.state))
 
 
-@pytest.mark.parametrize("algorithm", ESTIMATORS)
+@pytest.mark.parametrize("algorithm", DISCOUNTED)
 @pytest.mark.parametrize("family", WITH_A_CONSTANT)
 def test_an_offset_and_a_scale_on_a_continuing_task(algorithm, family):
     """One state in the features' range has no rows of its own, though some lead to it."""
@@ -59,14 +60,14 @@ def test_an_offset_and_a_scale_on_a_continuing_task(algorithm, family):
         assert_moves(algorithm, features, batch, 10 ** rng.uniform(-3, 3), rng.normal() * 100)
 
 
-@pytest.mark.parametrize("algorithm", ESTIMATORS)
+@pytest.mark.parametrize("algorithm", DISCOUNTED)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_scale_on_an_episodic_task(algorithm, family):
     features, draw = FAMILIES[family]
     assert_moves(algorithm, features, experience(draw, 1, rows=2500, actions=2), 1000.0, 0.0)
 
 
-@pytest.mark.parametrize("algorithm", [name for name, estimator in ESTIMATORS.items() if estimator.keeps is Sums])
+@pytest.mark.parametrize("algorithm", [name for name in DISCOUNTED if ESTIMATORS[name].keeps is Sums])
 @pytest.mark.parametrize("family", ["tabular", "rbf", "tiles"])
 def test_a_trajectory_of_weight_three_gives_what_three_copies_do(algorithm, family):
     features, draw = FAMILIES[family]
@@ -77,7 +78,7 @@ def test_a_trajectory_of_weight_three_gives_what_three_copies_do(algorithm, fami
     assert_allclose(weighted.value(batch.state), estimate_of(algorithm, features, copies).value(batch.state), atol=1e-8)
 
 
-@pytest.mark.parametrize("algorithm", ESTIMATORS)
+@pytest.mark.parametrize("algorithm", DISCOUNTED)
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
 def test_weights_in_any_unit(algorithm, unit):
     rng = np.random.default_rng(0)

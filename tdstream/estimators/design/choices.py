@@ -28,6 +28,7 @@ _ROWS_A_LABELLED_CELL, _ROWS_A_NUMBERED_CELL = 100, 400
 _ID_ROWS, _ID_TRAJECTORIES = 1000, 500
 _MOST_ACTIONS, _MOST_SIGNALS, _MOST_ROW_ACTIONS = 32, 64, 360_000
 _LAMBDAS = (0.0, 0.5, 0.8, 0.95, 1.0)
+_PATIENT = 0.99  # the discount for a typical step
 
 
 def choose(
@@ -38,6 +39,10 @@ def choose(
     if not sample.seen:
         raise InputError("there are no rows to choose features from")
     batch, features = sample.batch(), completed(description, schema, sample)
+    if not estimator.is_discounted:  # relative values are much like those of a long horizon
+        durations = batch.filled("duration")
+        batch, gamma = batch.replace(duration=durations / (durations.mean() or 1)), _PATIENT
+    most = 1.0 if estimator.is_discounted else _LAMBDAS[-2]
     if features is None:
         ids = _ids(schema, batch)
         for place in ids if is_final and schema.named else ():
@@ -50,8 +55,8 @@ def choose(
             inputs = inputs_of(folds.states, schema.named.label_places if schema.named else [], list(ids), actions or 1)
             search = Search(folds, inputs, None if learns_actions else lam, sample.seen)
             best = search.run()
-            return described(search, best, _columns(schema)), best.lam
-    return features, _best_lambda(family_of(features, schema), schema, batch, gamma) if lam is None else lam
+            return described(search, best, _columns(schema)), min(best.lam, most)
+    return features, min(_best_lambda(family_of(features, schema), schema, batch, gamma), most) if lam is None else lam
 
 
 def _check_size(actions: int | None, signals: int | None) -> None:
