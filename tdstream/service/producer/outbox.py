@@ -7,10 +7,13 @@ by one append to a list. Only the sender removes them, and only once the server 
 import logging
 import threading
 import time
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
+from operator import itemgetter
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -64,7 +67,7 @@ class Outbox:
     def reset(self) -> None:
         """Also runs in a forked child, which must not send its parent's rows or use its parent's numbers."""
         self.acknowledged = 0
-        self._queue: list[Any] = []  # packed rows, small batches, frames and flushes
+        self._queue: list[Any] = []  # packed rows, raw ones, small batches, frames and flushes
         self._put_bytes = self._sent_bytes = 0  # of batches and frames
         self._rows_to_frame = self.frame_rows
         self._sending = threading.Lock()  # held by the sender for as long as it runs
@@ -83,6 +86,19 @@ class Outbox:
     def put_row(self, row: bytes) -> None:
         self._queue.append(row)
         self._rows_to_frame -= 1
+        if self._rows_to_frame <= 0 or not self._sending.locked():
+            self._hand_over()
+
+    def put_raw(self, item: tuple[Any, ...]) -> None:
+        """Rows that the sender converts, many at once, which costs a simulator's loop far less than packing each.
+
+        The tuple is `(build, rows, *cells)`. Given a list of its tuples, `build` gives a checked batch and never fails.
+        """
+        if self.closed:
+            raise ServiceError("the writer is closed")
+        self._queue.append(item)
+        self._put_bytes += item[1] * self._row_bytes
+        self._rows_to_frame -= item[1]
         if self._rows_to_frame <= 0 or not self._sending.locked():
             self._hand_over()
 
@@ -224,6 +240,13 @@ class Outbox:
                 parts.append(self._unpack(rows := list(group)))
                 items += len(rows)
                 continue
+            if kind is tuple:
+                raw = list(group)
+                counts = list(accumulate(map(itemgetter(1), raw)))
+                del raw[bisect_left(counts, (ENTRY_BYTES - size) / self._row_bytes) + 1 :]
+                items, size = items + len(raw), size + counts[len(raw) - 1] * self._row_bytes
+                parts += _built(raw)
+                continue
             while size < ENTRY_BYTES and (part := next(group, None)) is not None:
                 parts.append(part)
                 items, size = items + 1, size + self._size_of(part)
@@ -255,5 +278,15 @@ class Outbox:
             progress.put(None)
 
 
+def _built(raw: list[tuple[Any, ...]]) -> list[Transitions]:
+    """Each `build` has lanes of its own, so its rows may overtake another's."""
+    by_build = defaultdict[Any, list[Any]](list)
+    for build, items in groupby(raw, itemgetter(0)):
+        by_build[build] += items
+    return [batch for build, items in by_build.items() if len(batch := build(items))]
+
+
 def _rows_in(item: Any) -> int:
+    if type(item) is tuple:
+        return int(item[1])
     return len(item) if isinstance(item, Transitions) else getattr(item, "rows", isinstance(item, bytes))

@@ -45,13 +45,17 @@ class Writer:
         """Adds a batch of any size."""
         if self.outbox.closed:
             raise ServiceError("the writer is closed")
-        checked = self._schema.check(batch)
+        checked = self.check(batch)
         if len(checked) > self.outbox.frame_rows // 2:
             self.outbox.put_frames(wire.frames(checked, self._schema.named))
         elif len(checked):
             for name, column in checked.columns().items():
                 setattr(checked, name, column.copy())
             self.outbox.put_batch(checked)
+
+    def check(self, batch: Transitions) -> Transitions:
+        """The batch in normal form, or the InputError with which `extend` would refuse it."""
+        return self._schema.check(batch)
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns when the server has acknowledged every row so far."""
