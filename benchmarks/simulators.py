@@ -1,13 +1,18 @@
-"""The simulators beside a plain Python loop, and the adapter beside the bare environment."""
+"""The simulators beside a plain Python loop, and the adapter and `Record` beside the bare environment."""
 
 import random
+import tempfile
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 import gymnasium
+import numpy as np
 
-from benchmarks.harness import Row, best_seconds
-from tdstream import sim
+import tdstream
+from benchmarks.harness import Row, best_seconds, seconds
+from tdstream import sim, spec_for
+from tdstream.store.local import LocalServer
 
 STEPS = 200_000
 
@@ -32,6 +37,25 @@ def step_bare(env, steps: int) -> None:
             env.reset()
 
 
+def beside_bare(client, job: str, make, calls: int, target: float | None = None) -> Iterator[Row]:
+    """The three take turns, so that a change in the machine's speed falls on all alike."""
+    bare, source = make(), sim.gym_source(make(), 0)
+    recorded = sim.Record(make(), client.create(spec_for(bare, gamma=0.99, name=job.replace(" ", "-"))))
+    bare.reset(seed=0)
+    recorded.reset(seed=0)
+
+    def record() -> None:
+        step_bare(recorded, calls)
+        recorded.writer.flush()
+
+    works = partial(step_bare, bare, calls), lambda: list(islice(source, calls // 64)), record
+    times = np.min([[seconds(work) for work in works] for _ in range(9)], axis=0)
+    recorded.close()
+    baseline, *rates = calls * getattr(bare, "num_envs", 1) / times
+    for name, rate in zip(("Gymnasium adapter", "Record, until acknowledged"), rates, strict=True):
+        yield Row(f"{name}: {job}", rate, baseline, "steps/s", "stepping and keeping nothing", target)
+
+
 def run() -> Iterator[Row]:
     yield from ()
 
@@ -49,12 +73,8 @@ def wide() -> Iterator[Row]:
         "random walk, one lane": partial(sim.random_walk().path, STEPS, 0),
     }.items():
         yield Row(f"Simulate: {job}", rows_a_second(sample), loop, "transitions/s", "the walk in a Python loop")
-    for job, env in {
-        "CartPole": gymnasium.make("CartPole-v1"),
-        "64 CartPoles": gymnasium.make_vec("CartPole-v1", 64),
-        "8 FrozenLakes": gymnasium.make_vec("FrozenLake-v1", 8),
-    }.items():
-        steps = 1000 * getattr(env, "num_envs", 1)
-        adapted = best_seconds(partial(next, sim.gym_source(env, 0, steps=1000)))
-        bare = best_seconds(partial(step_bare, env, 1000))
-        yield Row(f"Gymnasium adapter: {job}", steps / adapted, steps / bare, "steps/s", "stepping and keeping nothing")
+    with tempfile.TemporaryDirectory() as folder, LocalServer(folder) as server, tdstream.connect(server.url) as client:
+        yield from beside_bare(client, "CartPole", partial(gymnasium.make, "CartPole-v1"), 19_200, target=0.8)
+        yield from beside_bare(client, "Blackjack", partial(gymnasium.make, "Blackjack-v1"), 3200)
+        yield from beside_bare(client, "8 FrozenLakes", partial(gymnasium.make_vec, "FrozenLake-v1", 8), 1920)
+        yield from beside_bare(client, "64 CartPoles", partial(gymnasium.make_vec, "CartPole-v1", 64), 1920)

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+import tdstream
 from tdstream.cli.options import Command
 from tdstream.cli.output import note
 from tdstream.errors import InputError
@@ -65,8 +66,6 @@ def init(
     It infers the state and the actions. For a log, it asks for the reward and the endings unless their columns have the
     usual names.
     """
-    from tdstream.drafts import spec_for
-
     if bool(logs) == bool(env):
         raise click.UsageError("give either a log's files, or --env with a Gymnasium id")
     for key in (key for key in _LISTS | _SINGLES if given[key] is not None):
@@ -75,7 +74,7 @@ def init(
     try:
         keys = {key: value for key, value in given.items() if value is not None}
         with closing(make_environment(env)) if env else nullcontext(logs) as source:
-            spec = spec_for(source, features=features and _toml_value(features), **keys)
+            spec = tdstream.spec_for(source, features=features and _toml_value(features), **keys)
     except InputError as error:
         raise InputError(_as_options(error.problem), row=error.row, column=error.column) from None
     if out == "-":

@@ -13,9 +13,8 @@ from gymnasium.vector.utils import batch_space, iterate
 from tdstream.data.transitions import Transitions
 from tdstream.errors import SpecError
 from tdstream.sim.policies import Array, Behaviour, chooser
-from tdstream.sim.simulator import Step, by_lane
 from tdstream.sim.spaces import Observations, spaces_of
-from tdstream.sim.steps import SingleSteps, VectorSteps
+from tdstream.sim.steps import RawStep, SingleSteps, VectorSteps
 
 
 def batches(env: Any, policy: Behaviour, rng: np.random.Generator, steps: int) -> Iterator[Transitions]:
@@ -25,8 +24,8 @@ def batches(env: Any, policy: Behaviour, rng: np.random.Generator, steps: int) -
 def _single_batches(
     env: Env[Any, Any], policy: Behaviour, rng: np.random.Generator, steps: int
 ) -> Iterator[Transitions]:
-    rows: list[tuple[Any, ...]] = []
-    watched = SingleSteps(env, policy, lambda *row: rows.append(row))
+    taken: list[RawStep] = []
+    watched = SingleSteps(env, policy, taken.append)
     stacked, space = watched.observations.stacked, env.action_space
     batched = batch_space(space, 1)
     act = _actor(env, watched.observations, batched, policy, rng)
@@ -42,17 +41,15 @@ def _single_batches(
             _, _, terminated, truncated, _ = watched.step(action)
             if terminated or truncated:
                 watched.reset()
-        states, rewards, next_states, *flags, choices = zip(*rows, strict=True)
-        rows.clear()
-        columns = stacked(states), np.array(rewards, float), stacked(next_states), *np.array(flags, bool)
-        yield Transitions(*columns, action=None if choices[0] is None else np.array(choices))
+        yield watched.batch(taken)
+        taken.clear()
 
 
 def _vector_batches(
     env: VectorEnv[Any, Any, Any], policy: Behaviour, rng: np.random.Generator, steps: int
 ) -> Iterator[Transitions]:
-    taken: list[tuple[Step, Array]] = []
-    watched = VectorSteps(env, policy, lambda *step: taken.append(step))
+    taken: list[RawStep] = []
+    watched = VectorSteps(env, policy, taken.append)
     act = _actor(env, watched.observations, env.action_space, policy, rng)
     watched.reset(seed=_seed(rng))
     while True:
@@ -60,9 +57,8 @@ def _vector_batches(
             _, _, terminated, truncated, _ = watched.step(act(watched.latest))
             if watched.mode is AutoresetMode.DISABLED and (ended := np.logical_or(terminated, truncated)).any():
                 watched.reset(options={"reset_mask": ended})
-        rows, real = zip(*taken, strict=True)
+        yield watched.batch(taken)
         taken.clear()
-        yield by_lane(rows)[np.ravel(real, order="F")]
 
 
 def _seed(rng: np.random.Generator) -> int:

@@ -111,7 +111,7 @@ def _generator(seed: Seed, policy: Behaviour) -> np.random.Generator:
 
 def by_lane(steps: Sequence[Step]) -> Transitions:
     """The steps as a batch with each lane's rows together, which the wire and the learner handle fastest."""
-    columns = {name: _flat(arrays) for name, arrays in _columns(steps).items()}
+    columns = {name: lane_by_lane(arrays) for name, arrays in _columns(steps).items()}
     return Transitions(**columns, trajectory=np.arange(len(steps[0].state)).repeat(len(steps)))
 
 
@@ -126,5 +126,5 @@ def _columns(steps: Sequence[Step]) -> dict[str, Sequence[Array]]:
     return {name: arrays for name, arrays in columns if arrays[0] is not None}
 
 
-def _flat(arrays: Sequence[Array]) -> Array:
+def lane_by_lane(arrays: Sequence[Array]) -> Array:
     return np.array(arrays).swapaxes(0, 1).reshape(-1, *arrays[0].shape[1:])

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from tdstream.data.frames import as_records
 from tdstream.data.named import MOST_NUMBERS
-from tdstream.errors import SpecError
+from tdstream.errors import InputError, SpecError
 from tdstream.sim.policies import Array
 
 MOST_LISTED = 64  # past this many, a column's labels are taken as they come
@@ -45,14 +44,17 @@ class _Column(NamedTuple):
     place: tuple[int, ...] = ()
     size: int | None = None
 
+    @property
+    def in_record(self) -> tuple[str, type, tuple[int, ...]]:
+        return self.name, float if self.size or self.kind == "number" else int, (self.size,) if self.size else ()
+
     def of_one(self, observation: Any) -> Any:
         part = reduce(getitem, self.path + self.place, observation)
-        return np.ravel(part).tolist() if self.size else float(part) if self.kind == "number" else int(part)
+        return np.array(part).reshape(self.size) if self.size else part.item() if type(part) is np.ndarray else part
 
-    def of_many(self, observations: Any) -> Array:
+    def of_many(self, observations: Any) -> Any:
         part: Any = np.asarray(reduce(getitem, self.path, observations))
-        part = part.reshape(len(part), self.size) if self.size else part[:, *self.place]
-        return np.asarray(part, np.int8 if part.dtype == bool else None)
+        return part.reshape(len(part), self.size) if self.size else part[:, *self.place]
 
 
 class Observations:
@@ -67,7 +69,10 @@ class Observations:
         self._is_named = not isinstance(space, spaces.Discrete | spaces.Box)
         if len({column.name for column in self._columns}) < len(self._columns):
             raise SpecError("two parts of the observation have one name once their keys are joined by '/': rename one")
-        self.one: Callable[[Any], Any] = self._by_name if self._is_named else _listed if space.shape else _number
+        self._type = np.dtype([column.in_record for column in self._columns] if self._is_named else space.dtype)
+        self._is_box = isinstance(space, spaces.Box)
+        self._shape: tuple[int, ...] = (prod(space.shape or ()),) if self._is_box else ()
+        self.one: Callable[[Any], Any] = self._parts if self._is_named else self._bytes if self._is_box else int
 
     def in_spec(self) -> dict[str, Any]:
         """A Box's bounds stay out. A stream refuses rows beyond stated bounds, and environments overstep theirs."""
@@ -85,39 +90,32 @@ class Observations:
 
     def many(self, observations: Any) -> Array:
         """The states in what a vector environment gives."""
-        if self._is_named:
-            return as_records({column.name: column.of_many(observations) for column in self._columns}, "state")
-        return self._plain(observations)
+        if not self._is_named:
+            return np.array(observations, self._type).reshape(len(observations), *self._shape)
+        parts = {column.name: column.of_many(observations) for column in self._columns}
+        states = np.empty(len(parts[self._columns[0].name]), self._type)
+        for name, part in parts.items():
+            states[name] = part
+        return states
 
     def stacked(self, states: Sequence[Any]) -> Array:
         """Results of `one` as `many` would give them."""
-        return as_records(states, "state") if self._is_named else self._plain(states)
-
-    def each(self, states: Array) -> list[Any]:
-        """The inverse of `stacked`."""
-        if not (names := states.dtype.names):
-            return list(states.tolist())
-        rows = zip(*(states[name].tolist() for name in names), strict=True)
-        return [dict(zip(names, row, strict=True)) for row in rows]
+        if not self._is_box:
+            return np.array(list(states), self._type)
+        numbers = np.frombuffer(bytearray().join(states), self._type)
+        if len(numbers) != len(states) * self._shape[0]:
+            raise InputError(f"an observation does not have its space's shape, {self.space.shape}", column="state")
+        return numbers.reshape(len(states), -1)
 
     def for_policy(self, states: Array) -> Any:
         """Named states go back into the form in which a vector environment gives them."""
         return _rebuilt(self.space, (states[column.name] for column in self._columns)) if self._is_named else states
 
-    def _by_name(self, observation: Any) -> dict[str, Any]:
-        return {column.name: column.of_one(observation) for column in self._columns}
+    def _parts(self, observation: Any) -> tuple[Any, ...]:
+        return tuple([column.of_one(observation) for column in self._columns])
 
-    def _plain(self, values: Any) -> Array:
-        array = np.array(values, self.space.dtype)
-        return array if array.ndim == 2 or isinstance(self.space, spaces.Discrete) else array.reshape(len(array), -1)
-
-
-def _listed(observation: Any) -> Any:
-    return np.asarray(observation).ravel().tolist()
-
-
-def _number(observation: Any) -> Any:
-    return observation if type(observation) is int else np.asarray(observation).item()
+    def _bytes(self, observation: Any) -> bytes:
+        return np.asarray(observation, self._type).tobytes()
 
 
 def _values(first: Any, count: Any) -> list[int]:

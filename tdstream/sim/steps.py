@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -13,25 +13,57 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from tdstream.data.transitions import Transitions
+from tdstream.errors import InputError
 from tdstream.sim.policies import Array
-from tdstream.sim.simulator import Step
+from tdstream.sim.simulator import lane_by_lane
 from tdstream.sim.spaces import Observations, may_be_reused, spaces_of
 
 log = logging.getLogger(__name__)
 
-_RESET_FIRST = "call reset() after wrapping the environment, so that the state of its first step is known"
+_TERMINATED, _TRUNCATED = 1, 2
+
+# What turns a list of these into a batch, the number of real rows, and then the cells. A loop pays only for the copies.
+RawStep = tuple[Any, ...]
 
 
 class Steps:
-    """What both wrappers have. A `policy` hears of each step through `observe`, and of a cut through `abandon`."""
+    """Gives each step to `put`. A `policy` hears of each step through `observe`, and of a cut through `abandon`."""
 
-    def _watch(self, env: Any, policy: Any) -> None:
+    env: Any
+    batch: Callable[[list[RawStep]], Transitions]
+
+    def __init__(self, env: Any, policy: Any, put: Callable[[RawStep], None]) -> None:
+        super().__init__(env)  # type: ignore[call-arg]  # Gymnasium's wrapper comes next
         observations, actions = spaces_of(env)
         self.observations = Observations(observations)
+        self.latest: Any = None  # what the next step starts from
         self._first_action = int(actions.start) if isinstance(actions, spaces.Discrete) else None
         self._observe: Callable[[Array, Array], None] | None = getattr(policy, "observe", None)
         self._abandon: Callable[[Array], None] | None = getattr(policy, "abandon", None)
+        self._put, self._build = put, self.batch
+        self._ratio_of: Callable[[Any, Any], Any] | None = None
+        self._shown: Any = None  # the latest observation, as the user got it
+        self._lanes: Any = 0
+        self._refusal: InputError | None = None
         self._has_warned = False
+
+    def _before_step(self) -> None:
+        self._raise_refusal()
+        if self.latest is None:
+            raise gymnasium.error.ResetNeeded("its state is unknown: reset the whole environment after wrapping it")
+
+    def _raise_refusal(self) -> None:
+        if refusal := self._refusal:
+            self._refusal = None
+            raise refusal
+
+    def _transitions(self, columns: Sequence[Any], actions: Any, lanes: Any, ratios: Any) -> Transitions:
+        states, rewards, next_states, terminated, truncated = columns
+        choices = None if self._first_action is None else actions - self._first_action
+        return Transitions(
+            states, rewards, next_states, terminated, truncated > terminated, lanes, choices, ratio=ratios
+        )
 
     def _cut(self, lanes: Array, look_alike: Array) -> None:
         """These lanes were reset in mid-episode. Those that `look_alike` start again in the state that they left."""
@@ -48,39 +80,49 @@ class Steps:
 
 
 class SingleSteps(Steps, gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Gives each real step to `take`, with the arguments of `Writer.append` up to the action."""
-
-    def __init__(self, env: gymnasium.Env[Any, Any], policy: Any, take: Callable[..., None]) -> None:
-        gymnasium.Wrapper.__init__(self, env)
-        self._watch(env, policy)
-        self._take, self._read = take, self.observations.one
-        self._resets_itself = _has_autoreset(env)
-        self.latest: Any = None  # the state that the next step starts from
+    def __init__(self, env: gymnasium.Env[Any, Any], policy: Any, put: Callable[[RawStep], None]) -> None:
+        super().__init__(env, policy, put)
+        self._read, self._resets_itself = self.observations.one, _has_autoreset(env)
         self._is_under_way = self._is_over = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        result = self.env.reset(seed=seed, options=options)
-        left, self.latest = self.latest, self._read(result[0])
+        self._shown, info = self.env.reset(seed=seed, options=options)
+        left, self.latest = self.latest, self._read(self._shown)
         if self._is_under_way:
-            self._cut(np.ones(1, bool), np.array([left == self.latest]))
+            self._cut(np.ones(1, bool), _equal(*map(self.observations.stacked, ([left], [self.latest]))))
         self._is_under_way = self._is_over = False
-        return result
+        return self._shown, info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if (state := self.latest) is None:
-            raise gymnasium.error.ResetNeeded(_RESET_FIRST)
-        result = observation, reward, terminated, truncated, _ = self.env.step(action)
-        self.latest = next_state = self._read(observation)
+    def step(self, action: Any) -> Any:
+        if (state := self.latest) is None or self._refusal:
+            self._before_step()
+        ratio = float(self._ratio_of(self._shown, action)) if self._ratio_of and not self._is_over else 1.0
+        choice = None if self._first_action is None else int(action)
+        result = self._shown, reward, terminated, truncated, _ = self.env.step(action)
+        self.latest = after = self._read(self._shown)
         if self._is_over:
             self._pass_over()
             return result
-        ended = terminated or truncated
-        self._is_under_way, self._is_over = not ended, ended and (terminated or self._resets_itself)
+        ending = _TERMINATED if terminated else _TRUNCATED if truncated else 0
+        self._is_under_way = not ending
+        if ending:
+            self._is_over = bool(terminated or self._resets_itself)
+        reward = reward if type(reward) is float else np.array(reward).tolist()
+        self._put((self._build, 1, state, reward, after, ending, choice, self._lanes, ratio))
         if self._observe:
-            self._observe(np.array([reward], float), np.array([ended], bool))
-        choice = None if self._first_action is None else int(action) - self._first_action
-        self._take(state, reward, next_state, terminated, truncated and not terminated, choice)
+            self._observe(np.array([reward], float), np.array([ending], bool))
         return result
+
+    def batch(self, steps: list[RawStep]) -> Transitions:
+        _, _, states, rewards, after, endings, actions, lanes, ratios = zip(*steps, strict=True)
+        stacked, count = self.observations.stacked, len(steps)
+        flags = np.frombuffer(bytes(endings), np.uint8) == [[_TERMINATED], [_TRUNCATED]]
+        return self._transitions(
+            (stacked(states), np.array(rewards, float), stacked(after), *flags),
+            None if self._first_action is None else np.fromiter(actions, np.int64, count),
+            np.array(lanes) if any(lanes) else None,
+            self._ratio_of and np.array(ratios),
+        )
 
     def _pass_over(self) -> None:
         self._is_over = not self._resets_itself
@@ -91,13 +133,9 @@ class SingleSteps(Steps, gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class VectorSteps(Steps, VectorWrapper):
-    """Gives each step to `take`, with a mask of the lanes in which it really happened."""
-
-    def __init__(self, env: VectorEnv[Any, Any, Any], policy: Any, take: Callable[[Step, Array], None]) -> None:
-        VectorWrapper.__init__(self, env)
-        self._watch(env, policy)
-        self._take, self.mode, base = take, _autoreset_mode(env), env.unwrapped
-        self.latest: Any = None  # the states that the next step starts from
+    def __init__(self, env: VectorEnv[Any, Any, Any], policy: Any, put: Callable[[RawStep], None]) -> None:
+        super().__init__(env, policy, put)
+        self.mode, self._lanes, base = _autoreset_mode(env), np.arange(env.num_envs), env.unwrapped
         self._none = self._under_way = self._over = np.zeros(env.num_envs, bool)
         self._honours_masks = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         # Without shared memory, Gymnasium's workers still spend a step on an autoreset after `reset` has done it.
@@ -108,29 +146,31 @@ class VectorSteps(Steps, VectorWrapper):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         lanes = np.array((options or {}).get("reset_mask", ~self._none), bool)  # Gymnasium takes it out of the dict
-        result = self.env.reset(seed=seed, options=options)
-        left, self.latest = self.latest, self.observations.many(result[0])
-        if left is not None:
+        self._shown, info = self.env.reset(seed=seed, options=options)
+        left, self.latest = self.latest, self.observations.many(self._shown)
+        if left is None:
+            self.latest = self.latest if lanes.all() else None  # another lane may be about to reset itself
+        else:
             look_alike = _equal(left, self.latest)
             lanes = lanes if self._honours_masks else lanes | ~look_alike
             if (cut := lanes & self._under_way).any():
                 self._cut(cut, cut & look_alike)
         self._under_way = self._under_way & ~lanes
         self._over = self._over if self._resets_twice else self._over & ~lanes
-        return result
+        return self._shown, info
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        if (states := self.latest) is None:
-            raise gymnasium.error.ResetNeeded(_RESET_FIRST)
-        choices = None if self._first_action is None else np.reshape(actions, -1).astype(int) - self._first_action
-        result = observations, rewards, terminated, truncated, info = self.env.step(actions)
-        self.latest = next_states = self.observations.many(observations)
-        rewards, terminated = np.array(rewards, float), np.array(terminated, bool)
-        truncated, real = np.array(truncated, bool) > terminated, ~self._over
+    def step(self, actions: Any) -> Any:
+        self._before_step()
+        states, ratios = self.latest, None
+        if self._ratio_of:
+            ratios = np.full(len(states), self._ratio_of(self._shown, actions), float)
+        choices = None if self._first_action is None else np.array(actions, np.int64).reshape(len(states))
+        result = self._shown, rewards, terminated, truncated, info = self.env.step(actions)
+        self.latest = after = self.observations.many(self._shown)
+        rewards, terminated, truncated = np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool)
+        kept = real = ~self._over
         ended = (terminated | truncated) & real
         self._under_way = real ^ ended
-        if self._observe:
-            self._observe(np.where(real, rewards.T, 0).T, ended.copy())
         if self.mode is AutoresetMode.NEXT_STEP:
             self._over = ended
         elif self.mode is AutoresetMode.DISABLED:
@@ -138,11 +178,23 @@ class VectorSteps(Steps, VectorWrapper):
                 self._warn_of_steps_after_the_end()
             self._over = self._over | terminated
         elif ended.any():
-            next_states = next_states.copy()
-            next_states[ended] = self.observations.stacked([*map(self.observations.one, info["final_obs"][ended])])
-            real = real if self._trusts_finals else ~self._overwritten(next_states, truncated)
-        self._take(Step(states, rewards, next_states, terminated, truncated, choices), real)
+            lanes, after = np.flatnonzero(ended), after.copy()
+            finals = (info[lane]["final_obs"] if isinstance(info, list) else info["final_obs"][lane] for lane in lanes)
+            after[lanes] = self.observations.stacked([*map(self.observations.one, finals)])
+            kept = real if self._trusts_finals else ~self._overwritten(after, truncated > terminated)
+        cells = states, rewards, after, terminated, truncated, choices, self._lanes, ratios
+        self._put((self._build, int(np.count_nonzero(kept)), kept, *cells))
+        if self._observe:
+            self._observe(np.where(real, rewards.T, 0).T, ended.copy())
         return result
+
+    def batch(self, steps: list[RawStep]) -> Transitions:
+        _, _, kept, *cells = zip(*steps, strict=True)
+        rows = np.flatnonzero(lane_by_lane(kept))
+        *columns, actions, lanes, ratios = (
+            None if arrays[0] is None else lane_by_lane(arrays).take(rows, axis=0) for arrays in cells
+        )
+        return self._transitions(columns, actions, lanes, ratios)
 
     def _overwritten(self, next_states: Array, truncated: Array) -> Array:
         """Lanes whose last observation may be the next episode's first. One that differs clears the environment."""

@@ -9,29 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from tdstream import Transitions, sim
 from tdstream.errors import SpecError
-
-
-class Counter(gym.Env):
-    """Counts up for `length` steps from 0, then from 100, and so on, changing one array in place within an episode."""
-
-    observation_space = gym.spaces.Box(0, np.inf, (1,), np.float64)
-    action_space = gym.spaces.Discrete(2, start=5)
-
-    def __init__(self, length=2, terminated=True, truncated=False, stride=100):
-        self.length, self.flags, self.stride = length, (terminated, truncated), stride
-        self.position, self.episode = np.zeros(1), -1
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.episode += 1
-        self.position = np.array([self.stride * self.episode], float)
-        return self.position, {}
-
-    def step(self, action):
-        assert action in (5, 6)
-        self.position += 1
-        ended = self.position[0] % 100 == self.length
-        return self.position, 1.0, ended and self.flags[0], ended and self.flags[1], {}
+from tests.sim.environments import Counter
 
 
 def make(mode, *makers):
@@ -119,3 +97,8 @@ def test_unsupported_environments_say_what_to_do():
         next(sim.gym_source(env))
     with pytest.raises(SpecError, match="no table"):
         sim.gym_table(gym.make("CartPole-v1"))
+
+
+def test_the_last_observation_is_found_in_a_list_of_infos():
+    batch = episodes(gym.wrappers.vector.DictInfoToList(make(AutoresetMode.SAME_STEP, Counter, Counter)), 4)
+    np.testing.assert_array_equal(batch.next_state, batch.state + 1)
