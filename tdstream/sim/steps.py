@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from functools import partial
+from functools import partial, reduce
+from operator import iadd
 from typing import Any
 
 import gymnasium
@@ -114,7 +115,7 @@ class SingleSteps(Steps, gymnasium.Wrapper[Any, Any, Any, Any]):
         return result
 
     def batch(self, steps: list[RawStep]) -> Transitions:
-        _, _, states, rewards, after, endings, actions, lanes, ratios = zip(*steps, strict=True)
+        states, rewards, after, endings, actions, lanes, ratios = _cells(steps)
         stacked, count = self.observations.stacked, len(steps)
         flags = np.frombuffer(bytes(endings), np.uint8) == [[_TERMINATED], [_TRUNCATED]]
         return self._transitions(
@@ -189,7 +190,7 @@ class VectorSteps(Steps, VectorWrapper):
         return result
 
     def batch(self, steps: list[RawStep]) -> Transitions:
-        _, _, kept, *cells = zip(*steps, strict=True)
+        kept, *cells = _cells(steps)
         rows = np.flatnonzero(lane_by_lane(kept))
         *columns, actions, lanes, ratios = (
             None if arrays[0] is None else lane_by_lane(arrays).take(rows, axis=0) for arrays in cells
@@ -206,6 +207,12 @@ class VectorSteps(Steps, VectorWrapper):
             "under SAME_STEP, the environment's reset must return a new array and not overwrite the old one"
         )
         return truncated
+
+
+def _cells(steps: list[RawStep]) -> list[list[Any]]:
+    """As columns. `zip` would make an iterator for each step, and so many objects set off the garbage collector."""
+    joined: list[Any] = reduce(iadd, steps, [])
+    return [joined[place :: len(steps[0])] for place in range(2, len(steps[0]))]
 
 
 def _step_and_keep_the_last(step: Callable[[Any], Any], action: Any) -> Any:
