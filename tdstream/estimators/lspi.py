@@ -25,8 +25,10 @@ from tdstream.estimators.estimate import Policy
 from tdstream.estimators.lstdq import Samples, add_following, add_taken
 from tdstream.estimators.model import Model
 from tdstream.estimators.options import MOST_ACTIONS, Options
+from tdstream.estimators.planning import CAUTIONS, Moves, plan
 from tdstream.features import Features
 from tdstream.features.arguments import whole
+from tdstream.features.automatic import Automatic
 from tdstream.jit import kernel
 from tdstream.numerics import memory
 from tdstream.numerics.chunk import Chunk
@@ -41,6 +43,10 @@ _TIE = 1e-9  # a smaller gain, beside the values, is rounding, and would flip ti
 _SAMPLE_BYTES = 2e9
 _LONG_RUN, _LAST_ITERATIONS = 20, 3
 _VALUE_ITERATIONS, _SETTLED = 1000, 1e-6
+_EXPLORING = (
+    "nothing was learned, since every reward is the same and no episode has ended: the greedy actions head for states "
+    "unlike those seen"
+)
 
 
 def lspi(
@@ -102,6 +108,7 @@ class LSPI(Model):
     learns_actions = needs_all_samples = True
     uses_ratios = False
     _samples: tuple[Samples, ...] = ()
+    _moves: tuple[Moves, ...] = ()  # kept only with the automatic features
 
     def __init__(
         self, features: Features, actions: int, gamma: float, *, schema: Schema | None = None, **options: Any
@@ -115,10 +122,16 @@ class LSPI(Model):
 
     def _update(self, chunk: Chunk, steps: Steps) -> None:
         self._samples = (*self._samples, add_taken(self._state, self.features.count, chunk, steps))
+        if isinstance(self.features, Automatic):
+            states, action = (chunk.states.copy(), chunk.next_states.copy()), self._samples[-1].action
+            moves = Moves(states[0], action, chunk.rewards[:, 0].copy(), states[1], steps.discount, steps.gain)
+            self._moves = (*self._moves, moves)
 
     def estimate(self, start: Policy | None = None) -> Policy:
         if not self._sums().mass.any():
             raise InputError("there are no samples to improve a policy on")
+        if planned := self._planned(start):
+            return self._evaluated(planned)
         evaluation = _Evaluation(self._sums().copy(), self._samples)
         first = start.weights if start else self._solved(self._random_policy()).weights.T
         outcome, iterations, solution = self._iterate(evaluation, first, self.options.iterations)
@@ -144,6 +157,23 @@ class LSPI(Model):
         return Policy(
             **self._described(fields, outcome=outcome, iterations=iterations, **({"notes": notes} if notes else {}))
         )
+
+    def _planned(self, start: Policy | None) -> Policy | None:
+        if not isinstance(self.features, Automatic) or self.options.ridge == 0:
+            return None
+        last = start.plan.diagnostics["caution"] if start and start.plan else None
+        caution = CAUTIONS[(CAUTIONS.index(last) + 1) % len(CAUTIONS) if last in CAUTIONS else 0]
+        moves = Moves(*map(np.concatenate, zip(*self._moves, strict=True)))
+        return plan(moves, self.schema, self.features.columns, caution)
+
+    def _evaluated(self, planned: Policy) -> Policy:
+        """With LSTDQ's values of that policy."""
+        sums = self._sums().copy()
+        for samples, moves in zip(self._samples, self._moves, strict=True):
+            if len(live := np.flatnonzero(samples.pull)):
+                add_following(sums, samples, live, planned.greedy(moves.next_state[live]), 1.0)
+        notes = {"notes": [_EXPLORING]} if planned.outcome == "uninformed" else {}
+        return Policy(plan=planned, **self._described(self._solved(sums).fields(), outcome=planned.outcome, **notes))
 
     def _iterate(self, evaluation: _Evaluation, weights: Floats, most: int) -> tuple[str, int, FixedPoint]:
         """Policy iteration, from the greedy policy of `weights`."""

@@ -36,7 +36,7 @@ def with_bumps(plain: Basis, trial: Trial, x: Floats, usable: Array, count: int)
     sizes, directions = np.linalg.eigh(outer + np.diag(0.1 * np.diag(outer) + _FLOOR / len(outer)))
     projection = (directions * sizes.clip(0) ** _POWER)[:, ::-1][:, :_MOST_DIMENSIONS]
     projection /= _WIDTH * np.sqrt(2 * (x[:, usable[kept]] @ projection).var(axis=0).sum()) or 1
-    centres = _spread_out(x[:, usable[kept]] @ projection, min(count, len(x) // 4), random)
+    centres = spread_out(x[:, usable[kept]] @ projection, min(count, len(x) // 4), random)
     return Basis(plain.linear, plain.bends, plain.pairs, usable[kept], projection, centres)
 
 
@@ -52,7 +52,7 @@ def _gradients(trial: Trial, x: Floats, among: Array, random: np.random.Generato
     return gradients
 
 
-def _spread_out(points: Floats, count: int, random: np.random.Generator) -> Floats:
+def spread_out(points: Floats, count: int, random: np.random.Generator) -> Floats:
     """The seeding of k-means++: each next point is drawn by its squared distance from those before."""
     chosen, by_dimension = [0], np.ascontiguousarray(points.T)
     nearest = np.full(len(points), np.inf)
