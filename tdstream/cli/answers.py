@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tdstream.cli.output import cell, counted, span, table
-from tdstream.estimators.estimate import Policy
+from tdstream.estimators.estimate import Average, Policy
+from tdstream.numerics.jackknife import DEFAULT_LEVEL
 
 if TYPE_CHECKING:
     from tdstream.data.numbers import Array
@@ -35,7 +36,29 @@ def facts(estimate: Estimate) -> dict[str, Any]:
     """Where an answer comes from, for JSON."""
     names = ("algorithm", "version", "age", "transitions", "coverage", "signals", "diagnostics")
     reason = _stale_reason(estimate)
-    return {name: getattr(estimate, name) for name in names} | {"stale": bool(reason), "stale_reason": reason}
+    stale = {"stale": bool(reason), "stale_reason": reason}
+    return {name: getattr(estimate, name) for name in names} | estimate.headline() | stale
+
+
+def bounded_lines(what: str, estimate: Estimate, figures: Sequence[Any], level: float) -> list[str]:
+    """A value with its low and high, on one line for each reward signal."""
+    names = [f" ({name})" for name in estimate.signals or range(estimate.schema.signals or 0)] or [""]
+    return [
+        cell(f"{what}{name}: {cell(value)}")
+        + (
+            f"; {level * 100:g}% interval: {interval}"
+            if (interval := _interval(value, low, high)) and estimate.has_intervals
+            else ""
+        )
+        for name, value, low, high in zip(names, *(np.atleast_1d(each).tolist() for each in figures), strict=True)
+    ]
+
+
+def gain_lines(estimate: Estimate, level: float = DEFAULT_LEVEL) -> list[str]:
+    """None, unless it is of average reward."""
+    if not isinstance(estimate, Average):
+        return []
+    return bounded_lines("Gain", estimate, [estimate.gain, *estimate.gain_interval(level)], level)
 
 
 def _stale_reason(estimate: Estimate) -> str | None:
@@ -113,7 +136,10 @@ def answer_table(estimate: Estimate, shown: dict[str, list[str]], columns: dict[
     names = list(zip(*shown.values(), strict=True))
     headers = [*shown, *["signal"] * bool(estimate.signals)]
     text_columns = len(headers)
-    headers += ["value", *[f"{level * 100:g}% interval"] * estimate.has_intervals]
+    headers += [
+        "relative value" if isinstance(estimate, Average) else "value",
+        *[f"{level * 100:g}% interval"] * estimate.has_intervals,
+    ]
     if isinstance(estimate, Policy):
         headers += ["greedy", *(f"Q({action})" for action in estimate.action_names)]
     rows = list(_rows(names, estimate.signals, columns))

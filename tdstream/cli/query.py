@@ -7,15 +7,16 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 import numpy as np
 
 import tdstream
 from tdstream.cli import named, options, output
-from tdstream.cli.answers import answer, answer_table, caption, coefficient_table, facts
+from tdstream.cli.answers import answer, answer_table, caption, coefficient_table, facts, gain_lines
 from tdstream.errors import InputError
+from tdstream.estimators.tables import every_state
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
 
 if TYPE_CHECKING:
@@ -24,12 +25,32 @@ if TYPE_CHECKING:
     from tdstream.data.schema import Schema
     from tdstream.estimators.estimate import Estimate
     from tdstream.service.client import Client
+    from tdstream.spec import Spec
 
 MOST_LISTED = 1000
 
 
+level_option = click.option(
+    "--level", default=DEFAULT_LEVEL, type=click.FloatRange(0, 1, True, True), metavar="P", help="Of the intervals."
+)
+
+
+class Source(NamedTuple):
+    estimate: Estimate
+    spec: Spec | None  # of its stream
+
+
+def is_file(name: str) -> bool:
+    return name.endswith(".npz") or os.sep in name
+
+
 def pass_estimate(command: options.Command) -> options.Command:
-    """Adds NAME and the options that choose an estimate, and gives the command that `estimate`."""
+    """As `pass_source`, for a command that takes just the `estimate`."""
+    return pass_source(functools.wraps(command)(lambda source, **rest: command(estimate=source.estimate, **rest)))
+
+
+def pass_source(command: options.Command) -> options.Command:
+    """Adds NAME and the options that choose an estimate, and gives the command that `source`."""
 
     @click.argument("name")
     @options.model_option
@@ -41,16 +62,17 @@ def pass_estimate(command: options.Command) -> options.Command:
     def found(
         name: str, model: str | None, fresh: bool, timeout: float, url: str | None, cluster: bool, **arguments: Any
     ) -> None:
-        if name.endswith(".npz") or os.sep in name:
+        if is_file(name):
             if model or fresh:
                 raise click.UsageError("--model and --fresh are for streams; a file holds one finished estimate")
             from tdstream.estimators.estimate import load
 
-            estimate = load(name)
+            source = Source(load(name), None)
         else:
             with tdstream.connect(url, cluster=cluster) as client:
-                estimate = client.open(name).estimate(model, fresh=fresh, timeout=timeout)
-        command(estimate=estimate, **arguments)
+                stream = client.open(name)
+                source = Source(stream.estimate(model, fresh=fresh, timeout=timeout), stream.spec)
+        command(source=source, **arguments)
 
     return found
 
@@ -59,9 +81,7 @@ def pass_estimate(command: options.Command) -> options.Command:
 @click.command(context_settings={"ignore_unknown_options": True})
 @pass_estimate
 @click.argument("words", metavar="[STATE]...", nargs=-1)
-@click.option(
-    "--level", default=DEFAULT_LEVEL, type=click.FloatRange(0, 1, True, True), metavar="P", help="Of the intervals."
-)
+@level_option
 @options.json_option
 def value(estimate: Estimate, words: tuple[str, ...], level: float, as_json: bool) -> None:
     """Print the values of states, and a policy's actions.
@@ -70,18 +90,22 @@ def value(estimate: Estimate, words: tuple[str, ...], level: float, as_json: boo
     given as tier=plus minutes=310, as JSON objects, or in a file. With none, every discrete state or cell of a table is
     printed; with -, states are read from standard input.
     """
-    if fields := estimate.schema.named:
-        states = named.typed_states(words, estimate, fields) if words else _table_states(estimate, fields)
-        shown = named.as_text(states, fields)
-    else:
-        names, states = _parse_states(words, estimate.schema)
-        shown = {"state": names}
+    states, shown = states_in(words, estimate)
     columns = answer(estimate, states, level)
     if as_json:
         output.print_json({"states": _plain_states(states, estimate.schema), **columns, **facts(estimate)})
     else:
         click.echo(answer_table(estimate, shown, columns, level))
-        output.note(caption(estimate))
+        output.note("\n".join([*gain_lines(estimate, level), caption(estimate)]))
+
+
+def states_in(words: Sequence[str], estimate: Estimate) -> tuple[Array, dict[str, list[str]]]:
+    """In normal form, and as columns to show."""
+    if fields := estimate.schema.named:
+        states = named.typed_states(words, estimate, fields) if words else _table_states(estimate, fields)
+        return states, named.as_text(states, fields)
+    names, states = _parse_states(words, estimate.schema)
+    return states, {"state": names}
 
 
 @click.command()
@@ -130,8 +154,6 @@ def rank(client: Client, name: str, as_json: bool) -> None:
 
 
 def _table_states(estimate: Estimate, fields: NamedState) -> Array:
-    from tdstream.files.export import every_state
-
     states = every_state(estimate)
     if states is None or len(states) > MOST_LISTED:
         raise click.UsageError(f"give one or more states, such as {named.example(fields)}, or a file of them")

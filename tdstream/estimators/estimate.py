@@ -22,6 +22,7 @@ from tdstream.data.schema import Schema
 from tdstream.errors import FormatError, InputError, NoValueError
 from tdstream.estimators import with_constant  # noqa: F401 (a stored estimate may name its family)
 from tdstream.estimators.actions import ActionValues, blend, one_hot
+from tdstream.estimators.tables import frame_of
 from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
 from tdstream.features.base import Novelty, Rows
@@ -155,6 +156,37 @@ class Estimate:
         """Bounds on `value`, for sampling error and for what rests on no data; infinite where there is too little."""
         return self._bounds(self._answer(states, lambda asked: self._interval(self._terms(asked), level)))
 
+    def answers(self, states: Any, level: float = DEFAULT_LEVEL) -> Floats:
+        """(3, n, R): `value` and `interval` together."""
+
+        def both(asked: Asked) -> Floats:
+            values = self.values_of(terms := self._terms(asked))
+            return np.concatenate([values[:, :, None], self._interval(terms, level, values)], axis=2)
+
+        return self._answer(states, both).transpose(2, 0, 1)
+
+    def to_frame(self, states: Any = None, level: float = DEFAULT_LEVEL) -> Any:
+        """A table of states with their visits, value, low and high; by default, of every discrete state or cell.
+
+        It is the kind of frame that `states` is, and otherwise an Arrow table, which has `to_pandas()`.
+        """
+        return frame_of(self, states, level)
+
+    def plot(self, x: str | None = None, y: str | None = None, *, at: Any = None, signal: str | int = 0) -> Any:
+        """A plotly figure of the values over one or two of the state's columns, with the others as in `at`."""
+        from tdstream.estimators.display import plot
+
+        return plot(self, x, y, at, signal)
+
+    def _repr_html_(self) -> str:
+        from tdstream.estimators.display import as_html
+
+        return as_html(self)
+
+    def headline(self, level: float = DEFAULT_LEVEL) -> dict[str, Any]:
+        """The one figure that sums it up, if it has one, as JSON: an average-reward model's `gain`."""
+        return {}
+
     def unsupported(self, states: Any) -> Floats:
         """(n,) from 0 to 1: how much of each value rests on states or actions with no data."""
         return self._answer(states, lambda asked: self._unsupported(self._terms(asked)))
@@ -218,7 +250,7 @@ class Estimate:
         places, size, signals = np.flatnonzero(counted), np.abs(weights[counted]).sum(), self.weights.shape[1]
         total, extra, lacking = np.zeros(len(self.weights)), np.zeros((2, signals)), np.zeros(signals)
         values = np.zeros((len(checked), signals))
-        for part in (places[each] for each in self._parts(len(places))):
+        for part in (places[each] for each in self.parts(len(places))):
             terms, shares = self.terms(checked[part]), weights[part] / size
             values[part] = terms.rows.times(self.weights)
             is_lacking = np.isnan(self.values_of(terms))
@@ -256,7 +288,8 @@ class Estimate:
         mass = self.jackknife.mass if self.jackknife and self.jackknife.is_known else self.visited
         return np.asarray(mass.reshape(-1, self.features.count).sum(axis=0))
 
-    def _parts(self, count: int) -> list[slice]:
+    def parts(self, count: int) -> list[slice]:
+        """Of so many states, those whose features may be held at a time."""
         return [slice(start, start + self._part_rows) for start in range(0, count, self._part_rows)]
 
     @cached_property
@@ -266,7 +299,7 @@ class Estimate:
     def _answer(self, states: Any, query: Callable[[Asked], Array]) -> Array:
         checked = self.checked(states)
         if len(checked) > self._part_rows:
-            return np.concatenate([self._answer(checked[part], query) for part in self._parts(len(checked))])
+            return np.concatenate([self._answer(checked[part], query) for part in self.parts(len(checked))])
         answers = query(self._asked(checked))
         if self.schema.terminal:
             answers[np.isin(checked, self.schema.terminal)] = None if answers.dtype == object else 0
@@ -317,9 +350,9 @@ class Estimate:
                 reasons[row] = "the fit there is far outside what the rewards could add up to"
         return reasons
 
-    def _interval(self, terms: Terms, level: float) -> Floats:
+    def _interval(self, terms: Terms, level: float, values: Floats | None = None) -> Floats:
         """(n, R, 2)"""
-        values = self.values_of(terms)
+        values = self.values_of(terms) if values is None else values
         sides = self._margins(terms.rows, values, level) + self._allowance(terms)
         low, high, unknown = values - sides[0], values + sides[1], np.isnan(values)
         if self.support:
@@ -413,6 +446,9 @@ class Average(Estimate):
     def gain_interval(self, level: float = DEFAULT_LEVEL) -> tuple[Any, Any]:
         return self.with_bounds(self.rate.value, self.rate.margins(level))[1:]
 
+    def headline(self, level: float = DEFAULT_LEVEL) -> dict[str, Any]:
+        return {"gain": Bounded(self.gain, *self.gain_interval(level))._asdict()}
+
     def _arrays(self) -> Arrays:
         rate = as_record({name: getattr(self.rate, name) for name in ("value", "allowance", "weights")})
         own = {"rate_jackknife": as_record(self.rate.jackknife.arrays())} if self.rate.jackknife else {}
@@ -500,6 +536,9 @@ class Policy(Estimate):
             # Without a typical value to stand in for an action, a policy that ever takes it has no value.
             is_filled = self.support is not None and self.support.tolerated < 1
             no_data = (lacking == (shares > 0)).all(axis=1) if is_filled else lacking.any(axis=1)
+        if self.plan:
+            gap = blended.times(self.weights) - (shares * self.plan.q(asked.states)).sum(axis=1, keepdims=True)
+            return Terms(blended, no_data, abs(gap) + (np.inf if self.outcome == "uninformed" else 0), asked.novelty)
         if self.cross_fit is None:
             return Terms(blended, no_data, None, asked.novelty)
         fair = 0.0
@@ -519,7 +558,7 @@ class Policy(Estimate):
     def _allowance(self, terms: Terms) -> Floats:
         sides = super()._allowance(terms)
         if terms.optimism is not None and self.jackknife:
-            sides[0] += terms.optimism
+            sides[: 2 if self.plan else 1] += terms.optimism  # a plan's own values may lie on either side
             # Among actions that were each tried a few times, the best is one that has been lucky in both halves.
             sides[:, self.jackknife.evidence(terms.rows)[0] < _VISITS_TO_CHOOSE] = np.inf
         return sides

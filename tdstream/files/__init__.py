@@ -5,9 +5,11 @@
 """
 
 from tdstream.files import export
+from tdstream.files.crediting import credit
 from tdstream.files.drafting import spec_for
 from tdstream.files.fitting import Fit, fit
 from tdstream.files.pushing import push
 from tdstream.files.reader import read, read_states
+from tdstream.files.scoring import score
 
-__all__ = ["Fit", "export", "fit", "push", "read", "read_states", "spec_for"]
+__all__ = ["Fit", "credit", "export", "fit", "push", "read", "read_states", "score", "spec_for"]

@@ -58,10 +58,13 @@ class RowParser:
                 "beside a time of day it must be a date: add time_format to [columns]", column=roles["time"][0]
             )
 
-    def scan(self, wanted: Collection[str] | None = None, unused: UnusedColumns | None = None) -> Iterator[NamedArrays]:
+    def scan(
+        self, wanted: Collection[str] | None = None, unused: UnusedColumns | None = None, indexing: bool = False
+    ) -> Iterator[NamedArrays]:
         """One pass over the table, for all roles or only some. Both end flags and `trajectory` are always there.
 
         `gap` marks the rows whose step is to be left out, and `no_state` those that no step may lead to either.
+        With `indexing`, each row has its `index` among all the table's, those that are left out included.
         """
         roles = [role for role in self.roles if wanted is None or role in wanted]
         roles.sort(key=lambda role: role not in _FLAGS)  # next_state needs terminated
@@ -69,14 +72,17 @@ class RowParser:
         deciding = self._skipping + ["time"] * skips_placeholders
         chunks = self._table.scan(list(dict.fromkeys(self._names(roles + deciding) + (unused.names if unused else []))))
         placeholders = Placeholders(self.clock)
-        left_out, above, nowhere = 0, dict[str, Cells](), BlankNextStates()
+        left_out, seen, above, nowhere = 0, 0, dict[str, Cells](), BlankNextStates()
         for whole in ahead(chunks) if self._table.textual else chunks:
             chunk = self._without_skipped(self._filled(self._cleaned(whole), above))
             if skips_placeholders and len(chunk.rows):
                 chunk = _without(chunk, placeholders.outside(_read(self.clock, self.roles["time"][0], chunk)))
-            left_out += len(whole.rows) - len(chunk.rows)
+            left_out, seen = left_out + len(whole.rows) - len(chunk.rows), seen + len(whole.rows)
             if len(chunk.rows):
                 rows = self._parsed(chunk, roles, is_full=wanted is None)
+                if indexing:
+                    index = np.arange(seen - len(whole.rows), seen)
+                    rows["index"] = index if chunk.rows is whole.rows else index[np.isin(whole.rows, chunk.rows)]
                 if "time" in rows and not self._columns.placeholder_dates:
                     placeholders.note(rows["time"], rows["row"])
                 if self._schema.named and not self._is_export and {"state", "next_state"} <= rows.keys():

@@ -1,7 +1,7 @@
 """The one path from a file or a data frame to transitions."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ from tdstream.files.sources import open_table
 from tdstream.files.sources.table import Table
 from tdstream.files.spill import Spool, sort
 from tdstream.mapping import ColumnMapping, Silence
-from tdstream.spec import Spec, load_spec
+from tdstream.spec import ModelSpec, Spec, load_spec
 
 OnProgress = Callable[[float], None]  # told of each further share of the job that is done
 
@@ -77,6 +77,14 @@ def read_states(source: Any, schema: Schema, columns: ColumnMapping | None = Non
     return np.concatenate(parts)
 
 
+class Reading(NamedTuple):
+    """All of a spec that a reader needs."""
+
+    schema: Schema
+    columns: ColumnMapping
+    models: Mapping[str, ModelSpec]
+
+
 class NumberedBatch(NamedTuple):
     """`steps` has what the reader knows of each transition, such as its `row` in the file and its `time`."""
 
@@ -102,7 +110,7 @@ class ReadSummary:
 
 
 class SourceReader:
-    """A source, read as a spec says. Opening checks the columns; `batches` reads the rows, once.
+    """A source, read as a spec says. Opening checks the columns; `batches` or `every_row` reads the rows, once.
 
     With `placing`, each step also has the `place` of its row in the source, counted from 0. With `every_ending`, none
     is held back, which is how the loads of format 1 were read.
@@ -111,7 +119,7 @@ class SourceReader:
     def __init__(
         self,
         source: Any,
-        spec: Spec,
+        spec: Spec | Reading,
         progress: OnProgress | None = None,
         placing: bool = False,
         every_ending: bool = False,
@@ -119,7 +127,7 @@ class SourceReader:
         self._spec, self._progress, self._placing, self._every_ending = spec, progress, placing, every_ending
         self.schema = spec.schema
         self._request = request_for(spec.columns, self.schema)  # it owns the table's temporary files
-        self._table = table = open_table(source, self._request)
+        self.table = table = open_table(source, self._request)
         with table.naming_files():
             self.columns = _OF_EXPORTS if _is_export(table) else spec.columns
             header = Header(table.names, self.columns)
@@ -131,6 +139,7 @@ class SourceReader:
         self._dropped, self._stray = DroppedRewards(), StrayCuts(header, self.roles)
         self.summary = ReadSummary(caution=None if self.schema.terminal else _caution(self.roles, self.columns))
         self.dated = "time" in self.roles and self._parser.clock.is_dated
+        self._keeps_all = self._marks_last = False
         self.interleaved = False  # if so, the order between trajectories depends on where chunks end
 
     def batches(self) -> Iterator[NumberedBatch]:
@@ -138,14 +147,34 @@ class SourceReader:
         np.empty(_REUSED_BYTES, np.uint8)
         return ahead(self._batches())
 
+    def every_row(self, marking_last: bool) -> Iterator[NamedArrays]:
+        """Each row with its step, in any order, and with its `index` in the source.
+
+        `idle` marks the rows that make no step, `blank` those with no state, and `silent` those that silence adds.
+        With `marking_last`, `final` marks each trajectory's last row, and `ended` those that the log terminates.
+        """
+        self._keeps_all, self._marks_last = True, marking_last
+        np.empty(_REUSED_BYTES, np.uint8)
+        return ahead(self._every_row())
+
+    def _every_row(self) -> Iterator[NamedArrays]:
+        with self._ordered() as (ordered, scan):
+            for rows in filter(count, self._steps(ordered, scan)):
+                yield rows | {"idle": rows["idle"] | rows.get("gap", False)}
+        if self.summary.rows == self.summary.rows_left_out:
+            raise InputError(f"all of the {self.summary.rows:,} rows are left out by [columns]")
+
     def checked(self, batch: NumberedBatch) -> Transitions:
         with self.naming(batch):
             return self.schema.check(batch.transitions)
 
-    @contextmanager
-    def naming(self, batch: NumberedBatch) -> Iterator[None]:
+    def naming(self, batch: NumberedBatch) -> AbstractContextManager[None]:
         """Within this, an InputError about the batch names the file's row and column."""
-        with self._table.naming_files(), self._parser.naming(batch.steps["row"]):
+        return self.naming_rows(batch.steps["row"])
+
+    @contextmanager
+    def naming_rows(self, numbers: Array) -> Iterator[None]:
+        with self.table.naming_files(), self._parser.naming(numbers):
             yield
 
     @property
@@ -157,18 +186,24 @@ class SourceReader:
     def _has_half_life(self) -> bool:
         return any(model.options.half_life for model in self._spec.models.values())
 
-    def _batches(self) -> Iterator[NumberedBatch]:
-        with self._table.naming_files(), ExitStack() as cleanup:
+    @contextmanager
+    def _ordered(self) -> Iterator[tuple[RowOrder, Scan]]:
+        with self.table.naming_files(), ExitStack() as cleanup:
             scan: Scan = self._scan
-            if self._table.textual and self._needs_order and {"time", "trajectory"} & set(self.roles):
+            if self.table.textual and self._needs_order and {"time", "trajectory"} & set(self.roles):
                 spool = cleanup.enter_context(Spool(self._scan(None)))  # parse once for several passes
                 scan = partial(_replay, spool)
             ordered = (
                 in_order(scan, self.roles, self.columns.time_order, self.dated) if self._needs_order else RowOrder()
             )
-            yield from map(self._batch, filter(count, self._steps(ordered, scan)))
-            if not self._table.in_sure_order:
+            yield ordered, scan
+            if not self.table.in_sure_order:
                 self._check_file_order(scan, ordered.restarts)
+
+    def _batches(self) -> Iterator[NumberedBatch]:
+        with self._ordered() as (ordered, scan):
+            yield from map(self._batch, filter(count, self._steps(ordered, scan)))
+        with self.table.naming_files():
             if not (self.columns.last_row or self.columns.silence):
                 self._dropped.finish(self.roles, bool(self.schema.terminal))
                 self._stray.finish(self.summary.transitions, self.summary.terminated)
@@ -184,12 +219,12 @@ class SourceReader:
         if wanted is not None:
             yield from self._parser.scan(wanted)
             return
-        for rows in ahead(self._parser.scan(None, self._unused)):
+        for rows in ahead(self._parser.scan(None, self._unused, self._keeps_all)):
             if self._placing:
                 rows["place"] = self.summary.rows + np.arange(count(rows))
             self.summary.rows += count(rows)
             if self._progress:
-                self._progress(count(rows) / max(1, self._table.length))
+                self._progress(count(rows) / max(1, self.table.length))
             yield rows
         self._unused.finish()
         self.summary.rows_left_out = self._parser.rows_left_out
@@ -205,14 +240,14 @@ class SourceReader:
 
     @property
     def _needs_order(self) -> bool:
-        said = self.columns.time_limit or self.columns.last_row == "terminated" or self._has_gaps
+        said = self.columns.time_limit or self.columns.last_row == "terminated" or self._has_gaps or self._marks_last
         return self._needs_successors or bool(said or {"time", "start"} & set(self.roles))
 
     def _check_file_order(self, scan: Scan, restarts: bool) -> None:
         if self._has_half_life and not self.forgets:
-            raise unknown_file_order(self._table.files[0], self._table.files[1], "half_life forgets by arrival")
+            raise unknown_file_order(self.table.files[0], self.table.files[1], "half_life forgets by arrival")
         if self._needs_successors or self._traces or self.columns.time_limit or self.columns.last_row == "terminated":
-            check_file_order(scan(["trajectory", *ENDINGS] + ["time"] * (not restarts)), self._table.files)
+            check_file_order(scan(["trajectory", *ENDINGS] + ["time"] * (not restarts)), self.table.files)
 
     def _steps(self, ordered: RowOrder, scan: Scan) -> Iterator[NamedArrays]:
         columns, parser = self.columns, self._parser
@@ -220,6 +255,8 @@ class SourceReader:
         self.interleaved = ordered.interleaved
         rows = self._unused.checking_order(ordered.arranged(scan(None)), ordered.reverses_ties)
         rows = with_endings(rows, ordered.restarts, self.roles, columns)
+        if self._marks_last:  # before a horizon takes any ending back
+            rows = (chunk | {"ended": closed(chunk, columns.last_row)["terminated"]} for chunk in rows)
         if columns.state_by_count:
             rows = with_counted_states(rows, parser.listed_states("state_by_count", columns.state_by_count))
         if (silence := columns.silence) and ticks_in_unit:
@@ -231,7 +268,12 @@ class SourceReader:
             horizon = self._horizon(ordered, scan, counting)
             if horizon.limits or are_material(horizon.stray_cuts, horizon.steps):
                 rows = map(self._within_horizon, horizon.marking(rows, counting))
+        if self._keeps_all:
+            rows = (_kept(chunk, self._needs_successors) for chunk in rows)
+        if self._needs_successors:
             rows = linked(rows, ordered.interleaved, ticks_in_unit, self._dropped)
+        if self._keeps_all:
+            return rows
         if self._has_gaps:
             rows = map(self._without_gaps, cut_at_gaps(rows))
         if self.forgets and not ordered.restarts and (silence or not is_chronological(scan(["time"]))):
@@ -273,6 +315,15 @@ class SourceReader:
         self.summary.truncated += int(np.count_nonzero(cut))
         roles = [role for role in COLUMNS if role in steps and (role != "trajectory" or role in self.roles)]
         return NumberedBatch(Transitions(**{role: steps[role] for role in roles}), steps)
+
+
+def _kept(rows: NamedArrays, needs_successors: bool) -> NamedArrays:
+    """Linking drops a row that has no successor, but keeps one that is terminated, as its own successor."""
+    idle = rows["truncated"] & needs_successors
+    marks = {name: rows[role] for role, name in (("last", "final"), ("no_state", "blank")) if role in rows}
+    return (
+        rows | marks | {"idle": idle, "terminated": rows["terminated"] | idle, "truncated": rows["truncated"] & ~idle}
+    )
 
 
 def _replay(spool: Spool, wanted: Collection[str] | None) -> Iterator[NamedArrays]:

@@ -51,6 +51,8 @@ def _silenced(rows: NamedArrays, steps: Array, every: float, states: Array) -> N
     rows["reward"][silent] = 0
     for mark in {"gap", "no_state"} & rows.keys():
         rows[mark][silent] = False
+    if "index" in rows:
+        rows["silent"] = steps > 0
     rows["time"] += steps * every
     if "ratio" in rows:  # silence takes no action, while a weight belongs to the whole trajectory
         rows["ratio"][silent] = 1

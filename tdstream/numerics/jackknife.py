@@ -86,7 +86,7 @@ class Jackknife:
         return {name: array for name in self.__dataclass_fields__ if (array := getattr(self, name)) is not None}
 
     def margins(
-        self, terms: Rows, values: Floats, level: float, net: float = 1, spread: Floats | None = None
+        self, terms: Rows, values: Floats, level: float, net: float | Floats = 1, spread: Floats | None = None
     ) -> Floats:
         """(2, n, R): how far the intervals reach below and above `values`, which is terms @ weights.
 
@@ -100,7 +100,7 @@ class Jackknife:
         with np.errstate(all="ignore"):
             # Rare rewards and long tails are mostly missing from a sample. An outcome like the most extreme one so far
             # may have a chance of −ln((1 − level) / 2) / n, and yet not come up in n visits. So may an ending.
-            effect, variance = map(np.maximum, own_leverage, self.leverage * [net, net**2])
+            effect, variance = map(np.maximum, own_leverage, (self.leverage[0] * net, self.leverage[1] * net**2))
             chance = -np.log((1 - level) / 2) * effect
             extremes, deviation = self.extremes[:, None], errors / np.sqrt(variance)
             sides += chance * sum(np.maximum(extremes - usual * deviation, 0) for usual in (_ORDINARY, _LONG_TAILED))

@@ -9,8 +9,11 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi import Query as Parameter
 
 from tdstream.data.numbers import Array
-from tdstream.estimators.estimate import Estimate, Policy
+from tdstream.estimators.difference import difference, read_the_same
+from tdstream.estimators.estimate import Average, Estimate, Policy
 from tdstream.features.named import Table
+from tdstream.numerics.jackknife import DEFAULT_LEVEL
+from tdstream.service.publishing.together import together
 from tdstream.web import replies, requests
 from tdstream.web.extents import extents
 from tdstream.web.replies import JsonReply, staleness
@@ -23,6 +26,7 @@ MOST_ANSWER_NUMBERS = 2_000_000  # states × actions × reward signals
 MOST_NAMES = 250_000  # they are made all at once
 _BRIEF_PRODUCTS = 500_000  # about a millisecond; longer work goes to a thread, so that other queries can pass it
 _INTERVAL_COST = 16  # in values
+_PAIR_SECONDS = 5.0
 _NAMED_COST = 100  # of reading one cell of a named state, in products
 
 router = APIRouter(prefix="/streams/{name}/models/{model}", responses=replies.REFUSALS, route_class=JsonRoute)
@@ -66,12 +70,58 @@ async def weighted_sum(request: Request, body: requests.SumQuery, name: StreamNa
     return await _query(request, body, name, model, answer)
 
 
+@router.post("/difference", response_model=replies.SumAnswer)
+async def paired_difference(
+    request: Request, body: requests.DifferenceQuery, name: StreamName, model: ModelName
+) -> Response:
+    """This model less another that read the same rows, with a paired interval."""
+    watcher = watcher_of(request)
+    (watched, a, stale_reason), (_, b, other_reason) = [
+        await watcher.estimate(name, each, body.fresh) for each in (model, body.other)
+    ]
+    if not read_the_same(a, b):  # each is published in its own time
+        stream = await asyncio.to_thread(watcher.client.open, name)
+        a, b = await asyncio.to_thread(together, stream.plan, [model, body.other], stream.estimate, _PAIR_SECONDS)
+    rows = 0 if body.states is None else requests.count_states(body.states, a.schema)
+    _check_size(rows * a.weights.size // a.features.count, "ask about fewer states at a time")
+
+    def reply() -> Response:
+        states = None if body.states is None else requests.state_array(body.states, a.schema, "state", rows)
+        return _reply(difference(a, b, states, body.weights, body.level)._asdict(), a, stale_reason or other_reason)
+
+    return await (watched.run_user_code(reply) if any(map(may_run_user_code, (a, b))) else asyncio.to_thread(reply))
+
+
+@router.get("/start", response_model=replies.SumAnswer)
+async def start_value(
+    request: Request, name: StreamName, model: ModelName, fresh: bool = False, level: requests.Level = DEFAULT_LEVEL
+) -> Response:
+    """The mean value of the states in which the logged episodes started."""
+    watched, estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
+
+    def reply() -> Response:
+        return _reply(estimate.start_value(level)._asdict(), estimate, stale_reason)
+
+    return await (watched.run_user_code(reply) if may_run_user_code(estimate) else asyncio.to_thread(reply))
+
+
+@router.get("/gain", response_model=replies.SumAnswer)
+async def gain(
+    request: Request, name: StreamName, model: ModelName, fresh: bool = False, level: requests.Level = DEFAULT_LEVEL
+) -> Response:
+    """The long-run reward per unit of time, from an average model."""
+    _, estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
+    if not isinstance(estimate, Average):
+        raise HTTPException(409, f"{model} is a {estimate.algorithm} model; only an average model has a gain")
+    return _reply(estimate.headline(level)["gain"], estimate, stale_reason)
+
+
 @router.get("", response_model=replies.EstimateFacts)
 async def estimate_facts(request: Request, name: StreamName, model: ModelName, fresh: bool = False) -> Response:
     """What the model's estimate covers, what was chosen from the data, and its diagnostics."""
     _, estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
     names = ("algorithm", "gamma", "has_intervals", "state_range", "design", "diagnostics")
-    facts = {name: getattr(estimate, name) for name in names} | {"columns": None}
+    facts = {name: getattr(estimate, name) for name in names} | {"columns": None, "gain": None} | estimate.headline()
     if named := estimate.schema.named:
         facts |= {"state_range": None, "columns": extents(estimate, named)}
     return _reply(facts | {"features": estimate.features.count}, estimate, stale_reason)

@@ -77,12 +77,16 @@ class ActionValuesAnswer(_PerState):
     high: list[list[Value]] | None = None
 
 
-class SumAnswer(Answer):
-    """A weighted sum of values, with its interval."""
+class Bounded(BaseModel):
+    """A number and its interval."""
 
     value: Value
-    low: Value
+    low: Value = Field(description="null where the interval is unbounded.")
     high: Value
+
+
+class SumAnswer(Answer, Bounded):
+    """A weighted sum of values, a difference or a gain, with its interval."""
 
 
 class CoefficientsAnswer(Answer):
@@ -114,6 +118,7 @@ class EstimateFacts(Answer):
     )
     columns: list[Extent] | None = Field(description="For a named state: each label's choices and each number's range.")
     design: dict[str, Any] | None = Field(description="What was chosen from the data, and each column's share.")
+    gain: Bounded | None = Field(description="For average reward: the reward per unit of time, and its 95% interval.")
     diagnostics: dict[str, Any]
 
 

@@ -120,6 +120,18 @@ class SumQuery(Query):
     level: Level = DEFAULT_LEVEL
 
 
+class DifferenceQuery(_Body):
+    """A second model of the stream, to take away from this one."""
+
+    other: str
+    states: States | None = Field(None, description="By default the start states, or for average reward, the gains.")
+    weights: list[float] | None = Field(
+        None, max_length=MOST_ROWS, description="One for each state; by default a mean's."
+    )
+    fresh: bool = Field(False, description="Wait for estimates that cover all that has been acknowledged.")
+    level: Level = DEFAULT_LEVEL
+
+
 class _Numbered(_Body):
     writer: str = Field(min_length=1, max_length=LONGEST_WRITER_NAME, description="A new name for each run.")
     sequence: int = Field(ge=0, le=LARGEST_SEQUENCE, description="The batch's number, counted by the producer.")

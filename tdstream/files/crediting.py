@@ -1,0 +1,147 @@
+"""Totals the value that rows add, for each player, campaign or other group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tdstream.data.numbers import Array
+from tdstream.errors import InputError
+from tdstream.estimators.added import GroupTotals, Moves
+from tdstream.estimators.estimate import Estimate
+from tdstream.estimators.tables import as_arrow, by_signal, like
+from tdstream.files.cells.numbers import flags
+from tdstream.files.cells.text import as_numpy, is_blank, is_text, plain, trimmed, without
+from tdstream.files.parser import cell_of
+from tdstream.files.reader import OnProgress, SourceReader
+from tdstream.files.rows import NamedArrays, take
+from tdstream.files.scoring import RowStore, moves_of, reader_for
+from tdstream.files.sources.table import Cells
+from tdstream.files.spill import Spool
+from tdstream.files.verbatim import Numbering, conformed, found_in, settled
+from tdstream.numerics.jackknife import DEFAULT_LEVEL
+from tdstream.numerics.totals import check_level
+
+_NUMBERS_A_PASS = 1 << 23
+
+
+def credit(
+    estimate: Estimate,
+    log: Any,
+    spec: Any = None,
+    *,
+    by: str | Sequence[str],
+    where: Any = None,
+    level: float = DEFAULT_LEVEL,
+    progress: OnProgress | None = None,
+) -> Any:
+    """A row for each group, best first, with `count`, `added`, `low`, `high` and `unscored`.
+
+        tdstream.credit(estimate, log, spec, by="player", where={"lost": False})
+
+    The interval is for what those same rows would add up to if the values were exact. `where` keeps only some rows: it
+    gives columns the value or the values that they must have, or it is true or false for each row.
+    """
+    check_level(level)
+    reader = reader_for(estimate, log, spec, progress)
+    with ExitStack() as cleanup:
+        store = RowStore(reader.table.length, cleanup)
+        keys, sizes, length = _grouped(reader, [by] if isinstance(by, str) else list(by), where, store)
+        steps: Iterable[NamedArrays] = _steps(estimate, reader, store.all(0, length)["group"])
+        # Each group needs a number for each of its features, so very many groups take several passes.
+        passes = np.cumsum(GroupTotals.numbers(estimate, sizes)) // _NUMBERS_A_PASS
+        edges = [0, *(1 + np.flatnonzero(np.diff(passes))).tolist(), len(sizes)]
+        steps = cleanup.enter_context(Spool(steps)) if len(edges) > 2 else steps
+        parts = [_totals(estimate, steps, range(*ends), level) for ends in pairwise(edges)]
+    counts, added, low, high = map(np.concatenate, zip(*parts, strict=True))
+    answers = {"count": counts} | by_signal(reader.schema, {"added": added, "low": low, "high": high})
+    table = as_arrow(answers | {"unscored": sizes - counts})
+    for place, (name, column) in enumerate(zip(keys.column_names, keys.columns, strict=True)):
+        table = table.add_column(place, f"by_{name}" if name in table.column_names else name, column)
+    return like(log, table.take(np.argsort(-added[:, 0], kind="stable")))
+
+
+def _grouped(reader: SourceReader, by: list[str], where: Any, store: RowStore) -> tuple[Any, Array, int]:
+    """Stores each row's group, or -1. Returns the groups' keys and sizes, and the count of rows."""
+    table, is_mask = reader.table, not (where is None or isinstance(where, Mapping))
+    if not (by := list(dict.fromkeys(found_in(table.names, name, "by") for name in by))):
+        raise InputError("by must name one or more columns")
+    wanted = {} if is_mask else {found_in(table.names, name, "where"): each for name, each in (where or {}).items()}
+    mask = _as_mask(where) if is_mask else None
+    own, joint = [Numbering() for _ in by], [Numbering() for _ in by[1:]]
+    sizes, start = np.zeros(0, np.int64), 0
+    with table.naming_files():
+        for cells, rows in table.scan(list(dict.fromkeys([*by, *wanted]))):
+            kept = np.ones(len(rows), bool) if mask is None else mask[start : start + len(rows)].copy()
+            kept.resize(len(rows), refcheck=False)
+            for name, values in wanted.items():
+                with cell_of(name, rows):
+                    kept &= _is_among(plain(cells[name]), values)
+            groups, keys = np.full(len(rows), -1, np.int32), []
+            for name, numbering in zip(by, own, strict=True):
+                with cell_of(name, rows):
+                    labels = plain(cells[name]).filter(kept)
+                    keys.append(numbering(trimmed(labels) if is_text(labels) else labels))
+            numbers = keys[0]
+            for more, numbering in zip(keys[1:], joint, strict=True):
+                numbers = numbering(pa.array(numbers.astype(np.int64) << 32 | more))
+            groups[kept], counts = numbers, np.bincount(numbers, minlength=len(sizes))
+            counts[: len(sizes)] += sizes
+            store.put(np.arange(start, start + len(rows)), {"group": groups})
+            sizes, start = counts, start + len(rows)
+    if mask is not None and len(mask) != start:
+        raise InputError(f"where has {len(mask):,} rows, and the log has {start:,}")
+    if not len(sizes):
+        raise InputError("no row of the log matches where")
+    numbers, columns = np.arange(len(sizes)), list[Cells]()
+    for numbering, pairs in zip(own[:0:-1], joint[::-1], strict=True):
+        numbers, last = np.divmod(as_numpy(pairs.values)[numbers], 1 << 32)
+        columns.insert(0, numbering.values.take(last))
+    found = pa.table([own[0].values.take(numbers), *columns], names=by)
+    return conformed(found, settled([found], False)) if table.textual else found, sizes, start
+
+
+def _as_mask(where: Any) -> Array:
+    mask = np.asarray(where)
+    if mask.dtype != bool or mask.ndim != 1:
+        raise InputError('where must be true or false for each row, or name columns as in {"lost": False}')
+    return mask
+
+
+def _is_among(cells: Cells, values: Any) -> Array:
+    """Cells are read as the reader does, so False matches no and 0, and 7 matches 7.0."""
+    found = np.zeros(len(cells), bool)
+    for value in values if isinstance(values, list | tuple | set | range | np.ndarray) else [values]:
+        word = str(value).strip()
+        if value is None or not word:
+            found |= is_blank(cells)
+        elif word.lower() in ("true", "false") or pa.types.is_boolean(cells.type):
+            found |= flags(cells) == flags(pa.array([word]))[0]
+        else:
+            known = cells.cast(pa.string()) if pa.types.is_temporal(cells.type) else cells
+            found |= as_numpy(pc.and_(known.is_valid(), without(known, [word]).is_null()))
+    return found
+
+
+def _steps(estimate: Estimate, reader: SourceReader, groups: Array) -> Iterator[NamedArrays]:
+    for rows in reader.every_row(False):
+        group = groups[rows["index"]]
+        kept = np.flatnonzero((group >= 0) & ~(rows["idle"] | rows.get("silent", False)))
+        if len(kept):
+            yield moves_of(estimate, reader, take(rows, kept))._asdict() | {"group": group[kept]}
+
+
+def _totals(estimate: Estimate, steps: Iterable[NamedArrays], groups: range, level: float) -> tuple[Array, ...]:
+    totals = GroupTotals(estimate, len(groups))
+    for rows in steps:
+        if not (inside := (groups.start <= rows["group"]) & (rows["group"] < groups.stop)).all():
+            rows = take(rows, np.flatnonzero(inside))
+        totals.add(rows.pop("group") - groups.start, Moves(**rows))
+    below, above = totals.margins(level)
+    return totals.counts, totals.added, totals.added - below, totals.added + above
