@@ -32,7 +32,9 @@ class Moves(NamedTuple):
         added: Floats = self.discount[:, None] * next_values
         added += self.reward
         added -= values
-        return added - np.outer(self.duration, estimate.rate.value) if isinstance(estimate, Average) else added
+        if isinstance(estimate, Average):
+            added -= np.outer(self.duration, estimate.rate.value)
+        return added
 
 
 class Valuer:
