@@ -15,11 +15,8 @@ import pandas as pd
 import tdstream
 from benchmarks.decision_problems import Decisions, drifting, mean_queue_length, queue
 from benchmarks.harness import best_seconds
-from tdstream import LSTD, LSTDQ, Transitions
-from tdstream.estimators.average import AverageLSTD
-from tdstream.estimators.difference import difference
+from tdstream import LSTD, LSTDQ, AverageLSTD, Transitions, credit, difference, score
 from tdstream.features import Polynomial, Tabular
-from tdstream.files import credit, score
 
 EPISODES, ENDLESS = Decisions(), Decisions(ending=0)
 NEW, OLD = Decisions.policies

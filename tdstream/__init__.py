@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from tdstream.data.transitions import Transitions as Transitions
     from tdstream.drafts import spec_for as spec_for
     from tdstream.errors import TdstreamError as TdstreamError
+    from tdstream.estimators.average import AverageLSTD as AverageLSTD
+    from tdstream.estimators.difference import difference as difference
     from tdstream.estimators.estimate import Estimate as Estimate
     from tdstream.estimators.estimate import Policy as Policy
     from tdstream.estimators.lspi import lspi as lspi
@@ -24,14 +26,17 @@ if TYPE_CHECKING:
     from tdstream.estimators.registry import load as load
     from tdstream.estimators.td import TD as TD
     from tdstream.features.code import allow as allow
+    from tdstream.files import credit as credit
     from tdstream.files import fit as fit
     from tdstream.files import push as push
     from tdstream.files import read as read
+    from tdstream.files import score as score
     from tdstream.service.client import connect as connect
     from tdstream.service.learner.learner import Learner as Learner
     from tdstream.spec import load_spec as load_spec
 
 _HOMES = {
+    "AverageLSTD": "estimators.average",
     "Estimate": "estimators.estimate",
     "LSTD": "estimators.lstd",
     "LSTDQ": "estimators.lstdq",
@@ -42,6 +47,8 @@ _HOMES = {
     "Transitions": "data.transitions",
     "allow": "features.code",
     "connect": "service.client",
+    "credit": "files",
+    "difference": "estimators.difference",
     "fit": "files",
     "load": "estimators.registry",
     "load_spec": "spec",
@@ -49,6 +56,7 @@ _HOMES = {
     "push": "files",
     "rank": "estimators.ranking",
     "read": "files",
+    "score": "files",
     "spec_for": "drafts",
 }
 __all__ = list(_HOMES)

@@ -26,6 +26,7 @@ SECTIONS = {
         "status": "status:status",
         "export": "export:export",
     },
+    "Decide": {name: f"decisions:{name}" for name in ("score", "credit", "difference", "start", "gain")},
     "Manage streams": {
         "create": "streams:create",
         "list": "streams:list_streams",

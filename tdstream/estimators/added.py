@@ -29,12 +29,12 @@ class Moves(NamedTuple):
 
     def added(self, estimate: Estimate, values: Floats, next_values: Floats) -> Floats:
         """(n, R), where `next_values` are 0 after an ending."""
-        added: Floats = self.discount[:, None] * next_values
+        added = self.discount[:, None] * next_values
         added += self.reward
         added -= values
         if isinstance(estimate, Average):
             added -= np.outer(self.duration, estimate.rate.value)
-        return added
+        return np.asarray(added)
 
 
 class Valuer:
@@ -56,7 +56,7 @@ class Valuer:
 
     def values(self, states: Array) -> Floats:
         if (cells := self._cells(states)) is None:
-            return self._estimate.value(states).reshape(len(states), self._kept.shape[2])
+            return self._estimate.values_at(states)
         return self._kept[0].take(cells, axis=0)
 
     def _cells(self, states: Array) -> Array | None:

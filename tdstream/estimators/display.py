@@ -32,7 +32,7 @@ def plot(estimate: Estimate, x: str | None, y: str | None, at: Any, signal: str 
     ticks = [_ticks(estimate, place, _ALONG_A_SIDE if places[1:] else _ALONG_A_LINE) for place in places]
     states = np.tile(held, (prod(map(len, ticks)), 1))
     states[:, places] = np.stack([each.ravel() for each in np.meshgrid(*ticks)], axis=1)
-    answers = estimate.answers(states)[:, :, _signal_number(estimate, signal)]
+    answers = estimate.answers(estimate.checked(states))[:, :, _signal_number(estimate, signal)]
     values, low, high = np.where(np.isfinite(answers), answers, np.nan)
     shown = [_shown(estimate, place, each) for place, each in zip(places, ticks, strict=True)]
     title = "relative value" if isinstance(estimate, Average) else "value"

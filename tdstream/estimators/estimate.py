@@ -34,6 +34,7 @@ from tdstream.numerics.totals import Total, check_level
 FORMAT_VERSION = 2
 _VISITS_TO_CHOOSE = 30
 _QUERY_NUMBERS = 1 << 20  # features held at a time while answering
+_CACHED_ROWS = 4096  # an interval takes many passes over its rows, so they should stay in the cache
 _FACTS = (
     "algorithm",
     "gamma",
@@ -72,6 +73,32 @@ class Asked(NamedTuple):
     states: Array
     rows: Rows
     novelty: Novelty | None
+
+
+class _Remembering(Rows):
+    """A value and its interval ask for some products several times."""
+
+    @cached_property
+    def _products(self) -> list[tuple[Array, Floats]]:
+        return []
+
+    @cached_property
+    def _squared(self) -> Rows:
+        return _Remembering(*super().squared())
+
+    def squared(self) -> Rows:
+        return self._squared
+
+    def times(self, weights: Array) -> Floats:
+        for known, product in self._products:
+            if known is weights:
+                return product
+        self._products.append((weights, super().times(weights)))
+        return self._products[-1][1]
+
+
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -150,20 +177,25 @@ class Estimate:
 
     def value(self, states: Any) -> Floats:
         """(n,), or (n, R). NaN where the data gives no value: `reasons` says why."""
-        return self._per_signal(self._answer(states, lambda asked: self.values_of(self._terms(asked))))
+        return self._per_signal(self.values_at(self.checked(states)))
+
+    def values_at(self, checked: Array) -> Floats:
+        """(n, R)"""
+        return self._in_parts(checked, lambda asked: self.values_of(self._terms(asked)))
 
     def interval(self, states: Any, level: float = DEFAULT_LEVEL) -> tuple[Floats, Floats]:
         """Bounds on `value`, for sampling error and for what rests on no data; infinite where there is too little."""
         return self._bounds(self._answer(states, lambda asked: self._interval(self._terms(asked), level)))
 
-    def answers(self, states: Any, level: float = DEFAULT_LEVEL) -> Floats:
+    def answers(self, checked: Array, level: float = DEFAULT_LEVEL) -> Floats:
         """(3, n, R): `value` and `interval` together."""
 
         def both(asked: Asked) -> Floats:
-            values = self.values_of(terms := self._terms(asked))
+            terms = self._terms(asked)
+            values = self.values_of(terms := terms._replace(rows=_Remembering(*terms.rows)))
             return np.concatenate([values[:, :, None], self._interval(terms, level, values)], axis=2)
 
-        return self._answer(states, both).transpose(2, 0, 1)
+        return self._in_parts(checked, both).transpose(2, 0, 1)
 
     def to_frame(self, states: Any = None, level: float = DEFAULT_LEVEL) -> Any:
         """A table of states with their visits, value, low and high; by default, of every discrete state or cell.
@@ -290,16 +322,18 @@ class Estimate:
 
     def parts(self, count: int) -> list[slice]:
         """Of so many states, those whose features may be held at a time."""
-        return [slice(start, start + self._part_rows) for start in range(0, count, self._part_rows)]
+        return _slices(count, self._part_rows)
 
     @cached_property
     def _part_rows(self) -> int:
         return max(1, _QUERY_NUMBERS // self.features.per_state)
 
     def _answer(self, states: Any, query: Callable[[Asked], Array]) -> Array:
-        checked = self.checked(states)
-        if len(checked) > self._part_rows:
-            return np.concatenate([self._answer(checked[part], query) for part in self.parts(len(checked))])
+        return self._in_parts(self.checked(states), query)
+
+    def _in_parts(self, checked: Array, query: Callable[[Asked], Array]) -> Array:
+        if len(checked) > (size := min(self._part_rows, _CACHED_ROWS)):
+            return np.concatenate([self._in_parts(checked[part], query) for part in _slices(len(checked), size)])
         answers = query(self._asked(checked))
         if self.schema.terminal:
             answers[np.isin(checked, self.schema.terminal)] = None if answers.dtype == object else 0
@@ -557,8 +591,10 @@ class Policy(Estimate):
 
     def _allowance(self, terms: Terms) -> Floats:
         sides = super()._allowance(terms)
-        if terms.optimism is not None and self.jackknife:
-            sides[: 2 if self.plan else 1] += terms.optimism  # a plan's own values may lie on either side
+        if terms.optimism is not None and self.plan:
+            sides += terms.optimism  # a plan's own values may lie on either side
+        elif terms.optimism is not None and self.jackknife:
+            sides[0] += terms.optimism
             # Among actions that were each tried a few times, the best is one that has been lucky in both halves.
             sides[:, self.jackknife.evidence(terms.rows)[0] < _VISITS_TO_CHOOSE] = np.inf
         return sides
