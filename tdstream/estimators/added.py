@@ -57,7 +57,7 @@ class Valuer:
     def values(self, states: Array) -> Floats:
         if (cells := self._cells(states)) is None:
             return self._estimate.values_at(states)
-        return self._kept[0].take(cells, axis=0)
+        return np.asarray(self._kept[0].take(cells, axis=0))
 
     def _cells(self, states: Array) -> Array | None:
         """The states' cells, if the answers for those are kept and hold for every state in them."""

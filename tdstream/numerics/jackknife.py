@@ -119,9 +119,9 @@ class Jackknife:
         with np.errstate(all="ignore"):
             # Where a few events make up the error, too few of them also give too small a spread. The long side is
             # then that of a score interval, as for a count.
-            skew = np.einsum("nrm,nrm,nrm->nr", parts, parts, parts) / errors**3
+            skew = np.einsum("nrm,nrm,nrm->nr", parts, parts, parts) / (errors * errors * errors)
             lean = quantile / 2 * np.fmax(_SIDES * skew - _CHANCE_SKEW / np.minimum(support, self.mixing.shape[1]), 0)
-            return np.asarray(errors * quantile * (lean + np.hypot(lean, 1)))
+            return np.asarray(errors * quantile * (lean + np.sqrt(lean * lean + 1)))
 
     def parts(self, terms: Rows) -> Floats:
         """(n, R, M): the independent parts of each row's error."""
