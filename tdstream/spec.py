@@ -15,6 +15,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
+from tdstream.data.bounds import Bounds
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import FormatError, InputError, SpecError
@@ -40,7 +41,7 @@ Code = Annotated[int, Field(ge=-(2**53), le=2**53, strict=True)]
 
 _FORMAT = 2
 _LARGEST_FILE = 16 << 20
-_RETAINED_MB = 256
+RETAINED_MB = 256
 _UNDESIGNED = (
     "this model makes its choices from data: use `fit` or a stream, or first call `spec.designed(name, batch)`"
 )
@@ -118,11 +119,14 @@ class Spec(_Section):
     ) = None
     rewards: list[Label] | None = Field(None, min_length=1, max_length=MOST_SIGNALS)
     shards: int = Field(1, ge=1, le=1024)
-    retain_mb: float = Field(0, ge=0)  # by default, `usual_retain_mb`
+    retain_mb: float = Field(RETAINED_MB, ge=0)
+    history_mb: float = Field(256, ge=0)
     backlog_mb: float = Field(256, gt=0)
     publish_seconds: float = Field(1.0, gt=0)
     models: dict[Name, ModelSpec] = Field(default_factory=dict, max_length=256)
     columns: ColumnMapping = ColumnMapping()
+    bounds: dict[Label, Any] | None = None
+    watch: dict[Label, Any] | None = Field(None, max_length=256)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -143,14 +147,29 @@ class Spec(_Section):
         for name, model in self.models.items():
             with _under(f"models.{name}"):
                 self._check_model(model)
-        if "retain_mb" not in self.model_fields_set:
-            vars(self)["retain_mb"] = self.usual_retain_mb
+        self.limits, self.watched  # noqa: B018
         return self
 
     @property
-    def usual_retain_mb(self) -> float:
-        """Policy iteration and redesigns work from retained rows."""
-        return _RETAINED_MB * bool(self.actions or any(map(self.needs_design, self.models)))
+    def limits(self) -> Bounds:
+        """What `[bounds]` allows."""
+        return Bounds(self.bounds or {}, self.schema)
+
+    @property
+    def watched(self) -> dict[str, Any]:
+        """Each state in `[watch]`, as a batch of one in normal form."""
+        found, schema = {}, self.schema if self.watch else Schema()
+        for name, state in (self.watch or {}).items():
+            try:
+                whole = (
+                    dict.fromkeys(schema.named.places) | state if schema.named and isinstance(state, dict) else state
+                )
+                if schema.named and isinstance(whole, dict) and (unknown := whole.keys() - schema.named.places.keys()):
+                    raise InputError(f"the state has no column {min(unknown)!r:.60}")
+                found[name] = schema.check_states([whole])
+            except InputError as error:
+                raise SpecError(f"watch.{name}: {error.at_row(None)}") from None
+        return found
 
     def _check_model(self, model: ModelSpec) -> None:
         estimator = model.estimator
@@ -207,6 +226,11 @@ class Spec(_Section):
     def design_of(self, name: str) -> dict[str, Any]:
         """The JSON with which `with_design` makes the same choices again."""
         return {key: value for key, value in self.models[name] if key in ("features", "lambda")}
+
+    def table_of(self, name: str) -> dict[str, Any]:
+        """As it is stored, all of the model's table that its sums depend on: every key but the ridge."""
+        table: dict[str, Any] = json.loads(self.models[name].model_dump_json(by_alias=True, exclude={"ridge"}))
+        return table
 
     def with_design(self, name: str, design: dict[str, Any]) -> Spec:
         with _explained():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import tdstream
+from tdstream.cli.moments import MOMENT
 from tdstream.cli.options import PATH, allow_option, keep_apart, model_option, server_options, writable
 from tdstream.cli.output import note
 
@@ -24,11 +25,20 @@ if TYPE_CHECKING:
 )
 @click.option("--level", default=0.95, help="Of the values' intervals.")
 @click.option("--fresh", is_flag=True, help="Wait for an estimate that covers all that was sent.")
+@click.option("--at", type=MOMENT, help="Use the estimate that was published then.")
 @model_option
 @allow_option
 @server_options
 def export(
-    name: str, what: str, out: Path, states: Path | None, level: float, fresh: bool, model: str | None, **server: Any
+    name: str,
+    what: str,
+    out: Path,
+    states: Path | None,
+    level: float,
+    fresh: bool,
+    at: float | None,
+    model: str | None,
+    **server: Any,
 ) -> None:
     """Write results or retained transitions to a file.
 
@@ -44,6 +54,8 @@ def export(
         return files.export.values(estimate, out, states and files.read_states(states, estimate.schema, columns), level)
 
     keep_apart(out, Path(name), states)
+    if at is not None and (what not in ("coefficients", "values") or name.lower().endswith(".npz")):
+        raise click.UsageError("--at is for a stream's coefficients and values")
     if name.lower().endswith(".npz"):
         if what not in ("coefficients", "values"):
             raise click.UsageError(f"a saved estimate has coefficients and values; only a stream has {what}")
@@ -53,9 +65,9 @@ def export(
         with tdstream.connect(**server) as client:
             stream = client.open(name)
             if what == "transitions":
-                rows = files.export.transitions(stream.retained(), stream.spec.schema, out)
+                rows = files.export.transitions(stream.retained_with_origins(), stream.spec.schema, out)
             elif what == "statistics":
                 rows = files.export.statistics(stream.statistics(model), out)
             else:
-                rows = results(stream.estimate(model, fresh=fresh), stream.spec.columns)
+                rows = results(stream.estimate(model, fresh=fresh, at=at), stream.spec.columns)
     note(f"Wrote {rows:,} rows to {out}.")

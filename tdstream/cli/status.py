@@ -16,8 +16,11 @@ from tdstream.errors import UnavailableError
 
 if TYPE_CHECKING:
     from tdstream.service.admin.status import ModelStatus, StreamStatus
+    from tdstream.service.admin.suspects import Sender
     from tdstream.service.client import Client
     from tdstream.service.stream import Stream
+
+SHOWN_SENDERS = 10
 
 
 @click.command()
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 @options.json_option
 @options.pass_client
 def status(client: Client, name: str, watch: bool, every: float, as_json: bool) -> None:
-    """Show a stream's rate, lag, models and losses."""
+    """Show a stream's rate, lag, models, writers and losses."""
     stream = client.open(name)
     if not watch:
         _show(stream, as_json)
@@ -67,18 +70,37 @@ def _sections(report: StreamStatus) -> Iterator[str]:
         ]
         yield table(headers, map(_model_row, report.models), text_columns=3)
     yield "\n".join(cell(f"{model.name}: {remark}") for model in report.models for remark in _remarks(model))
+    if watched := [[model.name, *each.values()] for model in report.models for each in model.watched]:
+        yield table(["model", "watched", "signal", "value", "low", "high"], watched, text_columns=3)
     if len(report.shards) > 1:
         rows = (
             [each.shard, each.owner, each.transitions, round(each.rate), each.lag_entries, span(each.lag_seconds)]
             for each in report.shards
         )
         yield table(["shard", "owner", "transitions", "a second", "lag entries", "lag"], rows, text_columns=2)
+    if report.senders:
+        yield _senders(report.senders)
+    yield "\n".join(f"out of line: {cell(each.detail)}\n  {cell(each.command)}" for each in report.suspects)
+    if report.forgotten:
+        rows = ([_ago(each.time), each.detail, each.rows] for each in report.forgotten)
+        yield table(["forgotten", "what", "rows"], rows, text_columns=2)
     if report.losses:
         rows = ([_ago(loss.time), loss.shard, loss.kind, loss.count, loss.detail] for loss in report.losses)
         yield table(["lost", "shard", "kind", "count", "detail"], rows, text_columns=5)
     if report.set_aside_entries:
         rows = ([_ago(each.time), each.entry, each.reason, each.excerpt[:60]] for each in report.set_aside_entries)
         yield table(["set aside", "entry", "reason", "excerpt"], rows, text_columns=4)
+
+
+def _senders(senders: list[Sender]) -> str:
+    shown = [each for place, each in enumerate(senders) if place < SHOWN_SENDERS or each.out_of_line]
+    rows = (
+        [each.name or "(no name)", "OUT OF LINE" * each.out_of_line, each.rows, round(each.rate), _ago(each.last)]
+        + [_scores(figures) for figures in (each.reward_mean, each.reward_low, each.reward_high)]
+        for each in shown
+    )
+    more = f"\nand {len(senders) - len(shown):,} more, which --json lists" * (len(shown) < len(senders))
+    return table(["writer", "", "rows", "a second", "last", "mean reward", "least", "most"], rows, 2) + more
 
 
 def _summary(report: StreamStatus) -> dict[str, str]:
@@ -97,6 +119,8 @@ def _summary(report: StreamStatus) -> dict[str, str]:
         "stream": report.name,
         "health": f"STALE: {', '.join(stale)}" if stale else "ok",
         "learned": f"{report.transitions:,} transitions, {report.rate:,.0f} a second; {report.retained:,} retained",
+        "retention": (f"since {_ago(report.retained_since)}" if report.retained_since else "the log is empty")
+        + "; cut short, because the server is short of memory" * report.retention_gave_way,
         "lag": lag if report.lag_entries else "none",
         "learners": learners or f"none: start one with `tdstream learn {report.name}`",
         "writers": f"{report.writers:,} in the last minute; {_entries(report.duplicates)} resent and dropped",
@@ -135,6 +159,9 @@ def _remarks(model: ModelStatus) -> Iterator[str]:
         yield f"catching up, with {counted(model.candidate['waiting'], 'row')} to go: {_design(model.candidate)}"
     elif model.design and model.design["outgrown"]:
         yield "some rows lie outside its design's range, but a design from the retained rows did no better"
+    if model.rebuilding:
+        why = "a forget" if model.rebuilding["why"] == "forget" else "an update"
+        yield f"being rebuilt after {why}, with {counted(model.rebuilding['waiting'], 'row')} to go"
     if model.waiting:
         yield f"{counted(model.waiting, 'row')} waiting for this model"
     if model.skipped:

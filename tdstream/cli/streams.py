@@ -27,34 +27,37 @@ def _confirm(question: str, yes: bool) -> None:
 
 @click.command()
 @click.argument("spec_file", metavar="SPEC")
-@click.option("--update", is_flag=True, help="Add and remove models of an existing stream to match the spec.")
+@click.option("--update", is_flag=True, help="Add, remove and rebuild models of an existing stream to match the spec.")
+@click.option("--force", is_flag=True, help="With --update, allow the loss of learning that cannot be rebuilt.")
 @yes_option
 @server_options
-def create(spec_file: str, update: bool, yes: bool, url: str | None, cluster: bool) -> None:
+def create(spec_file: str, update: bool, force: bool, yes: bool, url: str | None, cluster: bool) -> None:
     """Create a stream from a spec, or change its models.
 
-    Creating the same spec again changes nothing. With --update, learners and writers keep running, and a new model
-    first learns from what the stream has retained.
+    Creating the same spec again changes nothing. With --update, learners and writers keep running, and a new or
+    changed model first learns from what the stream has retained. The old one answers until it has caught up.
     """
     spec = tdstream.load_spec(spec_file)
     with tdstream.connect(url, cluster=cluster) as client:
         existed = spec.name in client.names()
         if existed and update:
-            _update(client, spec, yes)
+            _update(client, spec, force, yes)
             return
         client.create(spec)
     models = ", ".join(spec.models) or "none"
     click.echo(f"{spec.name} already matches the spec." if existed else f"Created {spec.name}; models: {models}.")
 
 
-def _update(client: Client, spec: Spec, yes: bool) -> None:
-    before = client.open(spec.name).model_names
+def _update(client: Client, spec: Spec, force: bool, yes: bool) -> None:
+    before = client.open(spec.name).spec.models
     added = ", ".join(name for name in spec.models if name not in before)
     removed = ", ".join(name for name in before if name not in spec.models)
     if removed:
         _confirm(f"Remove {removed} from {spec.name}, with all that was learned?", yes)
-    client.update(spec)
+    rebuilt = ", ".join(client.update(spec, force=force).plan.outdated_models)
     click.echo(f"Updated {spec.name}; added: {added or 'none'}; removed: {removed or 'none'}.")
+    if rebuilt:
+        click.echo(f"A learner rebuilds {rebuilt} from the retained rows. Until then, the old answers stand.")
 
 
 @click.command("list")

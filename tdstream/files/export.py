@@ -34,9 +34,12 @@ from tdstream.files.spill import Spool
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
 
 Target = str | os.PathLike[str]
+Sourced = tuple[Transitions, NamedArrays]
+
+ORIGINS = ("tdstream_writer", "tdstream_time", "tdstream_row")
 
 _ANSWERS = ("value", "low", "high", "signal", "greedy", "unsupported")
-_TAKEN = {loose(name) for names in (*KNOWN_NAMES.values(), _ANSWERS, [EXPORT_MARK]) for name in names}
+_TAKEN = {loose(name) for names in (*KNOWN_NAMES.values(), _ANSWERS, [EXPORT_MARK, *ORIGINS]) for name in names}
 _MISTAKABLE = re.compile(rf"{FORMULA}|(?i:next|q_)|.*/")
 
 
@@ -127,17 +130,24 @@ def statistics(model: Any, path: Target) -> int:
     return len(b)
 
 
-def transitions(batches: Iterable[Transitions], schema: Schema, path: Target) -> int:
-    """A file that `read`, `fit` and `push` take as it is, with any spec of the same shape."""
+def transitions(batches: Iterable[Transitions | Sourced], schema: Schema, path: Target) -> int:
+    """A file that `read`, `fit` and `push` take as it is, with any spec of the same shape.
+
+    A batch may come with columns that say where its rows came from, which reading passes over.
+    """
     with Spool(_exported(batches, schema)) as spool:
         # The first release would pass over a column that it does not know, and misread the rest.
-        version = 1 if FORMAT_1_COLUMNS.issuperset(spool.kinds) and not schema.action_names else EXPORT_VERSION
+        version = (
+            1
+            if FORMAT_1_COLUMNS.issuperset(spool.kinds.keys() - ORIGINS) and not schema.action_names
+            else EXPORT_VERSION
+        )
         marked = (rows | {EXPORT_MARK: np.full(count(rows), version, np.uint8)} for rows in spool)
         return _write(marked, path, "no transitions are retained: a spec keeps them with retain_mb")
 
 
-def _exported(batches: Iterable[Transitions], schema: Schema) -> Iterator[NamedArrays]:
-    for batch in _gathered(batches, chunk_rows(2 * schema.width + (schema.signals or 1))):
+def _exported(batches: Iterable[Transitions | Sourced], schema: Schema) -> Iterator[NamedArrays]:
+    for batch, origins in _gathered(batches, chunk_rows(2 * schema.width + (schema.signals or 1))):
         checked = schema.check(batch)
         rows = checked.columns()
         ended = checked.terminated.reshape(-1, *[1] * (checked.state.ndim - 1))
@@ -147,21 +157,26 @@ def _exported(batches: Iterable[Transitions], schema: Schema) -> Iterator[NamedA
             _state_columns(schema, column, role) if role in ("state", "next_state") else {role: column}
             for role, column in rows.items()
         )
-        yield {name: column for part in parts for name, column in part.items()}
+        yield {name: column for part in parts for name, column in part.items()} | origins
 
 
-def _gathered(batches: Iterable[Transitions], size: int) -> Iterator[Transitions]:
+def _gathered(batches: Iterable[Transitions | Sourced], size: int) -> Iterator[Sourced]:
     """A stream may hold one row an entry."""
-    held: list[Transitions] = []
+
+    def joined() -> Sourced:
+        origins = {f"tdstream_{name}": np.concatenate([each[name] for _, each in held]) for name in held[0][1]}
+        return Transitions.concatenate([batch for batch, _ in held]), origins
+
+    held: list[Sourced] = []
     rows = 0
     for batch in batches:
-        held.append(batch)
-        rows += len(batch)
+        held.append(batch if isinstance(batch, tuple) else (batch, {}))
+        rows += len(held[-1][0])
         if rows >= size:
-            yield Transitions.concatenate(held)
+            yield joined()
             held, rows = [], 0
     if rows:
-        yield Transitions.concatenate(held)
+        yield joined()
 
 
 def _write(chunks: Iterable[NamedArrays], path: str | os.PathLike[str], if_empty: str = "there are no rows") -> int:

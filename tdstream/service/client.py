@@ -63,13 +63,16 @@ class Client:
 
         return Stream(create(self._catalog, load_spec(spec)))
 
-    def update(self, spec: SpecSource) -> Stream:
-        """Makes an existing stream match `spec`, adding and removing models, while it runs."""
+    def update(self, spec: SpecSource, *, force: bool = False) -> Stream:
+        """Makes an existing stream match `spec` while it runs: it adds, removes and rebuilds models.
+
+        ConflictError if that would lose learning whose rows have left the log, unless `force` is given.
+        """
         from tdstream.spec import load_spec
 
         wanted = load_spec(spec)
         stream = self.open(wanted.name)
-        stream.change(lambda _: wanted)
+        stream.change(lambda _: wanted, force)
         return stream
 
     def open(self, name: str) -> Stream:

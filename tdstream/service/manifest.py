@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tdstream import errors
@@ -55,6 +55,7 @@ class Ledger:
     rollbacks: int = 0
     remade: int = 0  # the log's latest deletion that has been noted
     set_aside: int = 0
+    gave_way: bool = False  # it retains less than the spec says, because the server is short of memory
     recent_losses: list[dict[str, Any]] = field(default_factory=list)
     recent_set_aside: list[dict[str, Any]] = field(default_factory=list)
 
@@ -73,13 +74,18 @@ class Ledger:
         if self.reached.size - (self.marks[-1] if self.marks else self.trimmed).size >= retain_bytes // MARKS:
             self.marks.append(self.reached)
 
-    def release(self, retain_bytes: int, needed: Position, stalled: Position, lag_bytes: int) -> None:
-        """Keeps only the newest `retain_bytes`, all after `needed`, and the newest `lag_bytes` after `stalled`."""
+    def releasable(self, retain_bytes: int, needed: Position, stalled: Position, lag_bytes: int) -> Mark:
+        """What leaves the newest `retain_bytes`, all after `needed`, and the newest `lag_bytes` after `stalled`."""
+        through = self.trimmed
         for mark in self.marks:
             kept = self.reached.size - mark.size
             if kept < retain_bytes or mark.position > needed or (mark.position > stalled and kept < lag_bytes):
                 break
-            self.trimmed = mark
+            through = mark
+        return through
+
+    def release(self, through: Mark) -> None:
+        self.trimmed = through
         self.marks = [mark for mark in self.marks if mark.position > self.trimmed.position]
         if len(self.marks) > 2 * MARKS:  # keep the last one of each step
             step = 1 + (self.reached.size - self.trimmed.size) // MARKS
@@ -181,6 +187,25 @@ class Stall(NamedTuple):
         return error
 
 
+class Period(NamedTuple):
+    """The sums of the rows that came from one millisecond through another, set apart so that they can be dropped."""
+
+    first: int
+    last: int
+    blob: Blob
+    counts: list[int]  # its rows, and then the model's other counts
+    is_traced: bool  # traces ran on past its end
+
+
+class Drop(NamedTuple):
+    """Periods that a checkpoint still counts, and that its model must take out once it is loaded."""
+
+    counts: list[int]  # of the sealed ones
+    sampled: int  # the row through which the model's sample of returns is spoiled
+    is_open_too: bool
+    kept: list[int]  # the counts of the sealed periods that stay
+
+
 @dataclass(frozen=True)
 class SavedModel:
     chain: Chain = field(default_factory=list)
@@ -194,6 +219,27 @@ class SavedModel:
     stopped: str | None = None  # for good
     stall: Stall | None = None
     bookmark: Bookmark | None = None  # None when it is at the shard's position
+    opened: int | None = None  # the millisecond of the first entry that the chain has and no period does
+    sealed: int = 0  # the last millisecond of the latest period that it has sealed
+    periods: list[Period] = field(default_factory=list)
+    drops: list[Drop] = field(default_factory=list)
+    restarts: list[SavedModel] = field(default_factory=list)  # earlier saves, oldest first, which share its periods
+
+    @property
+    def reached(self) -> Mark:
+        assert self.bookmark
+        return self.bookmark.reached
+
+    def as_restart(self, bookmark: Bookmark | None = None) -> SavedModel:
+        return replace(self, bookmark=bookmark or self.bookmark, stall=None, periods=[], restarts=[])
+
+    def retaining(self, trimmed: Mark) -> SavedModel:
+        """Without the restarts whose next rows have left the log."""
+        return replace(self, restarts=[each for each in self.restarts if each.reached.position >= trimmed.position])
+
+    def blobs(self) -> list[Blob]:
+        own = [*self.chain, *(self.bookmark.sequences if self.bookmark else ()), *(each.blob for each in self.periods)]
+        return own + [blob for each in self.restarts for blob in each.blobs()]
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -203,6 +249,10 @@ class SavedModel:
             chain=_chain(fields["chain"]),
             stall=stall and Stall(*stall),
             bookmark=bookmark and Bookmark(Mark.from_json(bookmark[0]), _chain(bookmark[1]), *bookmark[2:]),
+            opened=fields.get("opened", 0 if fields["transitions"] else None),  # format 1 did not note when
+            periods=[Period(*each)._replace(blob=Blob(*each[2])) for each in fields.get("periods", ())],
+            drops=[Drop(*each) for each in fields.get("drops", ())],
+            restarts=list(map(cls.from_json, fields.get("restarts", ()))),
         )
 
 
@@ -217,15 +267,27 @@ class Manifest:
     rate: float = 0.0
     writers: int = 0
     lease: str = ""  # the token under which it was committed
+    census: str = ""  # who has sent what, packed
 
     def bookmark_of(self, model_id: str) -> Bookmark:
         """The model's own, or else the shard's."""
         saved = self.models.get(model_id)
         return (saved and saved.bookmark) or Bookmark(self.progress.reached, self.sequences, self.time)
 
+    def state_of(self, variant: str) -> SavedModel:
+        """Always with a bookmark. A variant that has no checkpoint starts with what the log has retained."""
+        if saved := self.models.get(variant):
+            return replace(saved, bookmark=self.bookmark_of(variant))
+        trimmed = self.progress.trimmed
+        return SavedModel(missed=trimmed.rows, bookmark=Bookmark(trimmed, [], time.time()))
+
+    def rows_gone(self, variant: str) -> int:
+        """How many rows the variant has learned that have since left the log."""
+        saved = self.state_of(variant)
+        return min(saved.transitions, max(0, min(saved.reached.rows, self.progress.trimmed.rows) - saved.missed))
+
     def blobs(self) -> list[Blob]:
-        chains = [self.sequences, *(model.chain for model in self.models.values())]
-        chains += [model.bookmark.sequences for model in self.models.values() if model.bookmark]
+        chains = [self.sequences, *(model.blobs() for model in self.models.values())]
         return list({blob.id: blob for chain in chains for blob in chain}.values())
 
     def commit(self, commit_id: str, previous: str, new: NewBlobs, learned_bytes: int) -> Commit:
@@ -234,7 +296,7 @@ class Manifest:
         return Commit(commit_id, previous, self.to_json(), new, self.blobs(), *where, learned_bytes)
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        return {"format": FORMAT, **vars(self)}
 
     @staticmethod
     def from_json(stored: dict[str, Any] | None) -> Manifest:

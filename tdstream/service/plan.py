@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,11 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from tdstream.errors import NoEstimateError, NotFoundError
 from tdstream.features.code import UserFunction
+from tdstream.store import settings
 from tdstream.store.catalog import Catalog, Record
 from tdstream.store.lineages import Lineage, lineages_of, read_design
+from tdstream.store.revisions import Forgetting, Revisions
 from tdstream.store.shard import Shard
 
 if TYPE_CHECKING:
+    from tdstream.data.bounds import Bounds
+    from tdstream.data.transitions import Transitions
     from tdstream.estimators.model import Model
     from tdstream.spec import Spec
 
@@ -21,6 +27,8 @@ MEGABYTE = 2**20
 FIRST_ROWS = 300  # a design from fewer is a stopgap
 FULL_ROWS = 120_000  # a design's sample holds no more
 GROWTH, GROWTH_WHEN_FULL = 4, 16
+HISTORY_SHARE = 1 / 8  # of a server's memory, at most, for one stream
+ESTIMATES_SHARE = 1 / 4  # of the history; the rest is for sealed sums
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,36 @@ class Plan:
         return self.retain_bytes + self.backlog_bytes
 
     @cached_property
+    def _history_bytes(self) -> float:
+        """For each model."""
+        memory, wanted = settings.memory(self.shards[0]), self.spec.history_mb * MEGABYTE
+        return (min(wanted, HISTORY_SHARE * memory[1]) if memory else wanted) / max(1, len(self.record.models))
+
+    @property
+    def past_bytes(self) -> int:
+        """For one model's kept estimates."""
+        return int(self._history_bytes * ESTIMATES_SHARE)
+
+    @property
+    def sealed_bytes(self) -> int:
+        """For one model's sealed sums on one shard."""
+        return int(self._history_bytes * (1 - ESTIMATES_SHARE) / self.record.shards)
+
+    @cached_property
+    def bounds(self) -> list[tuple[int, Bounds]]:
+        """Those that the stream has had, each with the millisecond at which it began."""
+        from tdstream.data.bounds import Bounds
+
+        return [(began, Bounds(table, self.spec.schema)) for began, table in self.record.bounds]
+
+    @cached_property
+    def watched(self) -> dict[str, Any]:
+        return self.spec.watched
+
+    def within_bounds(self, batch: Transitions) -> Transitions:
+        return self.bounds[-1][1].check(batch) if self.bounds else batch
+
+    @cached_property
     def designed_models(self) -> list[str]:
         """Those that make choices from data."""
         return list(filter(self.spec.needs_design, self.record.models))
@@ -76,6 +114,38 @@ class Plan:
     def lineage(self, name: str) -> Lineage:
         return self.lineages.get(name, Lineage())
 
+    def revisions(self, name: str) -> Revisions:
+        return self.record.revisions.get(self.record.models[name].id, Revisions())
+
+    def _served_revision(self, name: str) -> int:
+        serving = self.lineage(name).serving
+        return serving.revision if serving else self.revisions(name).born
+
+    @cached_property
+    def outdated_models(self) -> list[str]:
+        """Those that have yet to follow a `forget` or a change of their table."""
+        behind = (name for name in self.record.models if self._served_revision(name) < self.revisions(name).wanted)
+        return [name for name in behind if self.serving(name) or name not in self.designed_models]
+
+    @property
+    def tended_models(self) -> list[str]:
+        """Those whose lineage may have to move."""
+        return list(dict.fromkeys([*self.outdated_models, *self.designed_models]))
+
+    def unapplied(self, name: str) -> list[Forgetting]:
+        """What the serving variant has yet to forget."""
+        return [each for each in self.record.forgotten if each.revision > self._served_revision(name)]
+
+    def serves_table(self, name: str, table: dict[str, Any]) -> bool:
+        """Whether the serving variant was made from that table."""
+        serving, first = self.lineage(name).serving, self.revisions(name).first_table
+        return digest_of(table) == ((serving and serving.table) or digest_of(first or self.spec.table_of(name)))
+
+    def starts_afresh(self, name: str) -> bool:
+        """Whether the serving variant's successor must begin with nothing but the retained rows."""
+        is_spoiled = self._served_revision(name) < self.revisions(name).afresh
+        return is_spoiled or not self.serving(name) or not self.serves_table(name, self.spec.table_of(name))
+
     def rows_to_outgrow(self, name: str, share: float = 1.0) -> float:
         """How many rows the stream will have had when the model is next designed, with `share` of the usual growth."""
         lineage = self.lineage(name)
@@ -84,7 +154,19 @@ class Plan:
 
     def serving(self, name: str) -> str | None:
         """The variant that answers for the model; None until it has a design. If it needs none, its own id."""
-        return self.lineage(name).serving_id or (None if name in self.designed_models else self.record.models[name].id)
+        if variant := self.lineage(name).serving_id:
+            return variant
+        is_designed = (
+            self._as_born(name).needs_design(name) if self._has_changed(name) else name in self.designed_models
+        )
+        return None if is_designed else self.record.models[name].id
+
+    def _has_changed(self, name: str) -> bool:
+        return self.revisions(name).first_table is not None
+
+    def _as_born(self, name: str) -> Spec:
+        table = self.revisions(name).first_table
+        return self.spec.with_design(name, table) if table else self.spec
 
     def served(self, name: str) -> str:
         """As `serving`, but NoEstimateError until the model has a design."""
@@ -96,8 +178,8 @@ class Plan:
     def spec_of(self, name: str, variant: str) -> Spec:
         """With that variant's design in the model's table."""
         if variant == (model_id := self.record.models[name].id):
-            return self.spec
-        return self.spec.with_design(name, read_design(self.shards[0], model_id, variant))
+            return self._as_born(name)
+        return self._as_born(name).with_design(name, read_design(self.shards[0], model_id, variant))
 
     def model_name(self, name: str | None, *algorithms: str) -> str:
         """`name`, or else the first model, preferring `algorithms` in their order and allowing no others."""
@@ -117,27 +199,37 @@ class Plan:
         fitting = (name for name, estimator in ESTIMATORS.items() if fits(estimator))
         return sorted(fitting, key=lambda name: not ESTIMATORS[name].needs_all_samples)
 
-    def runs_user_code(self, name: str) -> bool:
+    def runs_user_code(self, name: str, variant: str) -> bool:
         """Whether it may: through a function, a class of features, or the features of a policy that it follows."""
-        return any({"function", "estimate"} & part.keys() or ":" in str(part.get("kind")) for part in self._parts(name))
+        parts = _parts(self.spec_of(name, variant) if self._has_changed(name) else self.spec, name)
+        return any({"function", "estimate"} & part.keys() or ":" in str(part.get("kind")) for part in parts)
 
     def build(self, name: str, variant: str) -> Model:
         """An empty model that is sure to be able to learn here: any function of the user's is imported now."""
-        self.import_code(name)
-        return self.spec_of(name, variant).build(name)
-
-    def import_code(self, name: str) -> None:
-        for part in self._parts(name):
-            if "function" in part:
-                UserFunction(part["function"]).resolve()
-
-    def _parts(self, name: str) -> list[dict[str, Any]]:
-        return [part for _, part in self.spec.models[name] if isinstance(part, dict)]
+        spec = self.spec_of(name, variant)
+        import_code(spec, name)
+        return spec.build(name)
 
     def latest(self) -> Plan:
         record = self.catalog.get(self.record.name)
         if record is None or record.id != self.record.id or record.state == "deleting":
             raise NotFoundError(f"stream {self.record.name} has been deleted, or the server has lost its data")
         found = lineages_of(self.shards[0], (model.id for model in record.models.values()))
+        if any(each.revision > record.revision for one in found for each in (one.serving, one.successor) if each):
+            return self.latest()  # the record changed between the two reads
         lineages = {name: each for name, each in zip(record.models, found, strict=True) if each != Lineage()}
         return self if (record, lineages) == (self.record, self.lineages) else Plan(self.catalog, record, lineages)
+
+
+def digest_of(table: dict[str, Any]) -> str:
+    return hashlib.blake2b(json.dumps(table, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
+def import_code(spec: Spec, name: str) -> None:
+    for part in _parts(spec, name):
+        if "function" in part:
+            UserFunction(part["function"]).resolve()
+
+
+def _parts(spec: Spec, name: str) -> list[dict[str, Any]]:
+    return [part for _, part in spec.models[name] if isinstance(part, dict)]

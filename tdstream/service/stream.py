@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
-from tdstream.errors import InputError, NotFoundError
+from tdstream.errors import ConflictError, InputError, NotFoundError
 from tdstream.estimators.estimate import Estimate, Policy
+from tdstream.service.moments import Moment, seconds_of
 from tdstream.service.plan import Plan
-from tdstream.service.publishing.subscription import Subscription, publish, stamped
-from tdstream.service.retry import Result
+from tdstream.service.publishing.subscription import Subscription, stamped
+from tdstream.service.retry import Result, after
+from tdstream.store.estimates import Kept
 from tdstream.store.leases import attend
 from tdstream.store.lineages import SupersededError
 
 if TYPE_CHECKING:
     from tdstream.estimators.model import Model
+    from tdstream.service.admin.forgetting import Forgotten
     from tdstream.service.admin.status import StreamStatus
     from tdstream.service.producer.bulk import Pushed, PushLedger
     from tdstream.service.producer.outbox import Outbox
@@ -28,6 +34,7 @@ if TYPE_CHECKING:
     from tdstream.spec import Spec
 
 TIMEOUT_SECONDS = 30.0
+FORGET_SECONDS, POLL_SECONDS = 300.0, 0.05
 
 
 class Stream:
@@ -52,8 +59,11 @@ class Stream:
     def model_names(self) -> list[str]:
         return list(self._refreshed().record.models)
 
-    def writer(self, *, timeout: float = TIMEOUT_SECONDS, shard: int | None = None) -> Writer:
-        """A writer keeps to one shard. Without `shard`, new writers take the shards in turn."""
+    def writer(self, *, name: str | None = None, timeout: float = TIMEOUT_SECONDS, shard: int | None = None) -> Writer:
+        """A writer keeps to one shard. Without `shard`, new writers take the shards in turn.
+
+        `name` is for `status` and `forget`, and writers may share one. By default it is host:pid.
+        """
         from tdstream.service.producer.writer import Writer
 
         plan, count = self.plan, self.plan.record.shards
@@ -61,7 +71,7 @@ class Stream:
             shard = plan.catalog.next_turn(self.name) % count if count > 1 else 0
         if not 0 <= shard < count:
             raise InputError(f"shard must lie between 0 and {count - 1}, got {shard}")
-        writer = Writer(plan.shards[shard], plan.spec.schema, plan.backlog_bytes, timeout)
+        writer = Writer(plan, shard, timeout, name)
         self._outboxes.add(writer.outbox)
         return writer
 
@@ -74,14 +84,16 @@ class Stream:
 
         return send(self.plan, batch, writer, sequence, timeout)
 
-    def push(self, key: str, batches: Iterable[Transitions], *, timeout: float = TIMEOUT_SECONDS) -> Pushed:
+    def push(
+        self, key: str, batches: Iterable[Transitions], *, name: str | None = None, timeout: float = TIMEOUT_SECONDS
+    ) -> Pushed:
         """A bulk load. With the same key again, at any time, it sends only the rows after those that it has sent.
 
-        ConflictError if the batches do not start with those rows.
+        ConflictError if the batches do not start with those rows. Its writer's `name` is by default the key.
         """
         from tdstream.service.producer.bulk import push
 
-        return push(self.plan, key, batches, timeout)
+        return push(self.plan, key, batches, timeout, name)
 
     def push_ledger(self, *, timeout: float = TIMEOUT_SECONDS) -> PushLedger:
         """What the stream remembers of its bulk loads, by which `tdstream.push` knows a log again."""
@@ -89,16 +101,70 @@ class Stream:
 
         return PushLedger(self.plan, timeout)
 
-    def estimate(self, model: str | None = None, *, fresh: bool = False, timeout: float = TIMEOUT_SECONDS) -> Estimate:
+    def estimate(
+        self,
+        model: str | None = None,
+        *,
+        fresh: bool = False,
+        at: Moment | None = None,
+        timeout: float = TIMEOUT_SECONDS,
+    ) -> Estimate:
         """The latest published estimate of `model`, by default the first. Its `coverage` says whether it is stale.
 
         A fresh one covers all that was acknowledged before the call, and all that this object's writers were given.
+        With `at`, a datetime or Unix seconds, it is the latest kept one that had been published by then.
         """
+        if at is not None:
+            if fresh:
+                raise InputError("an estimate is either fresh or from an earlier time: give `fresh` or `at`")
+            return self._subscribed(model, lambda subscription: subscription.at(seconds_of(at, "at")))
         if not fresh:
             return self._subscribed(model, Subscription.judged)
+        self._flush(timeout)
+        return self._subscribed(model, lambda subscription: subscription.fresh(timeout))
+
+    def _flush(self, timeout: float) -> None:
         for outbox in list(self._outboxes):
             outbox.flush(timeout)
-        return self._subscribed(model, lambda subscription: subscription.fresh(timeout))
+
+    def past(self, model: str | None = None) -> list[Kept]:
+        """The estimates that are kept, oldest first. Each has its `version`, `published` and `coverage`."""
+        return self._subscribed(model, lambda subscription: subscription.estimates.kept())
+
+    def kept_estimate(self, kept: Kept, model: str | None = None) -> Estimate | None:
+        """One of those that `past` listed; None if it has been thinned out since."""
+        return self._subscribed(model, lambda subscription: subscription.read_kept(kept))
+
+    def forget(
+        self,
+        writer: str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        *,
+        row: str | None = None,
+        preview: bool = False,
+        keep_traces: bool = False,
+        force: bool = False,
+        timeout: float = FORGET_SECONDS,
+    ) -> Forgotten:
+        """Takes the rows that match all that is given out of every model. `since` is included, and `until` is not.
+
+        With `preview` it changes nothing. ConflictError says what is possible, if the result would not be exact.
+        While a learner is running, it waits up to `timeout` for the new models; `is_done` says whether they answer.
+        """
+        from tdstream.service.admin.forgetting import Choice, forget
+
+        choice = Choice.of(writer, since, until, row)
+        self._flush(TIMEOUT_SECONDS)
+        outcome, is_late = forget(self.plan, choice, preview, keep_traces, force), after(timeout)
+        while not (preview or outcome.is_done):
+            owing = [name for name in self.model_names if self._subscription(name).holds_forgotten_rows()]
+            if not owing or is_late() or not self.has_learner():
+                return dataclasses.replace(outcome, is_done=not owing)
+            if any(self._subscription(name).is_hindered() for name in owing):
+                break
+            time.sleep(POLL_SECONDS)
+        return outcome
 
     def published(self, model: str | None = None) -> Estimate:
         """The latest estimate, without the reads that tell whether it is stale."""
@@ -132,22 +198,30 @@ class Stream:
 
     def add_model(self, name: str, model: dict[str, Any]) -> None:
         """`model` has the keys of a spec's `[models.NAME]`. It first learns from what the stream has retained."""
+        from tdstream.spec import RETAINED_MB
 
         def added(spec: Spec) -> Spec:
             more = spec.with_models({**spec.models, name: model})
-            is_usual = spec.retain_mb == spec.usual_retain_mb
-            return more.model_copy(update={"retain_mb": more.usual_retain_mb}) if is_usual else more
+            if name in spec.models and more.table_of(name) != spec.table_of(name):
+                raise ConflictError(
+                    f"models.{name}: stream {self.name} has another model of this name; `update` changes it"
+                )
+            needs_rows = more.needs_design(name) and not any(map(spec.needs_design, spec.models))
+            return more.model_copy(update={"retain_mb": spec.retain_mb or RETAINED_MB}) if needs_rows else more
 
         self.change(added)
 
-    def remove_model(self, name: str) -> None:
+    def remove_model(self, name: str, *, force: bool = False) -> None:
+        """ConflictError if it has learned rows that have left the log, unless `force` is given."""
         self._refreshed().model_name(name)
-        self.change(lambda spec: spec.with_models({key: kept for key, kept in spec.models.items() if key != name}))
+        self.change(
+            lambda spec: spec.with_models({key: kept for key, kept in spec.models.items() if key != name}), force
+        )
 
-    def change(self, edit: Callable[[Spec], Spec]) -> None:
+    def change(self, edit: Callable[[Spec], Spec], force: bool = False) -> None:
         from tdstream.service.admin.changes import change
 
-        self.plan = change(self.plan, edit)
+        self.plan = change(self.plan, edit, force)
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         from tdstream.service.admin.backup import write
@@ -156,10 +230,16 @@ class Stream:
 
     def retained(self) -> Iterator[Transitions]:
         """What is still in the log, learned or not, each row once. `trajectory` tells apart all writers' lanes."""
-        from tdstream.service.publishing.samples import retained
+        from tdstream.service.publishing.samples import Retained
 
-        for shard in self.plan.shards:
-            yield from retained(shard, self.spec.schema)
+        return (decoded.batch for decoded in Retained(self._refreshed()))
+
+    def retained_with_origins(self) -> Iterator[tuple[Transitions, dict[str, Array]]]:
+        """As `retained`, with each row's `writer`, its `time`, and the `row` by which `forget` knows it."""
+        from tdstream.service.publishing.samples import Retained
+
+        retained = Retained(self._refreshed())
+        return ((decoded.batch, decoded.origins(retained.shard)) for decoded in retained)
 
     def statistics(self, model: str | None = None) -> Model:
         """The model as of the latest checkpoints, summed over the shards."""
@@ -173,6 +253,7 @@ class Stream:
 
     def improve(self, model: str | None = None) -> Policy:
         """Runs an lspi model here, on the retained samples, and publishes the policy. It needs no learner."""
+        from tdstream.service.publishing.past import publish
         from tdstream.service.publishing.solvers import PolicySolver
         from tdstream.service.variants.designer import design_now
 
@@ -180,9 +261,9 @@ class Stream:
             plan = self._refreshed()
             name = plan.model_name(model, *plan.algorithms(lambda estimator: estimator.needs_all_samples))
             with suppress(SupersededError):
-                plan = design_now(plan, name) if name in plan.designed_models else plan
-                policy, coverage = PolicySolver(plan, name).solve()
-                published: Policy = stamped(policy, publish(self._subscription(name).estimates, "", policy, coverage))
+                plan = design_now(plan, name) if name in plan.tended_models else plan
+                policy, coverage = (solver := PolicySolver(plan, name)).solve()
+                published: Policy = stamped(policy, publish(solver.plan, name, "", policy, coverage))
                 return published
 
     def follow(self, model: str | None = None, epsilon: float = 0.1, seed: int | None = None) -> Follower:

@@ -4,18 +4,20 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 from tdstream.errors import FormatError, ServiceError, UnavailableError
 from tdstream.store.log import Log
+from tdstream.store.revisions import Forgetting, Revisions
 from tdstream.store.server import Server, random_id
-from tdstream.store.shard import KINDS, Shard, key_of, model_kind
+from tdstream.store.shard import KINDS, Shard, key_of, model_kind, past_kind
 
-FORMAT = 1
+FORMAT = 2
 NAMES_KEY = "tdstream:streams"
 PROBED_SHARDS = 2
 SCANNED_KEYS = 5000
+_NEW_IN_FORMAT_2 = ("revision", "revisions", "forgotten", "bounds")
 
 
 class ModelRecord(NamedTuple):
@@ -34,9 +36,15 @@ class Record:
     backlog_bytes: int
     models: dict[str, ModelRecord]
     state: str = "ready"  # or "creating", "restoring", "deleting"
+    revision: int = 0
+    revisions: dict[str, Revisions] = field(default_factory=dict)  # by model id
+    forgotten: list[Forgetting] = field(default_factory=list)
+    bounds: list[list[Any]] = field(default_factory=list)  # each `[bounds]` table, after the millisecond that it began
 
     def to_text(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)})
+        """As format 1 while that can hold it."""
+        fields = {key: value for key, value in asdict(self).items() if value or key not in _NEW_IN_FORMAT_2}
+        return json.dumps({"format": 1 if fields.keys().isdisjoint(_NEW_IN_FORMAT_2) else FORMAT, **fields})
 
     @staticmethod
     def from_text(text: bytes | str) -> "Record":
@@ -44,7 +52,9 @@ class Record:
             fields = json.loads(text)
             if (version := fields.pop("format")) > FORMAT:
                 raise FormatError(f"the stream has format {version}, from a later release; upgrade tdstream")
-            return Record(**fields | {"models": {name: ModelRecord(*m) for name, m in fields["models"].items()}})
+            fields["models"] = {name: ModelRecord(*model) for name, model in fields["models"].items()}
+            fields["revisions"] = {key: Revisions(*each) for key, each in fields.get("revisions", {}).items()}
+            return Record(**fields | {"forgotten": list(map(Forgetting.from_json, fields.get("forgotten", ())))})
         except (ValueError, TypeError, KeyError, AttributeError):
             raise FormatError("the stream's record is damaged") from None
 
@@ -67,9 +77,11 @@ class Catalog:
         text = self.server.call("GET", key_of(name, 0, "record")) if name.isascii() else None
         return Record.from_text(text) if text else None
 
-    def swap(self, name: str, old: Record | None, new: Record | None) -> bool:
+    def swap(self, name: str, old: Record | None, new: Record | None, owing: Iterable[str] = ()) -> bool:
+        """The estimates of the models whose ids are in `owing` count as stale until they are of the new revision."""
         texts = [record.to_text() if record else "" for record in (old, new)]
-        return bool(self.server.run("swap", [key_of(name, 0, "record")], texts))
+        keys = [key_of(name, 0, kind) for kind in ("record", *map(model_kind, owing))]
+        return bool(self.server.run("swap", keys, [*texts, new.revision if new else 0]))
 
     def shards(self, record: Record) -> list[Shard]:
         return [Shard(self.server, record.name, record.id, index) for index in range(record.shards)]
@@ -107,7 +119,7 @@ class Catalog:
 
     def drop_models(self, name: str, models: Iterable[ModelRecord]) -> None:
         for model in models:
-            self.server.call("UNLINK", key_of(name, 0, model_kind(model.id)))
+            self.server.call("UNLINK", *(key_of(name, 0, kind(model.id)) for kind in (model_kind, past_kind)))
 
     def next_turn(self, name: str) -> int:
         """Counts up, so that new writers go round the shards. Any number will do while the server is away or full."""

@@ -23,6 +23,7 @@ class Commit:
     seen: int
     trim_through: Position
     learned_bytes: int
+    pin: int | None = None  # the latest that the learner knows of, if this lets go of entries
 
 
 class Checkpoints:
@@ -43,10 +44,10 @@ class Checkpoints:
             raise FormatError(f"the manifest in {head} is damaged")
         return commit.decode(), json.loads(manifest)
 
-    def commit(self, token: str, commit: Commit) -> None:
-        """Stages, switches, sweeps. It is safe to repeat after any failure."""
+    def commit(self, token: str, commit: Commit) -> bool:
+        """Stages, switches, sweeps. It is safe to repeat after any failure. False if the log was pinned just now."""
         staged = self.chunks.stage(token, commit.new)
-        manifest = json.dumps(commit.manifest, separators=(",", ":")).encode()
+        manifest = json.dumps(commit.manifest, separators=(",", ":"), default=vars).encode()
         unswept = self.shard.run(
             "commit",
             ("checkpoint", "transitions"),
@@ -59,8 +60,10 @@ class Checkpoints:
             commit.seen,
             str(commit.trim_through.next),
             commit.learned_bytes,
+            "" if commit.pin is None else commit.pin,
             staged.written,
             *staged.rest,
         )
-        if unswept:
+        if unswept > 0:
             self.chunks.sweep(token)
+        return bool(unswept >= 0)

@@ -51,9 +51,9 @@ class Chunks:
                 group[field] = chunk
         return Staged(" ".join(written), _pairs(group))
 
-    def sweep(self, token: str) -> None:
-        """Deletes every chunk that is not in use, those that a crash left behind too."""
-        while self._shard.run("sweep", (self._kind,), token):
+    def sweep(self, token: str, *kept: str) -> None:
+        """Deletes every chunk that is not in use, those that a crash left behind too. `kept` lists more blobs."""
+        while self._shard.run("sweep", (self._kind, *kept), token):
             pass
 
     def read(self, blob: Blob) -> bytes:

@@ -1,12 +1,16 @@
-"""A model's latest published estimate, kept on the stream's first shard."""
+"""A model's published estimates, the latest and some earlier ones, kept on the stream's first shard."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tdstream.errors import FormatError, NotFoundError
 from tdstream.store.chunks import Blob, Chunks
 from tdstream.store.lineages import Lineage
-from tdstream.store.shard import Shard, model_kind
+from tdstream.store.shard import Shard, model_kind, past_kind
+
+_LISTED = ("published", "coverage", "held_out", "blob")
+_LISTING_BYTES = 256  # what a kept estimate costs the server beside its listing and its chunks
 
 
 class Posted(NamedTuple):
@@ -18,21 +22,43 @@ class Posted(NamedTuple):
     held_out: dict[str, Any] | None
     review: dict[str, Any] | None = None  # how far its designer has looked
     lineage: Lineage = Lineage()
+    owed: int = 0  # the revision of the latest `forget` that bears on it
+
+    @property
+    def has_forgotten_rows(self) -> bool:
+        return self.owed > (self.lineage.serving.revision if self.lineage.serving else 0)
+
+
+class Kept(NamedTuple):
+    """An estimate that can still be read."""
+
+    version: int
+    published: float
+    coverage: dict[str, Any]
+    held_out: dict[str, Any] | None  # the model's latest score at the time
+    blob: Blob
+    size: int  # on the server
+
+
+class Published(NamedTuple):
+    version: int
+    kept: int
+    kept_bytes: int
 
 
 class Estimates:
     def __init__(self, first: Shard, model_id: str) -> None:
         self._shard = first
         self._call = first.server.call
-        self._kind = model_kind(model_id)
+        self._kind, self._past = model_kind(model_id), past_kind(model_id)
         self._chunks = Chunks(first, self._kind)
 
     def posted(self) -> Posted:
-        version, *notes, lineage = self._call("HMGET", self._shard.key(self._kind), *Posted._fields)
+        version, *notes, lineage, owed = self._call("HMGET", self._shard.key(self._kind), *Posted._fields)
         if version is None:
             raise NotFoundError("the model has been removed")
         record, failure, held_out, review = (json.loads(note) if note else None for note in notes)
-        return Posted(int(version), record, failure, held_out, review, Lineage.from_text(lineage))
+        return Posted(int(version), record, failure, held_out, review, Lineage.from_text(lineage), int(owed or 0))
 
     def read(self, posted: Posted) -> tuple[Posted, bytes]:
         """The bytes of the posted estimate, or of a later one that has replaced it meanwhile."""
@@ -45,18 +71,42 @@ class Estimates:
                     raise
                 posted = latest
 
-    def publish(self, token: str, record: dict[str, Any], data: bytes) -> int:
-        """Returns the new version."""
+    def publish(self, token: str, record: dict[str, Any], data: bytes) -> Published:
+        """The estimates before it stay until they are thinned out."""
         blob = Blob.of(data)
-        text = json.dumps(record | {"blob": blob})
-        version = unswept = 0
-        while not version:
+        record = record | {"blob": blob}
+        listing = json.dumps({key: record.get(key) for key in _LISTED})
+        about = (json.dumps(record), blob.id, listing, blob.size + len(listing) + _LISTING_BYTES)
+        while True:
             staged = self._chunks.stage(token, [(blob, data)])
-            arguments = (token, text, blob.id, staged.written, *staged.rest)
-            version, unswept = self._shard.run("publish", (self._kind, "news"), *arguments)
-        if unswept:
-            self._chunks.sweep(token)
-        return version
+            reply = self._shard.run(
+                "publish", (self._kind, "news", self._past), token, *about, staged.written, *staged.rest
+            )
+            if reply[0]:
+                return Published(*reply)
+
+    def kept(self) -> list[Kept]:
+        """Oldest first, and so ending with the latest."""
+        found = [_kept(*text.split(b" ", 1)) for text in self._shard.scan(self._past).values()]
+        if not found and (posted := self.posted()).record:  # format 1 listed none
+            return [_kept(b"%d" % posted.version, json.dumps(posted.record).encode())]
+        return sorted(found, key=lambda each: each.version)
+
+    def read_kept(self, kept: Kept) -> bytes | None:
+        """None if it has been thinned out since it was listed."""
+        try:
+            return self._chunks.read(kept.blob)
+        except FormatError:
+            if any(each.blob == kept.blob for each in self.kept()):
+                raise
+            return None
+
+    def thin(self, token: str, dropped: Sequence[Kept], bytes_left: int) -> None:
+        self._shard.run("thin", (self._kind, self._past), token, bytes_left, *(each.blob.id for each in dropped))
+        self._chunks.sweep(token, self._past)
+
+    def owe(self, revision: int) -> None:
+        self._call("HSET", self._shard.key(self._kind), "owed", revision)
 
     def skip_to(self, version: int) -> None:
         """Makes `version` the next one."""
@@ -69,3 +119,8 @@ class Estimates:
         """Returns when any of the stream's models has news later than `after`, with the mark to pass next time."""
         reply = self._call("XREAD", "BLOCK", max(1, int(seconds * 1000)), "STREAMS", self._shard.key("news"), after)
         return bytes(reply[0][1][-1][0]) if reply else after
+
+
+def _kept(version: bytes, listing: bytes) -> Kept:
+    published, coverage, held_out, blob = map(json.loads(listing).get, _LISTED)
+    return Kept(int(version), published, coverage, held_out, Blob(*blob), blob[1] + len(listing) + _LISTING_BYTES)

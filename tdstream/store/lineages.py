@@ -22,6 +22,10 @@ class SupersededError(UnavailableError):
 class Variant:
     id: str
     about: dict[str, Any]  # what status says of its design
+    revision: int = 0  # the stream's, when it was proposed
+    table: str = ""  # a digest of the model's table then; empty for the model's first
+    parent: str | None = None  # the variant from whose sums it goes on
+    sampled: int = 0  # the millisecond through which its design has seen rows
 
 
 @dataclass(frozen=True)

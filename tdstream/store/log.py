@@ -54,6 +54,7 @@ class View(NamedTuple):
     backlog_bytes: int
     now: float  # the server's clock
     remade: int  # when the log was last found to have been deleted, in milliseconds; 0 if never
+    pin: int  # when the latest pin ends or ended, in milliseconds
 
 
 class LogEnd(NamedTuple):
@@ -81,9 +82,9 @@ class Log:
         self._last_request = b"0-0"
 
     def look(self) -> View:
-        length, added, newest, token, commit, owner, backlog, now, remade = self.shard.run("look", ("transitions",))
+        length, added, newest, token, commit, owner, backlog, now, *rest = self.shard.run("look", ("transitions",))
         token, commit, owner = (token or b"").decode(), (commit or b"").decode(), owner and owner.decode()
-        return View(length, added, Position.parse(newest), token, commit, owner, backlog, now / 1000, remade)
+        return View(length, added, Position.parse(newest), token, commit, owner, backlog, now / 1000, *rest)
 
     def reserve(self, size: int, cap: int) -> Position | None:
         """Counts bytes into the backlog and returns the newest position; None while the backlog is over the cap."""
@@ -100,6 +101,10 @@ class Log:
         held, added, newest, pushes = self.shard.run("hold", ("transitions", "pushes"), seconds * 1000)
         loads = {key.decode(): value.decode() for key, value in zip(pushes[::2], pushes[1::2], strict=True)}
         return bool(held), LogEnd(added, Position.parse(newest), loads)
+
+    def pin(self, seconds: int) -> None:
+        """For that long, no commit lets go of an entry. After that none does until its learner has the latest plan."""
+        self.shard.run("pin", (), seconds * 1000)
 
     def refill(self, entries: Sequence[Entry]) -> None:
         """Adds entries under their own ids to a log on the side, since plain producers may be writing to this one."""

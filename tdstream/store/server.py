@@ -163,7 +163,7 @@ def random_id() -> str:
 def _script(name: str, with_flags: bool) -> tuple[str, str]:
     """A script's source and digest. A full server must still drain, so it refuses only a script that adds data."""
     folder = Path(__file__).with_name("lua")
-    flags = "#!lua\n" if name.startswith(("push", "refill", "numbered")) else "#!lua flags=allow-oom\n"
+    flags = "#!lua\n" if name.startswith(("push", "refill", "numbered", "probe")) else "#!lua flags=allow-oom\n"
     prelude = "" if name == "swap" else (folder / "prelude.lua").read_text("utf-8")
     source = (flags if with_flags else "") + prelude + (folder / f"{name}.lua").read_text("utf-8")
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from tdstream.errors import ServiceError
-from tdstream.store.server import Server
+from tdstream.store.server import FullError, Server
 from tdstream.store.shard import Shard
 
 OLDEST_MAJOR_VERSION = 7  # the first that counts the entries ever added to a log
+PROBE_BYTES = 2 * 2**20
 
 
 def check_servers(shards: Sequence[Shard]) -> None:
@@ -19,6 +20,21 @@ def persistence(shards: Sequence[Shard]) -> tuple[bool | None, str]:
     """Whether acknowledged entries survive a crash, and in words what the weakest node can lose."""
     found = [_persistence(server, key) for server, key in _nodes(shards)]
     return min(found, key=lambda each: [False, None, True].index(each[0]))
+
+
+def memory(shard: Shard) -> tuple[int, int] | None:
+    """The bytes that the shard's node uses, and may use. With no limit of its own, that is half of its machine's."""
+    info = shard.server.ask_node_of(shard.key("head"), "INFO", "memory")
+    limit = info.get("maxmemory") or info.get("total_system_memory", 0) // 2
+    return (info["used_memory"], limit) if limit and "used_memory" in info else None
+
+
+def is_full(shard: Shard) -> bool:
+    """Whether it would refuse a large entry."""
+    try:
+        return not shard.run("probe", (), bytes(PROBE_BYTES))
+    except FullError:
+        return True
 
 
 def _nodes(shards: Sequence[Shard]) -> list[tuple[Server, str]]:

@@ -18,6 +18,10 @@ def model_kind(model_id: str) -> str:
     return f"model:{model_id}"
 
 
+def past_kind(model_id: str) -> str:
+    return f"past:{model_id}"
+
+
 @dataclass(frozen=True)
 class Shard:
     """`stream_id` tells this stream from an earlier or later one of the same name."""

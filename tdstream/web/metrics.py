@@ -4,6 +4,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Response
@@ -39,6 +40,8 @@ _OF_STREAM = [
     Measure("writers", "Numbered writers heard from in the last minute.", lambda s: s.writers),
     Measure("learners", "Live learners, standbys included.", lambda s: len(s.learners)),
     Measure("retained_transitions", "Learned transitions still in the log.", lambda s: s.retained),
+    Measure("retention_gave_way", "1 while memory limits what is retained.", lambda s: s.retention_gave_way),
+    Measure("suspects", "Writers, periods and rows that are out of line.", lambda s: len(s.suspects)),
     Measure("backlog_limit_bytes", "The backlog at which writers wait.", lambda s: s.backlog_limit_bytes),
 ]
 _OF_SHARD = [
@@ -58,6 +61,16 @@ _OF_MODEL = [
     Measure("model_skipped_total", "Rows that this model alone refused.", lambda m: m.skipped),
     Measure("estimate_version", "The latest estimate's version.", lambda m: m.version),
     Measure("estimate_age_seconds", "Time since it was published.", lambda m: m.age),
+    Measure("model_rebuilding", "1 until its successor has caught up.", lambda m: m.rebuilding is not None),
+]
+_OF_SENDER = [
+    Measure("writer_rows", "Rows that came under this name.", lambda w: w.rows),
+    Measure("writer_out_of_line", "1 if its rewards are out of line with the others'.", lambda w: w.out_of_line),
+]
+_OF_WATCHED = [
+    Measure("value", "The value of a state that the spec watches.", itemgetter("value")),
+    Measure("value_low", "The low end of its 95% interval.", itemgetter("low")),
+    Measure("value_high", "The high end of its 95% interval.", itemgetter("high")),
 ]
 _LATENCY_BUCKETS = (0.0002, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10)
 
@@ -82,6 +95,12 @@ class StatusCollector(Collector):
         yield from _families(_OF_STREAM, ["stream"], [([stream.name], stream) for stream in streams])
         yield from _families(_OF_SHARD, ["stream", "shard"], shards)
         yield from _families(_OF_MODEL, ["stream", "model"], models)
+        senders = [([stream.name, each.name], each) for stream in streams for each in stream.senders]
+        watched = [
+            ([*key, each["name"], each["signal"] or ""], each) for key, model in models for each in model.watched
+        ]
+        yield from _families(_OF_SENDER, ["stream", "writer"], senders)
+        yield from _families(_OF_WATCHED, ["stream", "model", "state", "signal"], watched)
 
     def _statuses(self) -> Iterator[StreamStatus]:
         for name in self._client.names() if self._and_others else self._names:

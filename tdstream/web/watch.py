@@ -91,7 +91,7 @@ class WatchedModel:
         self.id = stream.plan.record.models[name].id
         self.estimate: Estimate | None = None
         self.problem: str | None = None  # why no newer estimate is coming
-        self.history = History()
+        self.history = History(stream, name)
         self.fresh = SharedCall(self._solve)
         self._stream = stream
         self._name = name
@@ -102,7 +102,7 @@ class WatchedModel:
     def update(self, status: ModelStatus) -> None:
         problem = status.stale_reason
         try:
-            self._measure(self.load(), status)
+            self._measure(self.load())
         except (UnavailableError, NotFoundError):
             raise
         except NoEstimateError:
@@ -111,11 +111,11 @@ class WatchedModel:
             problem = str(error)
         self.problem = problem
 
-    def _measure(self, estimate: Estimate, status: ModelStatus) -> None:
+    def _measure(self, estimate: Estimate) -> None:
         if not may_run_user_code(estimate):
-            self.history.record(estimate, status.held_out)
+            self.history.refresh(estimate)
         elif self._measuring is None or self._measuring.done():
-            self._measuring = _on_own_thread(lambda: self.history.record(estimate, status.held_out))
+            self._measuring = _on_own_thread(lambda: self.history.refresh(estimate))
 
     async def run_user_code(self, work: Callable[[], Result]) -> Result:
         """A function that hangs uses up only this model's threads."""

@@ -9,6 +9,7 @@ import redis
 from tdstream import Learner, Transitions
 from tdstream.features import Tabular
 from tdstream.service.client import Client
+from tdstream.service.entries import wire
 from tdstream.service.learner.shard import ShardLearner
 from tdstream.service.manifest import latest_manifest
 from tdstream.service.variants.designer import Budget, ModelDesigner
@@ -170,3 +171,9 @@ def failing(what, error, at=(1,)):
 
     hook.seen = seen
     return hook
+
+
+def put(client, name, seconds, writer, batch, shard=0):
+    """An entry that came at that time. A shard's must be put in order, before any of the present."""
+    frames = b"".join(frame.data for frame in wire.frames(batch))
+    raw(client).xadd(key(name, shard=shard), {"writer": writer, "batch": frames}, f"{round(1000 * seconds)}-*")

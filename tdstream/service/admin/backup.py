@@ -48,7 +48,8 @@ def _write(plan: Plan, path: Path) -> None:
         latest = plan.latest()
         for name, model in plan.record.models.items():
             serving = Lineage.from_text(estimates[model.id]["lineage"]).serving
-            if serving and latest.lineage(name).serving != serving:
+            has_moved = latest.lineage(name).serving != serving and (serving or plan.serving(name))
+            if has_moved or latest.record.revision != plan.record.revision:
                 raise SupersededError("a shard may have dropped the variant that the backup names")
         index = {"format": FORMAT, "record": plan.record.to_text(), "estimates": estimates, "shards": shards}
         archive.writestr(INDEX, json.dumps(index))
@@ -59,9 +60,14 @@ def _write_estimate(archive: zipfile.ZipFile, plan: Plan, model_id: str) -> dict
     if (posted := estimates.posted()).record:
         posted, data = estimates.read(posted)
         archive.writestr(f"estimates/{model_id}.npz", data)
+    past = []
+    for kept in estimates.kept():
+        if kept.version < posted.version and (earlier := estimates.read_kept(kept)):
+            archive.writestr(f"past/{model_id}/{kept.version}.npz", earlier)
+            past.append(kept._asdict())
     for variant in posted.lineage.variants:
         archive.writestr(f"designs/{variant}.json", json.dumps(read_design(plan.shards[0], model_id, variant)))
-    return posted._asdict() | {"lineage": posted.lineage.to_text()}
+    return posted._asdict() | {"lineage": posted.lineage.to_text(), "past": past}
 
 
 class _Hold:
@@ -135,7 +141,7 @@ def _restore(catalog: Catalog, archive: zipfile.ZipFile, name: str | None) -> Pl
         for model_id, posted in index["estimates"].items():
             if lineage := posted.get("lineage"):
                 _restore_lineage(archive, plan.shards[0], model_id, Lineage.from_text(lineage))
-            _restore_estimate(archive, Estimates(plan.shards[0], model_id), f"estimates/{model_id}.npz", posted)
+            _restore_estimate(archive, plan.shards[0], model_id, posted)
         for shard, end in zip(plan.shards, ends, strict=True):
             Log(shard).finish_refill(end)
     except BaseException:
@@ -176,10 +182,15 @@ def _restore_lineage(archive: zipfile.ZipFile, first: Shard, model_id: str, line
     swap_lineage(first, model_id, "", Lineage(), lineage, designs)
 
 
-def _restore_estimate(archive: zipfile.ZipFile, estimates: Estimates, member: str, posted: dict[str, Any]) -> None:
+def _restore_estimate(archive: zipfile.ZipFile, first: Shard, model_id: str, posted: dict[str, Any]) -> None:
+    estimates = Estimates(first, model_id)
+    estimates.owe(posted.get("owed", 0))
+    for kept in posted.get("past", ()):
+        estimates.skip_to(version := kept["version"])
+        estimates.publish("", kept, archive.read(f"past/{model_id}/{version}.npz"))
     if posted["record"]:
         estimates.skip_to(posted["version"])
-        estimates.publish("", posted["record"], archive.read(member))
+        estimates.publish("", posted["record"], archive.read(f"estimates/{model_id}.npz"))
         estimates.note("", "held_out", posted["held_out"])
 
 

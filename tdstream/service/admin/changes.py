@@ -1,16 +1,19 @@
 """Creating a stream and changing its spec, without ever overwriting what its stored data depends on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from tdstream.errors import ConflictError, ServiceError
-from tdstream.service.manifest import Stall
+from tdstream.service.admin.pinning import pinned
+from tdstream.service.manifest import Manifest, Stall
 from tdstream.service.plan import MEGABYTE, Plan
 from tdstream.service.publishing.subscription import note_failure
 from tdstream.spec import Spec
 from tdstream.store.catalog import Catalog, ModelRecord, Record
 from tdstream.store.estimates import Estimates
 from tdstream.store.log import Log, Position
+from tdstream.store.revisions import Revisions
 from tdstream.store.server import random_id
 from tdstream.store.settings import check_servers
 
@@ -26,8 +29,7 @@ def create(catalog: Catalog, spec: Spec) -> Plan:
         raise ConflictError(f"stream {spec.name} is part way through {record.state}; wait, or delete it")
     plan = Plan(catalog, record)
     _check_compatible(plan.spec, spec)
-    if plan.spec.models.keys() != spec.models.keys() or plan.spec.retain_mb != spec.retain_mb:
-        key = "retain_mb" if plan.spec.models.keys() == spec.models.keys() else "models"
+    for key in _differences(plan.spec, spec):
         raise ConflictError(
             f"{key}: stream {spec.name} exists and differs here; use a new name, or make it match with "
             "`tdstream create --update SPEC` or client.update(spec)"
@@ -40,6 +42,18 @@ def create(catalog: Catalog, spec: Spec) -> Plan:
     return change(plan, lambda stored: stored.model_copy(update=_preferences(spec)))
 
 
+def _differences(stored: Spec, spec: Spec) -> Iterator[str]:
+    """The keys that only `update` may change. A size that the spec leaves out is no difference."""
+    if stored.models.keys() != spec.models.keys():
+        yield "models"
+    for name in spec.models:
+        old, new = stored.table_of(name), spec.table_of(name)
+        yield from (f"models.{name}.{key}" for key in new if old[key] != new[key])
+    for key in ("retain_mb", "history_mb"):
+        if key in spec.model_fields_set and getattr(stored, key) != getattr(spec, key):
+            yield key
+
+
 def _preferences(spec: Spec) -> dict[str, object]:
     """The settings that no stored data depends on. By now the models can differ only in their ridge."""
     return {
@@ -47,34 +61,81 @@ def _preferences(spec: Spec) -> dict[str, object]:
         "backlog_mb": spec.backlog_mb,
         "publish_seconds": spec.publish_seconds,
         "models": spec.models,
+        "bounds": spec.bounds,
+        "watch": spec.watch,
     }
 
 
-def change(plan: Plan, edit: Callable[[Spec], Spec]) -> Plan:
+def change(plan: Plan, edit: Callable[[Spec], Spec], force: bool = False) -> Plan:
     """Applies `edit` to the stored spec, and again if someone else changed that first."""
     catalog = plan.catalog
     while True:
         plan = plan.latest()
         old, spec = plan.record, edit(plan.spec)
         _check_compatible(plan.spec, spec)
-        if (new := _record(spec, old)) == old:
+        if (new := _revised(plan, spec)) == old:
             return plan
         spec.check_memory()
         added = set(new.models.values()) - set(old.models.values())
-        catalog.add_models(old.name, added)
-        if catalog.swap(old.name, old, new):
-            catalog.drop_models(old.name, set(old.models.values()) - set(new.models.values()))
-            _outdate_estimates(plan, spec)
-            return Plan(catalog, new, plan.lineages)
+        with ExitStack() as stack:
+            if discarded := _discarded(plan, spec):
+                pin = stack.enter_context(pinned(plan))
+                if plan.latest() is not plan:
+                    continue
+                for name in () if force else discarded:
+                    _refuse_loss(plan, name, name in spec.models, pin.manifests)
+            catalog.add_models(old.name, added)
+            if catalog.swap(old.name, old, new):
+                catalog.drop_models(old.name, set(old.models.values()) - set(new.models.values()))
+                _outdate_estimates(plan, spec)
+                return Plan(catalog, new, plan.lineages)
         catalog.drop_models(old.name, added)
+
+
+def _changed_tables(plan: Plan, spec: Spec) -> list[str]:
+    return [
+        name for name in spec.models if name in plan.spec.models and spec.table_of(name) != plan.spec.table_of(name)
+    ]
+
+
+def _discarded(plan: Plan, spec: Spec) -> list[str]:
+    """The models whose sums the change lets go of. Going back to the table that still serves costs nothing."""
+    rebuilt = [name for name in _changed_tables(plan, spec) if not plan.serves_table(name, spec.table_of(name))]
+    return [name for name in plan.spec.models if name in rebuilt or name not in spec.models]
+
+
+def _refuse_loss(plan: Plan, name: str, is_rebuilt: bool, manifests: Sequence[Manifest]) -> None:
+    if (variant := plan.serving(name)) and (gone := sum(each.rows_gone(variant) for each in manifests)):
+        learned = sum(each.state_of(variant).transitions for each in manifests)
+        cure = "Add the changed model under a new name, which keeps both" if is_rebuilt else "Keep it"
+        raise ConflictError(
+            f"models.{name}: nothing was changed, because {gone:,} of the {learned:,} rows that this model has learned "
+            f"have left the log, and could not be learned again. {cure}; or give force (--force), and lose them"
+        )
+
+
+def _revised(plan: Plan, spec: Spec) -> Record:
+    old, new, changed = plan.record, _record(spec, plan.record), _changed_tables(plan, spec)
+    revision, revisions = old.revision + bool(changed), dict[str, Revisions]()
+    for name, model in new.models.items():
+        own = plan.revisions(name) if name in old.models else Revisions(revision, revision)
+        if name in changed:
+            own = own._replace(wanted=revision, first_table=own.first_table or plan.spec.table_of(name))
+        revisions |= {model.id: own} if own != Revisions() else {}
+    bounds = old.bounds
+    if (table := spec.bounds or {}) != (bounds[-1][1] if bounds else {}):
+        bounds = [*bounds, [int(1000 * Log(plan.shards[0]).look().now), table]]
+    return replace(new, revision=revision, revisions=revisions, forgotten=old.forgotten, bounds=bounds)
 
 
 def _outdate_estimates(plan: Plan, spec: Spec) -> None:
     """A failure that answers no request makes a learner solve again, and meanwhile marks the estimate as stale."""
     for name in plan.spec.models.keys() & spec.models.keys():
         estimates = Estimates(plan.shards[0], plan.record.models[name].id)
-        if plan.spec.models[name].options.ridge != spec.models[name].options.ridge and estimates.posted().version:
-            stall = Stall.of(ServiceError("its ridge has changed, and it has not been solved since"))
+        has_new_ridge = plan.spec.models[name].options.ridge != spec.models[name].options.ridge
+        if (has_new_ridge or plan.spec.watch != spec.watch) and estimates.posted().version:
+            what = "its ridge has" if has_new_ridge else "the watched states have"
+            stall = Stall.of(ServiceError(f"{what} changed, and it has not been solved since"))
             note_failure(estimates, "", stall, [Position()] * len(plan.shards))
 
 
@@ -90,13 +151,11 @@ def _check_compatible(stored: Spec, spec: Spec) -> None:
             f"state: stream {spec.name} exists with its columns in the order {', '.join(stored.state or ()):.200}, "
             "which cannot change; list them in that order"
         )
-    given = Spec.from_stored(spec.to_stored()).models  # compared as stored: a tuple comes back as a list
-    for name in stored.models.keys() & given.keys():
-        old, new = (models[name].model_dump(by_alias=True) for models in (stored.models, given))
-        for key in (key for key in old if old[key] != new[key] and key != "ridge"):
+    for name in stored.models.keys() & spec.models.keys():
+        if (algorithm := stored.models[name].algorithm) != spec.models[name].algorithm:
             raise ConflictError(
-                f"models.{name}.{key}: stream {spec.name} has learned this model with {old[key]!r:.80}; "
-                "give the changed model a new name, or remove the old one first"
+                f"models.{name}.algorithm: stream {spec.name} has this model as {algorithm}; add the other under a "
+                "new name, and it will learn what is retained"
             )
 
 
@@ -104,4 +163,5 @@ def _record(spec: Spec, old: Record | None) -> Record:
     kept = old.models if old else {}
     models = {name: kept.get(name) or ModelRecord(random_id(), model.algorithm) for name, model in spec.models.items()}
     identity, state = (old.id, old.state) if old else (random_id(), "creating")
-    return Record(spec.name, identity, spec.to_stored(), spec.shards, int(spec.backlog_mb * MEGABYTE), models, state)
+    sizes, bounds = (spec.shards, int(spec.backlog_mb * MEGABYTE)), [[0, spec.bounds]] if spec.bounds else []
+    return Record(spec.name, identity, spec.to_stored(), *sizes, models, state, bounds=bounds)

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tdstream.service.admin.suspects import Sender, Suspect, survey
+from tdstream.service.entries.census import Census
 from tdstream.service.entries.numbering import ACTIVE_SECONDS
 from tdstream.service.manifest import RECENT, Manifest
 from tdstream.service.plan import Plan
@@ -41,6 +43,15 @@ class Loss:
     time: float
     kind: str  # "trimmed", "gap", "rollback" or "stray"
     count: int
+    detail: str
+
+
+@dataclass(frozen=True)
+class Undone:
+    """One `forget`."""
+
+    time: float
+    rows: int
     detail: str
 
 
@@ -81,6 +92,8 @@ class ModelStatus:
     held_out: dict[str, Any] | None  # error, baseline, samples
     design: dict[str, Any] | None  # what it chose from data: kind, features, lambda, its main columns, rows, outgrown
     candidate: dict[str, Any] | None  # the same of a design that is catching up, with the rows that are `waiting`
+    rebuilding: dict[str, Any] | None  # `why`, "forget" or "update", and the rows that are `waiting` for its successor
+    watched: list[dict[str, Any]]  # name, signal, value, low and high of each state in `[watch]`, as last published
 
 
 @dataclass(frozen=True)
@@ -115,6 +128,11 @@ class StreamStatus:
     persistence: Persistence
     shards: list[ShardStatus]
     models: list[ModelStatus]
+    senders: list[Sender]  # most rows first
+    suspects: list[Suspect]  # what is out of line with the rest
+    forgotten: list[Undone]  # the latest few
+    retained_since: float | None  # the time of the oldest entry in the log
+    retention_gave_way: bool  # less is retained than the spec says, because the server is short of memory
 
 
 def status(plan: Plan) -> StreamStatus:
@@ -131,6 +149,13 @@ def status(plan: Plan) -> StreamStatus:
         detail = f"{entries:,} entries were written to shard {index}, and the last shard is {plan.record.shards - 1}"
         losses.append(Loss(index, time.time(), "stray", entries, detail))
     set_aside = [SetAside(index, **note) for index, each in enumerate(progress) for note in each.recent_set_aside]
+    censuses = [Census(plan.spec.schema, manifest.census) for manifest in manifests]
+    for index, census in enumerate(censuses):
+        census.follow(plan.record.forgotten, index)
+    senders, suspects = survey(
+        plan.record.name, censuses, sum(shard.transitions for shard in shards), readings[0].view.now
+    )
+    oldest = [reading.oldest_after(reading.manifest.progress.trimmed.position) for reading in readings]
     return StreamStatus(
         name=plan.record.name,
         transitions=sum(shard.transitions for shard in shards),
@@ -154,6 +179,11 @@ def status(plan: Plan) -> StreamStatus:
         persistence=Persistence(*settings.persistence(plan.shards)),
         shards=shards,
         models=models,
+        senders=senders,
+        suspects=suspects,
+        forgotten=[Undone(each.time, each.rows, each.detail) for each in plan.record.forgotten[-RECENT:]],
+        retained_since=min((each.milliseconds / 1000 for each in oldest if each), default=None),
+        retention_gave_way=any(each.gave_way for each in progress),
     )
 
 
@@ -193,7 +223,10 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
     is_learned = plan.keeps_statistics(name)
     waiting, overrun = _behind(variant, manifests) if is_learned else (0, 0)
     sampled = {} if is_learned else coverage  # LSPI has no checkpoint to count from
-    successor = lineage.successor
+    successor, is_outdated = lineage.successor, name in plan.outdated_models
+    to_go = _behind(successor.id if successor else "", manifests)[0] if is_learned else 0
+    if is_outdated and successor and (trouble := stop_reason(successor.id, readings)):
+        reason, ailing = reason or f"its successor has stopped: {trouble}", ailing or "failing"
     counts: Counter[str] = Counter()
     for each in saved:
         counts.update(each.counts)
@@ -217,9 +250,11 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
         diagnostics=record.get("diagnostics", {}),
         held_out=posted.held_out,
         design=lineage.serving.about | {"outgrown": lineage.strays > 0 or coverage.get("outgrown", False)}
-        if lineage.serving
+        if lineage.serving and lineage.serving.about
         else None,
-        candidate=successor.about | {"waiting": _behind(successor.id, manifests)[0]} if successor else None,
+        candidate=successor.about | {"waiting": to_go} if successor and not is_outdated else None,
+        rebuilding={"why": "forget" if plan.unapplied(name) else "update", "waiting": to_go} if is_outdated else None,
+        watched=record.get("watched", []),
     )
 
 

@@ -17,7 +17,7 @@ from tdstream.errors import ServiceError, UnavailableError
 from tdstream.service.learner.shard import Footprint, ShardThread
 from tdstream.service.manifest import Stall, latest_manifest
 from tdstream.service.plan import Plan
-from tdstream.service.publishing.staleness import ShardReading, covers, positions_of
+from tdstream.service.publishing.staleness import ShardReading, covers, design_stall, positions_of
 from tdstream.service.publishing.subscription import ask, has_answered, hindrance
 from tdstream.service.retry import after, patiently
 from tdstream.store.checkpoints import Checkpoints
@@ -193,14 +193,23 @@ class BurstGoal:
             return True
         readings = list(map(ShardReading, plan.shards))
         stalls = (reading.stall(variant) for reading in readings for variant in posted.lineage.variants)
-        if not (stall := hindrance(model_id, readings, posted) or next(filter(None, stalls), None)):
+        stall = hindrance(model_id, readings, posted) or next(filter(None, stalls), None)
+        if (
+            (failure := posted.lineage.failure)
+            and name in plan.outdated_models
+            and readings[0].is_current(failure["lease"])
+        ):
+            stall = stall or design_stall(posted)
+        if not stall:
             self._out_of_patience.pop(model_id, None)
         elif not stall.may_pass or self._out_of_patience.setdefault(model_id, after(BURST_PATIENCE_SECONDS))():
             self._given_up[name] = stall
         return name in self._given_up
 
     def _has_last_design(self, plan: Plan, name: str, posted: Posted) -> bool:
-        is_reviewed = not posted.lineage.serving or covers(
+        if name in plan.outdated_models:
+            return False
+        is_reviewed = not (posted.lineage.serving and name in plan.designed_models) or covers(
             positions_of((posted.review or {}).get("settled")), self._reviewed_ends
         )
         return is_reviewed and posted.lineage == plan.lineage(name)

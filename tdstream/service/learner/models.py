@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import gc
 import logging
+import operator
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -19,13 +20,16 @@ from typing import TYPE_CHECKING
 from tdstream.data.archive import pack
 from tdstream.data.transitions import Transitions
 from tdstream.errors import DeadlineError, DivergedError, InputError, TdstreamError, UnavailableError, UserCodeError
-from tdstream.service.entries.decoder import Decoder, blaming_rows_only, sift
+from tdstream.service import periods
+from tdstream.service.entries.decoder import Decoder, blaming_rows_only, milliseconds_of, sift, stretches
 from tdstream.service.entries.numbering import Numbering
+from tdstream.service.learner.room import Room
 from tdstream.service.manifest import (
     Bookmark,
     Ledger,
     Mark,
     NewBlobs,
+    Period,
     SavedModel,
     Stall,
     extended,
@@ -36,7 +40,8 @@ from tdstream.service.plan import Plan
 from tdstream.service.publishing.solvers import NotReadyError, Share
 from tdstream.service.retry import Result, after, patiently, pauses
 from tdstream.store.checkpoints import Checkpoints
-from tdstream.store.log import END, PAGE_BYTES, Log, Position, size_of
+from tdstream.store.chunks import Blob
+from tdstream.store.log import END, PAGE_BYTES, Entry, Log, Position, size_of
 
 if TYPE_CHECKING:
     from tdstream.estimators.model import Model
@@ -53,6 +58,7 @@ USER_PAGE_BYTES = 2**18  # a model is saved and solved only between pages, and t
 LONGEST_RETRY_SECONDS = 2.0
 LONGEST_RELOAD_SECONDS = 300.0
 REJOIN_SECONDS = 0.1
+SEAL_PATIENCE_SECONDS = 5.0
 
 
 def save_is_due(plan: Plan, unsaved_bytes: int, waited: float, last_took: float, is_quiet: bool) -> bool:
@@ -68,6 +74,7 @@ class ShardSource:
     checkpoints: Checkpoints
     ledger: Ledger
     numbering: Numbering
+    room: Room
 
 
 class LiveModel:
@@ -85,11 +92,19 @@ class LiveModel:
         self.reached = Mark()
         self.reader: ModelReader | None = None
         self.source, self.plan = source, plan
-        self.runs_user_code = plan.runs_user_code(name)
+        self.runs_user_code = plan.runs_user_code(name, variant)
         self._changed = False
         self._missed, self._skipped, self._skip_reason = 0, 0, self.saved.skip_reason
         self._skip_run, self._skip_began = 0, 0.0
         self._unwritten: NewBlobs = []
+        self._writing: NewBlobs = []  # taken for the latest commit, which may be under way
+        self._unsaved: NewBlobs = []  # of the periods that no save names yet
+        self._restarts: list[SavedModel] = []
+        self._declined = 0  # the log's size at the latest restart that there was no room for
+        self._periods: list[Period] = []
+        self._sealed: Model | None = None  # their sum, which the model itself lacks
+        self._opened: int | None = None
+        self._moment, self._sealed_through, self._needs_base = 0, 0, False
         self._saving = threading.Lock()
         self._stall: Stall | None = None
         self._stalled_at, self._stalled_since = Position(), 0.0
@@ -112,11 +127,63 @@ class LiveModel:
         self.model, self.saved, self.reached, self._unwritten, self._changed = None, saved, reached, [], False
         self._missed, self._skipped, self._skip_reason = saved.missed, saved.skipped, saved.skip_reason
         self._skip_run, self._skip_began = saved.skip_run, saved.skip_began
+        self._periods, self._opened, self._sealed_through = saved.periods, saved.opened, saved.sealed
+        self._restarts, self._sealed, self._needs_base = saved.restarts or [saved.as_restart()], None, bool(saved.drops)
+        self._unsaved = []
 
     def load(self, build: Callable[[], Model] | None = None) -> None:
         model = build() if build else self.plan.build(self.name, self.variant)
         restore_model(model, self.source.checkpoints, self.saved.chain)
-        self.model, self._changed = model, not self.saved.chain
+        for drop in self.saved.drops:
+            periods.apply_drop(model, drop)
+        self._sealed = periods.summed(model, self._periods, self._read)
+        self.model, self._changed = model, self.is_unsettled
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether it must be saved even if it learns nothing."""
+        return not self.saved.chain or bool(self.saved.drops)
+
+    def _read(self, blob: Blob) -> bytes:
+        with self._saving:
+            found = [data for each, data in self._unsaved + self._unwritten + self._writing if each.id == blob.id]
+        read = partial(self.source.checkpoints.chunks.read, blob)
+        return found[0] if found else patiently(read, after(SEAL_PATIENCE_SECONDS))
+
+    def begin(self, stretch: Sequence[Entry]) -> None:
+        """Comes before the rows of each stretch of entries, and seals the period that has ended."""
+        moment, last = milliseconds_of(stretch[0]), self.reached.position.milliseconds
+        if self._opened is not None and moment // periods.PERIOD_MS != last // periods.PERIOD_MS:
+            self._seal(self._opened, last)
+        self._moment = moment
+
+    def _seal(self, first: int, last: int) -> None:
+        """If there is no room for one more period, the open one goes on."""
+        from tdstream.estimators import sealing
+
+        model, budget = self.model, patiently(lambda: self.plan.sealed_bytes, after(SEAL_PATIENCE_SECONDS))
+        assert model
+        if not sealing.can_seal(model) or 2 * sealing.bytes_of(model) >= budget:
+            return
+        counts, part, new = sealing.counts_of(model), sealing.empty_part(model), NewBlobs()
+        own = list(map(operator.sub, counts, periods.total_counts(self._periods, len(counts))))
+        sealing.exchange(model, part)
+        self._changed = self._needs_base = True
+        latest = Period(first, last, periods.stored(part, new), own, sealing.has_traces(model))
+
+        def read(blob: Blob) -> bytes:
+            return next((data for each, data in new if each.id == blob.id), None) or self._read(blob)
+
+        barriers = [each.sealed for each in self._restarts]
+        kept = periods.thinned(model, [*self._periods, latest], budget, barriers, read, new)
+        if periods.size_of(kept) > budget:
+            sealing.exchange(model, part)
+            return
+        self._periods, self._opened, self._sealed_through = kept, None, last
+        self._sealed = sealing.add_part(part, self._sealed)
+        with self._saving:
+            wanted = {period.blob.id for period in kept}
+            self._unsaved = [(blob, data) for blob, data in self._unsaved + new if blob.id in wanted]
 
     def learn(self, batch: Transitions, call: Callable[[Callable[[], None]], None] = lambda work: work()) -> None:
         """Skips the rows that are bad for this model. After any error, the model must go back to its checkpoint."""
@@ -124,7 +191,7 @@ class LiveModel:
         assert model
         if model.stopped:
             return
-        self._changed = True
+        self._changed, self._opened = True, self._moment if self._opened is None else self._opened
         learn_many = blaming_rows_only(model.learn_many)
         try:
             if list(sift(batch, lambda part: call(partial(learn_many, part)), self._skip)):
@@ -149,36 +216,60 @@ class LiveModel:
         self._missed += max(0, rows)
         self.end_traces()
 
-    def save(self, bookmark: Bookmark | None = None, new: NewBlobs | None = None) -> None:
+    @property
+    def wants_restart(self) -> bool:
+        """Whether it has come far enough for its next save to be kept, as one that a `forget` can go back to."""
+        step, restarts = self.source.room.restart_bytes, self._restarts
+        since = max(self._declined, restarts[-1].reached.size if restarts else 0)
+        return bool(step) and self.reached.size // step > since // step
+
+    def save(self, here: Bookmark, new: NewBlobs | None = None) -> None:
         """Readies what has changed for the next commit. The model counts its changes from here."""
         model = self.model
         assert model
-        new = new or []
+        new, bookmark = new or [], here if self.reader else None
         saved = replace(
             self.saved, bookmark=bookmark, missed=self._missed, skipped=self._skipped, skip_reason=self._skip_reason
         )
-        saved = replace(saved, skip_run=self._skip_run, skip_began=self._skip_began)
+        saved = replace(saved, skip_run=self._skip_run, skip_began=self._skip_began, drops=[])
+        saved = replace(saved, periods=self._periods, opened=self._opened, sealed=self._sealed_through)
         if self._changed:
-            full = outgrown(saved.chain)
+            full, self._needs_base = self._needs_base or outgrown(saved.chain), False
             with self.lock:
                 arrays = model.checkpoint(full)
                 saved = replace(saved, transitions=model.transitions, counts=model.counts, stopped=model.stopped)
             saved, self._changed = replace(saved, chain=extended(saved.chain, full, pack(arrays), new)), False
         with self._saving:
-            self.saved, self._unwritten = saved, self._unwritten + new
+            self.saved, self._unwritten, self._unsaved = saved, self._unwritten + self._unsaved + new, []
+            if self.wants_restart:
+                self._keep_restart(saved.as_restart(here))
         if not self._stall and self.reached.position > self._stalled_at:
             self._reload_pauses = pauses(1.0, LONGEST_RELOAD_SECONDS)
+
+    def _keep_restart(self, restart: SavedModel) -> None:
+        """It costs no write, but keeps blobs that later saves would have replaced."""
+        sizes = {blob.id: blob.size for each in (*self._restarts, restart) for blob in each.chain}
+        if sum(sizes.values()) <= self.source.room.restarts_budget:
+            self._restarts = [*self._restarts, restart]
+        else:
+            self._declined = self.reached.size
+
+    def let_go(self, trimmed: Mark) -> None:
+        """After a commit that has released the log through there."""
+        with self._saving:
+            self._restarts = replace(self.saved, restarts=self._restarts).retaining(trimmed).restarts
+            self._writing = []
 
     def take_saved(self, new: NewBlobs) -> SavedModel:
         """For a commit, which must write the blobs that this adds to `new`."""
         with self._saving:
             new += self._unwritten
-            self._unwritten = []
+            self._writing, self._unwritten = self._unwritten, []
             return self.to_commit
 
     @property
     def to_commit(self) -> SavedModel:
-        return replace(self.saved, stall=self.stall)
+        return replace(self.saved, stall=self.stall, restarts=self._restarts)
 
     @property
     def stall(self) -> Stall | None:
@@ -232,12 +323,14 @@ class LiveModel:
         return self.reached.position
 
     def share(self) -> Share:
+        from tdstream.estimators.sealing import add_part
+
         while not self.stall and self.model:
             if self.lock.acquire(timeout=QUIET_SECONDS):
                 try:
                     if self.model and not self.stall:
-                        lost = self.source.ledger.lost_entries
-                        return Share(self.model.copy(), self.position(), self._missed, self._skipped, lost)
+                        lost, whole = self.source.ledger.lost_entries, add_part(self.model.copy(), self._sealed)
+                        return Share(whole, self.position(), self._missed, self._skipped, lost)
                 finally:
                     self.lock.release()
         raise NotReadyError
@@ -253,9 +346,9 @@ class ModelReader(threading.Thread):
         self._live, self._bookmark, self._delay = live, bookmark, delay
         self._ledger = live.source.ledger
         self._log = Log(live.source.checkpoints.shard)
-        self._log.page_bytes = USER_PAGE_BYTES if live.runs_user_code else PAGE_BYTES
+        self._log.page_bytes = min(USER_PAGE_BYTES if live.runs_user_code else PAGE_BYTES, live.source.room.page_bytes)
         self._numbering = Numbering(ahead=live.source.numbering)
-        self._decoder = Decoder(self._log.shard, live.plan.spec.schema, self._numbering)
+        self._decoder = Decoder(live.plan, self._log.shard, self._numbering)
         self._wake, self._stopping = threading.Event(), threading.Event()
         self._last_save = True
         self._call_began: float | None = None
@@ -305,7 +398,7 @@ class ModelReader(threading.Thread):
         live, is_quiet = self._live, False
         while not self._stopping.is_set():
             waited, unsaved = time.monotonic() - self._saved_at, live.reached.size - self._bookmark.reached.size
-            if save_is_due(live.plan, unsaved, waited, self._save_seconds, is_quiet):
+            if live.wants_restart or save_is_due(live.plan, unsaved, waited, self._save_seconds, is_quiet):
                 self._save()
             self._wake.clear()
             if live.reached != self._ledger.reached:
@@ -337,8 +430,10 @@ class ModelReader(threading.Thread):
                     live.pass_over(trimmed.rows - start.rows)
                     live.reached = trimmed
                     return
-                rows = start.rows + sum(map(self._learn, self._decoder.batches(page)))
-                reached = Mark(Position.parse(page[-1][0]), start.size + size_of(page), rows) if page else start
+                self._decoder.plan = live.plan
+                for stretch in stretches(page):
+                    self._learn_stretch(stretch)
+                reached = live.reached
                 if not page or reached.position == end.position:
                     if reached.size != end.size:  # someone removed entries that the shard had read
                         live.pass_over(end.rows - reached.rows)
@@ -348,10 +443,17 @@ class ModelReader(threading.Thread):
                 live.model = None  # it is part way through the page, and no publisher may see that
                 raise
 
-    def _learn(self, batch: Transitions) -> int:
+    def _learn_stretch(self, stretch: Sequence[Entry]) -> None:
+        live, start, before = self._live, self._live.reached, self._decoder.rows
+        live.begin(stretch)
+        for batch in self._decoder.batches(stretch):
+            self._learn(batch)
+        rows = start.rows + self._decoder.rows - before
+        live.reached = Mark(Position.parse(stretch[-1][0]), start.size + size_of(stretch), rows)
+
+    def _learn(self, batch: Transitions) -> None:
         if not self._live.runs_user_code:
-            self._live.learn(batch, self._until_it_passes)
-            return len(batch)
+            return self._live.learn(batch, self._until_it_passes)
         done = 0
         while done < len(batch):  # in parts, so that a slow function is not taken for one that hangs
             part, began = batch[done : done + self._call_rows], time.monotonic()
@@ -359,7 +461,7 @@ class ModelReader(threading.Thread):
             fitting = int(len(part) * CALL_SECONDS / max(time.monotonic() - began, 1e-6))
             self._call_rows = max(1, min(fitting, 4 * self._call_rows, 2**20))
             done += len(part)
-        return done
+        return None
 
     def _until_it_passes(self, work: Callable[[], None]) -> None:
         """An error in the user's code changes nothing, so the same rows can be tried again."""
@@ -384,7 +486,7 @@ class ModelReader(threading.Thread):
 
     def _save(self) -> None:
         live, before, began = self._live, self._bookmark, time.monotonic()
-        if live.reached != before.reached or not live.saved.chain:
+        if live.reached != before.reached or live.is_unsettled or live.wants_restart:
             new: NewBlobs = []
             full = outgrown(before.sequences)
             numbers = self._numbering.checkpoint(None if full else before.reached.position)

@@ -11,21 +11,23 @@ from operator import methodcaller
 from typing import NamedTuple
 
 from tdstream.errors import FormatError, ServiceError, UnavailableError
-from tdstream.service.entries.decoder import Decoder
+from tdstream.service.entries.census import Census
+from tdstream.service.entries.decoder import Decoder, stretches
 from tdstream.service.entries.numbering import ACTIVE_SECONDS, Numbering
 from tdstream.service.learner.models import QUIET_SECONDS, LiveModel, ShardSource, save_is_due
-from tdstream.service.manifest import MARKS, Bookmark, Manifest, Mark, NewBlobs, SavedModel, extended, outgrown
+from tdstream.service.learner.room import Room
+from tdstream.service.manifest import Bookmark, Manifest, Mark, NewBlobs, SavedModel, extended, outgrown
+from tdstream.service.periods import start_without
 from tdstream.service.plan import FIRST_ROWS, Plan
 from tdstream.service.publishing.publisher import LAST_TURN_SECONDS, Publishers
 from tdstream.service.retry import patiently
 from tdstream.service.variants.designer import Designer
-from tdstream.store.checkpoints import Checkpoints, Commit
+from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.leases import Lease
 from tdstream.store.log import (
     END,
     MOST_REQUESTS,
     NO_MODEL,
-    PAGE_BYTES,
     Entry,
     FreshRequest,
     Log,
@@ -40,7 +42,6 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 0.5
 LAST_PAGE_SECONDS = 5.0
-SMALLEST_PAGE_BYTES = 2**16
 
 
 class Footprint(NamedTuple):
@@ -64,6 +65,8 @@ class ShardLearner:
         self._log = Log(lease.shard)
         self._checkpoints = Checkpoints(lease.shard)
         self._view = self._log.look()
+        self._room = Room(lease.shard)
+        self._settled_pin = 0  # the latest that has ended, and whose change this learner's plan has
         self.has_begun = self._changed = False
         self._committed_at, self._commit_seconds = time.monotonic(), 0.0
         try:
@@ -85,7 +88,8 @@ class ShardLearner:
         self._numbering = Numbering()
         for blob in self._manifest.sequences:
             self._numbering.restore(self._checkpoints.chunks.read(blob))
-        self._decoder = Decoder(self._lease.shard, self.plan.spec.schema, self._numbering, self.ledger)
+        self._decoder = Decoder(self.plan, self._lease.shard, self._numbering, self.ledger)
+        self._census = Census(self.plan.spec.schema, self._manifest.census, self.ledger.reached.rows)
         self._changed = any(saved.stall for saved in self._manifest.models.values())  # this learner tries afresh
         self.adopt(self.plan)
 
@@ -119,12 +123,15 @@ class ShardLearner:
     def adopt(self, plan: Plan) -> None:
         """Takes up the plan's models, from their checkpoints or from what the log has retained, and drops others."""
         self.plan, wanted = plan, plan.learned_models
-        retention_step = max(SMALLEST_PAGE_BYTES, plan.retain_bytes // MARKS)
-        self._log.page_bytes = min(PAGE_BYTES, retention_step) if plan.retain_bytes else PAGE_BYTES
+        self._decoder.plan = plan
+        self._measure_room()
+        self._changed |= self._census.follow(plan.record.forgotten, self._lease.shard.index)
         for model_id in self.models.keys() - wanted.keys():
             if reader := self.models.pop(model_id).reader:
                 reader.stop(save=False)
-        source = ShardSource(self._checkpoints, self.ledger, self._numbering)
+        for live in self.models.values():
+            live.plan = plan
+        source = ShardSource(self._checkpoints, self.ledger, self._numbering, self._room)
         for model_id in wanted.keys() - self.models.keys():
             self._take_up(model_id, LiveModel(plan, wanted[model_id], model_id, source))
         self._changed |= self.models.keys() != self._manifest.models.keys()
@@ -144,10 +151,25 @@ class ShardLearner:
         self.models[model_id] = live
 
     def _committed_state(self, model_id: str) -> SavedModel:
-        """Always with a bookmark. A model that has no checkpoint starts with what the log has retained."""
-        if saved := self._manifest.models.get(model_id):
-            return replace(saved, bookmark=self._manifest.bookmark_of(model_id))
-        return SavedModel(missed=self.ledger.trimmed.rows, bookmark=Bookmark(self.ledger.trimmed, [], time.time()))
+        """Always with a bookmark. A model that has no checkpoint starts from its parent's, or from what is retained."""
+        plan, manifest = self.plan, self._manifest
+        name = plan.learned_models[model_id]
+        successor = plan.lineage(name).successor
+        if model_id not in manifest.models and successor and successor.id == model_id and successor.parent:
+            parent, shard = manifest.state_of(successor.parent), self._lease.shard.index
+            if start := start_without(parent, plan.unapplied(name), shard, self.ledger.trimmed):
+                return start.saved
+        return manifest.state_of(model_id)
+
+    def _measure_room(self) -> None:
+        ledger = self.ledger
+        self._settle_pin()
+        kept = self._committed.size - ledger.trimmed.size
+        patiently(lambda: self._room.measure(self.plan, kept), self._give_up)
+        self._log.page_bytes = self._room.page_bytes
+        ledger.gave_way = self._room.retain_bytes < self.plan.retain_bytes and bool(ledger.trimmed.rows)
+        self._changed |= ledger.gave_way != self._manifest.progress.gave_way
+        self._changed |= self._releasable(self._manifest.models) != ledger.trimmed
 
     def _send_back(self, model_id: str, live: LiveModel, error: Exception) -> None:
         """What the model holds in memory can no longer be trusted."""
@@ -182,14 +204,27 @@ class ShardLearner:
         if ledger.position == view.newest and view.added > ledger.seen:  # some were deleted from the middle
             self._lose(view.added - ledger.seen)
         waited, unsaved = time.monotonic() - self._committed_at, ledger.reached.size - self._committed.size
-        if save_is_due(self.plan, unsaved, waited, self._commit_seconds, is_quiet=not entries and not requests):
+        if self._room.is_due() or view.pin != self._settled_pin:
+            self._measure_room()
+        is_quiet, in_step = not entries and not requests, (live for live in self.models.values() if not live.reader)
+        if any(live.wants_restart for live in in_step) or save_is_due(
+            self.plan, unsaved, waited, self._commit_seconds, is_quiet
+        ):
             self.commit()
         return rows, requests
+
+    def _settle_pin(self) -> None:
+        """Whoever pinned the log may have changed the record, on the strength of what the log then held."""
+        view, record = self._view, self.plan.record
+        if view.pin != self._settled_pin and view.pin <= 1000 * view.now + 1:
+            latest = patiently(lambda: self.plan.catalog.get(record.name), self._give_up)
+            self._settled_pin = view.pin if latest == record else self._settled_pin
 
     def _tend_readers(self) -> tuple[bool, bool]:
         """Says whether a commit will soon be due, and whether the shard must wait for a model that is merely slow."""
         is_busy, plan = False, self.plan
-        must_wait = self._awaits_design() and self.ledger.reached.size - self.ledger.trimmed.size > plan.lag_bytes
+        farthest = plan.lag_bytes + self._room.slack_bytes
+        must_wait = self._holds_all() and self.ledger.reached.size - self.ledger.trimmed.size > farthest
         for model_id, live in self.models.items():
             if reader := live.reader:
                 live.try_to_rejoin()
@@ -198,12 +233,33 @@ class ShardLearner:
                 self._changed |= not live.reader or live.to_commit != self._manifest.models.get(model_id)
                 if not live.is_left_behind:
                     is_busy |= reader.has_work
-                    must_wait |= self.ledger.reached.size - live.reached.size > plan.lag_bytes
+                    must_wait |= self.ledger.reached.size - live.reached.size > farthest
         return is_busy or self._changed, must_wait
 
-    def _awaits_design(self) -> bool:
-        """A model whose design has failed is left behind, like any that has stalled."""
-        return any(not (each.serving or each.failure) for each in map(self.plan.lineage, self.plan.designed_models))
+    def _holds_all(self) -> bool:
+        """Whether a variant is to come that needs all the log. One that has failed or stalled is left behind."""
+        plan = self.plan
+        undesigned = (name for name in plan.designed_models if not plan.serving(name))
+        for name in (*undesigned, *filter(plan.keeps_statistics, plan.outdated_models)):
+            lineage = plan.lineage(name)
+            live = self.models.get(lineage.successor.id) if lineage.successor else None
+            if not lineage.failure and not (live and live.is_left_behind):
+                return True
+        return self._view.pin != self._settled_pin
+
+    def _releasable(self, models: dict[str, SavedModel]) -> Mark:
+        """Through where the entries are neither retained nor needed by a model that is behind or to come."""
+        needed = [Position() if self._holds_all() else END]
+        stalled = [Position() if self._expects_design() or self.plan.outdated_models else END]
+        for model_id, saved in models.items():
+            if saved.bookmark:
+                is_left = (live := self.models.get(model_id)) and live.is_left_behind
+                (stalled if is_left else needed).append(saved.reached.position)
+        through = self.ledger.releasable(self._room.retain_bytes, min(needed), min(stalled), self.plan.lag_bytes)
+        # Stopping at a restart keeps a little more, so that all that is retained can be forgotten exactly.
+        near = range(max(self.ledger.trimmed.size, through.size - self._room.slack_bytes), through.size + 1)
+        restarts = ([each.reached for each in saved.restarts if each.reached.size in near] for saved in models.values())
+        return min((marks[-1] for marks in restarts if marks), default=through)
 
     def _expects_design(self) -> bool:
         """Whether another design is sure to come soon, which should find all the rows that are here now."""
@@ -214,17 +270,23 @@ class ShardLearner:
 
     def learn(self, entries: Sequence[Entry]) -> int:
         """Returns how many rows the entries held."""
-        rows = 0
+        decoder, first = self._decoder, self._decoder.rows
         with self._holding_models():
-            for batch in self._decoder.batches(entries):
-                rows += len(batch)
-                self._in_step(methodcaller("learn", batch))
-            self.ledger.seen += len(entries)
-            self._advance(Position.parse(entries[-1][0]), size_of(entries), rows)
-        return rows
+            for stretch in stretches(entries):
+                before = decoder.rows
+                self._in_step(methodcaller("begin", stretch))
+                for decoded in decoder.decode(stretch):
+                    self._in_step(methodcaller("learn", decoded.batch))
+                    if self.plan.spec.history_mb:
+                        self._census.observe(decoded)
+                    else:
+                        self._census.uncounted += len(decoded.batch)
+                self.ledger.seen += len(stretch)
+                self._advance(Position.parse(stretch[-1][0]), size_of(stretch), decoder.rows - before)
+        return decoder.rows - first
 
     def _advance(self, position: Position, size: int, rows: int) -> None:
-        self.ledger.advance(position, size, rows, self.plan.retain_bytes)
+        self.ledger.advance(position, size, rows, self._room.retain_bytes)
         self._changed = True
         for live in self.models.values():
             if live.reader:
@@ -289,52 +351,60 @@ class ShardLearner:
         began, previous, ledger = time.monotonic(), self._manifest, self.ledger
         new: NewBlobs = []
 
-        # 1. Save what has changed in the models that are in step. The others have saved themselves, at their bookmarks.
-        self._in_step(LiveModel.save)
-        models = {model_id: live.take_saved(new) for model_id, live in self.models.items()}
-
-        # 2. Save the writers' numbers as of the same position.
+        # 1. Save the writers' numbers.
         full = outgrown(previous.sequences)
         numbers = self._numbering.checkpoint(None if full else previous.progress.position)
         sequences = extended(previous.sequences, full, numbers, new)
 
-        # 3. Let go of the entries that are neither retained nor needed by a model that is behind or to come.
-        needed, stalled = (
-            [Position() if self._awaits_design() else END],
-            [Position() if self._expects_design() else END],
-        )
-        for model_id, saved in models.items():
-            if saved.bookmark:
-                (stalled if self.models[model_id].is_left_behind else needed).append(saved.bookmark.reached.position)
-        ledger.release(self.plan.retain_bytes, min(needed), min(stalled), self.plan.lag_bytes)
+        # 2. Save what has changed in the models that are in step. The others have saved themselves, at their bookmarks.
+        self._in_step(methodcaller("save", Bookmark(ledger.reached, sequences, time.time())))
+        models = {model_id: live.take_saved(new) for model_id, live in self.models.items()}
+        unreleased = replace(ledger)
+
+        # 3. Let go of the entries that nobody needs.
+        ledger.release(self._releasable(models))
 
         # 4. Name the blobs and the positions in a manifest.
         manifest = Manifest(
-            progress=replace(ledger),
+            progress=replace(ledger, marks=ledger.marks[:]),
             sequences=sequences,
-            models=models,
+            models={model_id: saved.retaining(ledger.trimmed) for model_id, saved in models.items()},
             number=previous.number + 1,
             time=time.time(),
             written_bytes=sum(blob.size for blob, _ in new),
             rate=self._rate(),
             writers=self._active_writers(),
             lease=self._lease.token,
+            census=self._census.packed(),
         )
-        commit = manifest.commit(random_id(), self._commit_id, new, ledger.reached.size - self._committed.size)
-        preparing = time.monotonic() - began
+        commit_id, preparing = random_id(), time.monotonic() - began
 
         # 5. Stage the blobs. One script then checks the lease, switches to the manifest and trims the log behind it.
-        self._commit_seconds = preparing + patiently(lambda: self._timed_commit(commit), self._give_up)
+        if not self._store(manifest, commit_id, new):  # the log was pinned just now
+            ledger.trimmed, ledger.marks = unreleased.trimmed, unreleased.marks[:]
+            manifest = replace(manifest, progress=unreleased, models=models)
+            self._store(manifest, commit_id, new)
 
         # 6. Only now count it as made.
-        self._manifest, self._commit_id = manifest, commit.id
+        self._manifest, self._commit_id = manifest, commit_id
         self._committed_at, self._changed = time.monotonic(), False
+        self._commit_seconds += preparing
+        for live in self.models.values():
+            live.let_go(ledger.trimmed)
         ledger.log_news(self.plan.record.name, previous.time)
 
-    def _timed_commit(self, commit: Commit) -> float:
-        began = time.monotonic()
-        self._checkpoints.commit(self._lease.token, commit)
-        return time.monotonic() - began
+    def _store(self, manifest: Manifest, commit_id: str, new: NewBlobs) -> bool:
+        commit = manifest.commit(commit_id, self._commit_id, new, self.ledger.reached.size - self._committed.size)
+        if manifest.progress.trimmed != self._manifest.progress.trimmed:
+            commit = replace(commit, pin=self._settled_pin)
+
+        def attempt() -> bool:
+            began = time.monotonic()
+            is_made = self._checkpoints.commit(self._lease.token, commit)
+            self._commit_seconds = time.monotonic() - began
+            return is_made
+
+        return patiently(attempt, self._give_up)
 
     def _rate(self) -> float:
         elapsed = max(1e-6, time.monotonic() - self._committed_at)

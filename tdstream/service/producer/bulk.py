@@ -6,12 +6,12 @@ from functools import partial
 from typing import NamedTuple
 
 from tdstream.data.digests import added, row_digests
-from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import ConflictError, InputError, ServiceError
 from tdstream.service.entries import wire
+from tdstream.service.entries.decoder import LONGEST_WRITER_NAME
 from tdstream.service.plan import Plan
-from tdstream.service.producer.delivery import gate_for, within
+from tdstream.service.producer.delivery import checked_name, gate_for, within
 from tdstream.store.pushes import FILE, LOAD, NOTE, REVISION, LoadTally, Pushes
 
 
@@ -20,14 +20,15 @@ class Pushed(NamedTuple):
     skipped: int  # rows that an earlier push with the same key had sent
 
 
-def push(plan: Plan, key: str, batches: Iterable[Transitions], timeout: float) -> Pushed:
+def push(plan: Plan, key: str, batches: Iterable[Transitions], timeout: float, name: str | None) -> Pushed:
     """Passes over the rows that the key has sent, checks that they are the same ones, and sends the rest."""
     load, schema = _load_name(key), plan.spec.schema
     gate = gate_for(plan, load.encode())
+    shown = checked_name(name) if name is not None else key.encode(errors="backslashreplace")[:LONGEST_WRITER_NAME]
     pushes = Pushes(gate.log.shard)
     stored = within(timeout, partial(pushes.tally, load))
     rows = checksum = sent = 0  # of those given so far
-    for batch in _checked(schema, batches):
+    for batch in _checked(plan, batches):
         digests, first = row_digests(batch, schema.named.label_places if schema.named else ()), rows
         while (start := rows - first) < len(batch):
             if rows == stored.rows:
@@ -35,7 +36,7 @@ def push(plan: Plan, key: str, batches: Iterable[Transitions], timeout: float) -
                 checksum_after = added(checksum, digests[start : start + frame.rows])
                 wanted = stored._replace(rows=rows + frame.rows, checksum=checksum_after)
                 within(timeout, partial(gate.admit, len(frame.data)))
-                fields = {b"writer": load.encode(), b"batch": frame.data}
+                fields = {b"writer": load.encode(), b"name": shown, b"batch": frame.data}
                 stored = within(timeout, partial(pushes.add, load, stored, wanted, fields))
                 sent += frame.rows * (stored == wanted)
             if stored.rows < rows:
@@ -57,11 +58,11 @@ def _load_name(key: str) -> str:
     return LOAD + hashlib.blake2b(key.encode(errors="backslashreplace"), digest_size=16).hexdigest()
 
 
-def _checked(schema: Schema, batches: Iterable[Transitions]) -> Iterator[Transitions]:
-    first = 0
+def _checked(plan: Plan, batches: Iterable[Transitions]) -> Iterator[Transitions]:
+    first, schema = 0, plan.spec.schema
     for batch in batches:
         try:
-            checked = schema.check(batch)
+            checked = plan.within_bounds(schema.check(batch))
         except InputError as error:
             raise error.at_row(None if error.row is None else first + error.row) from None
         yield checked

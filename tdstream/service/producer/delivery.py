@@ -1,5 +1,7 @@
 """Adding numbered batches to a log, in a way that is safe to repeat."""
 
+import os
+import socket
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -62,8 +64,9 @@ class Gate:
 class Delivery:
     """One writer's numbered batches."""
 
-    def __init__(self, gate: Gate) -> None:
+    def __init__(self, gate: Gate, name: str | None = None) -> None:
         self._gate = gate
+        self._name = checked_name(f"{socket.gethostname():.64}:{os.getpid()}" if name is None else name)
         self._writer = random_id().encode()
         self._sequence = 1
         self._stamp: bytes | None = None
@@ -74,19 +77,23 @@ class Delivery:
             self._gate.admit(len(payload))
             self._stamp = str(self._gate.newest).encode()
         numbering = {b"writer": self._writer, b"sequence": b"%d" % self._sequence, b"after": self._stamp}
-        self._gate.add(numbering | {b"batch": payload}, confirm)
+        self._gate.add(numbering | {b"name": self._name, b"batch": payload}, confirm)
         self._sequence += 1
         self._stamp = None
 
 
+def checked_name(name: str) -> bytes:
+    if not isinstance(name, str) or not 0 < len(text := name.encode(errors="backslashreplace")) <= LONGEST_WRITER_NAME:
+        raise InputError(f"a writer's name has 1 to {LONGEST_WRITER_NAME} bytes of text, got {name!r:.60}")
+    return text
+
+
 def send(plan: Plan, batch: Transitions, writer: str, sequence: int, timeout: float) -> bool:
-    name = writer.encode(errors="backslashreplace")
-    if not 0 < len(name) <= LONGEST_WRITER_NAME:
-        raise InputError(f"a writer's name has 1 to {LONGEST_WRITER_NAME} bytes")
+    name = checked_name(writer)
     if not 0 <= sequence <= LARGEST_SEQUENCE:
         raise InputError(f"a sequence number lies between 0 and {LARGEST_SEQUENCE}")
     schema = plan.spec.schema
-    payload = b"".join(frame.data for frame in wire.frames(schema.check(batch), schema.named))
+    payload = b"".join(frame.data for frame in wire.frames(plan.within_bounds(schema.check(batch)), schema.named))
     if not 0 < len(payload) <= wire.MOST_ENTRY_BYTES:
         raise InputError(f"a numbered batch holds from one row to {wire.MOST_ENTRY_BYTES >> 20} MB of rows")
     gate = gate_for(plan, name)

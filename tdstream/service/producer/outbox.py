@@ -52,7 +52,7 @@ class _Parcel(NamedTuple):
 
 
 class Outbox:
-    def __init__(self, shard: Shard, schema: Schema, backlog_bytes: int, timeout: float) -> None:
+    def __init__(self, shard: Shard, schema: Schema, backlog_bytes: int, timeout: float, name: str | None) -> None:
         self.timeout = timeout
         self.closed = False
         self._named = schema.named
@@ -60,7 +60,7 @@ class Outbox:
         self.frame_rows = max(1, FRAME_NUMBERS // (schema.width + labels + (schema.signals or 1)))
         self._row_bytes = 8 * (2 * schema.width + (schema.signals or 1) + 1)  # roughly
         self._unpack = RowPacker(schema).unpack
-        self._shard, self._backlog_bytes = shard, backlog_bytes
+        self._shard, self._backlog_bytes, self._name = shard, backlog_bytes, name
         self.reset()
         exits.watch(self)
 
@@ -73,7 +73,7 @@ class Outbox:
         self._sending = threading.Lock()  # held by the sender for as long as it runs
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._waiting: list[SimpleQueue[None]] = []
-        self._delivery = Delivery(Gate(self._shard, self._backlog_bytes))
+        self._delivery = Delivery(Gate(self._shard, self._backlog_bytes), self._name)
         self._parcel: _Parcel | None = None
         self._started = self._progressed = time.monotonic()
         self._patience = self.timeout  # of the caller that started the sender

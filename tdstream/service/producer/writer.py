@@ -1,14 +1,14 @@
 """The producer's end of a stream."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 from tdstream.data.packer import RowPacker
-from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import ServiceError
 from tdstream.service.entries import wire
+from tdstream.service.plan import Plan
 from tdstream.service.producer.outbox import Outbox
-from tdstream.store.shard import Shard
 
 
 class Writer:
@@ -18,10 +18,11 @@ class Writer:
     still holds every row, that call's too, and goes on trying. Threads may share a writer if their lanes differ.
     """
 
-    def __init__(self, shard: Shard, schema: Schema, backlog_bytes: int, timeout: float) -> None:
-        self.outbox = Outbox(shard, schema, backlog_bytes, timeout)
-        self._schema = schema
-        self._pack = RowPacker(schema).pack
+    def __init__(self, plan: Plan, shard: int, timeout: float, name: str | None) -> None:
+        self._schema, self._bounds = plan.spec.schema, plan.spec.limits
+        self.outbox = Outbox(plan.shards[shard], self._schema, plan.backlog_bytes, timeout, name)
+        pack, check = RowPacker(self._schema).pack, self._bounds.check_packed
+        self._pack: Callable[..., bytes] = (lambda *row: check(pack(*row))) if self._bounds else pack
 
     @property
     def acknowledged(self) -> int:
@@ -55,7 +56,7 @@ class Writer:
 
     def check(self, batch: Transitions) -> Transitions:
         """The batch in normal form, or the InputError with which `extend` would refuse it."""
-        return self._schema.check(batch)
+        return self._bounds.check(self._schema.check(batch))
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns when the server has acknowledged every row so far."""

@@ -10,11 +10,12 @@ from contextlib import suppress
 from tdstream.errors import DeadlineError, NotFoundError, ServiceError, TdstreamError, UnavailableError
 from tdstream.service.manifest import Stall
 from tdstream.service.plan import Plan
+from tdstream.service.publishing.past import publish
 from tdstream.service.publishing.solvers import NotReadyError, PolicySolver, ShareSource, Solver, StatisticsSolver
 from tdstream.service.publishing.staleness import answered_through, covers, positions_of
-from tdstream.service.publishing.subscription import failure_of, is_answer, note_failure, publish
+from tdstream.service.publishing.subscription import failure_of, is_answer, note_failure
 from tdstream.service.retry import after, pauses
-from tdstream.store.estimates import Estimates
+from tdstream.store.estimates import Estimates, Posted
 from tdstream.store.log import MOST_REQUESTS, FreshRequest, Position
 from tdstream.store.server import FencedError
 
@@ -31,15 +32,13 @@ Targets = deque[tuple[Position, ...]]
 
 
 class Publisher:
-    def __init__(
-        self, name: str, solver: Solver, estimates: Estimates, token: str, wanted: Targets, shards: int
-    ) -> None:
-        self._shards = shards
-        self.interval = 1.0
+    def __init__(self, plan: Plan, name: str, solver: Solver, token: str, wanted: Targets) -> None:
+        self.plan = plan
+        self._shards = len(plan.shards)
         self.wake = threading.Event()
         self._name = name
         self.solver = solver  # replaced when the model gets a new variant
-        self._estimates = estimates
+        self._estimates = Estimates(plan.shards[0], plan.record.models[name].id)
         self._token = token
         self._arriving = wanted
         self._waiting: Targets = deque(maxlen=MOST_REQUESTS)
@@ -49,6 +48,10 @@ class Publisher:
         self._is_failing = self._is_outdated = False
         self._stopping = self._last_turn = False
         self.thread = threading.Thread(target=self._run, name=f"tdstream-publish-{name}", daemon=True)
+
+    @property
+    def interval(self) -> float:
+        return self.plan.spec.publish_seconds
 
     @property
     def is_wanted(self) -> bool:
@@ -127,15 +130,15 @@ class Publisher:
         is_asked = any(covers(reached, targets) for targets in self._waiting)
         if ((is_due or self._is_outdated) and is_news) or is_asked or (self._is_failing and self._may_retry()):
             # A change of ridge is posted as a failure, once there is an estimate.
-            self._solve(solver, reached, same_spec=bool(posted.version and not posted.failure))
+            self._solve(solver, reached, posted)
             self._waiting = deque((each for each in self._waiting if not covers(reached, each)), MOST_REQUESTS)
         if is_due and (score := solver.held_out()):
             self._estimates.note(self._token, "held_out", score)
 
-    def _solve(self, solver: Solver, reached: list[Position], same_spec: bool) -> None:
+    def _solve(self, solver: Solver, reached: list[Position], posted: Posted) -> None:
         began = time.monotonic()
         try:
-            estimate, coverage = solver.solve(same_spec)
+            estimate, coverage = solver.solve(same_spec=bool(posted.version and not posted.failure))
         except (UnavailableError, NotFoundError, NotReadyError):
             raise
         except Exception as error:  # whatever it is, those who wait must hear of it
@@ -145,7 +148,7 @@ class Publisher:
             rest = REST_PER_SOLVE * (time.monotonic() - began)
             self._is_failing, self._may_retry = True, after(max(rest, next(self._retry_pauses)))
         else:
-            publish(self._estimates, self._token, estimate, coverage)
+            publish(solver.plan, self._name, self._token, estimate, coverage, posted)
             self._retry_pauses, self._may_retry = pauses(0.1, LONGEST_RETRY_SECONDS), after(0)
         self._solve_seconds = time.monotonic() - began
 
@@ -172,12 +175,11 @@ class Publishers:
             publisher = self._running.get(model_id)
             if not publisher or publisher.solver.variant != plan.lineage(name).serving_id:
                 solver = StatisticsSolver(plan, name, live[variant]) if variant in live else PolicySolver(plan, name)
-                estimates, wanted = Estimates(plan.shards[0], model_id), self._wanted[model_id]
-                publisher = publisher or Publisher(name, solver, estimates, self._token, wanted, self._shards)
+                publisher = publisher or Publisher(plan, name, solver, self._token, self._wanted[model_id])
                 self._running[model_id], publisher.solver = publisher, solver
                 if solver.variant:
                     publisher.wake.set()
-            publisher.interval = plan.spec.publish_seconds
+            publisher.plan = plan
             if publisher.thread.ident is None:
                 publisher.thread.start()
         self.hear(())

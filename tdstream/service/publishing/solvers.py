@@ -16,7 +16,8 @@ from tdstream.data.transitions import Transitions
 from tdstream.errors import FormatError, InputError, NoEstimateError, NotFoundError, ServiceError, UserCodeError
 from tdstream.estimators.estimate import Estimate, Policy
 from tdstream.service.entries.decoder import blaming_rows_only, sift
-from tdstream.service.manifest import Chain, Manifest, latest_manifest, restore_model
+from tdstream.service.manifest import Chain, Manifest, Period, latest_manifest, restore_model
+from tdstream.service.periods import summed
 from tdstream.service.plan import Plan
 from tdstream.service.publishing.samples import SampleWindow
 from tdstream.service.retry import after
@@ -68,6 +69,7 @@ class CheckpointedShare:
         self._id = variant
         self._model: Model | None = None
         self._chain: Chain = []
+        self._sealed: tuple[list[Period], Model | None] = [], None
 
     def position(self) -> Position:
         return self._position(latest_manifest(self._checkpoints))
@@ -93,6 +95,12 @@ class CheckpointedShare:
             model, self._chain = self._plan.spec_of(self._name, self._id).build(self._name), []
         restore_model(model, self._checkpoints, saved.chain[len(self._chain) :])
         self._model, self._chain = model, saved.chain
+        if saved.periods:
+            from tdstream.estimators.sealing import add_part
+
+            if self._sealed[0] != saved.periods:
+                self._sealed = saved.periods, summed(model, saved.periods, self._checkpoints.chunks.read)
+            model = add_part(model.copy(), self._sealed[1])
         return Share(model, self._position(manifest), saved.missed, saved.skipped, manifest.progress.lost_entries)
 
 
@@ -123,6 +131,7 @@ def _latest(plan: Plan, name: str, *variants: str) -> Plan:
 
 class Solver(Protocol):
     variant: str | None  # None for a model that is just what its spec says
+    plan: Plan  # as of the latest solve
 
     def positions(self) -> list[Position]:
         """How far into each shard a solve would reach now."""
@@ -138,7 +147,7 @@ class StatisticsSolver:
     """Adds the first shard's live share to those in the other shards' checkpoints."""
 
     def __init__(self, plan: Plan, name: str, first: ShareSource) -> None:
-        self._plan = plan
+        self.plan = plan
         self._name = name
         self.variant = plan.lineage(name).serving_id
         self._id = plan.served(name)
@@ -153,8 +162,8 @@ class StatisticsSolver:
         self._unscored = None
         shares = [source.share() for source in self._sources]
         if not same_spec or self._plan_is_old() or not all(share.model for share in shares):
-            self._plan, self._plan_is_old = _latest(self._plan, self._name, self._id), after(PLAN_SECONDS)
-        model = _summed(self._plan, self._name, self._id, shares)
+            self.plan, self._plan_is_old = _latest(self.plan, self._name, self._id), after(PLAN_SECONDS)
+        model = _summed(self.plan, self._name, self._id, shares)
         estimate = model.estimate()
         self._unscored = model, estimate
         counts = {key: sum(getattr(share, key) for share in shares) for key in ("missed", "skipped", "lost_entries")}
@@ -170,24 +179,24 @@ class PolicySolver:
     """LSPI, started from the latest published policy."""
 
     def __init__(self, plan: Plan, name: str) -> None:
-        self._plan = plan
+        self.plan = plan
         self._name = name
         self._estimates = Estimates(plan.shards[0], plan.record.models[name].id)
         self.variant = plan.lineage(name).serving_id
         self._id = plan.served(name)
-        self._windows = [SampleWindow(shard, plan.spec.schema) for shard in plan.shards]
+        self._windows = [SampleWindow(plan, shard) for shard in plan.shards]
 
     def positions(self) -> list[Position]:
         return [window.newest() for window in self._windows]
 
     def solve(self, same_spec: bool = False) -> Solved:
-        self._plan = _latest(self._plan, self._name, self._id)
-        spec = self._plan.spec_of(self._name, self._id)
+        self.plan = _latest(self.plan, self._name, self._id)
+        spec = self.plan.spec_of(self._name, self._id)
         for window in self._windows:
-            window.refresh(-(-spec.sample_limit(self._name) // len(self._windows)))
+            window.refresh(self.plan, -(-spec.sample_limit(self._name) // len(self._windows)))
         if not (batches := [batch for window in self._windows for batch in window.batches]):
             raise NoEstimateError(
-                f"stream {self._plan.spec.name} has no retained samples; send some, and keep retain_mb above 0"
+                f"stream {self.plan.spec.name} has no retained samples; send some, and keep retain_mb above 0"
             )
         offered = Transitions.concatenate(batches)
         improve = blaming_rows_only(partial(spec.improve, self._name, start=self._published()))
@@ -199,7 +208,7 @@ class PolicySolver:
         except InputError:  # the user's function gave bad features for some row; finding those costs a second pass
             policy = improve(samples := self._acceptable(spec, samples, with_features=True))
         aged_out = sum(window.aged_out for window in self._windows)
-        unused = sum(window.total for window in self._windows) - aged_out - len(offered)
+        unused = sum(window.total - window.forgotten for window in self._windows) - aged_out - len(offered)
         counts = {
             "samples": len(samples),
             "aged_out": aged_out,

@@ -24,9 +24,12 @@ class ShardReading:
         self.view = Log(shard).look()
         self._first_after = cache(Log(shard).first_after)
 
+    def oldest_after(self, position: Position) -> Position | None:
+        return self._first_after(position) if position < self.view.newest else None
+
     def seconds_waiting(self, position: Position) -> float:
         """The age of the oldest entry after `position`."""
-        oldest = self._first_after(position) if position < self.view.newest else None
+        oldest = self.oldest_after(position)
         return max(0.0, self.view.now - oldest.milliseconds / 1000) if oldest else 0.0
 
     def stall(self, model_id: str) -> Stall | None:
@@ -44,6 +47,13 @@ def answered_through(posted: Posted) -> list[Position] | None:
     return positions_of(latest["positions"]) if latest and latest.get("variant") == posted.lineage.serving_id else None
 
 
+def holds_forgotten_rows(posted: Posted) -> bool:
+    """Whether the model does, or its successor has not yet answered in its place."""
+    return posted.has_forgotten_rows or bool(
+        posted.record and posted.record.get("revision", 0) < posted.owed and answered_through(posted) is None
+    )
+
+
 def positions_of(texts: Sequence[str] | None) -> list[Position] | None:
     return None if texts is None else list(map(Position.parse, texts))
 
@@ -51,9 +61,8 @@ def positions_of(texts: Sequence[str] | None) -> list[Position] | None:
 def design_stall(posted: Posted) -> Stall | None:
     if not (failure := posted.lineage.failure):
         return None
-    return Stall(
-        failure["error"], f"it cannot be designed{' again' * bool(posted.lineage.serving)}: {failure['problem']}"
-    )
+    what = "rebuilt" if posted.has_forgotten_rows else "designed" + " again" * bool(posted.lineage.serving)
+    return Stall(failure["error"], f"it cannot be {what}: {failure['problem']}")
 
 
 def covers(positions: Sequence[Position] | None, targets: Sequence[Position]) -> bool:
@@ -83,6 +92,10 @@ def stale_reason(model_id: str, readings: Sequence[ShardReading], posted: Posted
         return reason
     if stall := design_stall(posted):
         return stall.reason
+    if holds_forgotten_rows(posted):
+        return "it still holds forgotten rows, " + (
+            "and is being rebuilt" if has_learner else "and no learner is running"
+        )
     if posted.failure and any(reading.view.added for reading in readings):  # an empty stream is only waiting
         return str(posted.failure["problem"])
     answered = answered_through(posted) or [Position()] * len(readings)

@@ -8,28 +8,25 @@ from typing import Any
 from tdstream.errors import DeadlineError, FormatError, NoEstimateError, NoLearnerError, UnavailableError
 from tdstream.estimators.estimate import Estimate
 from tdstream.service.manifest import Stall
+from tdstream.service.moments import spelled
 from tdstream.service.publishing.staleness import (
     ShardReading,
     answered_through,
     covers,
     design_stall,
+    holds_forgotten_rows,
     skipping_reason,
     stale_reason,
     stop_reason,
 )
 from tdstream.service.retry import after, patiently
-from tdstream.store.estimates import Estimates, Posted
+from tdstream.store.estimates import Estimates, Kept, Posted
 from tdstream.store.leases import attend
 from tdstream.store.log import Log, Position
 from tdstream.store.shard import Shard
 
 GRACE_SECONDS = 1.5  # for a learner that is just starting, or a server that is just restarting
 CHECK_SECONDS = 0.25
-
-
-def publish(estimates: Estimates, token: str, estimate: Estimate, coverage: dict[str, Any]) -> Posted:
-    record = {"published": time.time(), "coverage": coverage, "diagnostics": estimate.diagnostics}
-    return Posted(estimates.publish(token, record, estimate.to_bytes()), record, None, None)
 
 
 def stamped(estimate: Estimate, posted: Posted) -> Any:
@@ -58,7 +55,13 @@ def hindrance(model_id: str, readings: Sequence[ShardReading], posted: Posted) -
     """What keeps the present learners from bringing the model's estimate up to date."""
     lineage = posted.lineage
     stalls = [reading.stall(lineage.serving_id or model_id) for reading in readings]
-    if lineage.failure and not lineage.serving and readings[0].is_current(lineage.failure["lease"]):
+    if posted.has_forgotten_rows and lineage.successor:
+        stalls += (reading.stall(lineage.successor.id) for reading in readings)
+    if (
+        lineage.failure
+        and (not lineage.serving or posted.has_forgotten_rows)
+        and readings[0].is_current(lineage.failure["lease"])
+    ):
         stalls.append(design_stall(posted))
     if posted.failure and not is_answer(failure_of(posted)) and readings[0].is_current(posted.failure.get("lease")):
         stalls.append(failure_of(posted))
@@ -66,7 +69,7 @@ def hindrance(model_id: str, readings: Sequence[ShardReading], posted: Posted) -
 
 
 def has_answered(posted: Posted, targets: Sequence[Position]) -> bool:
-    return is_answer(failure_of(posted)) and covers(answered_through(posted), targets)
+    return not posted.has_forgotten_rows and is_answer(failure_of(posted)) and covers(answered_through(posted), targets)
 
 
 def ask(shards: Sequence[Shard], model_id: str) -> list[Position]:
@@ -90,6 +93,29 @@ class Subscription:
     def latest(self) -> Estimate:
         return self._latest(self.estimates.posted())
 
+    def at(self, moment: float) -> Estimate:
+        """The latest kept estimate that had been published by then."""
+        while True:
+            kept = self.estimates.kept()
+            if not kept:
+                self.latest()  # which says why there is none
+            elif not (count := sum(each.published <= moment for each in kept)):
+                first, asked = spelled(kept[0].published), spelled(moment)
+                raise NoEstimateError(
+                    f"the earliest kept estimate of model {self._name} is from {first}, after {asked}"
+                )
+            elif estimate := self.read_kept(found := kept[count - 1]):
+                thinned = kept[count].version - found.version - 1 if count < len(kept) else 0
+                return estimate.replace(
+                    coverage=found.coverage | {"thinned": thinned, "stale": False, "stale_reason": None}
+                )
+
+    def read_kept(self, kept: Kept) -> Estimate | None:
+        """None if it has been thinned out since it was listed."""
+        if (data := self.estimates.read_kept(kept)) is None:
+            return None
+        return Estimate.from_bytes(data).replace(version=kept.version, published=kept.published, coverage=kept.coverage)
+
     def judged(self) -> Estimate:
         """The latest estimate, with `stale` and `stale_reason` in its coverage."""
         posted = self.estimates.posted()
@@ -101,6 +127,13 @@ class Subscription:
             return stale_reason(self._model_id, self._readings(), posted, bool(attend(self._shards[0])))
         except (UnavailableError, FormatError) as error:  # the estimate itself may still be there
             return str(error)
+
+    def holds_forgotten_rows(self) -> bool:
+        return holds_forgotten_rows(self.estimates.posted())
+
+    def is_hindered(self) -> bool:
+        stall = hindrance(self._model_id, self._readings(), self.estimates.posted())
+        return bool(stall and not stall.may_pass)
 
     def _readings(self) -> list[ShardReading]:
         return list(map(ShardReading, self._shards))

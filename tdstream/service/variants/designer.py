@@ -1,4 +1,7 @@
-"""Designs the models that make choices from data: at first, and again as the data grows or leaves their range."""
+"""Designs the models that make choices from data: at first, and again as the data grows or leaves their range.
+
+It also rebuilds any model that a `forget` or a change of its table has put out of date.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tdstream.data.numbers import Floats, as_table
-from tdstream.errors import InputError, NoEstimateError, NotFoundError, ServiceError, TdstreamError, UnavailableError
-from tdstream.service.entries.decoder import Decoder, sift
+from tdstream.errors import (
+    ConflictError,
+    InputError,
+    NoEstimateError,
+    NotFoundError,
+    ServiceError,
+    TdstreamError,
+    UnavailableError,
+)
+from tdstream.service.entries.decoder import Decoder, milliseconds_of, sift
 from tdstream.service.manifest import Manifest, Stall, latest_manifest
-from tdstream.service.plan import FIRST_ROWS, FULL_ROWS, Plan
-from tdstream.service.publishing.samples import retained
+from tdstream.service.periods import start_without
+from tdstream.service.plan import FIRST_ROWS, FULL_ROWS, Plan, import_code
+from tdstream.service.publishing.samples import Retained
 from tdstream.service.publishing.solvers import checkpointed
 from tdstream.service.publishing.staleness import covers, positions_of
 from tdstream.service.publishing.subscription import note_failure
@@ -26,8 +38,8 @@ from tdstream.service.retry import after, pauses
 from tdstream.service.variants.succession import Succession
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates
-from tdstream.store.lineages import Lineage, read_design
-from tdstream.store.log import MOST_REQUESTS, SETTLE, FreshRequest, Log, Position, size_of
+from tdstream.store.lineages import Lineage
+from tdstream.store.log import END, MOST_REQUESTS, SETTLE, FreshRequest, Log, Position, size_of
 from tdstream.store.server import FencedError
 
 if TYPE_CHECKING:
@@ -83,6 +95,7 @@ class ModelDesigner:
         self._has_waited: Callable[[], bool] | None = None
         self._retry_pauses, self._may_retry = pauses(1.0, LONGEST_RETRY_SECONDS), after(0)
         self._level: set[int] = set()
+        self._tried = 0  # the revision of the latest rebuild that it began
         self._polled_at = time.monotonic()
         self._features: tuple[str, Features] | None = None
 
@@ -92,7 +105,9 @@ class ModelDesigner:
         waited, self._polled_at = time.monotonic() - self._polled_at, time.monotonic()
         try:
             with self._budget.working():
-                if moves.lineage.successor:
+                if self._name in plan.outdated_models:
+                    self._rebuild(moves, manifests)
+                elif moves.lineage.successor:
                     self._budget.spend(waited)  # the shards have been working for it
                     self._judge(moves, manifests)
                 elif moves.lineage.serving:
@@ -109,6 +124,31 @@ class ModelDesigner:
             moves.fail(stall)
         finally:
             self._polled_at = time.monotonic()
+
+    def _rebuild(self, moves: Succession, manifests: Sequence[Manifest]) -> None:
+        """There is no contest: the successor takes over once it has caught up."""
+        plan, lineage, name = moves.plan, moves.lineage, self._name
+        if lineage.successor and lineage.successor.revision >= plan.revisions(name).wanted:
+            self._level |= moves.level_shards(manifests)
+            if len(self._level) == len(manifests):
+                moves.promote()
+                log.info("model %s has been rebuilt", name)
+            return
+        if lineage.failure and self._tried == plan.record.revision and not self._may_retry():
+            return
+        self._level, self._tried = set(), plan.record.revision
+        if not plan.starts_afresh(name):
+            rules = plan.unapplied(name) if plan.keeps_statistics(name) else []
+            for shard, each in enumerate(manifests):
+                if not start_without(each.state_of(plan.served(name)), rules, shard, each.progress.trimmed):
+                    raise ConflictError("the rows that it needs have left the log; forget them again, with force")
+            first = min((span.first.milliseconds for rule in rules for span in rule.spans if span), default=END[0])
+            is_suspect = lineage.serving and lineage.serving.sampled >= first
+            moves.propose_same(goes_on=True, **{"seen": 0} if is_suspect else {})  # which calls for a rival design
+        elif name in plan.designed_models:
+            self._design(moves)
+        else:
+            moves.propose(plan.spec.table_of(name), {})
 
     def _first_is_due(self, lineage: Lineage, rows: int) -> bool:
         if lineage.failure:
@@ -157,26 +197,32 @@ class ModelDesigner:
         first, model_id = plan.shards[0], plan.record.models[name].id
         ends, self.is_asked = [Log(shard).look().newest for shard in plan.shards], False
         gone = sum(latest_manifest(Checkpoints(shard)).progress.trimmed.rows for shard in plan.shards)
-        plan.import_code(name)
-        sample, rows = _sample(plan, name)
-        passed = lineage.passed if lineage.serving else gone
+        import_code(plan.spec, name)
+        sample, rows, sampled = _sample(plan, name)
+        is_contest = lineage.serving and name not in plan.outdated_models
+        passed = lineage.passed if is_contest else gone
         counts = {"passed": passed, "seen": gone + rows - passed, "strays": lineage.strays + has_strayed}
-        if not lineage.serving and not sample.seen:
+        if not is_contest and not sample.seen and plan.serving(name):
+            if not plan.serves_table(name, plan.spec.table_of(name)):
+                raise NoEstimateError("it makes its choices from data, and no rows are retained")
+            moves.propose_same(goes_on=False, **counts)  # every row is forgotten, so any design will do for now
+            return
+        if not is_contest and not sample.seen:
             error = NoEstimateError(f"model {name} makes its choices from data, and has had no rows yet")
             self._has_waited = None
             note_failure(Estimates(first, model_id), self._token, Stall.of(error), ends)
             return
-        if lineage.serving and sample.seen < min(FIRST_ROWS, lineage.serving.about["rows"]):
+        if is_contest and lineage.serving and sample.seen < min(FIRST_ROWS, lineage.serving.about["rows"]):
             moves.dismiss(**counts)  # too little is retained
             return
         spec = plan.spec.designed(name, sample, is_final=False)
         spec.check_memory()
-        design = spec.design_of(name)
-        if lineage.serving and design == read_design(first, model_id, lineage.serving.id):
+        table = spec.table_of(name)
+        if is_contest and table == plan.spec_of(name, plan.served(name)).table_of(name):
             moves.dismiss(**counts)
             return
         self._level = set()
-        moves.propose(design, _about(spec, name, sample.seen), **counts)
+        moves.propose(table, _about(spec, name, sample.seen), sampled, None, **counts)
         self._retry_pauses = pauses(1.0, LONGEST_RETRY_SECONDS)
 
     def _judge(self, moves: Succession, manifests: Sequence[Manifest]) -> None:
@@ -204,23 +250,23 @@ def _retained_rows(manifest: Manifest) -> int:
     return manifest.progress.reached.rows - manifest.progress.trimmed.rows
 
 
-def _sample(plan: Plan, name: str) -> tuple[Sample, int]:
-    """Of the retained rows that the model's family can take; and how many rows are retained."""
+def _sample(plan: Plan, name: str) -> tuple[Sample, int, int]:
+    """Of the retained rows that the model's family can take; how many rows are retained; and the last millisecond."""
     from tdstream.estimators.design.families import completed, family_of
     from tdstream.estimators.design.sample import Sample
 
-    schema, rows = plan.spec.schema, 0
+    schema, retained, newest = plan.spec.schema, Retained(plan), 0
     sample, description = Sample(schema), completed(plan.spec.models[name].features, schema, Sample(schema))
     check, refusals = family_of(description, schema).check if description else None, deque[InputError](maxlen=1)
-    for batch in (batch for shard in plan.shards for batch in retained(shard, schema)):
-        rows += len(batch)
+    for batch, entries, *_ in retained:
+        newest = max(newest, milliseconds_of(entries[-1]))
         for part in sift(
             batch, lambda part: schema.check(part, check) if check else part, lambda _, why: refusals.append(why)
         ):
             sample.add(part)
     if refusals and not sample.seen:
         raise InputError(f"its features refuse every retained row: {refusals[0].at_row(None)}")
-    return sample, rows
+    return sample, retained.rows, newest
 
 
 def _newest_states(plan: Plan, manifests: Sequence[Manifest], since: Sequence[Position] | None) -> tuple[Floats, int]:
@@ -228,7 +274,7 @@ def _newest_states(plan: Plan, manifests: Sequence[Manifest], since: Sequence[Po
     schema, share = plan.spec.schema, LOOKED_BYTES // len(manifests)
     tables = [np.empty((0, schema.width))]
     for shard, manifest in zip(plan.shards, manifests, strict=True):
-        ledger, decoder, size = manifest.progress, Decoder(shard, schema), 0
+        ledger, decoder, size = manifest.progress, Decoder(plan, shard), 0
         far = [mark.position for mark in ledger.marks if ledger.reached.size - mark.size >= share]
         start = max(ledger.trimmed.position, since[shard.index] if since else Position(), *far)
         for page in Log(shard).pages(start, ledger.position):
@@ -258,12 +304,13 @@ def design_now(plan: Plan, name: str) -> Plan:
     designer, ends = ModelDesigner(name, "", Budget()), [Log(shard).look().newest for shard in plan.shards]
     designer.is_asked = True
     rows = sum(manifest.progress.trimmed.rows for manifest in manifests)
-    rows += sum(len(batch) for shard in plan.shards for batch in retained(shard, plan.spec.schema))
+    deque(retained := Retained(plan), maxlen=0)
+    rows += retained.rows
     for manifest, end in zip(manifests, ends, strict=True):  # as if a learner had read them
         manifest.progress.reached = manifest.progress.reached._replace(position=end)
     designer.step(plan, manifests, rows, ends)
     plan = plan.latest()
-    if (failure := plan.lineage(name).failure) and not plan.serving(name):
+    if (failure := plan.lineage(name).failure) and (name in plan.outdated_models or not plan.serving(name)):
         raise Stall(failure["error"], failure["problem"]).as_error()
     return plan
 
@@ -282,7 +329,7 @@ class Designer:
         self._thread: threading.Thread | None = None
 
     def match(self, plan: Plan) -> None:
-        if plan.designed_models and not self._thread:
+        if plan.tended_models and not self._thread:
             self._thread = threading.Thread(target=self._run, args=(plan,), name="tdstream-design", daemon=True)
             self._thread.start()
         self._is_first_awaited = not all(map(plan.serving, plan.designed_models))
@@ -314,11 +361,12 @@ class Designer:
                 log.exception("designing must wait")
             lineages = map(plan.lineage, plan.designed_models)
             is_busy = any(len(each.variants) != 1 and not each.failure for each in lineages)
+            is_busy |= any(not plan.lineage(name).failure for name in plan.outdated_models)
             pause = BUSY_POLL_SECONDS if is_busy or self._is_settling else IDLE_POLL_SECONDS
             self._wake.wait(pause + SECONDS_A_SHARD * len(plan.shards))
 
     def _turn(self, plan: Plan) -> Plan:
-        names = {plan.record.models[name].id: name for name in plan.designed_models}
+        names = {plan.record.models[name].id: name for name in plan.tended_models}
         self._models = {
             key: self._models.get(key) or ModelDesigner(name, self._token, self._budget) for key, name in names.items()
         }

@@ -1,6 +1,7 @@
 """Replacing a model by another variant of it, while the old one goes on serving.
 
-A successor is one more model to every shard, which learns the retained log under its own id and then keeps in step.
+A new design, a changed table and a `forget` all go this way. A successor is one more model to every shard. It starts
+empty or from an earlier save of its parent, learns the retained log under its own id, and then keeps in step.
 Each move here is one write to the model's lineage, and the shards follow that, so a kill at any point loses nothing.
 """
 
@@ -9,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from tdstream.service.manifest import Manifest, Stall
-from tdstream.service.plan import Plan
+from tdstream.service.plan import Plan, digest_of
 from tdstream.store.lineages import Lineage, Variant, swap_lineage
 from tdstream.store.server import random_id
 
@@ -21,20 +22,33 @@ class Succession:
         self.plan, self.name, self.lineage = plan, name, plan.lineage(name)
         self._token = token
 
-    def propose(self, design: dict[str, Any], about: dict[str, Any], **counts: Any) -> None:
-        """`design` has the keys of the model's table that differ. With nothing to catch up with, it serves at once."""
-        variant, lineage = Variant(random_id(), about), replace(self.lineage, failure=None, **counts)
-        has_rival = lineage.serving and self.plan.keeps_statistics(self.name)
+    def propose(
+        self, table: dict[str, Any], about: dict[str, Any], sampled: int = 0, parent: str | None = None, **counts: Any
+    ) -> None:
+        """`table` is the model's, with its design. With nothing to catch up with, it serves at once."""
+        plan, lineage = self.plan, replace(self.lineage, failure=None, **counts)
+        variant = Variant(
+            random_id(), about, plan.record.revision, digest_of(plan.spec.table_of(self.name)), parent, sampled
+        )
+        has_rival = plan.serving(self.name) and plan.keeps_statistics(self.name)
         new = replace(lineage, successor=variant) if has_rival else replace(lineage, serving=variant, strays=0)
-        self._write(new, {variant.id: design})
+        self._write(new, {variant.id: table})
+
+    def propose_same(self, goes_on: bool, **counts: Any) -> None:
+        """The serving variant's table and design again. If it `goes_on`, it keeps the sums that are not forgotten."""
+        old, serving = self.plan.served(self.name), self.lineage.serving or Variant("", {})
+        table = self.plan.spec_of(self.name, old).table_of(self.name)
+        self.propose(table, serving.about, serving.sampled, old if goes_on else None, **counts)
 
     def level_shards(self, manifests: Sequence[Manifest]) -> set[int]:
         """Those on which the successor has come as far as the model that it would replace."""
-        old, new = self.lineage.variants
+        assert self.lineage.successor
+        old, new = self.plan.served(self.name), self.lineage.successor.id
         return {
             index
             for index, manifest in enumerate(manifests)
             if {old, new} <= manifest.models.keys()
+            and not (manifest.models[new].drops or manifest.models[new].stall)
             and manifest.bookmark_of(new).reached.position >= manifest.bookmark_of(old).reached.position
         }
 

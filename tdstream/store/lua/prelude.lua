@@ -36,9 +36,11 @@ local function put_chunks(key, first)
   for i = first, #ARGV, 2 do redis.call('HSET', key, ARGV[i], ARGV[i + 1]) end
 end
 
--- Deletes some of the chunks that the hash's `live` list does not name. Returns 1 if there may be more.
-local function sweep(key)
+-- Deletes some of the chunks that neither the hash's `live` list nor a field of `kept` names.
+-- Returns 1 if there may be more.
+local function sweep(key, kept)
   local live, deleted = {}, 0
+  for _, blob in ipairs(kept and redis.call('HKEYS', kept) or {}) do live[blob] = true end
   for blob in string.gmatch(redis.call('HGET', key, 'live') or '', '%S+') do live[blob] = true end
   for _, field in ipairs(redis.call('HKEYS', key)) do
     local blob = string.match(field, '^chunk:(%w+):')

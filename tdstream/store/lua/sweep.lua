@@ -1,4 +1,4 @@
--- Goes on with a sweep that a commit or a publication left unfinished.
+-- Goes on with a sweep that a commit left unfinished, or sweeps a model's estimates.
 if fenced_out(ARGV[2]) then return FENCED end
-if number('hold') > now_ms() then return 0 end
-return sweep(KEYS[2])
+if not KEYS[3] and number('hold') > now_ms() then return 0 end
+return sweep(KEYS[2], KEYS[3])

@@ -1,0 +1,75 @@
+"""The `forget` command."""
+
+from __future__ import annotations
+
+import sys
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tdstream.cli.moments import MOMENT
+from tdstream.cli.options import json_option, pass_client
+from tdstream.cli.output import cell, counted, note, print_json, print_table, progress
+from tdstream.service.moments import spelled
+
+if TYPE_CHECKING:
+    from tdstream.service.admin.forgetting import Forgotten
+    from tdstream.service.client import Client
+
+SHOWN_WRITERS = 10
+
+
+@click.command()
+@click.argument("name")
+@click.option("--writer", help="Only rows that came under this name.")
+@click.option("--since", type=MOMENT, help="Only rows that came then or later: a time, or an age such as 10m.")
+@click.option("--until", type=MOMENT, help="Only rows that came before then.")
+@click.option("--row", metavar="ID", help="One row, as status or an export names it.")
+@click.option("--keep-traces", is_flag=True, help="Drop whole periods even where traces ran across their ends.")
+@click.option("--force", is_flag=True, help="Where it cannot be exact, relearn the retained rows and lose the rest.")
+@click.option("--yes", "-y", is_flag=True, help="Go ahead. Without this or a terminal, it only shows what it would do.")
+@json_option
+@pass_client
+def forget(client: Client, name: str, yes: bool, as_json: bool, **choice: Any) -> None:
+    """Take a writer, a period or a row out of every model.
+
+    It shows what it will remove, and asks. Learners and writers keep running.
+    """
+    stream = client.open(name)
+    with progress("Looking for the rows"):
+        outcome = stream.forget(**choice, preview=True)
+    if not as_json:
+        _show(outcome)
+    if outcome.rows or choice["force"]:
+        if yes or (sys.stdin.isatty() and click.confirm("Forget them? It cannot be undone.", abort=True, err=True)):
+            choice["until"] = outcome.until
+            with progress("Rebuilding the models"):
+                outcome = stream.forget(**choice)
+            later = f" The models answer as before until a learner has rebuilt them; see `tdstream status {name}`."
+            note(f"Forgot {counted(outcome.rows, 'row')}.{later * (not outcome.is_done)}")
+        else:
+            note("Nothing was changed. Give --yes to forget them.")
+    if as_json:
+        print_json(outcome)
+
+
+def _show(outcome: Forgotten) -> None:
+    when = (
+        f"; those retained came from {spelled(outcome.first)} to {spelled(outcome.last)}"
+        if outcome.first and outcome.last
+        else ""
+    )
+    click.echo(f"Found {counted(outcome.rows, 'row')}{when}.")
+    if outcome.writers:
+        print_table(
+            ["writer", "rows"],
+            ([name or "(no name)", rows] for name, rows in islice(outcome.writers.items(), SHOWN_WRITERS)),
+        )
+    if len(outcome.writers) > SHOWN_WRITERS:
+        click.echo(f"and {len(outcome.writers) - SHOWN_WRITERS:,} more writers")
+    for line in [
+        *(f"Model {model} {fate}" for model, fate in outcome.models.items()),
+        *(f"Note: {each}" for each in outcome.notes),
+    ]:
+        click.echo(f"{cell(line)}.")

@@ -1,0 +1,2 @@
+-- Does nothing, but a full server refuses it.
+return 1

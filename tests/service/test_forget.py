@@ -1,0 +1,317 @@
+"""`forget` must leave each model as if the rows had never come, or refuse."""
+
+import re
+import time
+from datetime import datetime
+
+import numpy as np
+import pytest
+
+from tdstream import Transitions
+from tdstream.errors import ConflictError, InputError
+from tdstream.features import Tabular
+from tdstream.service.admin import forgetting
+from tdstream.service.manifest import latest_manifest
+from tdstream.store.checkpoints import Checkpoints
+from tdstream.store.log import Log
+from tests import reference
+from tests.service.helpers import (
+    GAMMA,
+    LAMBDA,
+    LSTD,
+    STATES,
+    assert_learned,
+    catch_up,
+    drain,
+    eventually,
+    key,
+    learning,
+    put,
+    raw,
+    spec,
+    take_over,
+    walk,
+    write,
+)
+
+DAY = 1_699_920_000  # a midnight in UTC
+HOUR = 3600
+
+
+def shifted(batch, by):
+    return batch.replace(reward=batch.reward + by)
+
+
+def send(stream, writer, batch, shard=None):
+    with stream.writer(name=writer, shard=shard) as open_writer:
+        open_writer.extend(batch)
+
+
+def committed(stream):
+    eventually(lambda: not stream.status().lag_entries)
+    return stream.status()
+
+
+def manifest_of(stream, shard=0):
+    return latest_manifest(Checkpoints(stream.plan.shards[shard]))
+
+
+def assert_like(stream, *batches, model="lstd"):
+    """Against the model itself, for options and sizes that the reference lacks."""
+    learned, expected = stream.statistics(model), stream.spec.build(model)
+    for batch in batches:
+        expected.learn_many(batch)
+        expected.end_traces()
+    assert learned.transitions == expected.transitions
+    assert learned.counts["episodes"] == expected.counts["episodes"]
+    if hasattr(learned, "A"):
+        assert abs(learned.A - expected.A).max() <= 1e-9 * abs(expected.A).max()
+        np.testing.assert_allclose(learned.b, expected.b, rtol=1e-9, atol=1e-9)
+    np.testing.assert_allclose(stream.estimate(model).coefficients, expected.estimate().coefficients, atol=1e-8)
+
+
+def test_a_writer_ten_minutes_and_one_row_are_pointed_at_and_forgotten_while_the_shards_run(client, name):
+    stream, start = client.create(spec(name, shards=2)), time.time() // 60 * 60 - HOUR
+    rows = {writer: walk(seed, 2400) for seed, writer in enumerate("abc")}
+    huge = rows["c"].replace(reward=np.where(np.arange(2400) == 1007, 1e40, rows["c"].reward))
+    for minute in range(40):
+        for shard, (writer, batch) in zip((0, 1, 1), (rows | {"c": huge}).items(), strict=True):
+            part = batch[60 * minute : 60 * minute + 60]
+            put(client, name, start + 60 * minute, writer, shifted(part, 3 * (20 <= minute < 30)), shard)
+    kept = {writer: np.r_[:1200, 1800:2400] for writer in rows}
+    kept["c"] = kept["c"][kept["c"] != 1007]
+    with learning(client, name, lease_seconds=1), stream.writer(name="live", shard=0) as live:
+        live.extend(walk(5, 300)[:100])
+        stream.estimate(fresh=True)
+        found = {each.kind: each for each in committed(stream).suspects}
+        assert found["row"].forget["row"].startswith("1:")
+        assert found["period"].forget == {"since": start + 1200, "until": pytest.approx(start + 1740.001, abs=1e-4)}
+        assert stream.forget(**found["period"].forget, preview=True).writers == dict.fromkeys("abc", 600)
+        assert stream.estimate(fresh=True).transitions == 7300
+
+        assert stream.forget(**found["row"].forget).rows == 1
+        live.extend(walk(5, 300)[100:200])
+        assert stream.forget(since=datetime.fromtimestamp(start + 1200), until=start + 1800).is_done
+        for shard in (0, 1):
+            send(stream, "sim-7", shifted(walk(7 + shard, 200), 50), shard)
+        assert [each.name for each in committed(stream).senders if each.out_of_line] == ["sim-7"]
+        assert stream.forget("sim-7").writers == {"sim-7": 400}
+        live.extend(walk(5, 300)[200:])
+        send(stream, "sim-7", walk(9))  # it has been repaired
+        estimate = stream.estimate(fresh=True)
+    remaining = [*(rows[writer][kept[writer]] for writer in rows), walk(5, 300), walk(9)]
+    assert_learned(stream, *remaining)
+    assert_like(stream, *remaining)
+    assert estimate.transitions == sum(map(len, stream.retained())) == sum(map(len, remaining))
+    assert abs(np.array(estimate.interval(range(STATES)))).max() < 5
+    status = stream.status()
+    assert ([each.rows for each in status.forgotten], status.suspects) == ([1, 1800, 400], [])
+    assert (status.models[0].health, status.models[0].design, status.models[0].rebuilding) == ("ok", None, None)
+
+
+def test_every_kind_of_model_forgets_retained_rows_after_older_ones_have_left_the_log(client, name):
+    function = {"kind": "function", "function": "numpy:asarray", "size": STATES, "active": 1}
+    models = {
+        "lstd": LSTD,
+        "td": LSTD | {"algorithm": "td", "step": 0.01},
+        "fading": LSTD | {"half_life": 5000},
+        "mine": LSTD | {"features": function},
+    }
+    stream, good = client.create(spec(name, retain_mb=0.5, models=models)), []
+    with stream.writer(name="good") as writer:
+        for number in range(90):
+            writer.extend(walk(number % 3, 1000))
+            writer.flush()
+            good.append(walk(number % 3, 1000))
+            if number in (60, 80):  # the later copy comes after a restart of the learner
+                drain(client, name)
+                stream.send(shifted(walk(4), 1e30), "bad", 1)
+    assert drain(client, name).retained < 60_000
+    assert stream.forget("bad").is_done is False
+    assert "forgotten rows" in stream.estimate().coverage["stale_reason"]
+    drain(client, name)
+    for model in models:
+        assert_like(stream, Transitions.concatenate(good), model=model)
+    # The successor has saves of its own to go back to.
+    stream.forget(since=stream.past()[0].published)
+    rest = 90_000 - stream.status().forgotten[-1].rows
+    assert 60_000 < rest < 62_000
+    drain(client, name)
+    for model in models:
+        assert_like(stream, Transitions.concatenate(good)[:rest], model=model)
+
+
+def by_the_hour(client, name, batches, **more):
+    """A stream that has learned a batch an hour on each of two shards, and retains nothing."""
+    stream = client.create(spec(name, **{"shards": 2, "retain_mb": 0} | more))
+    for hour, batch in enumerate(batches):
+        for shard in range(stream.spec.shards):
+            put(client, name, DAY + hour * HOUR + 60 + shard, "sim", batch, shard)
+    drain(client, name)
+    return stream
+
+
+def ended(batch):
+    last = np.zeros(len(batch), bool)
+    last[[np.flatnonzero(batch.trajectory == lane)[-1] for lane in np.unique(batch.trajectory)]] = True
+    return batch.replace(terminated=batch.terminated | last)
+
+
+def test_whole_periods_are_dropped_after_their_rows_have_gone(client, name):
+    batches = [ended(walk(hour)) for hour in range(6)]
+    large = LSTD | {"lambda": 0.0, "features": {"kind": "sparse", "size": 3000}}
+    models = {"lstd": LSTD, "large": large}
+    sent = [shifted(batch, 1e40 * (hour in (2, 5))) for hour, batch in enumerate(batches)]
+    stream = by_the_hour(client, name, sent, models=models)
+    assert stream.status().retained == 0
+    with pytest.raises(ConflictError, match="drop the whole periods since 2023-11-14T02:01:00Z until") as refusal:
+        stream.forget(since=DAY + 2 * HOUR, until=DAY + 2 * HOUR + 90, writer="sim")
+    since, until = map(
+        datetime.fromisoformat, re.search(r"periods since (\S+) until (\S+),", str(refusal.value)).groups()
+    )
+    assert stream.forget(since=since, until=until).rows == 240
+    assert stream.forget(since=DAY + 5 * HOUR).rows == 240  # the open period, before the first has been applied
+    write(stream, walk(9))
+    drain(client, name)
+    remaining = [*(batches[hour] for hour in (0, 1, 3, 4) for _ in range(2)), walk(9)]
+    assert_learned(stream, *remaining)
+    assert_like(stream, *remaining, model="large")
+    estimate = stream.estimate("lstd")
+    assert abs(np.array(estimate.interval(range(STATES)))).max() < 5
+    assert stream.statistics().held_out().error < 100
+
+
+def test_sealing_changes_no_sum_and_dropping_says_when_traces_cross(client, name):
+    rows = walk(0, 600, cuts=False)
+    stream = by_the_hour(client, name, [rows[start : start + 100] for start in range(0, 600, 100)], shards=1)
+    assert len(next(iter(manifest_of(stream).models.values())).periods) == 5
+    assert_learned(stream, rows)
+    period = {"since": DAY + HOUR, "until": DAY + 2 * HOUR}
+    with pytest.raises(ConflictError, match="keep_traces"):
+        stream.forget(**period)
+    assert "traces" in stream.forget(**period, keep_traces=True).notes[0]
+    drain(client, name)
+    parts = [reference.lstd(Tabular(STATES), rows[:end], GAMMA, LAMBDA)[1] for end in (100, 200, 600)]
+    np.testing.assert_allclose(stream.statistics().b, parts[0] + parts[2] - parts[1], atol=1e-9)
+
+
+@pytest.mark.parametrize("model", [{"algorithm": "td", "step": 0.01}, {"half_life": 500}, {}], ids=str)
+def test_what_cannot_be_exact_is_refused_and_changes_nothing(client, name, model):
+    stream = by_the_hour(client, name, [ended(walk(hour)) for hour in range(3)], shards=1, models={"m": LSTD | model})
+    record, choice = (
+        stream.plan.latest().record,
+        {"since": DAY + HOUR, "until": DAY + 2 * HOUR} if model else {"writer": "sim"},
+    )
+    with pytest.raises(
+        ConflictError, match=r"model m cannot shed .* exactly, .* loses 360 older ones, if you give force"
+    ):
+        stream.forget(**choice)
+    assert stream.plan.latest().record == record
+    assert stream.forget("nobody").rows == 0
+    write(stream, walk(7))
+    assert "loses 360" in stream.forget(**choice, force=True).models["m"]
+    drain(client, name)
+    assert_like(stream, walk(7), model="m")
+    assert stream.estimate().coverage["missed"] == 360
+
+
+def test_a_commit_that_was_prepared_before_the_forget_lets_go_of_nothing(client, name):
+    stream = client.create(spec(name, retain_mb=0))
+    send(stream, "bad", walk(1))
+    send(stream, "good", walk(0))
+    held = take_over(stream)
+    held.learn(
+        [
+            entry
+            for page in Log(stream.plan.shards[0]).pages(held.ledger.position, Log(stream.plan.shards[0]).look().newest)
+            for entry in page
+        ]
+    )
+    assert stream.forget("bad").rows == 120
+    held.commit()
+    write(stream, walk(2))
+    catch_up(held)  # it has seen the pin end, but not the new plan
+    held.commit()
+    assert stream.status().retained == 360
+    drain(client, name)
+    assert_learned(stream, walk(0), walk(2))
+
+
+def test_a_caller_that_dies_before_its_write_changes_nothing(client, name, tune):
+    tune("admin.pinning.PIN_SECONDS", 1)
+    stream = client.create(spec(name, retain_mb=0))
+    send(stream, "bad", walk(1))
+    forgetting.Pin(stream.plan)
+    assert drain(client, name).retained == 120
+    time.sleep(1)
+    assert drain(client, name).retained == 0
+    assert_learned(stream, walk(1))
+
+
+def test_rows_that_someone_removed_from_the_log_are_not_counted_on(client, name):
+    stream = client.create(spec(name))
+    for writer in ("good", "bad"):
+        send(stream, writer, walk(0))
+    drain(client, name)
+    raw(client).xtrim(key(name), maxlen=1, approximate=False)
+    with pytest.raises(ConflictError, match="cannot shed"):
+        stream.forget("bad")
+
+
+def test_backups_resends_and_pushes_do_not_bring_rows_back(client, name, tmp_path):
+    stream = client.create(spec(name))
+    stream.send(walk(1), "poster", 1)
+    stream.push("monday.csv", [walk(2)])
+    write(stream, walk(0))
+    drain(client, name)
+    stream.backup(tmp_path / "before.zip")
+    assert stream.forget("poster").rows == stream.forget("monday.csv").rows == 120
+    stream.backup(tmp_path / "during.zip")
+    for each in (stream, client.restore(tmp_path / "during.zip", f"{name}-copy")):
+        assert each.estimate().coverage["stale"]
+        assert (each.send(walk(1), "poster", 1), each.push("monday.csv", [walk(2)]).sent) == (False, 0)
+        each.add_model("late", LSTD)
+        drain(client, each.name)
+        assert_learned(each, walk(0))
+        assert_learned(each, walk(0), model="late")
+        assert each.forget("poster").rows == 0
+    assert client.restore(tmp_path / "before.zip", f"{name}-old").statistics().transitions == 360
+
+
+def test_designs_and_policies_are_made_again_without_the_rows(client, name):
+    rng = np.random.default_rng(0)
+    path = rng.random((501, 1))
+    good = Transitions(path[:-1], path[1:, 0], path[1:], action=rng.integers(2, size=500))
+    bad = Transitions([[-9999.0]], [1.0], [[0.5]], action=[0])
+    features = {"kind": "fourier", "order": 2}
+    models = {"lstd": LSTD | {"features": features}, "lspi": {"algorithm": "lspi", "gamma": 0.5, "features": features}}
+    found = []
+    for each, batches in ((name, [good, bad]), (f"{name}-clean", [good])):
+        stream = client.create({"name": each, "state_size": 1, "actions": 2, "models": models})
+        for batch in batches:
+            send(stream, f"{len(batch)} rows", batch)
+        drain(client, each)
+        if bad in batches:
+            assert stream.status().suspects[0].detail.startswith("a state of -9999 came from writer '1 rows'")
+            assert stream.forget("1 rows").models["lstd"].startswith("is designed again")
+            assert stream.improve().transitions == 500  # with no learner
+            drain(client, each)
+        found.append([stream.estimate(model).value(path[:9]) for model in models])
+    np.testing.assert_allclose(*found, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [
+        ({}, "say what"),
+        ({"since": 5, "until": 5}, "before"),
+        ({"since": "yesterday"}, "datetime or Unix"),
+        ({"since": 1.8e12}, "datetime or Unix"),
+        ({"until": float("nan")}, "datetime or Unix"),
+        ({"row": "7"}, "SHARD:ENTRY:PLACE"),
+        ({"writer": 7}, "a name"),
+    ],
+)
+def test_a_bad_choice_is_named(client, name, choice, message):
+    with pytest.raises(InputError, match=message):
+        client.create(spec(name)).forget(**choice)

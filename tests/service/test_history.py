@@ -1,0 +1,265 @@
+"""Who sent what, bounds, kept estimates, retention that gives way, and changing a model safely."""
+
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+import pyarrow.csv
+import pytest
+
+import tdstream
+from tdstream import Transitions, files
+from tdstream.errors import ConflictError, InputError, NoEstimateError, SpecError, UntrustedCodeError
+from tdstream.features import Tabular
+from tdstream.service.admin.suspects import survey
+from tdstream.service.entries.census import MOST_NAMES, Census
+from tdstream.service.entries.decoder import Decoded
+from tdstream.spec import Spec
+from tdstream.store.local import LocalServer
+from tests import reference
+from tests.service import year
+from tests.service.helpers import (
+    LAMBDA,
+    LSTD,
+    STATES,
+    assert_learned,
+    catch_up,
+    design_step,
+    drain,
+    eventually,
+    key,
+    learning,
+    raw,
+    spec,
+    step,
+    take_over,
+    walk,
+    write,
+)
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "0.1"
+
+
+def test_status_and_exports_say_who_sent_what(client, name, tmp_path):
+    stream, began = client.create(spec(name, shards=2)), time.time()
+    for shard in (0, 1):
+        with stream.writer(name="sim-7", shard=shard) as writer:
+            writer.extend(walk(shard))
+    stream.send(walk(2)[:50], "poster", 1)
+    for fields in ({"writer": "plain"}, {}, {"writer": "plain"}):
+        raw(client).xadd(key(name), {"state": 0, "reward": 2, "next_state": 1} | fields)
+    senders = drain(client, name).senders
+    assert [(each.name, each.rows) for each in senders] == [("sim-7", 240), ("poster", 50), ("plain", 2), ("", 1)]
+    rewards = np.r_[walk(0).reward, walk(1).reward]
+    found = [getattr(senders[0], f"reward_{what}")[0] for what in ("mean", "sd", "low", "high")]
+    np.testing.assert_allclose(found, [rewards.mean(), rewards.std(), rewards.min(), rewards.max()])
+    assert 0 < senders[0].rate <= 24
+    files.export.transitions(stream.retained_with_origins(), stream.spec.schema, path := tmp_path / "rows.csv")
+    rows = pyarrow.csv.read_csv(path).to_pylist()
+    assert sum(row["tdstream_writer"] == "poster" for row in rows) == 50
+    assert all(began - 0.01 <= row["tdstream_time"] <= time.time() for row in rows)
+    assert tdstream.fit(stream.spec, path)["lstd"].transitions == 293
+    stream.forget(row=rows[17]["tdstream_row"])
+    assert np.concatenate([each.reward for each in stream.retained()]).tolist() == [
+        row["reward"] for row in rows[:17] + rows[18:]
+    ]
+
+
+def surveyed(draw, writers=8, minutes=30, rows=200):
+    schema, rng = Spec(name="a", state_size=2).schema, np.random.default_rng(0)
+    census = Census(schema)
+    for minute in range(minutes):
+        for writer in range(writers):
+            states = rng.normal(size=(rows + 1, 2)) * [1, 1000]
+            batch = Transitions(states[:-1], draw(rng, rows, writer), states[1:])
+            entry = b"%d-%d" % (60_000 * (1000 + minute), writer), []
+            census.observe(Decoded(batch, [entry], [b"%d" % writer], np.array([rows])))
+    return survey("a", [Census(schema, census.packed())], writers * minutes * rows, 0)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng, rows, _: rng.normal(size=rows),
+        lambda rng, rows, _: rng.lognormal(0, 2, rows),
+        lambda rng, rows, _: 1000.0 * (rng.random(rows) < 2e-4),
+        lambda rng, rows, _: rng.normal(size=rows // 50).repeat(50),
+        lambda rng, rows, _: np.ones(rows),
+    ],
+    ids=["normal", "heavy-tailed", "rare", "correlated", "constant"],
+)
+def test_writers_that_are_alike_are_not_pointed_at(draw):
+    assert surveyed(draw)[1] == []
+
+
+@pytest.mark.parametrize("writers", [2, 8])
+@pytest.mark.parametrize("fault", [lambda rewards: rewards + 1, lambda rewards: rewards * 10, np.zeros_like])
+def test_a_writer_with_other_rewards_is_pointed_at(writers, fault):
+    suspects = surveyed(lambda rng, rows, who: (fault if who == 1 else np.array)(rng.normal(size=rows)), writers)[1]
+    assert [each.command for each in suspects] == ["tdstream forget a --writer=1"]
+
+
+def test_names_that_come_and_go_leave_the_census_bounded():
+    senders, _ = surveyed(lambda rng, rows, _: rng.normal(size=rows), writers=2 * MOST_NAMES, minutes=2, rows=1)
+    assert (len(senders), {each.first for each in senders}) == (MOST_NAMES, {None})  # it may have come before
+
+
+def test_rows_outside_the_bounds_are_refused_on_every_way_in(client, name):
+    table = {"name": name, "state": {"tier": "label", "age": "number"}, "models": {}}
+    stream = client.create(table | {"bounds": {"reward": [-1, 1], "age": [0, 120]}})
+    fine, gap, wrong = ({"tier": "a", "age": age} for age in (120, None, -9999))
+    with stream.writer() as writer:
+        for row, column in [
+            ((wrong, 0, fine), "state.age"),
+            ((fine, 0, wrong), "next_state.age"),
+            ((gap, 1e40, gap), "reward"),
+        ]:
+            batch = Transitions(*zip((fine, 0, fine), row, strict=True))
+            with pytest.raises(InputError, match=f"^column {column}: .* outside the spec's bounds"):
+                writer.append(*row)
+            for way in (writer.extend, lambda rows: stream.send(rows, "a", 1), lambda rows: stream.push("a", [rows])):
+                with pytest.raises(InputError, match=f"^row 1, column {column}: "):
+                    way(batch)
+        writer.append(gap, 1, wrong, terminated=True)
+    entry = {"state": '{"tier":"a","age":1}', "reward": 5, "terminated": 1}
+    raw(client).xadd(key(name), entry)
+    time.sleep(0.002)
+    client.update(table)
+    raw(client).xadd(key(name), entry)
+    status = drain(client, name)
+    assert (status.transitions, sum(map(len, stream.retained()))) == (2, 2)
+    assert "bounds" in status.set_aside_entries[0].reason
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"bounds": {"state": [0, 1]}}, "bounds.state: expected one of the numbers reward"),
+        ({"bounds": {"reward": [1, 0]}}, "low must not be above high"),
+        ({"bounds": {"reward": ["a", 1]}}, "two finite numbers"),
+        ({"watch": {"start": STATES}}, "watch.start: .*outside"),
+    ],
+)
+def test_bad_bounds_and_watched_states_are_named(more, message):
+    with pytest.raises(SpecError, match=message):
+        tdstream.load_spec(spec("a", **more))
+
+
+def test_earlier_estimates_are_read_by_time_and_survive_a_backup(client, name, tmp_path):
+    stream, moments = client.create(spec(name, watch={"start": 0, "unseen": 5})), [time.time()]
+    for reward in (1, 3, 8):
+        write(stream, step(0, reward, 0, True))
+        drain(client, name)
+        moments.append(time.time())
+    stream.backup(tmp_path / "all.zip")
+    for each in (stream, client.restore(tmp_path / "all.zip", f"{name}-copy")):
+        assert [each.estimate(at=moment).value(0)[0] for moment in moments[1:]] == pytest.approx([1, 2, 4])
+        assert each.estimate(at=datetime.fromtimestamp(moments[1], UTC)).coverage["thinned"] == 0
+        with pytest.raises(NoEstimateError, match="earliest kept"):
+            each.estimate(at=moments[0])
+    with pytest.raises(InputError, match="either"):
+        stream.estimate(at=moments[1], fresh=True)
+    start, unseen = stream.status().models[0].watched
+    assert (start["name"], start["value"], unseen["value"]) == ("start", pytest.approx(4), None)
+    client.delete(name)
+    assert raw(client).keys(f"*{name}:*") == []
+
+
+def test_a_year_stays_within_the_budget(client, name):
+    assert year.mistakes(client, name, steps=100, history_mb=0.5) == []
+
+
+@pytest.mark.parametrize("may_ask", [True, False], ids=["INFO", "no INFO"])
+def test_retention_gives_way_before_the_server_fills(tmp_path, may_ask):
+    batch = Transitions(np.zeros(20_000, int), np.random.default_rng(0).normal(size=20_000), 1, True)
+    with LocalServer(tmp_path) as server, tdstream.connect(server.url) as client:
+        stream, connection = client.create(spec("walk", backlog_mb=1)), raw(client)
+        connection.config_set("maxmemory", connection.info()["used_memory"] + 12 * 2**20)
+        if not may_ask:
+            connection.execute_command("ACL", "SETUSER", "default", "-info")
+        with learning(client, "walk"):
+            write(stream, *[batch] * 150)
+            assert stream.estimate(fresh=True).transitions == 3_000_000
+        status = stream.status()
+        assert status.retention_gave_way
+        assert 100_000 < status.retained < 1_500_000
+        assert not may_ask or "errorstat_OOM" not in connection.info("errorstats")
+
+
+def changed(name, table, **more):
+    return spec(name, models={"lstd": LSTD | table, "other": LSTD}, **more)
+
+
+def test_a_changed_model_is_rebuilt_while_the_old_one_answers(client, name):
+    stream, rows = client.create(changed(name, {})), walk(0, 300)
+    with stream.writer() as writer:
+        writer.extend(rows[:100])
+        writer.flush()
+        version = drain(client, name).models[0].version
+        client.update(changed(name, {"gamma": 0.5}))
+        design_step(stream, "lstd")
+        writer.extend(rows[100:200])
+        writer.flush()
+        catch_up(held := take_over(stream))
+        held.finish()
+        assert_learned(stream, rows[:200])
+        assert_learned(stream, rows[:200], model="other")
+        model = stream.status().models[0]
+        assert (model.rebuilding["why"], stream.estimate().gamma) == ("update", 0.9)
+        with learning(client, name, lease_seconds=1):
+            eventually(lambda: stream.estimate(fresh=True).gamma == 0.5)
+            writer.extend(rows[200:])
+            assert stream.estimate(fresh=True).version > version
+    a, b = reference.lstd(Tabular(STATES), rows, 0.5, LAMBDA)
+    np.testing.assert_allclose(stream.statistics().A, a, atol=1e-9)
+    np.testing.assert_allclose(stream.statistics().b, b, atol=1e-9)
+    assert stream.estimate(at=stream.past()[0].published).gamma == 0.9
+
+
+def test_a_model_can_leave_its_lambda_to_the_data_and_take_it_back(client, name):
+    stream = client.create(changed(name, {}, shards=2))
+    write(stream, walk(0, 400))
+    for table, is_designed in [({}, False), ({"lambda": "auto"}, True), ({}, False)]:
+        client.update(changed(name, table, shards=2))
+        model = drain(client, name).models[0]
+        assert (model.health, model.transitions, model.design is not None) == ("ok", 400, is_designed)
+    assert_learned(stream, walk(0, 400))
+
+
+def test_learning_that_cannot_be_rebuilt_is_lost_only_by_force(client, name):
+    stream = client.create(changed(name, {}, retain_mb=0))
+    write(stream, walk(0))
+    drain(client, name)
+    for action in (lambda: client.update(changed(name, {"gamma": 0.5})), lambda: stream.remove_model("other")):
+        with pytest.raises(ConflictError, match=r"120 of the 120 rows .* force"):
+            action()
+    assert client.create(changed(name, {})).spec.retain_mb == 0
+    client.update(changed(name, {"ridge": 2.0}, retain_mb=0))
+    assert stream.plan.latest().outdated_models == []
+    # A change that cannot be built leaves the old model in place, and can be taken back.
+    broken = changed(name, {"features": {"kind": "function", "function": "this:s", "size": 2}}, retain_mb=0)
+    client.update(Spec.model_validate(broken), force=True)
+    with pytest.raises(UntrustedCodeError):
+        drain(client, name)
+    assert stream.status().models[0].health == "failing"
+    client.update(changed(name, {}, retain_mb=0))
+    assert drain(client, name).models[0].health == "ok"
+    assert_learned(stream, walk(0))
+    client.update(changed(name, {"gamma": 0.5}), force=True)
+    write(stream, walk(1))
+    assert [model.missed for model in drain(client, name).models] == [120, 0]
+
+
+def test_a_stream_of_format_1_has_history_from_then_on(client, name):
+    stream, rows = client.restore(FORMAT_1 / "backup.zip", name), Transitions(**np.load(FORMAT_1 / "rows.npz"))
+    first = stream.estimate("dense")
+    drain(client, name)
+    before = {model: stream.estimate(model).coefficients for model in stream.model_names}
+    stream.send(rows[300:], "late", 1)
+    assert drain(client, name).senders[0].rows == 100
+    assert stream.forget("late").rows == 100
+    drain(client, name)
+    for model, coefficients in before.items():
+        np.testing.assert_allclose(stream.estimate(model).coefficients, coefficients, atol=1e-9)
+    np.testing.assert_array_equal(stream.estimate("dense", at=first.published).coefficients, first.coefficients)
