@@ -14,7 +14,7 @@ MOST_WRITERS = 10_000  # as many as a server takes connections by default
 MOST_RECEIPTS = 100_000
 _PAGE = 1000
 
-Verdict = Literal["new", "resend", "refused"]
+Verdict = Literal["new", "resend", "refused", "unprepared"]
 
 
 class Receipts:
@@ -28,15 +28,10 @@ class Receipts:
         verdict: Verdict = self._shard.run("numbered", kinds, *batch, MOST_RECEIPTS, MOST_WRITERS, *words).decode()
         return verdict
 
-    def refuse_through(self, numbers: dict[bytes, int]) -> None:
-        """Refuses each name's numbers up to the one given, which were used before there were receipts."""
-        call, key, listed = self._shard.server.call, self._shard.key, list(numbers.items())
-        for start in range(0, len(listed), _PAGE):
-            page = {_hashed(name): f"{number:019}" for name, number in listed[start : start + _PAGE]}
-            known = call("HMGET", key("receipts"), *(f"{name}:forgotten" for name in page))
-            if new := [name for name, number in zip(page, known, strict=True) if number is None]:
-                call("ZADD", key("names"), "NX", *chain.from_iterable(("0", name) for name in new))
-                call("HSET", key("receipts"), *chain.from_iterable((f"{name}:forgotten", page[name]) for name in new))
+    def prepare(self, used: dict[bytes, int]) -> None:
+        """Must come once before any `add`. Each name's numbers up to the one given are refused."""
+        words = chain.from_iterable((_hashed(name), f"{number:019}") for name, number in used.items())
+        self._shard.run("numbered_before", ("receipts", "names"), *words)
 
     def saved(self) -> dict[str, str]:
         return {field: value.decode() for field, value in self._shard.scan("receipts").items()}

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 import tdstream
 from tdstream import Transitions
-from tdstream.errors import FormatError
+from tdstream.errors import ConflictError, FormatError
 from tdstream.features import Interpolated
 from tdstream.service.entries import wire
 from tdstream.store.local import LocalServer
@@ -39,10 +40,11 @@ def assert_answers(folder, estimate_of):
 
 def assert_resumes(client, stream, rows):
     """Traces, the writer's number and the unlearned entry all carry over."""
-    stream.send(rows[190:200], "writer", 2)
+    with suppress(ConflictError):  # format 1 kept no digest by which to know a resend
+        assert not stream.send(rows[190:200], "writer", 2)
     stream.send(rows[300:], "writer", 4)
     status, small = drain(client, stream.name), Interpolated(SMALL["knots"])
-    assert (status.transitions, status.duplicates, status.losses) == (400, 1, [])
+    assert (status.transitions, status.set_aside, status.losses) == (400, 0, [])
     visited = np.unique(rows.state)
     for name, kept, (a, b) in [
         ("dense", np.arange(3), reference.lstd(small, rows, GAMMA, LAMBDA)),
@@ -101,13 +103,19 @@ def test_a_backup_from_the_middle_of_a_redesign(folder, rows, client, name):
         assert (shown.design["rows"], shown.candidate, shown.transitions) == (300, None, 400)
 
 
-def test_numbers_that_were_used_under_0_1_stay_used(client, name):
+@pytest.mark.parametrize("has_learned", [False, True])
+def test_a_number_that_was_used_under_0_1_is_refused_and_no_accepted_batch_is_dropped(client, name, has_learned):
     folder = FOLDERS[0]
     stream, rows = client.restore(folder / "backup.zip", name), Transitions(**np.load(folder / "rows.npz"))
-    for number in (1, 2, 3, 4):
-        stream.send(rows[290 + 10 * number : 300 + 10 * number], "writer", number)
+    if has_learned:
+        drain(client, name)
+    for number in (3, 2, 1):  # the checkpoint has two of them, and the log the third
+        with pytest.raises(ConflictError, match=f"has used number {number}"):
+            stream.send(rows[300:310], "writer", number)
+    assert stream.send(rows[300:310], "writer", 4)
+    assert stream.send(rows[310:320], "another", 1)
     status = drain(client, name)
-    assert (status.transitions, status.duplicates, status.set_aside) == (310, 0, 3)
+    assert (status.transitions, status.duplicates, status.set_aside) == (320, 0, 0)
 
 
 def test_a_later_releases_stream_is_refused_not_misread(client, name):

@@ -60,7 +60,6 @@ class Numbering:
     """A reader that is behind the learner passes the learner's table as `ahead`, so that their traces can join."""
 
     def __init__(self, ahead: "Numbering | None" = None) -> None:
-        self.inherited: dict[bytes, int] = {}  # from format 1: by name, the last number that cannot be a resend
         self._ahead = ahead
         self._stamped: OrderedDict[bytes, StampedWriter] = OrderedDict()
         self._named: OrderedDict[bytes, NamedWriter] = OrderedDict()
@@ -134,6 +133,11 @@ class Numbering:
             if writer := self._named.get(name):
                 writer.forgotten = max(writer.forgotten, sequence)
 
+    def highest_sent(self) -> dict[bytes, int]:
+        """Each named writer's highest number, unless that came in a plain entry."""
+        highest = ((name, writer.highest) for name, writer in self._named.items())
+        return dict(each for each in highest if not self._receipts.get(each, 0) & 1)
+
     def count_since(self, position: Position) -> int:
         return len(_since(self._stamped, position)) + len(_since(self._named, position))
 
@@ -170,7 +174,6 @@ class Numbering:
             writer = NamedWriter(0, sequence, entry, salt_of(name, run), forgotten=sequence)
             _remember(self._named, name, writer)
             self._keep_receipt(name, sequence, writer.salt, _ANY_DIGEST)
-            self.inherited |= {name: sequence - 1} if sequence else {}
         self._forgotten_through = Position(*saved["forgotten_through"])
         self._unsaved_receipts = 0
 

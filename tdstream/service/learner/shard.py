@@ -35,7 +35,6 @@ from tdstream.store.log import (
     View,
     size_of,
 )
-from tdstream.store.receipts import Receipts
 from tdstream.store.server import FencedError, RolledBackError, random_id
 
 log = logging.getLogger(__name__)
@@ -103,7 +102,6 @@ class ShardLearner:
     def begin(self, earlier: Footprint | None) -> None:
         """Squares the checkpoint with the log, and with what this learner knew of the shard before."""
         ledger, view = self.ledger, self._view
-        Receipts(self._lease.shard).refuse_through(self._numbering.inherited)
         unread = max(ledger.seen, earlier.added if earlier else 0) - view.added
         if is_remade := view.remade > ledger.remade:
             with self._holding_models():

@@ -12,6 +12,7 @@ from tdstream.service.entries import wire
 from tdstream.service.entries.decoder import LARGEST_SEQUENCE, LONGEST_WRITER_NAME
 from tdstream.service.entries.numbering import used_number
 from tdstream.service.plan import Plan
+from tdstream.service.producer.inheritance import used_numbers
 from tdstream.service.retry import Result, after, patiently
 from tdstream.store.log import Fields, Log, Position
 from tdstream.store.receipts import Receipts
@@ -99,7 +100,10 @@ def send(plan: Plan, batch: Transitions, writer: str, sequence: int, timeout: fl
     gate = gate_for(plan, name)
     within(timeout, partial(gate.admit, len(payload)))
     fields = {b"writer": name, b"sequence": b"%d" % sequence, b"batch": payload}
-    verdict = within(timeout, partial(Receipts(gate.log.shard).add, fields, wire.digest(payload), random_id()))
+    receipts = Receipts(gate.log.shard)
+    add = partial(receipts.add, fields, wire.digest(payload), random_id())
+    while (verdict := within(timeout, add)) == "unprepared":
+        within(timeout, lambda: receipts.prepare(used_numbers(gate.log.shard)))
     if verdict == "refused":
         raise ConflictError(
             f"nothing was added: {used_number(name, sequence)}. Any batch of this run that was taken for a resend was"

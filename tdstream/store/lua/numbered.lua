@@ -4,6 +4,7 @@ local name, sequence, digest, call, most_receipts, most_names = unpack(ARGV, 2, 
 local function get(field) return redis.call('HGET', receipts, field) or '' end
 local function raise(field, value) if value > get(field) then redis.call('HSET', receipts, field, value) end end
 
+if get('prepared') == '' then return 'unprepared' end
 redis.call('ZADD', names, now_ms(), name)
 if redis.call('ZCARD', names) > tonumber(most_names) then
   local oldest = redis.call('ZPOPMIN', names)[1]
