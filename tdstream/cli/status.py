@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tdstream.service.stream import Stream
 
 SHOWN_SENDERS = 10
+SHOWN_VERSIONS = 5
 
 
 @click.command()
@@ -175,7 +176,14 @@ def _remarks(model: ModelStatus) -> Iterator[str]:
     if model.held_out and model.held_out.get("worse_than_baseline"):
         yield "its held-out error is worse than the baseline's, a constant; try other features, or more data"
     if outcome := model.diagnostics.get("outcome"):
-        yield f"policy iteration: {outcome}, after {model.diagnostics.get('iterations')} iterations"
+        iterations = model.diagnostics.get("iterations")
+        yield f"policy iteration: {outcome}{f', after {iterations} iterations' if iterations else ''}"
+    for each in model.returns:
+        if each.version == model.best_version or each in model.returns[-SHOWN_VERSIONS:]:
+            interval = "" if each.low is None else f" ({cell(each.low)} to {cell(each.high)})"
+            best = ", the best so far" * (each.version == model.best_version)
+            returned = f"{cell(each.mean)}{interval} in {counted(each.episodes, 'greedy episode')}"
+            yield f"version {each.version} returned {returned}{best}"
 
 
 def _design(design: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
-from tdstream.errors import ConflictError, InputError, NotFoundError
+from tdstream.errors import ConflictError, InputError, NoEstimateError, NotFoundError
 from tdstream.estimators.estimate import Estimate, Policy
 from tdstream.service.moments import Moment, seconds_of
 from tdstream.service.plan import Plan
@@ -266,12 +266,30 @@ class Stream:
                 published: Policy = stamped(policy, publish(solver.plan, name, "", policy, coverage))
                 return published
 
-    def follow(self, model: str | None = None, epsilon: float = 0.1, seed: int | None = None) -> Follower:
+    def follow(
+        self, model: str | None = None, epsilon: float = 0.1, seed: int | None = None, *, wait: bool = False
+    ) -> Follower:
+        """With `wait`, it pauses now and then until the policy has learned from the steps so far."""
         from tdstream.service.publishing.follower import Follower
 
         plan = self._refreshed()
         name = plan.model_name(model, *plan.algorithms(lambda estimator: estimator.learns_actions))
-        return Follower(self._subscription(name), self.spec.schema, epsilon, seed)
+        model_id = plan.record.models[name].id
+        return Follower(self._subscription(name), plan.shards[0], model_id, self.spec.schema, epsilon, seed, wait)
+
+    def best_policy(self, model: str | None = None) -> Policy:
+        """The version with the best returns that followers have realised. `estimate` gives the latest."""
+        from tdstream.service.publishing.trials import best_policy
+        from tdstream.store.returns import Returns
+
+        plan = self._refreshed()
+        name = plan.model_name(model, *plan.algorithms(lambda estimator: estimator.learns_actions))
+        if not (policy := best_policy(Returns(plan.shards[0], plan.record.models[name].id))):
+            raise NoEstimateError(
+                f"no policy of model {name} has been tried on whole episodes yet: run `tdstream simulate --follow`, "
+                "or give a follower to `sim.Record`"
+            )
+        return policy
 
     def _refreshed(self) -> Plan:
         self.plan = self.plan.latest()

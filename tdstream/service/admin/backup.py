@@ -15,6 +15,7 @@ import numpy as np
 from tdstream.data.archive import pack, unpack
 from tdstream.data.atomic import replacing
 from tdstream.errors import ConflictError, FormatError, ServiceError
+from tdstream.estimators.estimate import Estimate
 from tdstream.service.manifest import Manifest
 from tdstream.service.plan import Plan
 from tdstream.service.retry import after
@@ -25,6 +26,7 @@ from tdstream.store.estimates import Estimates
 from tdstream.store.lineages import Lineage, SupersededError, read_design, swap_lineage
 from tdstream.store.log import Entry, Log, LogEnd, Position
 from tdstream.store.receipts import Receipts
+from tdstream.store.returns import Returns
 from tdstream.store.server import random_id
 from tdstream.store.settings import check_servers
 from tdstream.store.shard import Shard
@@ -67,7 +69,14 @@ def _write_estimate(archive: zipfile.ZipFile, plan: Plan, model_id: str) -> dict
             past.append(kept._asdict())
     for variant in posted.lineage.variants:
         archive.writestr(f"designs/{variant}.json", json.dumps(read_design(plan.shards[0], model_id, variant)))
-    return posted._asdict() | {"lineage": posted.lineage.to_text(), "past": past}
+    returns = Returns(plan.shards[0], model_id)
+    if best := returns.best_policy():
+        archive.writestr(f"best/{model_id}.npz", best)
+    return posted._asdict() | {
+        "lineage": posted.lineage.to_text(),
+        "returns": list(returns.read().returns.items()),
+        "past": past,
+    }
 
 
 class _Hold:
@@ -142,6 +151,7 @@ def _restore(catalog: Catalog, archive: zipfile.ZipFile, name: str | None) -> Pl
             if lineage := posted.get("lineage"):
                 _restore_lineage(archive, plan.shards[0], model_id, Lineage.from_text(lineage))
             _restore_estimate(archive, plan.shards[0], model_id, posted)
+            _restore_returns(archive, Returns(plan.shards[0], model_id), f"best/{model_id}.npz", posted)
         for shard, end in zip(plan.shards, ends, strict=True):
             Log(shard).finish_refill(end)
     except BaseException:
@@ -192,6 +202,13 @@ def _restore_estimate(archive: zipfile.ZipFile, first: Shard, model_id: str, pos
         estimates.skip_to(posted["version"])
         estimates.publish("", posted["record"], archive.read(f"estimates/{model_id}.npz"))
         estimates.note("", "held_out", posted["held_out"])
+
+
+def _restore_returns(archive: zipfile.ZipFile, returns: Returns, member: str, posted: dict[str, Any]) -> None:
+    if member in archive.namelist():
+        returns.replace_best(0, Estimate.from_bytes(data := archive.read(member)).version, data)
+    for version, realised in posted.get("returns", ()):
+        returns.add(version, realised)
 
 
 def _pack_entries(entries: Sequence[Entry]) -> bytes:

@@ -15,11 +15,13 @@ from tdstream.service.entries.numbering import ACTIVE_SECONDS
 from tdstream.service.manifest import RECENT, Manifest
 from tdstream.service.plan import Plan
 from tdstream.service.publishing.staleness import ShardReading, stale_reason, stop_reason
+from tdstream.service.publishing.trials import VersionReturns, summary
 from tdstream.store import settings
 from tdstream.store.estimates import Estimates
 from tdstream.store.leases import attend
 from tdstream.store.lineages import SupersededError
 from tdstream.store.log import Position
+from tdstream.store.returns import Realised, Returns
 
 RATE_LIFETIME_SECONDS = 3.0
 
@@ -94,6 +96,8 @@ class ModelStatus:
     candidate: dict[str, Any] | None  # the same of a design that is catching up, with the rows that are `waiting`
     rebuilding: dict[str, Any] | None  # `why`, "forget" or "update", and the rows that are `waiting` for its successor
     watched: list[dict[str, Any]]  # name, signal, value, low and high of each state in `[watch]`, as last published
+    returns: list[VersionReturns]  # that followers have realised, oldest version first
+    best_version: int | None  # of those
 
 
 @dataclass(frozen=True)
@@ -230,7 +234,10 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
     counts: Counter[str] = Counter()
     for each in saved:
         counts.update(each.counts)
+    realised = Returns(plan.shards[0], model_id).read() if plan.spec.schema.actions else Realised(0, {})
     return ModelStatus(
+        returns=summary(realised),
+        best_version=realised.best or None,
         name=name,
         algorithm=algorithm,
         health=ailing or ("waiting" if not record else "stale" if reason else "ok"),
