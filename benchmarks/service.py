@@ -36,6 +36,7 @@ def run() -> Iterator[Row]:
     with local_server() as (client, bare):
         json_rate = _json_rate(bare)
         yield from _end_to_end(client, bare, json_rate)
+        yield _history(client)
         yield _append(client, json_rate)
         yield _plain(client, bare)
         yield _fresh(client, bare)
@@ -89,6 +90,17 @@ def _end_to_end(client: Client, bare: redis.Redis, json_rate: float) -> Iterator
     baseline = len(batches) * BATCH_ROWS / best_seconds(send_bare, 3)
     yield Row("Writer to fresh estimate", ours, baseline, RATE, "bare XADD of the raw rows, unread", 1)
     yield Row("Writer to fresh estimate", ours, json_rate, RATE, "one JSON XADD a transition", 100)
+
+
+def _history(client: Client) -> Row:
+    """Each stream first takes more than it retains, as one that runs for months has. They are timed in turn."""
+    batches, rates = in_batches(rollout(400 * BATCH_ROWS)), ([], [])
+    for _ in range(3):
+        for found, spec in zip(rates, ({}, {"retain_mb": 0, "history_mb": 0}), strict=True):
+            with learned_stream(client, **spec) as stream:
+                found.append(_written_rate(stream, batches * 6, 2))
+    ours, baseline = map(statistics.median, rates)
+    return Row("Writer to fresh estimate, with history", ours, baseline, RATE, "the same with none", 0.9)
 
 
 def _append(client: Client, json_rate: float) -> Row:

@@ -5,17 +5,13 @@ from __future__ import annotations
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orjson
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.parquet as pq
 from numpy.lib import format as npy
 
 from tdstream.data.atomic import replacing
@@ -25,7 +21,8 @@ from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError
 from tdstream.estimators.estimate import Estimate, Policy
-from tdstream.features.named import Table
+from tdstream.estimators.tables import every_state as every_state
+from tdstream.files import writing
 from tdstream.files.cells.labels import FORMULA
 from tdstream.files.roles import EXPORT_MARK, EXPORT_VERSION, KNOWN_NAMES
 from tdstream.files.rows import NamedArrays, count
@@ -60,15 +57,6 @@ def values(estimate: Estimate, path: Target, states: Any = None, level: float = 
         raise InputError(f"these states {what}: say which of them to export, with --states FILE")
     size = chunk_rows(schema.width * (schema.signals or 1))
     return _write((_valued(estimate, checked[at : at + size], level) for at in range(0, len(checked), size)), path)
-
-
-def every_state(estimate: Estimate) -> Array | None:
-    """The discrete states, or one for each cell of a table. A cell for what is missing counts only if it has data."""
-    if not isinstance(table := estimate.features, Table):
-        return estimate.schema.all_states if estimate.schema.states else None
-    cells, states = table.cell_states(np.arange(table.count))
-    has_data = estimate.visited.reshape(-1, table.count)[:, cells].any(axis=0)
-    return np.asarray(states[has_data | ~np.isnan(states[:, table.places]).any(axis=1)])
 
 
 def _valued(estimate: Estimate, states: Array, level: float) -> NamedArrays:
@@ -182,13 +170,15 @@ def _gathered(batches: Iterable[Transitions | Sourced], size: int) -> Iterator[S
 def _write(chunks: Iterable[NamedArrays], path: str | os.PathLike[str], if_empty: str = "there are no rows") -> int:
     """Returns the count of rows. In a table, a column of vectors becomes name_0, name_1 and so on."""
     kind = Path(path).suffix.lower()
-    if kind not in _WRITERS:
-        raise InputError(f"cannot tell what to write to {path}: end its name with one of {', '.join(_WRITERS)}")
+    if kind not in (kinds := [*writing.WRITERS, ".npz"]):
+        raise InputError(f"cannot tell what to write to {path}: end its name with one of {', '.join(kinds)}")
     with Spool(chunks) as spool:
         if not spool.length:
             raise InputError(f"nothing was written, because {if_empty}")
-        with replacing(path) as draft:
-            _WRITERS[kind](spool, draft)
+        if kind == ".npz":
+            _write_npz(spool, path)
+        else:
+            writing.write(_tables(spool, as_text=kind != ".parquet"), path)
     return spool.length
 
 
@@ -205,47 +195,10 @@ def _tables(spool: Spool, as_text: bool = True) -> Iterator[Any]:
         yield pa.table(columns)
 
 
-def _inert(text: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula. After an apostrophe, it stays text."""
-    return pc.replace_substring_regex(text, f"^({FORMULA})", r"'\1", max_replacements=1)
-
-
-def _write_delimited(spool: Spool, path: Path, separator: str) -> None:
-    with path.open("wb") as file:
-        for place, table in enumerate(_tables(spool)):
-            cells = [_inert(column) if column.type == pa.string() else column for column in table.columns]
-            safe = pa.table(cells, names=_inert(pa.array(table.column_names)).to_pylist())
-            pyarrow.csv.write_csv(safe, file, pyarrow.csv.WriteOptions(include_header=not place, delimiter=separator))
-
-
-def _write_jsonl(spool: Spool, path: Path) -> None:
-    with path.open("wb") as file:
-        for table in _tables(spool):
-            file.writelines(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE) for record in table.to_pylist())
-
-
-def _write_parquet(spool: Spool, path: Path) -> None:
-    tables = _tables(spool, as_text=False)
-    first = next(tables)
-    labels = [field.name for field in first.schema if field.type == pa.string()]
-    with pq.ParquetWriter(path, first.schema, use_dictionary=labels) as writer:
-        for table in chain([first], tables):
-            writer.write_table(table)
-
-
-def _write_npz(spool: Spool, path: Path) -> None:
-    with zipfile.ZipFile(path, "w") as archive:
+def _write_npz(spool: Spool, path: Target) -> None:
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, (kind, shape) in spool.kinds.items():
             header = {"descr": npy.dtype_to_descr(kind), "fortran_order": False, "shape": (spool.length, *shape)}
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array_header_1_0(member, header)
                 member.writelines(rows[name].tobytes() for rows in spool)
-
-
-_WRITERS: dict[str, Callable[[Spool, Path], None]] = {
-    ".csv": lambda spool, path: _write_delimited(spool, path, ","),
-    ".tsv": lambda spool, path: _write_delimited(spool, path, "\t"),
-    ".jsonl": _write_jsonl,
-    ".parquet": _write_parquet,
-    ".npz": _write_npz,
-}

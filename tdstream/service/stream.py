@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -122,6 +123,12 @@ class Stream:
             return self._subscribed(model, Subscription.judged)
         self._flush(timeout)
         return self._subscribed(model, lambda subscription: subscription.fresh(timeout))
+
+    def estimates(self, *models: str, fresh: bool = False, timeout: float = TIMEOUT_SECONDS) -> list[Estimate]:
+        """Of several models, as of the same rows, which is what `difference` needs."""
+        from tdstream.service.publishing.together import together
+
+        return together(self._refreshed(), models, partial(self.estimate, fresh=fresh, timeout=timeout), timeout)
 
     def _flush(self, timeout: float) -> None:
         for outbox in list(self._outboxes):

@@ -9,7 +9,7 @@ from tdstream.store.chunks import Blob, Chunks
 from tdstream.store.lineages import Lineage
 from tdstream.store.shard import Shard, model_kind, past_kind
 
-_LISTED = ("published", "coverage", "held_out", "blob")
+_LISTED = ("published", "coverage", "held_out", "watched", "blob")
 _LISTING_BYTES = 256  # what a kept estimate costs the server beside its listing and its chunks
 
 
@@ -36,6 +36,7 @@ class Kept(NamedTuple):
     published: float
     coverage: dict[str, Any]
     held_out: dict[str, Any] | None  # the model's latest score at the time
+    watched: list[dict[str, Any]]
     blob: Blob
     size: int  # on the server
 
@@ -122,5 +123,7 @@ class Estimates:
 
 
 def _kept(version: bytes, listing: bytes) -> Kept:
-    published, coverage, held_out, blob = map(json.loads(listing).get, _LISTED)
-    return Kept(int(version), published, coverage, held_out, Blob(*blob), blob[1] + len(listing) + _LISTING_BYTES)
+    published, coverage, held_out, watched, blob = map(json.loads(listing).get, _LISTED)
+    return Kept(
+        int(version), published, coverage, held_out, watched or [], Blob(*blob), blob[1] + len(listing) + _LISTING_BYTES
+    )

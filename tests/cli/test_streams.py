@@ -51,7 +51,7 @@ def test_models_change_only_with_update(cli, client, spec_file, walk):
     assert "added: late; removed: none" in cli("create", spec_file("walk", ANOTHER_MODEL), "--update").stdout
     cli("simulate", walk, "walk", "--transitions", 1)
     cli("learn", walk, "--burst")
-    assert "left the log before this model" in cli("value", walk, "--model", "late").stderr
+    assert cli("value", walk, "--model", "late", "--json")["transitions"] == client.open(walk).status().transitions
     assert "added: none; removed: late" in cli("create", spec_file("walk"), "--update").stdout
     assert client.open(walk).model_names == ["lstd", "td"]
     assert cli("value", walk, "--json")["values"] == pytest.approx(before, abs=0.01)

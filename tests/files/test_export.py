@@ -82,14 +82,14 @@ def test_the_first_export_format_stays_readable(saved):
 
 
 def test_csv_is_safe_in_a_spreadsheet(tmp_path):
-    labels = ["=SUM(A1)", "+1", " @x", "never seen"]
+    labels = ["=SUM(A1)", "+A1", " @x", "never seen"]
     log = {"state": labels[:3], "-cost": [-1, -2, -3], "sales": [4, 5, 6], "terminated": [1] * 3}
     tdstream.fit(spec_of(states=labels, rewards=["-cost", "sales"], models=MODELS), log)["lstd"].save(
         tmp_path / "e.npz"
     )
     run("export", tmp_path / "e.npz", "values", "--out", tmp_path / "values.csv")
     table = pd.read_csv(tmp_path / "values.csv")
-    assert table["state"][::2].tolist() == ["'=SUM(A1)", "'+1", "' @x", "never seen"]
+    assert table["state"][::2].tolist() == ["'=SUM(A1)", "'+A1", "' @x", "never seen"]
     assert table["unsupported"].tolist() == pytest.approx([0] * 6 + [1] * 2)
     assert table["signal"][:2].tolist() == ["'-cost", "sales"]
     assert table["value"].tolist() == pytest.approx([-1, 4, -2, 5, -3, 6, np.nan, np.nan], nan_ok=True)

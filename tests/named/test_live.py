@@ -89,11 +89,8 @@ def assert_tidy(client, stream):
         assert chunks == {field for blob in manifest.blobs() for field in blob.fields()}
 
 
-def test_only_a_stream_that_needs_them_retains_rows_by_default(client, name):
-    assert tdstream.load_spec(spec(name)).retain_mb == 256
-    assert tdstream.load_spec(spec(name, retain_mb=0)).retain_mb == 0
-    stream = client.create(spec(name) | {"models": {}})
-    assert stream.spec.retain_mb == 0
+def test_a_first_model_that_designs_itself_makes_a_stream_retain_rows(client, name):
+    stream = client.create(spec(name, retain_mb=0) | {"models": {}})
     stream.add_model("m", TABLE)
     assert client.create(spec(name)).spec.retain_mb == 256
 

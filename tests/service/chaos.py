@@ -1,4 +1,5 @@
-"""Kills, interrupts and fails over at random, then checks that every acknowledged row counted exactly once.
+"""Kills, interrupts and fails over at random, also during a forget and a rebuild, then checks that every acknowledged
+row counted exactly once, and every forgotten one not at all.
 
 python -m tests.service.chaos --faults 1000 --seed 1
 """
@@ -31,7 +32,7 @@ from tdstream.web.server import listen, running
 from tdstream.web.watch import Watcher
 from tests.estimators.samples import dense
 from tests.service.failover import Pair
-from tests.service.helpers import GAMMA, LSTD, STATES, drain, eventually, meddled, spec, sums, walk, write
+from tests.service.helpers import GAMMA, LSTD, STATES, drain, eventually, meddled, retaining, sums, walk, write
 
 WRITERS, LEARNERS, POSTING_THREADS, SHARDS = 3, 2, 3, 2
 BATCH_ROWS, MOST_BATCHES, PAUSE_SECONDS = 10, 5000, 0.02
@@ -40,6 +41,7 @@ DESIGNED_MODELS = {  # each new life's own state lies beyond the bounds of the t
     "automatic": {"gamma": GAMMA, "intervals": False},
     "tiles": LSTD | {"features": {"kind": "tiles", "tilings": 2, "tiles": 16}, "intervals": False},
 }
+ROGUE_ROWS = 40
 FORK = multiprocessing.get_context("fork")  # children start at once, with the kernels already loaded
 
 
@@ -148,6 +150,17 @@ def run_learner(url):
     until_reached(lambda: tdstream.Learner(tdstream.connect(url), "chaos", lease_seconds=0.3).run())
 
 
+def forget(url, writer):
+    until_reached(lambda: tdstream.connect(url).open("chaos").forget(writer, timeout=0))
+
+
+def change_gamma(url, gamma):
+    def edit(spec):
+        return spec.with_design("changed", {"gamma": gamma})
+
+    until_reached(lambda: tdstream.connect(url).open("chaos").change(edit))
+
+
 def until_reached(action):
     while True:
         try:
@@ -182,6 +195,8 @@ class Storm:
         "kill_learner",
         "kill_server",
         "fail_over",
+        "forget_rogue",
+        "rebuild",
     )
 
     def __init__(self, pair, tally, rng):
@@ -192,6 +207,7 @@ class Storm:
         self._writers = [self._new_writer() for _ in range(WRITERS)]
         self._names = itertools.pairwise(f"{run} poster" for run in itertools.count())
         self._poster = self._new_poster()
+        self.rogues, self.gamma, self.blows = [], GAMMA, Counter()
 
     def _new_writer(self):
         life, given = self._tally.new_life(), FORK.Value("q", lock=False)
@@ -245,20 +261,58 @@ class Storm:
         eventually(lambda: not any(map(replica.info().get, ("aof_rewrite_in_progress", "aof_rewrite_scheduled"))))
         self._pair.fail_over()
 
+    def forget_rogue(self):
+        """A rogue writes rewards of 1e40 to every shard. Once it is forgotten, no trace of them may be left."""
+        self.rogues.append(name := f"rogue {len(self.rogues)}")
+        with tdstream.connect(self._pair.url) as client:
+            stream = until_reached(lambda: client.open("chaos"))
+            for shard in range(SHARDS):
+                with stream.writer(name=name, shard=shard) as writer:
+                    writer.extend(walk(shard, ROGUE_ROWS).replace(reward=1e40))
+        time.sleep(self._rng.uniform(0, 0.2))
+        self._disturb("forget", forget, name)
+
+    def rebuild(self):
+        self.gamma = round(self._rng.uniform(0.5, 0.95), 3)
+        self._disturb("rebuild", change_gamma, self.gamma)
+
+    def _disturb(self, what, change, argument):
+        """Kills the caller part way and calls again. Then it kills the learners or the server amid the rebuilding."""
+        caller = started(change, self._pair.url, argument)
+        caller.join(self._rng.uniform(0, 0.1))
+        self.blows[f"callers of a {what}"] += caller.is_alive()
+        caller.kill()
+        caller.join()
+        (caller := started(change, self._pair.url, argument)).join()
+        if caller.exitcode:
+            sys.exit(f"a {what} failed")
+        time.sleep(self._rng.uniform(0, 0.15))
+        with tdstream.connect(self._pair.url) as client:
+            is_under_way = bool(until_reached(lambda: client.open("chaos").plan.latest()).outdated_models)
+        blow = self._rng.choice(["kill_learners", "kill_learners", "kill_server", "fail_over"])
+        getattr(self, blow)()
+        self.blows[f"{blow} during a {what}"] += is_under_way
+
+    def kill_learners(self):
+        for learner in self._learners:
+            kill(learner)
+        self._learners = [started(run_learner, self._pair.url) for _ in range(LEARNERS)]
+
     def end(self):
         for process in [self._poster, self._http, *self._learners, *(writer for writer, _, _ in self._writers)]:
             kill(process)
 
 
-def mistakes(stream, tally):
+def mistakes(stream, tally, storm):
     status, expected = stream.status(), {}
+    transitions = status.transitions - len(storm.rogues) * SHARDS * ROGUE_ROWS
     for name in FIXED_MODELS:
         model = stream.statistics(name)
         learned = model.b[STATES:].round().astype(int)
         # The batches that were under way at a kill may or may not have arrived.
         for life in np.flatnonzero((learned < tally.owed) | (learned > tally.begun)):
             yield f"{name}: life {life} has {learned[life]} batches, not {tally.owed[life]} to {tally.begun[life]}"
-        if not status.transitions == model.transitions == learned.sum() * (BATCH_ROWS + 1):
+        if not transitions == model.transitions == learned.sum() * (BATCH_ROWS + 1):
             yield f"{name}: {model.transitions} transitions were learned, not {learned.sum() * (BATCH_ROWS + 1)}"
         if (counts := tuple(learned)) not in expected:
             lives = (tally.rows(life)[: count * BATCH_ROWS] for life, count in enumerate(counts) if count)
@@ -270,17 +324,20 @@ def mistakes(stream, tally):
             if not error < 1e-9:
                 yield f"{name}: {label} is wrong"
     lives = [tally.learned_rows(life, count) for life, count in enumerate(counts) if count]
-    for name, shown in zip(DESIGNED_MODELS, status.models[len(FIXED_MODELS) :], strict=True):
+    for name, shown in zip([*DESIGNED_MODELS, "changed"], status.models[len(FIXED_MODELS) :], strict=True):
         model = stream.statistics(name)
-        total = tdstream.LSTD(model.features, GAMMA, model.options.lam, intervals=False)
+        total = tdstream.LSTD(
+            model.features, storm.gamma if name == "changed" else GAMMA, model.options.lam, intervals=False
+        )
         for rows in lives:
             total.learn_many(rows)
             total.end_traces()
         error = max(
             abs(model.A - total.A).max() / abs(total.A).max(), abs(model.b - total.b).max() / abs(total.b).max()
         )
-        print(f"{name}: designed from {shown.design['rows']:,} rows; A and b differ from offline by {error:.1e}")
-        if not error < 1e-9 or model.transitions != status.transitions or shown.health != "ok":
+        made = f"designed from {shown.design['rows']:,} rows" if shown.design else f"gamma {model.options.gamma}"
+        print(f"{name}: {made}; A and b differ from offline by {error:.1e}")
+        if not error < 1e-9 or model.transitions != transitions or shown.health != "ok":
             yield f"{name}: it is wrong, with {model.transitions} transitions; {shown.problem}"
     # A poster that is killed leaves the numbers that its threads had taken, and those are rightly reported.
     if (losses := [loss for loss in status.losses if "poster have not arrived" not in loss.detail]) or status.set_aside:
@@ -305,14 +362,14 @@ def main(arguments=None):
     # The second model calls a function that sometimes fails, so it reads the log by itself.
     function = {"kind": "function", "function": f"{__name__}:flaky_features", "size": states, "active": 1}
     both = {"lstd": LSTD | {"intervals": False}, "flaky": LSTD | {"features": function, "intervals": False}}
-    every = both | DESIGNED_MODELS
+    every = both | DESIGNED_MODELS | {"changed": both["lstd"]}
     with tempfile.TemporaryDirectory() as folder, Pair(folder) as pair:
         with tdstream.connect(pair.url) as client:
-            write(client.create(spec("warm-up", states=states, shards=SHARDS, models=every)), walk(0))
+            write(client.create(retaining("warm-up", states=states, shards=SHARDS, models=every)), walk(0))
             drain(client, "warm-up")
             drain(client, "warm-up")
             client.delete("warm-up")
-            client.create(spec("chaos", states=states, shards=SHARDS, models=every, backlog_mb=0.5))
+            client.create(retaining("chaos", states=states, shards=SHARDS, models=every, backlog_mb=0.5))
         storm = Storm(pair, tally, rng)
         for fault in faults:
             time.sleep(rng.uniform(0.02, 0.4))
@@ -323,9 +380,10 @@ def main(arguments=None):
         commits = sum(shard.checkpoints for shard in stream.status().shards)
         status = drain(client, "chaos")
         print(f"faults: {dict(Counter(faults))}; {commits} commits among them")
+        print(f"of those: {dict(+storm.blows)}")
         posted = sum(count for count, posts in zip(tally.owed, tally.posts, strict=True) if posts)
         print(f"{status.transitions:,} transitions, {posted:,} posts, {status.duplicates} resent batches dropped")
-        sys.exit("\n".join(mistakes(stream, tally)) or 0)
+        sys.exit("\n".join(mistakes(stream, tally, storm)) or 0)
 
 
 if __name__ == "__main__":

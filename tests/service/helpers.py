@@ -24,8 +24,13 @@ STATES, GAMMA, LAMBDA = 6, 0.9, 0.7
 LSTD = {"gamma": GAMMA, "lambda": LAMBDA, "features": {"kind": "tabular"}}
 
 
-def spec(name, **more):
+def retaining(name, **more):
     return {"name": name, "states": STATES, "models": {"lstd": LSTD}} | more
+
+
+def spec(name, **more):
+    """It retains nothing, so that a row which is mishandled cannot be found again in the log."""
+    return retaining(name, **{"retain_mb": 0} | more)
 
 
 def walk(seed, rows=120, **options):

@@ -126,10 +126,10 @@ def test_a_removed_model_leaves_nothing_for_its_namesake(client, name):
         write(stream, walk(0))
         eventually(lambda: stream.status().transitions == 120)
         reader.estimate("other", fresh=True)
-        stream.remove_model("other")
+        stream.remove_model("other", force=True)
         with pytest.raises(NotFoundError, match="no model 'other'"):
             reader.estimate("other")
-        assert client.update(spec(name, models={"other": LSTD})).model_names == ["other"]
+        assert client.update(spec(name, models={"other": LSTD}), force=True).model_names == ["other"]
         assert reader.estimate("other", fresh=True).transitions == 0
         write(stream, walk(1))
         reader.estimate("other", fresh=True)

@@ -9,13 +9,13 @@ from tdstream.errors import NoEstimateError, NotFoundError, UnavailableError
 from tdstream.features import Tabular
 from tests import reference
 from tests.estimators.samples import dense
-from tests.service.helpers import STATES, drain, eventually, failing, learning, meddled, spec, walk, write
+from tests.service.helpers import STATES, drain, eventually, failing, learning, meddled, retaining, walk, write
 
 LSPI = {"algorithm": "lspi", "gamma": 0.9, "features": {"kind": "tabular"}}
 
 
 def control_spec(name, model=LSPI, **more):
-    return spec(name, actions=2, models={"q": model}, **more)
+    return retaining(name, actions=2, models={"q": model}, **more)
 
 
 def rewarding(action, rows=60, reward=1.0):
@@ -89,4 +89,4 @@ def test_a_follower_explores_then_acts_on_each_new_policy(client, name):
 
 def test_only_action_values_can_be_followed(client, name):
     with pytest.raises(NotFoundError, match="no lspi or lstdq model"):
-        client.create(spec(name)).follow()
+        client.create(retaining(name)).follow()

@@ -28,7 +28,7 @@ from tests.service.helpers import (
     learning,
     put,
     raw,
-    spec,
+    retaining,
     take_over,
     walk,
     write,
@@ -71,14 +71,14 @@ def assert_like(stream, *batches, model="lstd"):
 
 
 def test_a_writer_ten_minutes_and_one_row_are_pointed_at_and_forgotten_while_the_shards_run(client, name):
-    stream, start = client.create(spec(name, shards=2)), time.time() // 60 * 60 - HOUR
+    stream, start = client.create(retaining(name, shards=2)), time.time() // 60 * 60 - HOUR
     rows = {writer: walk(seed, 2400) for seed, writer in enumerate("abc")}
     huge = rows["c"].replace(reward=np.where(np.arange(2400) == 1007, 1e40, rows["c"].reward))
     for minute in range(40):
         for shard, (writer, batch) in zip((0, 1, 1), (rows | {"c": huge}).items(), strict=True):
             part = batch[60 * minute : 60 * minute + 60]
             put(client, name, start + 60 * minute, writer, shifted(part, 3 * (20 <= minute < 30)), shard)
-    kept = {writer: np.r_[:1200, 1800:2400] for writer in rows}
+    kept = dict.fromkeys(rows, np.r_[:1200, 1800:2400])
     kept["c"] = kept["c"][kept["c"] != 1007]
     with learning(client, name, lease_seconds=1), stream.writer(name="live", shard=0) as live:
         live.extend(walk(5, 300)[:100])
@@ -117,7 +117,7 @@ def test_every_kind_of_model_forgets_retained_rows_after_older_ones_have_left_th
         "fading": LSTD | {"half_life": 5000},
         "mine": LSTD | {"features": function},
     }
-    stream, good = client.create(spec(name, retain_mb=0.5, models=models)), []
+    stream, good = client.create(retaining(name, retain_mb=0.5, models=models)), []
     with stream.writer(name="good") as writer:
         for number in range(90):
             writer.extend(walk(number % 3, 1000))
@@ -143,7 +143,7 @@ def test_every_kind_of_model_forgets_retained_rows_after_older_ones_have_left_th
 
 def by_the_hour(client, name, batches, **more):
     """A stream that has learned a batch an hour on each of two shards, and retains nothing."""
-    stream = client.create(spec(name, **{"shards": 2, "retain_mb": 0} | more))
+    stream = client.create(retaining(name, **{"shards": 2, "retain_mb": 0} | more))
     for hour, batch in enumerate(batches):
         for shard in range(stream.spec.shards):
             put(client, name, DAY + hour * HOUR + 60 + shard, "sim", batch, shard)
@@ -216,7 +216,7 @@ def test_what_cannot_be_exact_is_refused_and_changes_nothing(client, name, model
 
 
 def test_a_commit_that_was_prepared_before_the_forget_lets_go_of_nothing(client, name):
-    stream = client.create(spec(name, retain_mb=0))
+    stream = client.create(retaining(name, retain_mb=0))
     send(stream, "bad", walk(1))
     send(stream, "good", walk(0))
     held = take_over(stream)
@@ -239,7 +239,7 @@ def test_a_commit_that_was_prepared_before_the_forget_lets_go_of_nothing(client,
 
 def test_a_caller_that_dies_before_its_write_changes_nothing(client, name, tune):
     tune("admin.pinning.PIN_SECONDS", 1)
-    stream = client.create(spec(name, retain_mb=0))
+    stream = client.create(retaining(name, retain_mb=0))
     send(stream, "bad", walk(1))
     forgetting.Pin(stream.plan)
     assert drain(client, name).retained == 120
@@ -249,7 +249,7 @@ def test_a_caller_that_dies_before_its_write_changes_nothing(client, name, tune)
 
 
 def test_rows_that_someone_removed_from_the_log_are_not_counted_on(client, name):
-    stream = client.create(spec(name))
+    stream = client.create(retaining(name))
     for writer in ("good", "bad"):
         send(stream, writer, walk(0))
     drain(client, name)
@@ -259,7 +259,7 @@ def test_rows_that_someone_removed_from_the_log_are_not_counted_on(client, name)
 
 
 def test_backups_resends_and_pushes_do_not_bring_rows_back(client, name, tmp_path):
-    stream = client.create(spec(name))
+    stream = client.create(retaining(name))
     stream.send(walk(1), "poster", 1)
     stream.push("monday.csv", [walk(2)])
     write(stream, walk(0))
@@ -314,4 +314,4 @@ def test_designs_and_policies_are_made_again_without_the_rows(client, name):
 )
 def test_a_bad_choice_is_named(client, name, choice, message):
     with pytest.raises(InputError, match=message):
-        client.create(spec(name)).forget(**choice)
+        client.create(retaining(name)).forget(**choice)

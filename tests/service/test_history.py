@@ -31,7 +31,7 @@ from tests.service.helpers import (
     key,
     learning,
     raw,
-    spec,
+    retaining,
     step,
     take_over,
     walk,
@@ -42,7 +42,7 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "0.1"
 
 
 def test_status_and_exports_say_who_sent_what(client, name, tmp_path):
-    stream, began = client.create(spec(name, shards=2)), time.time()
+    stream, began = client.create(retaining(name, shards=2)), time.time()
     for shard in (0, 1):
         with stream.writer(name="sim-7", shard=shard) as writer:
             writer.extend(walk(shard))
@@ -143,11 +143,11 @@ def test_rows_outside_the_bounds_are_refused_on_every_way_in(client, name):
 )
 def test_bad_bounds_and_watched_states_are_named(more, message):
     with pytest.raises(SpecError, match=message):
-        tdstream.load_spec(spec("a", **more))
+        tdstream.load_spec(retaining("a", **more))
 
 
 def test_earlier_estimates_are_read_by_time_and_survive_a_backup(client, name, tmp_path):
-    stream, moments = client.create(spec(name, watch={"start": 0, "unseen": 5})), [time.time()]
+    stream, moments = client.create(retaining(name, watch={"start": 0, "unseen": 5})), [time.time()]
     for reward in (1, 3, 8):
         write(stream, step(0, reward, 0, True))
         drain(client, name)
@@ -174,7 +174,7 @@ def test_a_year_stays_within_the_budget(client, name):
 def test_retention_gives_way_before_the_server_fills(tmp_path, may_ask):
     batch = Transitions(np.zeros(20_000, int), np.random.default_rng(0).normal(size=20_000), 1, True)
     with LocalServer(tmp_path) as server, tdstream.connect(server.url) as client:
-        stream, connection = client.create(spec("walk", backlog_mb=1)), raw(client)
+        stream, connection = client.create(retaining("walk", backlog_mb=1)), raw(client)
         connection.config_set("maxmemory", connection.info()["used_memory"] + 12 * 2**20)
         if not may_ask:
             connection.execute_command("ACL", "SETUSER", "default", "-info")
@@ -188,7 +188,7 @@ def test_retention_gives_way_before_the_server_fills(tmp_path, may_ask):
 
 
 def changed(name, table, **more):
-    return spec(name, models={"lstd": LSTD | table, "other": LSTD}, **more)
+    return retaining(name, models={"lstd": LSTD | table, "other": LSTD}, **more)
 
 
 def test_a_changed_model_is_rebuilt_while_the_old_one_answers(client, name):

@@ -128,7 +128,9 @@ def test_only_a_row_that_is_itself_bad_is_skipped(client, name):
 
 
 def test_lspi_waits_for_its_function_and_leaves_out_only_bad_samples(client, name):
-    stream = client.create(two_models(name, {"algorithm": "lspi", "gamma": 0.9, "features": FUNCTION}, actions=2))
+    stream = client.create(
+        two_models(name, {"algorithm": "lspi", "gamma": 0.9, "features": FUNCTION}, actions=2, retain_mb=1)
+    )
     batch, database.before, database.bad_state = walk(0, 600, actions=2), away, 2
     write(stream, batch)
     with learning(client, name):
@@ -155,7 +157,10 @@ def test_a_function_that_hangs_stops_only_its_model(client, name, tune, hanging,
     tune("learner.models.HANG_SECONDS", 0.3)
     tune("publishing.publisher.OVERDUE_SECONDS", 0.3)
     model = THEIRS if algorithm == "lstd" else {"algorithm": "lspi", "gamma": 0.9, "features": FUNCTION}
-    stream, batches = client.create(two_models(name, model, actions=2)), [walk(seed, actions=2) for seed in range(2)]
+    stream, batches = (
+        client.create(two_models(name, model, actions=2, retain_mb=1)),
+        [walk(seed, actions=2) for seed in range(2)],
+    )
     hanging.start()
     with learning(client, name):
         for count, batch in enumerate(batches, 1):
@@ -392,7 +397,9 @@ class Holed(Features):
 
 
 def test_lspi_leaves_out_the_samples_that_the_users_family_fails_on(client, name):
-    stream = client.create(two_models(name, {"algorithm": "lspi", "gamma": 0.9, "features": Holed()}, actions=2))
+    stream = client.create(
+        two_models(name, {"algorithm": "lspi", "gamma": 0.9, "features": Holed()}, actions=2, retain_mb=1)
+    )
     write(stream, batch := walk(0, 600, actions=2))
     good = (batch.state != 2) & (batch.terminated | (batch.next_state != 2))
     assert stream.improve("theirs").coverage["samples"] == good.sum()

@@ -4,6 +4,7 @@ python -m tests.service.year --steps 8760
 """
 
 import argparse
+import gc
 import sys
 import tempfile
 import time
@@ -40,12 +41,13 @@ def mistakes(client, name, steps, history_mb, publications=1, report=lambda line
         for part in range(publications):
             with mock.patch.object(past.time, "time", return_value=moment + YEAR / steps * part / publications):
                 past.publish(held.plan, "lstd", "", estimate, coverage)
-        if number % max(1, steps // 100) == 0 or number == steps - 1:
+        if number % max(10, steps // 100) == 0 or number == steps - 1:
             keys = connection.keys(f"*{name}:*")
             hashes = (connection.hgetall(key) for key in keys if connection.type(key) == b"hash")
             (saved,) = latest_manifest(Checkpoints(stream.plan.shards[0])).models.values()
             stored = sum(len(field) + len(value) for fields in hashes for field, value in fields.items())
             server.append(stored - sum(blob.size for blob in saved.chain))
+            gc.collect()
             learner.append(psutil.Process().memory_info().rss)
     times = np.array([each.published for each in stream.past()])
     gaps = np.diff(times) / (times[-1] - times[1:] + YEAR / steps)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tdstream import Transitions
-from tdstream.web.history import MOST_POINTS, History, Point
+from tdstream.web.history import History
 from tdstream.web.watch import SharedCall, Watcher
 from tests.service.helpers import drain, eventually, learning, meddled, step, write
 from tests.web.helpers import TABULAR, answer, ask, ending, post, served
@@ -167,14 +167,15 @@ def test_a_model_with_no_value_function_does_not_spoil_the_others(client, stream
         eventually(lambda: ask(http, name, [0]).json().get("stale") is False)
 
 
-def test_history_is_bounded_and_spans_the_whole_run():
-    history, measure = History(), np.zeros(1)
-    for count in range(50 * MOST_POINTS):
-        history.add(Point(0.0, count, measure, measure, measure, measure))
-    counts = [point["transitions"] for point in history.points(0)]
-    assert MOST_POINTS // 2 <= len(counts) <= MOST_POINTS
-    assert (counts[0], counts[-1]) == (0, 50 * MOST_POINTS - 1)
-    assert len(set(np.diff(counts[:-1]))) == 1
+def test_the_history_survives_a_restart_and_counts_missing_intervals(client, stream, name):
+    for reward in (1, 3, 8):
+        write(stream, Transitions([0], [reward], [0], [True]))
+        drain(client, name)
+    history = History(client.open(name), "lstd")
+    eventually(lambda: history.refresh(stream.published()) or len(history.points(0)) == 3)
+    points = history.points(0)
+    assert [point["mean"] for point in points] == pytest.approx([1, 2, 4])
+    assert (points[0]["bounded"], np.isnan(points[0]["margin"])) == (0, True)
 
 
 def test_a_diverged_model_is_stale_even_when_asked_afresh(client, stream, name, http):

@@ -228,10 +228,12 @@ class _Verdict:
             if not self._keep_traces:
                 raise ConflictError(f"nothing was forgotten: {what}. To accept that, give keep_traces (--keep-traces)")
             self._notes.append(what)
-        for index, (start, found) in enumerate(zip(starts, self._found, strict=True)):
+        dropped = 0
+        for index, (start, saved, found) in enumerate(zip(starts, saves, self._found, strict=True)):
+            anyway = start_without(saved, self._plan.unapplied(name), index, found.floor)
+            own = max(0, start.dropped_rows - (anyway.dropped_rows if anyway else 0))
             later = found.writers.total() - found.through.get(start.saved.reached.position, 0)
-            self._rows[index] = max(self._rows[index], start.dropped_rows + later)
-        dropped = sum(start.dropped_rows for start in starts)
+            self._rows[index], dropped = max(self._rows[index], own + later), dropped + own
         again = sum(saved.reached.rows - start.saved.reached.rows for start, saved in zip(starts, saves, strict=True))
         self.touched |= bool(dropped)
         steps = [dropped and f"drops whole periods of {dropped:,} rows", again and f"reads {again:,} rows again"]

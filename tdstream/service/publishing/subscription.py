@@ -94,12 +94,12 @@ class Subscription:
         return self._latest(self.estimates.posted())
 
     def at(self, moment: float) -> Estimate:
-        """The latest kept estimate that had been published by then."""
+        """The latest kept estimate that had been published by then, or whose time is shown as that millisecond."""
         while True:
             kept = self.estimates.kept()
             if not kept:
                 self.latest()  # which says why there is none
-            elif not (count := sum(each.published <= moment for each in kept)):
+            elif not (count := sum(each.published <= moment or round(each.published, 3) == moment for each in kept)):
                 first, asked = spelled(kept[0].published), spelled(moment)
                 raise NoEstimateError(
                     f"the earliest kept estimate of model {self._name} is from {first}, after {asked}"
