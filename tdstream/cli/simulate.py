@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 SENDS_A_SECOND = 20
 EPSILON = 0.1
+FOLLOWING_LANES = 8  # with more, a policy would be replaced before its episodes had ended
 count = click.IntRange(1, 2**62)
 
 
@@ -66,9 +67,18 @@ def simulate(
         raise click.UsageError("--epsilon and --model say how to --follow: pass that too")
     with processes.stop_on_signal() as stop, ExitStack() as stack:
         policy = (
-            stack.enter_context(stream.follow(model, EPSILON if epsilon is None else epsilon, seed)) if follow else None
+            stack.enter_context(stream.follow(model, EPSILON if epsilon is None else epsilon, seed, wait=True))
+            if follow
+            else None
         )
-        opened = open_source(problem or name, stream.spec.schema, seed, policy, lanes, _most_lanes(transitions, rate))
+        opened = open_source(
+            problem or name,
+            stream.spec.schema,
+            seed,
+            policy,
+            lanes,
+            min(_most_lanes(transitions, rate), FOLLOWING_LANES if follow else 2**62),
+        )
         source = stack.enter_context(opened)
         batches = source.batches
         if episodes:
