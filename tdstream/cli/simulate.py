@@ -66,19 +66,11 @@ def simulate(
     if not follow and (model or epsilon is not None):
         raise click.UsageError("--epsilon and --model say how to --follow: pass that too")
     with processes.stop_on_signal() as stop, ExitStack() as stack:
-        policy = (
-            stack.enter_context(stream.follow(model, EPSILON if epsilon is None else epsilon, seed, wait=True))
-            if follow
-            else None
-        )
-        opened = open_source(
-            problem or name,
-            stream.spec.schema,
-            seed,
-            policy,
-            lanes,
-            min(_most_lanes(transitions, rate), FOLLOWING_LANES if follow else 2**62),
-        )
+        policy, most_lanes = None, _most_lanes(transitions, rate)
+        if follow:
+            policy = stack.enter_context(stream.follow(model, EPSILON if epsilon is None else epsilon, seed, wait=True))
+            most_lanes = min(most_lanes, FOLLOWING_LANES)
+        opened = open_source(problem or name, stream.spec.schema, seed, policy, lanes, most_lanes)
         source = stack.enter_context(opened)
         batches = source.batches
         if episodes:

@@ -51,7 +51,7 @@ class Record(Steps):
         if name and not self._owns_writer:
             raise SpecError("name: this writer is open already, so name it in stream.writer(name=...)")
         super().__init__(env, policy, self._put_first)
-        self.writer = stream.writer(**({"name": name} if name else {})) if self._owns_writer else stream
+        self.writer = stream.writer(name=name) if self._owns_writer else stream
         self._ratio_of, self._build = ratio, self._accepted
         if not self._owns_writer:
             self._renumber(np.ones(np.size(self._lanes), bool))

@@ -254,12 +254,13 @@ def sticks_on_twenty(hand, action):
 def test_blackjack_gives_the_textbooks_off_policy_value(client, name):
     game = SoftThirteen(gym.make("Blackjack-v1"))
     stream = client.create(spec_for(game, gamma=1, name=name))
-    with sim.Record(game, stream, ratio=sticks_on_twenty) as env:
+    with sim.Record(game, stream, name="table-7", ratio=sticks_on_twenty) as env:
         start, _ = env.reset(seed=0)
         for action in np.random.default_rng(0).integers(2, size=40_000):
             if env.step(action)[2]:
                 env.reset()
     tdstream.Learner(client, name).run(burst=True)
+    assert [(sender.name, sender.rows) for sender in stream.status().senders] == [("table-7", 40_000)]
     estimate = stream.estimate()
     (low,), (high,) = estimate.interval(start)
     assert low < -0.27726 < high
