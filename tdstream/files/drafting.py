@@ -11,6 +11,7 @@ from tdstream.draft_text import DraftedSpec, as_name, auto_model, given
 from tdstream.errors import InputError
 from tdstream.estimators.design.families import kind_of
 from tdstream.estimators.options import MOST_ACTIONS
+from tdstream.files.export import ORIGINS
 from tdstream.files.kinds import MOST_LISTED, ColumnKinds
 from tdstream.files.questions import ARRIVALS, may_be_next, may_order_rows, may_tell_trajectories
 from tdstream.files.roles import (
@@ -84,7 +85,7 @@ class _Draft:
         self._later: dict[str, str] = {}  # the column that may hold another's next value
         self._roles = roles = found_roles(self.header, columns, shape)
         taken = {name for role, names in roles.items() if role != "state" for name in names}
-        taken |= {EXPORT_MARK, FILE_COLUMN if table.files else ""}
+        taken |= {EXPORT_MARK, *ORIGINS, FILE_COLUMN if table.files else ""}
         self._free = [name for name in dict.fromkeys(self.header.names) if name not in taken]
         names = [*self._free, *roles.get("state", ()), *roles.get("action", ())]
         if not names:

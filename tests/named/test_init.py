@@ -135,3 +135,8 @@ def test_init_writes_a_spec_that_fit_takes(log, tmp_path, monkeypatch):
     assert "its values to minutes 100%" in run("fit", "members.toml", "members.csv").stdout
     design = json.loads(run("fit", "members.toml", "members.csv", "--json").stdout)["models"]["auto"]["design"]
     assert design["columns"]["minutes"] > 0.99
+
+
+def test_where_an_exported_row_came_from_is_no_part_of_the_state(log):
+    exported = log.assign(tdstream_writer=log.tier + "-sim", tdstream_time=log.paid * 9, tdstream_row=log.order_id)
+    assert tdstream.spec_for(exported, **KEYS).state == tdstream.spec_for(log, **KEYS).state
