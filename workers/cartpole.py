@@ -1,4 +1,4 @@
-"""A worker that follows the policy which the service keeps improving: python workers/cartpole.py [TRANSITIONS]
+"""Your own loop, following the policy that the service keeps improving: python workers/cartpole.py [STEPS]
 
 It feeds specs/cartpole.toml, and needs a learner to be running.
 """
@@ -10,11 +10,20 @@ import gymnasium
 import tdstream
 from tdstream import sim
 
-transitions = int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000
-env = gymnasium.make_vec("CartPole-v1", num_envs=32)
+steps = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000
 
 with tdstream.connect() as client:
     stream = client.open("cartpole")
-    with stream.writer() as writer, stream.follow(epsilon=0.5) as policy:
-        for batch in sim.first_transitions(sim.gym_source(env, policy=policy), transitions):
-            writer.extend(batch)
+    with (
+        stream.follow(wait=True) as follower,
+        sim.Record(gymnasium.make("CartPole-v1"), stream, policy=follower) as env,
+    ):
+        observation, _ = env.reset()
+        for _ in range(steps):
+            observation, _, terminated, truncated, _ = env.step(follower(observation)[0])
+            if terminated or truncated:
+                observation, _ = env.reset()
+    try:
+        print(f"The best policy so far is version {stream.best_policy().version}.")
+    except tdstream.NoEstimateError:
+        print("No policy has been tried yet. Is a learner running?")

@@ -24,12 +24,15 @@ SECTIONS = {
         "coefficients": "query:coefficients",
         "rank": "query:rank",
         "status": "status:status",
+        "history": "history:history",
         "export": "export:export",
     },
-    "Decide": {name: f"decisions:{name}" for name in ("score", "credit", "difference", "start", "gain")},
+    "Decide": {name: f"decisions:{name}" for name in ("score", "credit", "difference", "start", "gain")}
+    | {"best": "best:best"},
     "Manage streams": {
         "create": "streams:create",
         "list": "streams:list_streams",
+        "forget": "forget:forget",
         "delete": "streams:delete",
         "backup": "streams:backup",
         "restore": "streams:restore",

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import tdstream
-from benchmarks.control_quality import cartpole_return, closed_loop
+from benchmarks.control_quality import drafted, mean_return
 from tdstream import Transitions, sim
+from tdstream.cli.processes import temporary_service
 from tdstream.store.local import LocalServer, server_program
 from tests.cli.helpers import ROOT, TDSTREAM, finished
 
@@ -110,8 +111,15 @@ def test_a_cartpole_vector_environment_with_tile_coding(cli, client, spec_file, 
 
 
 def test_the_closed_loop_solves_cartpole():
-    assert cartpole_return(None) < 30
-    assert cartpole_return(closed_loop(seed=0, transitions=100_000).greedy) >= 450
+    assert mean_return("CartPole-v1", None) < 30
+    with temporary_service(drafted("CartPole-v1")) as service:
+        service.await_learner()
+        for seed in range(10):
+            service.simulate([["CartPole-v1", "--follow", "--transitions=10000", "--lanes=2", f"--seed={seed}"]])
+            [status] = service.stream.status().models
+            if any(each.version == status.best_version and each.mean > 490 for each in status.returns):
+                break
+        assert mean_return("CartPole-v1", service.stream.best_policy().greedy) >= 450
 
 
 def test_the_other_worker_scripts(own_client, start):

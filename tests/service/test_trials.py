@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import tdstream
 from tdstream import Transitions
 from tdstream.cli.main import main
 from tdstream.errors import NoEstimateError
@@ -51,6 +52,8 @@ def test_a_worse_policy_does_not_replace_the_best_and_a_backup_keeps_it(client, 
         assert each.estimate().greedy([0]) == [0]
     shown = CliRunner().invoke(main, ["status", name, "--url", client.url]).output
     assert f"version {versions[1]} returned 5 (5 to 5)" in " ".join(shown.split())
+    CliRunner().invoke(main, ["best", name, "--url", client.url, "--out", str(tmp_path / "best.npz")])
+    assert tdstream.load(tmp_path / "best.npz").greedy([0]) == [1]
 
 
 def test_random_actions_are_held_and_are_epsilon_of_the_steps(client, name):
