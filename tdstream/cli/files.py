@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from tdstream.files import Fit
     from tdstream.files.reader import ReadSummary
     from tdstream.service.client import Client
+    from tdstream.spec import Spec
+    from tdstream.web.report import Report
 
 _SHOWN_VALUES = 24
 _log_argument = click.argument("logs", metavar="FILE...", type=PATH, nargs=-1, required=True)
@@ -28,34 +30,50 @@ _log_argument = click.argument("logs", metavar="FILE...", type=PATH, nargs=-1, r
 @click.argument("spec", type=PATH)
 @_log_argument
 @click.option("--out", type=PATH, callback=writable, metavar="FILE.npz", help="Save the first model's estimate.")
+@click.option("--report", type=PATH, callback=writable, metavar="FILE.html", help="Write a page that opens offline.")
 @click.option("--model", metavar="MODEL", help="Fit only this model.  [default: all]")
 @json_option
-def fit(spec: Path, logs: tuple[Path, ...], out: Path | None, model: str | None, as_json: bool) -> None:
+def fit(
+    spec: Path, logs: tuple[Path, ...], out: Path | None, report: Path | None, model: str | None, as_json: bool
+) -> None:
     """Learn from a file, with no server.
 
     FILE is CSV, TSV, Excel, JSON, Parquet, Feather, npz or HDF5; a folder or zip of them; or - for standard input.
     The spec's [columns] table says how to read it.
     """
     keep_apart(out, spec, *logs)
+    if report and report.suffix.lower() not in (".html", ".htm"):  # which also keeps it apart from the other files
+        raise click.BadParameter(f"{report} should end in .html", param_hint="--report")
     loaded = tdstream.load_spec(spec)
     if model and model not in loaded.models:
         raise click.BadParameter(f"the spec has {', '.join(loaded.models) or 'no models'}", param_hint="--model")
     loaded = loaded.with_models({model: loaded.models[model]}) if model else loaded
+    page = _new_report(loaded) if report else None
     with progress(f"Reading {logs[0].name}", 1) as advance:
-        result = tdstream.fit(loaded, logs, progress=advance)
+        result = tdstream.fit(loaded, logs, progress=advance, on_batch=page.sample.add if page else None)
     if as_json:
-        print_json(_report(result))
+        print_json(_as_json(result))
     else:
         _print_fit(result)
     if out:
         first = next(iter(loaded.models))
         result[first].save(out)
         note(f"Saved {first} to {out}.")
+    if page and report:
+        with progress(f"Writing {report.name}"):
+            page.write(report, result, [log.name for log in logs])
+        note(f"Wrote {report}.")
     if result.failures:
         raise click.ClickException("; ".join(f"{name}: {error}" for name, error in result.failures.items()))
 
 
-def _report(result: Fit) -> dict[str, Any]:
+def _new_report(spec: Spec) -> Report:
+    from tdstream.web.report import Report
+
+    return Report(spec)
+
+
+def _as_json(result: Fit) -> dict[str, Any]:
     models: dict[str, Any] = {name: {"error": str(error)} for name, error in result.failures.items()}
     for name, estimate in result.items():
         held_out = result.held_out(name)
@@ -70,6 +88,7 @@ def _report(result: Fit) -> dict[str, Any]:
             "notes",
         )
         models[name] = {fact: getattr(estimate, fact) for fact in facts} | {"held_out": held_out and held_out.as_dict()}
+        models[name] |= estimate.headline()
     rankings = [ranking.as_dict() for ranking in result.rankings]
     return dataclasses.asdict(result.summary) | {"columns": result.columns, "models": models, "rankings": rankings}
 
@@ -81,10 +100,16 @@ def _print_fit(result: Fit) -> None:
     print_table(["model", "algorithm", "remarks", "held-out error", "baseline"], rows, text_columns=3)
     if any(row[-1] is None for row in rows):
         click.echo("A model has no held-out error if it is off-policy, or has too little data.")
-    from tdstream.cli.answers import design_lines
+    from tdstream.cli.answers import design_lines, gain_lines
 
     chosen = [f"{name} {line}" for name in result if (design := result[name].design) for line in design_lines(design)]
-    for remark in [*result.rankings, *chosen, *(f"{name}: {text}" for name in result for text in result[name].notes)]:
+    gains = [f"{name}: {line}" for name in result for line in gain_lines(result[name])]
+    for remark in [
+        *result.rankings,
+        *gains,
+        *chosen,
+        *(f"{name}: {text}" for name in result for text in result[name].notes),
+    ]:
         click.echo(cell(str(remark)))
     name, estimate = next(iter(result.items()))
     if estimate.schema.states and estimate.schema.states <= _SHOWN_VALUES and not estimate.schema.signals:
@@ -107,7 +132,7 @@ def _print_fit(result: Fit) -> None:
 def _print_cells(estimate: Estimate, named: NamedState) -> None:
     from tdstream.cli.answers import answer, answer_table
     from tdstream.cli.named import as_text
-    from tdstream.files.export import every_state
+    from tdstream.estimators.tables import every_state
     from tdstream.numerics.jackknife import DEFAULT_LEVEL
 
     if (states := every_state(estimate)) is not None and len(states) <= _SHOWN_VALUES:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import math
+import re
 import socket
 import subprocess
 import threading
@@ -32,16 +33,31 @@ HUNG_SECONDS = 10  # after a learner's lease has lapsed
 LEAVING_SECONDS = 2  # the same, once it has been told to stop
 
 
+def _prefix(_context: click.Context, _option: click.Parameter, given: str | None) -> str:
+    prefix = f"/{given or ''}".replace("//", "/", 1).rstrip("/")
+    if not re.fullmatch(r"(/\w[\w.~-]*)*", prefix, re.ASCII) or prefix.split("/")[1:2] in (["streams"], ["static"]):
+        raise click.BadParameter("expected a path such as /values, which does not start with /streams or /static")
+    return prefix
+
+
 @click.command()
 @click.argument("spec_file", metavar="SPEC")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="PORT", help="0 picks a free one.")
 @click.option("--host", default="127.0.0.1", metavar="HOST", help="Any but loopback needs a token.")
 @click.option("--token", envvar="TDSTREAM_TOKEN", show_envvar=True, help="What every caller must present.")
+@click.option("--prefix", callback=_prefix, metavar="/PATH", help="Also answer under this path, for a proxy.")
 @click.option("--no-learner", is_flag=True, help="Only answer; another process learns.")
 @options.allow_option
 @options.server_options
 def serve(
-    spec_file: str, port: int, host: str, token: str | None, no_learner: bool, url: str | None, cluster: bool
+    spec_file: str,
+    port: int,
+    host: str,
+    token: str | None,
+    prefix: str,
+    no_learner: bool,
+    url: str | None,
+    cluster: bool,
 ) -> None:
     """Learn a stream and answer over HTTP, with a live page.
 
@@ -61,7 +77,7 @@ def serve(
         stream = client.create(spec)
         with (
             nullcontext() if no_learner else _learning(client, stream, stop),
-            serving(client, spec.name, listener, token) as address,
+            serving(client, spec.name, listener, token, prefix) as address,
         ):
             gc.freeze()  # or each large request's lists would set the collector walking all that was imported
             click.echo(f"Serving {spec.name} at {address} from {client.display_url}. Ctrl-C stops.")

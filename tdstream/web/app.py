@@ -11,10 +11,10 @@ from starlette.concurrency import run_in_threadpool
 
 from tdstream.errors import TdstreamError, UnavailableError
 from tdstream.service.client import Client
-from tdstream.web import page, queries, replies, streams
+from tdstream.web import page, page_data, queries, replies, streams
 from tdstream.web.guard import Guard
 from tdstream.web.metrics import RequestTimer, metrics_router
-from tdstream.web.server import listen, running
+from tdstream.web.server import listen, running, under
 from tdstream.web.watch import Watcher, watcher_of
 
 _liveness = APIRouter()
@@ -49,7 +49,7 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
     """The API, the page and the metrics, answered from what `watcher` holds."""
     registry = CollectorRegistry()
     metrics = metrics_router(registry, watcher.client, [watcher.served] if watcher.served else [], and_others=True)
-    app = _guarded_app([queries.router, streams.router, _readiness, metrics, page.router], token)
+    app = _guarded_app([queries.router, streams.router, _readiness, metrics, page.router, page_data.router], token)
     app.add_middleware(RequestTimer, registry=registry)
     app.state.watcher = watcher
     return app
@@ -67,13 +67,15 @@ def _guarded_app(routers: Iterable[APIRouter], token: str | None) -> FastAPI:
 
 
 @contextmanager
-def serving(client: Client, served: str | None, listener: socket.socket, token: str | None = None) -> Iterator[str]:
+def serving(
+    client: Client, served: str | None, listener: socket.socket, token: str | None = None, prefix: str = ""
+) -> Iterator[str]:
     """Answers for every stream on the client's server until the block ends. Yields the URL."""
     import tdstream.jit.compiler  # noqa: F401 (so that features compile as an estimate is loaded, not in a query)
 
     watcher = Watcher(client, served)
-    with watcher.running(), running(create_app(watcher, token), listener) as url:
-        yield url
+    with watcher.running(), running(under(prefix, create_app(watcher, token)), listener) as url:
+        yield url + prefix
 
 
 @contextmanager

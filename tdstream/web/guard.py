@@ -13,7 +13,9 @@ from tdstream.web.replies import refusal
 
 Headers = dict[bytes, bytes]
 
-_PUBLIC_PATHS = re.compile(r"/|/healthz|/readyz|/openapi\.json|/static/[\w.]+")  # they hold no data
+_PAGE_FILES = re.compile(r"/static/[\w.]+")
+_PUBLIC_PATHS = re.compile(rf"/|/healthz|/readyz|/openapi\.json|{_PAGE_FILES.pattern}")  # they hold no data
+_PAGE_QUESTIONS = re.compile(r"/streams/[^/]+/page(/past)?")  # they change nothing
 
 
 def is_loopback(host: str) -> bool:
@@ -44,25 +46,35 @@ class Guard:
 
     def _objection(self, scope: Scope) -> Response | None:
         headers: Headers = dict(scope["headers"])
-        if _from_another_site(headers) and not _is_link_to_page(scope, headers):
+        path = scope["path"]
+        if _from_another_site(path, headers) and not _is_link_to_page(scope, headers):
             return refusal(403, "another site's page may not use this server")
         if self._token is None:
             # A site that points its own name at 127.0.0.1 passes for the same origin, but not for the same host.
             if not _names_loopback(headers.get(b"host", b"")):
                 return refusal(403, "the Host header must be localhost or a loopback address, unless a token is set")
-        elif not _bears(headers, self._token) and not _PUBLIC_PATHS.fullmatch(scope["path"]):
+        elif not _bears(headers, self._token) and not _PUBLIC_PATHS.fullmatch(path):
             return refusal(
                 401, "send the server's token as 'Authorization: Bearer TOKEN'", {"WWW-Authenticate": "Bearer"}
             )
         return None
 
 
-def _from_another_site(headers: Headers) -> bool:
+def _from_another_site(path: str, headers: Headers) -> bool:
     """Browsers set both headers themselves. Programs send neither."""
     if (site := headers.get(b"sec-fetch-site")) is not None:
         return site not in (b"same-origin", b"none")
     origin = headers.get(b"origin")
-    return origin is not None and origin.partition(b"://")[2] != headers.get(b"host")
+    return origin is not None and origin.partition(b"://")[2] != headers.get(b"host") and not _is_own(path, headers)
+
+
+def _is_own(path: str, headers: Headers) -> bool:
+    """On plain HTTP a browser sends only `Origin`, and a proxy may have replaced the `Host` that it should match.
+
+    Another site cannot add a header without a preflight, which is refused. One that has pointed its own name at the
+    proxy can, so the header opens nothing that writes.
+    """
+    return bool(_PAGE_FILES.fullmatch(path) or (_PAGE_QUESTIONS.fullmatch(path) and b"tdstream-page" in headers))
 
 
 def _is_link_to_page(scope: Scope, headers: Headers) -> bool:

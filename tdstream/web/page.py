@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse
 
 _FOLDER = Path(__file__).with_name("static")
 _PLOTLY = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
-_FILES = {path.name: path for path in (*_FOLDER.iterdir(), _PLOTLY)}
+FILES = {path.name: path for path in (*_FOLDER.iterdir(), _PLOTLY)}
 # Plotly needs inline styles, and draws heat maps as data images.
 _POLICY = (
     "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
@@ -25,6 +25,6 @@ async def page() -> FileResponse:
 
 @router.get("/static/{name}")
 async def static(name: str) -> FileResponse:
-    if name not in _FILES:
+    if name not in FILES:
         raise HTTPException(404, "no such file")
-    return FileResponse(_FILES[name], headers={"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"})
+    return FileResponse(FILES[name], headers={"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"})

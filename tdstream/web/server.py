@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
+from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tdstream.errors import ServiceError
@@ -51,6 +52,19 @@ def running(app: ASGIApp, listener: socket.socket) -> Iterator[str]:
     finally:
         server.should_exit = True
         thread.join()
+
+
+def under(prefix: str, app: ASGIApp) -> ASGIApp:
+    """Answers under `prefix` too, for a proxy that passes paths on whole."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == prefix:  # the page's own links are relative to a folder
+            return await RedirectResponse(f"{prefix.rpartition('/')[2]}/")(scope, receive, send)
+        if scope["path"].startswith(f"{prefix}/"):
+            scope["path"] = scope["path"].removeprefix(prefix)
+        return await app(scope, receive, send)
+
+    return wrapped if prefix else app
 
 
 def _refusing_when_cut_off(app: ASGIApp) -> ASGIApp:

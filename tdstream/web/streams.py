@@ -1,5 +1,6 @@
 """Routes about whole streams: what there is, how it is doing, and posting transitions."""
 
+import asyncio
 import time
 from contextlib import suppress
 from typing import Annotated, Any
@@ -7,14 +8,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from tdstream.data.named import Field
-from tdstream.errors import InputError, NotFoundError, UnavailableError
+from tdstream.errors import NotFoundError, UnavailableError
 from tdstream.service.stream import Stream
-from tdstream.spec import ModelSpec
 from tdstream.web import replies
 from tdstream.web.replies import JsonReply, staleness
 from tdstream.web.requests import JsonRoute, PostedBatch, StreamName
-from tdstream.web.watch import watcher_of
+from tdstream.web.views.facts import spec_facts
+from tdstream.web.views.questions import check_signal
+from tdstream.web.watch import WatchedModel, watcher_of
 
 POST_WAIT_SECONDS = 5.0  # for room in the backlog
 
@@ -38,41 +39,7 @@ async def streams(request: Request) -> Response:
 async def stream_facts(request: Request, name: StreamName) -> Response:
     """The shape of the stream's rows, and its models."""
     watched = await watcher_of(request).stream(name)
-    spec, schema = watched.spec, watched.spec.schema
-    return JsonReply(
-        {
-            "name": name,
-            "id": watched.plan.record.id,
-            "revision": watched.revision,
-            "states": schema.states,
-            "labels": list(schema.label_numbers) or None,
-            "codes": schema.codes,
-            "state_size": schema.state_size,
-            "state": schema.named and [_field_facts(field) for field in schema.named.fields],
-            "actions": schema.actions,
-            "action_names": schema.action_names,
-            "rewards": schema.signal_names,
-            "models": [_model_facts(key, model) for key, model in spec.models.items()],
-        }
-    )
-
-
-def _field_facts(field: Field) -> dict[str, Any]:
-    kind = "label" if field.is_label else "vector" if field.size else "number"
-    return {"kind": kind} | {key: getattr(field, key) for key in ("name", "labels", "size", "low", "high", "bins")}
-
-
-def _model_facts(name: str, model: ModelSpec) -> dict[str, Any]:
-    takes, options = model.estimator.takes, model.options
-    return {
-        "name": name,
-        "algorithm": model.algorithm,
-        "gamma": model.gamma,
-        "lambda": "auto" if model.leaves_lambda else options.lam if "lam" in takes else None,
-        "features": model.features["kind"].lower(),
-        "has_q": model.estimator.learns_actions,
-        "has_intervals": "intervals" in takes and options.intervals is not False,
-    }
+    return JsonReply(spec_facts(watched.spec) | {"id": watched.plan.record.id, "revision": watched.revision})
 
 
 @router.get("/{name}/status", response_model=replies.StatusReply)
@@ -85,11 +52,18 @@ async def status(request: Request, name: StreamName) -> Response:
 
 @router.get("/{name}/history", response_model=replies.StreamHistory)
 async def history(request: Request, name: StreamName, signal: Annotated[int, Query(ge=0)] = 0) -> Response:
-    """The recent intake rate, and how each model's estimates of one reward signal have settled."""
+    """Recent intake, and how each model's estimates of one signal have settled. A long past takes a few calls."""
     watched = await watcher_of(request).stream(name)
-    if signal >= (signals := watched.spec.schema.signals or 1):
-        raise InputError(f"signal: expected 0 to {signals - 1}")
-    points = {key: model.history.points(signal) for key, model in watched.models.items()}
+    check_signal(watched.spec.schema, signal)
+    surveyed = await watched.surveyed()
+
+    async def series(model: WatchedModel) -> Any:
+        found = surveyed and await model.answer(
+            lambda estimate: {"points": model.timeline.convergence(estimate, surveyed.probes(estimate), signal)}
+        )
+        return found.get("points", []) if found else []
+
+    points = dict(zip(watched.models, await asyncio.gather(*map(series, watched.models.values())), strict=True))
     return JsonReply({"intake": list(watched.intake), "models": points})
 
 

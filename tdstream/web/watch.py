@@ -7,10 +7,11 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Generic, NamedTuple, TypeVar
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -20,55 +21,21 @@ from tdstream.estimators.estimate import Estimate
 from tdstream.service.admin.status import ModelStatus
 from tdstream.service.client import Client
 from tdstream.service.stream import Stream
-from tdstream.web.history import History
+from tdstream.web.background import Result, SharedCall, on_own_thread
+from tdstream.web.survey import Survey, Surveyed
+from tdstream.web.timeline import Timeline
+from tdstream.web.views.answers import Fields
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 OVERDUE_SECONDS = 5.0  # a server that hangs gives no error for a good while
 INTAKE_SAMPLES = 600
+ARRIVAL_SECONDS = 5.0
 FRESH_WAIT_SECONDS = 30.0
 USER_CODE_SECONDS = 30.0
+PAGE_SECONDS = 12.0  # before the page gives up on the whole answer
 USER_CODE_THREADS = 4  # for each model
-
-Result = TypeVar("Result")
-
-
-class SharedCall(Generic[Result]):
-    """Runs a blocking call once for all who are waiting.
-
-    Nobody joins a call that is under way, because it may have begun before their last write. They share the next.
-    """
-
-    def __init__(self, call: Callable[[], Result]) -> None:
-        self._call = call
-        self._turn = asyncio.Lock()
-        self._next: asyncio.Task[Result] | None = None
-
-    async def __call__(self) -> Result:
-        if self._next is None:
-            self._next = asyncio.create_task(self._run())
-        return await asyncio.shield(self._next)
-
-    async def _run(self) -> Result:
-        async with self._turn:
-            self._next = None
-            return await run_in_threadpool(self._call)
-
-
-def _on_own_thread(work: Callable[[], Result]) -> Future[Result]:
-    """For work that may never return. On a pool's thread it would hold up other work, and the process's exit."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    future.set_running_or_notify_cancel()
-    threading.Thread(target=run, name="user code", daemon=True).start()
-    return future
 
 
 def may_run_user_code(estimate: Estimate) -> bool:
@@ -85,24 +52,23 @@ class ModelReading(NamedTuple):
 
 
 class WatchedModel:
-    """One model's latest estimate, its history, and whether it is kept up to date."""
+    """One model's latest estimate, its past, and whether it is kept up to date."""
 
     def __init__(self, stream: Stream, name: str) -> None:
         self.id = stream.plan.record.models[name].id
         self.estimate: Estimate | None = None
         self.problem: str | None = None  # why no newer estimate is coming
-        self.history = History(stream, name)
+        self.timeline = Timeline(stream, name)
         self.fresh = SharedCall(self._solve)
         self._stream = stream
         self._name = name
         self._replacing = threading.Lock()
-        self._measuring: Future[None] | None = None
         self._user_code_turns = asyncio.Semaphore(USER_CODE_THREADS)
 
     def update(self, status: ModelStatus) -> None:
         problem = status.stale_reason
         try:
-            self._measure(self.load())
+            self.load()
         except (UnavailableError, NotFoundError):
             raise
         except NoEstimateError:
@@ -111,18 +77,24 @@ class WatchedModel:
             problem = str(error)
         self.problem = problem
 
-    def _measure(self, estimate: Estimate) -> None:
-        if not may_run_user_code(estimate):
-            self.history.refresh(estimate)
-        elif self._measuring is None or self._measuring.done():
-            self._measuring = _on_own_thread(lambda: self.history.refresh(estimate))
+    async def answer(self, work: Callable[[Estimate], Fields]) -> Fields:
+        """For the page, where one model's trouble is an `error` beside the others' answers."""
+        if not ((estimate := self.estimate) and estimate.transitions):
+            return {"name": self._name, "error": self.problem or "it has no estimate yet"}
+        run = self.run_user_code if may_run_user_code(estimate) else asyncio.to_thread
+        try:
+            return {"name": self._name} | await asyncio.wait_for(run(partial(work, estimate)), PAGE_SECONDS)
+        except TimeoutError:
+            return {"name": self._name, "error": f"it has not answered in {PAGE_SECONDS:g} s"}
+        except TdstreamError as error:
+            return {"name": self._name, "error": str(error)}
 
     async def run_user_code(self, work: Callable[[], Result]) -> Result:
         """A function that hangs uses up only this model's threads."""
         try:
             async with asyncio.timeout(USER_CODE_SECONDS):
                 await self._user_code_turns.acquire()
-                running = asyncio.wrap_future(_on_own_thread(work))
+                running = asyncio.wrap_future(on_own_thread(work))
                 running.add_done_callback(lambda _: self._user_code_turns.release())
                 return await asyncio.shield(running)
         except TimeoutError:
@@ -157,8 +129,10 @@ class WatchedStream:
         self.polled = time.monotonic()
         self.failure: str | None = None  # of the latest poll
         self.intake: deque[dict[str, float]] = deque(maxlen=INTAKE_SAMPLES)
+        self.survey = Survey(stream, lambda: {name: model.estimate for name, model in self.models.items()})
         if earlier and earlier.plan.record.id == self.plan.record.id:
             self.intake.extend(earlier.intake)
+            self.survey.space.result = earlier.survey.space.result
         kept = {model.id: model for model in earlier.models.values()} if earlier else {}
         self.models: dict[str, WatchedModel] = {
             name: kept.get(model.id) or WatchedModel(stream, name) for name, model in self.plan.record.models.items()
@@ -174,6 +148,25 @@ class WatchedStream:
         is_overdue = time.monotonic() - self.polled > OVERDUE_SECONDS
         return self.failure or ("the server is slow to answer" if is_overdue else None)
 
+    @property
+    def progress(self) -> Hashable:
+        """Changes with whatever could change an answer."""
+        published = (model.estimate and model.estimate.published for model in self.models.values())
+        return self.status.transitions, bool(self.outage), *published
+
+    async def surveyed(self, patience: float = PAGE_SECONDS) -> Surveyed | None:
+        """Where the data is, as last seen. Asking starts another look, if one is due."""
+        return await self.survey.space.get(self.progress, patience)
+
+    @property
+    def arriving(self) -> float | None:
+        """Entries a second that have lately joined the backlog, which is all of them while none are learned."""
+        recent = [sample for sample in list(self.intake) if sample["time"] > time.time() - ARRIVAL_SECONDS]
+        if len(recent) < 2:
+            return None
+        joined = sum(max(0, later["waiting"] - earlier["waiting"]) for earlier, later in pairwise(recent))
+        return joined / (recent[-1]["time"] - recent[0]["time"])
+
     def stale_reason(self, model: WatchedModel | None = None) -> str | None:
         """Why a model's answers are not kept up to date; with no model, why any of the stream's are not."""
         named = (f"model {name}: {each.problem}" for name, each in self.models.items() if each.problem)
@@ -186,7 +179,7 @@ class WatchedStream:
             self.failure = None
             log.info("%s can be read again", self.stream.name)
         if not self.intake or time.time() - self.intake[-1]["time"] >= POLL_SECONDS:
-            self.intake.append({"time": time.time(), "rate": self.status.rate})
+            self.intake.append({"time": time.time(), "rate": self.status.rate, "waiting": self.status.lag_entries})
         for status in self.status.models:
             if status.name in self.models:
                 self.models[status.name].update(status)

@@ -17,11 +17,11 @@ TABULAR = {"gamma": 0.5, "features": {"kind": "tabular"}}
 
 
 @contextmanager
-def served(client, name=None, token=None):
+def served(client, name=None, token=None, prefix="", port=0):
     """An HTTP client of a real server on a free loopback port."""
     with (
-        listen("127.0.0.1", 0) as listener,
-        serving(client, name, listener, token) as url,
+        listen("127.0.0.1", port) as listener,
+        serving(client, name, listener, token, prefix) as url,
         httpx.Client(base_url=url, timeout=60, trust_env=False) as http,
     ):
         yield http

@@ -5,6 +5,7 @@ import pytest
 
 from tdstream.errors import ServiceError
 from tdstream.web.guard import check_exposure
+from tests.service.helpers import eventually
 from tests.web.helpers import ask, ending, post, served
 
 LINK = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
@@ -19,6 +20,7 @@ LINK = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
         {"Sec-Fetch-Site": "cross-site"},
         {"Sec-Fetch-Site": "same-site"},
         LINK,
+        {"Origin": "https://elsewhere.example", "Tdstream-Page": "1"},
         {"Host": "rebound.example", "Origin": "http://rebound.example", "Sec-Fetch-Site": "same-origin"},
         {"Host": "127.0.0.1.rebound.example"},
         {"Host": "localhost.rebound.example:80"},
@@ -34,6 +36,19 @@ def test_another_site_can_neither_read_nor_write(site, headers):
     assert [reply.status_code for reply in replies] == [403] * 3
     assert not any("access-control-allow-origin" in reply.headers for reply in replies)
     assert site.client.open("empty").status().lag_entries == 0
+
+
+def test_behind_a_proxy_only_the_pages_own_questions_pass(site):
+    """There the `Host` no longer matches the page's `Origin`. A preflight for the header must fail."""
+    proxied, own = {"Origin": "http://proxy.example"}, {"Tdstream-Page": "1"}
+    route, question = "/streams/table/page", {"view": "quality"}
+    eventually(lambda: site.http.get(route).json()["surveyed"] is not None)
+    assert site.http.post(route, json=question, headers=proxied | own).status_code == 200
+    assert site.http.get("/static/main.js", headers=proxied).status_code == 200
+    for headers in (proxied, proxied | own | {"Sec-Fetch-Site": "cross-site"}, own | {"Host": "rebound.example"}):
+        assert site.http.post(route, json=question, headers=headers).status_code == 403
+    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "tdstream-page"}
+    assert site.http.options(route, headers=proxied | preflight).status_code == 403
 
 
 @pytest.mark.parametrize("host", ["localhost:9", "LOCALHOST", "127.0.0.1:9", "[::1]:9", "[::1]"])
@@ -55,7 +70,7 @@ def test_only_the_pages_own_files_are_served(site, path):
 
 def test_a_token_guards_all_that_holds_data(site):
     with served(site.client, "table", token="s3cret") as http:
-        for path in ["/streams", "/streams/table/status", "/metrics"]:
+        for path in ["/streams", "/streams/table/status", "/streams/table/page", "/metrics"]:
             for given in ["", "Bearer", "Bearer s3cre", "Basic s3cret", "s3cret"]:
                 assert http.get(path, headers={"Authorization": given}).status_code == 401
             assert http.get(path, headers={"Authorization": "Bearer s3cret", "Host": "box.example"}).status_code == 200

@@ -5,11 +5,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import numpy as np
 import pytest
 
 from tdstream import Transitions
-from tdstream.web.history import History
 from tdstream.web.watch import SharedCall, Watcher
 from tests.service.helpers import drain, eventually, learning, meddled, step, write
 from tests.web.helpers import TABULAR, answer, ask, ending, post, served
@@ -171,11 +169,11 @@ def test_the_history_survives_a_restart_and_counts_missing_intervals(client, str
     for reward in (1, 3, 8):
         write(stream, Transitions([0], [reward], [0], [True]))
         drain(client, name)
-    history = History(client.open(name), "lstd")
-    eventually(lambda: history.refresh(stream.published()) or len(history.points(0)) == 3)
-    points = history.points(0)
+    with served(client, name) as http:
+        eventually(lambda: len(http.get(f"/streams/{name}/history").json()["models"]["lstd"]) == 3)
+        points = http.get(f"/streams/{name}/history").json()["models"]["lstd"]
     assert [point["mean"] for point in points] == pytest.approx([1, 2, 4])
-    assert (points[0]["bounded"], np.isnan(points[0]["margin"])) == (0, True)
+    assert (points[0]["bounded"], points[0]["margin"]) == (0, None)
 
 
 def test_a_diverged_model_is_stale_even_when_asked_afresh(client, stream, name, http):

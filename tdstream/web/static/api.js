@@ -1,6 +1,6 @@
 // Calls to the server. The token travels in a header and never in a cookie, so no other site can borrow it.
 
-const TOKEN_KEY = "tdstream-token";
+const TOKEN_KEY = `tdstream-token ${location.pathname}`; // other servers may be behind the same proxy
 const PATIENCE_MS = 20000;
 
 export class Refusal extends Error {
@@ -10,41 +10,42 @@ export class Refusal extends Error {
   }
 }
 
-export function keepToken(token) {
-  sessionStorage.setItem(TOKEN_KEY, token.trim());
-}
+export class Silence extends Error {}
 
-export const hasToken = () => sessionStorage.getItem(TOKEN_KEY) !== null;
+export const keepToken = (token) => sessionStorage.setItem(TOKEN_KEY, token.trim());
 
 /** GET, or POST if there is a body. Paths are relative, so the page also works under a proxy's prefix. */
-export async function call(path, body) {
-  const response = await fetch(path, {
-    method: body ? "POST" : "GET",
-    headers: {
-      ...(body && { "Content-Type": "application/json" }),
-      ...(hasToken() && { Authorization: `Bearer ${sessionStorage.getItem(TOKEN_KEY)}` }),
-    },
-    body: body && JSON.stringify(body),
-    signal: AbortSignal.timeout(PATIENCE_MS),
-  });
-  const answer = await response.json();
+async function call(path, body) {
+  const token = sessionStorage.getItem(TOKEN_KEY);
+  const stray = token?.match(/[^!-~]/u);
+  if (stray) throw new Refusal(401, `A token is plain ASCII with no spaces, and this one has “${stray}” in it.`);
+  let response, answer;
+  try {
+    response = await fetch(path, {
+      method: body ? "POST" : "GET",
+      headers: { "Tdstream-Page": "1", ...(token && { Authorization: `Bearer ${token}` }) },
+      body: body && JSON.stringify(body),
+      signal: AbortSignal.timeout(PATIENCE_MS),
+    });
+    answer = await response.json();
+  } catch {
+    throw new Silence(`tdstream does not answer${response?.ok === false ? ` (HTTP ${response.status})` : ""}`);
+  }
+  if (response.status === 401) throw new Refusal(401, token ? "That token was refused." : "");
   if (!response.ok) throw new Refusal(response.status, answer.detail);
   return answer;
 }
 
-export const streamPath = (stream) => `streams/${encodeURIComponent(stream.name)}`;
-export const modelPath = (stream, model) => `${streamPath(stream)}/models/${encodeURIComponent(model.name)}`;
+const path = (name) => `streams/${encodeURIComponent(name)}`;
 
-/** Asks each model. One that refuses gives `{model, error}`, and does not hide the others' answers. */
-export function askEach(models, ask) {
-  return Promise.all(
-    models.map(async (model) => {
-      try {
-        return { ...(await ask(model)), model };
-      } catch (error) {
-        if (error instanceof Refusal) return { model, error: error.message };
-        throw error;
-      }
-    }),
-  );
-}
+export const server = {
+  isLive: true,
+  streams: () => call("streams"),
+  overview: (name) => call(`${path(name)}/page`),
+  axes: (name) => call(`${path(name)}/page/axes`),
+  comparison: (name) => call(`${path(name)}/page/comparison`),
+  history: (name, { signal }) => call(`${path(name)}/history?signal=${signal}`),
+  past: (name, question) => call(`${path(name)}/page/past`, question),
+  ask: (name, question) => call(`${path(name)}/page`, question),
+  offers: () => true,
+};

@@ -1,70 +1,86 @@
 // Plotly, in the page's colours.
 
-import { element } from "./dom.js";
+import { element, fill } from "./dom.js";
 
 const COLOURS = ["#2a6fdb", "#e8792b", "#1fa37a", "#c74f9c", "#8467d7", "#b99a12", "#2aa7c4", "#d6494f"];
-const CONFIG = { displayModeBar: false, showTips: false, doubleClick: "autosize" };
+const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false };
+const EVENTS = ["plotly_relayout", "plotly_doubleclick"];
+const SLIP_PIXELS = 6; // a press that moves further is a drag
 
 export const colour = (index) => COLOURS[index % COLOURS.length];
 export const faint = (hex) => `${hex}2e`;
+export const themeColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
-/** Plotly reads some HTML in its labels; this keeps a user's text as text. */
-export const literal = (text) => text.replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
+/** Plotly reads some HTML, formulas and templates in its labels; this keeps a user's text as text. */
+export const literal = (text) => text.replace(/[&<>$%]/g, (character) => `&#${character.charCodeAt(0)};`);
 
-const resizer = new ResizeObserver((changes) => {
-  for (const { target } of changes) if (target.data && target.offsetParent) Plotly.Plots.resize(target);
-});
-
-function themed({ title, xaxis, yaxis, ...layout }) {
-  const style = getComputedStyle(document.documentElement);
-  const [line, card, text, muted, family] = ["line", "card", "text", "muted", "font"].map((name) =>
-    style.getPropertyValue(`--${name}`),
-  );
-  const axis = { gridcolor: line, zeroline: false, automargin: true, exponentformat: "SI", ticklabelstandoff: 4 };
+function themed({ xaxis, yaxis, ...layout }) {
+  const [line, card, text, muted, family] = ["line", "card", "text", "muted", "font"].map(themeColour);
+  const numbers = { exponentformat: "e", minexponent: 8, separatethousands: true };
+  const axis = {
+    gridcolor: line,
+    zeroline: false,
+    automargin: true,
+    fixedrange: true,
+    ticklabelstandoff: 4,
+    ...numbers,
+  };
   return {
-    title: title && { text: literal(title), x: 0, xref: "paper", font: { size: 13, color: text } },
     font: { family, size: 12, color: muted },
     paper_bgcolor: card,
     plot_bgcolor: card,
-    margin: { l: 36, r: 8, t: title ? 28 : 8, b: 24 },
+    margin: { l: 36, r: 12, t: 8, b: 24 },
     showlegend: false,
-    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
-    hoverlabel: { bgcolor: card, bordercolor: line, font: { color: text } },
+    dragmode: false,
+    hoverlabel: { bgcolor: card, bordercolor: muted, font: { color: text }, align: "left" },
     xaxis: { ...axis, ...xaxis },
     yaxis: { ...axis, ...yaxis },
     ...layout,
   };
 }
 
-function clear(box) {
-  for (const child of box.children) {
-    resizer.unobserve(child);
-    Plotly.purge(child);
-  }
-  box.replaceChildren();
+function remove(node) {
+  for (const plot of node.querySelectorAll(".js-plotly-plot")) Plotly.purge(plot);
+  node.remove();
 }
 
-/** Shows `{traces, layout, events}` in a box, or `{message}` in its place. */
-export async function draw(box, { traces, layout, events = {}, message }) {
-  if (message) {
-    clear(box);
-    box.append(element("p", { className: "empty" }, message));
-    return;
+export const clear = (parent) => [...parent.children].forEach(remove);
+
+/** Shows charts side by side. Each is `{caption, height, isWide, events, onkeydown, onpick, figure}`.
+ * `height` and `figure` take a width, and `onpick` takes the place of a click, in the axes' units. */
+export function drawAll(parent, charts) {
+  if (!parent.querySelector(".chart")) clear(parent);
+  while (parent.children.length > charts.length) remove(parent.lastChild);
+  while (parent.children.length < charts.length) {
+    parent.append(element("figure", {}, element("figcaption"), element("div", { className: "chart" }, element("div"))));
   }
-  if (!box.firstChild?.data) box.replaceChildren(element("div"));
-  const plot = box.firstChild;
-  await Plotly.react(plot, traces, themed(layout), CONFIG);
-  resizer.observe(plot);
-  for (const name of ["plotly_click", "plotly_relayout"]) plot.removeAllListeners?.(name);
-  for (const [name, listener] of Object.entries(events)) plot.on?.(name, listener);
+  charts.forEach(({ caption = [], isWide, onkeydown, ariaLabel }, index) => {
+    const [title, box] = parent.children[index].children;
+    fill(title, ...caption);
+    parent.children[index].className = isWide ? "full" : "";
+    Object.assign(box, { onkeydown, ariaLabel, role: onkeydown ? "application" : "img", tabIndex: onkeydown ? 0 : -1 });
+  });
+  charts.forEach((chart, index) => draw(parent.children[index].lastChild.firstChild, chart));
 }
 
-/** Shows several charts side by side. */
-export async function drawAll(parent, charts) {
-  while (parent.children.length > charts.length) {
-    clear(parent.lastChild);
-    parent.lastChild.remove();
-  }
-  while (parent.children.length < charts.length) parent.append(element("div", { className: "chart" }));
-  await Promise.all(charts.map((chart, index) => draw(parent.children[index], chart)));
+/** Plotly's own click is at the place of its latest tooltip, which may lag behind the pointer. */
+function awaitRelease({ target, clientX, clientY }, { xaxis, yaxis }, onpick) {
+  if (!target.classList.contains("nsewdrag")) return;
+  const { left, bottom, width, height } = target.getBoundingClientRect();
+  const along = ({ range: [from, to] }, share) => from + share * (to - from);
+  window.onpointercancel = window.onpointerup = (up) => {
+    window.onpointercancel = window.onpointerup = null;
+    if (up.type !== "pointerup" || Math.hypot(up.clientX - clientX, up.clientY - clientY) > SLIP_PIXELS) return;
+    onpick(along(xaxis, (clientX - left) / width), along(yaxis, (bottom - clientY) / height));
+  };
+}
+
+async function draw(plot, { height, figure, onpick, events = {} }) {
+  plot.parentNode.style.height = `${height(plot.clientWidth)}px`;
+  const { traces, layout } = figure(plot.clientWidth);
+  plot.onpointerdown = onpick ? (down) => awaitRelease(down, layout, onpick) : null;
+  await Plotly.react(plot, traces, themed({ ...layout, width: plot.clientWidth, height: plot.clientHeight }), CONFIG);
+  if (!plot.isConnected) return;
+  for (const name of EVENTS) plot.removeAllListeners(name);
+  for (const [name, listener] of Object.entries(events)) plot.on(name, listener);
 }

@@ -1,5 +1,7 @@
 // Building elements. Strings only ever become text nodes, so names and entries cannot become markup.
 
+import { THIN, estimated } from "./format.js";
+
 export const byId = (id) => document.getElementById(id);
 
 export function element(tag, properties, ...children) {
@@ -10,27 +12,46 @@ export function element(tag, properties, ...children) {
 
 export const span = (className, ...children) => element("span", { className }, ...children);
 export const small = (text, className = "muted") => (text ? element("small", { className }, text) : null);
+export const paragraph = (text, className = "") => element("p", { className }, text);
 
+/** A cell is one child or a list of them. A header may also be a ready `th`. */
 export function table(headers, rows) {
-  const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, ...[cell].flat())));
-  return element("table", {}, row("th", headers), ...rows.map((cells) => row("td", cells)));
+  const cell = (tag, content) => (content?.tagName === "TH" ? content : element(tag, {}, ...[content].flat()));
+  const row = (tag, cells) => element("tr", {}, ...cells.map((content) => cell(tag, content)));
+  const body = element("tbody", {}, ...rows.map((cells) => row("td", cells)));
+  return element("table", {}, element("thead", {}, row("th", headers)), body);
 }
 
-export function modelName(model) {
-  const dot = element("i");
-  dot.style.background = model.colour;
-  return span("model", dot, model.name);
+export function swatch(colour) {
+  const dot = element("i", { className: "swatch" });
+  dot.style.background = colour;
+  return dot;
 }
 
-/** Leaves unchanged content alone, so that text can be selected while the page refreshes. */
-export function fill(parent, ...children) {
+export const modelName = (model) => span("model", swatch(model.colour), model.name);
+
+/** The cells for one of a series' values and its interval. Each `data` element holds its numbers in full. */
+export function valueCells(series, at) {
+  const [value, interval] = estimated(series, at);
+  const bounds = [series.low?.[at], series.high?.[at]].join(" ");
+  return [
+    element("data", { value: series.values[at] ?? "", className: series.values[at] === null ? "muted" : "" }, value),
+    element("data", { value: bounds, className: interval === THIN ? "warn" : "muted" }, interval),
+  ];
+}
+
+/** Leaves unchanged content alone, so that text can be selected while the page refreshes, and keeps the focus. */
+export function fill(parent, ...given) {
+  const children = given.filter(Boolean);
   const same = (child, index) => child.isEqualNode(parent.children[index]);
-  if (children.length !== parent.children.length || !children.every(same)) parent.replaceChildren(...children);
+  if (children.length === parent.children.length && children.every(same)) return;
+  const focused = parent.contains(document.activeElement) && document.activeElement.id;
+  parent.replaceChildren(...children);
+  if (focused) byId(focused)?.focus({ preventScroll: true });
 }
 
-/** Offers [value, label] pairs, and keeps the current choice if it is still among them. */
-export function offer(select, choices) {
-  const chosen = select.value;
+/** Offers [value, label] pairs. */
+export function offer(select, choices, chosen) {
   fill(select, ...choices.map(([value, label]) => new Option(label, value)));
-  if (choices.some(([value]) => String(value) === chosen)) select.value = chosen;
+  if (select.value !== chosen) select.value = chosen;
 }

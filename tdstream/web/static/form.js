@@ -1,74 +1,71 @@
-// The fields in which a state is typed: one for each column of a named state, and else one in all.
+// The fields in which a state is typed: one for each label and number, and one for each long vector.
 
-import { byId, element, fill } from "./dom.js";
+import { byId, element, fill, span } from "./dom.js";
+import { cellText, typedNumber } from "./state.js";
 
 const MOST_CHOICES = 1000;
+const LONGEST_SPLIT_VECTOR = 16;
 
 export class StateForm {
-  #fields;
+  #fields = [];
+  #mayBeMissing;
 
-  constructor(stream) {
-    this.stream = stream;
-    this.#fields = stream.state?.map(columnField) ?? [wholeField(stream)];
+  constructor({ state, names, labels }) {
+    this.#mayBeMissing = Boolean(state);
+    let place = 0;
+    for (const { name, size, kind, labels: listed } of state ?? [{ name: "state", size: names.length, labels }]) {
+      const parts =
+        size > LONGEST_SPLIT_VECTOR
+          ? [{ name, size }]
+          : names.slice(place, place + (size ?? 1)).map((name) => ({ name }));
+      for (const part of parts) {
+        this.#fields.push(this.#field({ ...part, place, listed, isLabel: kind === "label" || Boolean(listed) }));
+        place += part.size ?? 1;
+      }
+    }
     byId("fields").replaceChildren(...this.#fields.map(({ node }) => node));
-    byId("fields").className = stream.state ? "columns" : "";
   }
 
+  #field(about) {
+    const { name, size, place, listed, isLabel } = about;
+    const isMenu = listed?.length <= MOST_CHOICES;
+    const placeholder = size ? `${size} numbers, with commas` : this.#mayBeMissing ? "missing" : "";
+    const input = isMenu
+      ? element("select", {}, ...options(this.#mayBeMissing ? [...listed, null] : listed))
+      : element("input", { placeholder, autocomplete: "off", autocapitalize: "off" });
+    const list = isLabel && !isMenu ? element("datalist", { id: `labels-${place}` }) : null;
+    if (list) input.setAttribute("list", list.id);
+    input.ariaLabel = name;
+    return { ...about, input, list, node: element("label", {}, span("muted", name), input, list) };
+  }
+
+  /** Throws a SyntaxError that names the field which cannot be read. */
   get state() {
-    if (!this.stream.state) return parseWhole(this.#fields[0].input.value, this.stream);
-    const parsed = (column, at) => [column.name, parseColumn(this.#fields[at].input.value, column)];
-    return Object.fromEntries(this.stream.state.map(parsed));
+    return this.#fields.flatMap(({ name, size, isLabel, input: { value } }) => {
+      const words =
+        size && value.trim()
+          ? value
+              .replace(/^\s*[[(]|[\])]\s*$/g, "")
+              .trim()
+              .split(/\s*,\s*|\s+/)
+          : Array(size ?? 1).fill(value);
+      if (words.length !== (size ?? 1))
+        throw new SyntaxError(`${name}: expected ${size} numbers, not ${words.length}.`);
+      const cells = words.map((word) => (isLabel ? word || null : typedNumber(word, name)));
+      if (cells.includes(null) && !this.#mayBeMissing) throw new SyntaxError(`${name} needs a value.`);
+      return cells;
+    });
   }
 
   set state(state) {
-    const values = this.stream.state?.map(({ name }) => state[name]) ?? [state];
-    this.#fields.forEach(({ input }, at) => (input.value = [values[at]].flat().join(", ")));
+    for (const { input, place, size } of this.#fields) input.value = state.slice(place, place + (size ?? 1)).join(", ");
   }
 
-  /** Offers the labels that the models know, in the columns whose labels the spec does not list. */
-  suggest(extents) {
-    this.stream.state?.forEach(({ name }, at) => {
-      const labels = extents.find((extent) => extent.name === name)?.labels;
-      if (labels && this.#fields[at].input.list) fill(this.#fields[at].input.list, ...options(labels));
-    });
+  /** Offers the labels that have been seen, where there is no menu. */
+  suggest(axes) {
+    for (const { list, place } of this.#fields)
+      if (list && axes[place]) fill(list, ...options(axes[place].labels.filter(Boolean)));
   }
 }
 
-const options = (labels) => (labels ?? []).slice(0, MOST_CHOICES).map((label) => new Option(label, label));
-
-function textField(id, placeholder, labels) {
-  const input = element("input", { id, placeholder, autocomplete: "off" });
-  input.setAttribute("list", `${id}-labels`);
-  return [input, element("datalist", { id: `${id}-labels` }, ...options(labels))];
-}
-
-function wholeField({ labels, states, state_size }) {
-  const numbers = state_size === 1 ? "a number" : `${state_size} numbers, with commas between`;
-  const hint = labels ? `such as ${labels[0]}` : states ? `0 to ${states - 1}` : numbers;
-  const [input, list] = textField("state", hint, labels);
-  Object.assign(input, { ariaLabel: "State", required: true });
-  return { input, node: element("div", { className: "row" }, input, list) };
-}
-
-function columnField({ name, labels, size }, at) {
-  const [input, list] =
-    labels?.length <= MOST_CHOICES
-      ? [element("select", {}, ...options(labels), new Option("(missing)", ""))]
-      : textField(`column-${at}`, size ? `${size} numbers, with commas` : "missing", labels);
-  input.ariaLabel = name;
-  return { input, node: element("label", {}, element("span", { className: "muted" }, name), input, list) };
-}
-
-/** What is not a number is sent as it is, for the server to name. */
-const numberIn = (word) => (!word.trim() ? null : Number.isFinite(Number(word)) ? Number(word) : word);
-
-function parseColumn(text, { kind }) {
-  if (kind === "label") return text || null;
-  return kind === "vector" && text.trim() ? text.split(",").map(numberIn) : numberIn(text);
-}
-
-function parseWhole(text, { labels, states }) {
-  if (labels) return labels.includes(text) ? text : text.trim();
-  const values = text.split(/[\s,;()[\]]+/).filter(Boolean).map(numberIn);
-  return states && values.length === 1 ? values[0] : values;
-}
+const options = (labels) => labels.map((label) => new Option(cellText(label), label ?? ""));

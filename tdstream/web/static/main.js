@@ -1,109 +1,122 @@
-// Keeps the page current: one refresh at a time, every second while the tab is visible and whenever the user acts.
+// Keeps the page current: it reads the stream every second while the tab is visible, and redraws when the user acts.
 
-import { Refusal, call, hasToken, keepToken, streamPath } from "./api.js";
-import { colour } from "./charts.js";
-import { showDesigns } from "./design.js";
-import { byId, offer } from "./dom.js";
-import { showHistory } from "./history.js";
-import { QueryBox } from "./query.js";
-import { showSummary } from "./summary.js";
-import { ValuePlot } from "./values.js";
+import { BadAddress, address } from "./address.js";
+import { Refusal, Silence, keepToken } from "./api.js";
+import { byId, element, fill, offer, span } from "./dom.js";
+import { clock, sentence } from "./format.js";
+import { source } from "./source.js";
+import { DARK, showStream } from "./tabs.js";
 
-const REFRESH_MS = 1000;
+const BEAT_MS = 1000;
 
-let shown = null; // the stream's description, and the panels that remember the user's choices for it
-let dueAgain = false;
+let names = [];
+let overview = null; // of the stream in the address, with its axes and when it was `heard`
+let trouble = null; // with the latest reading
 let wake = () => {};
 
-function refreshSoon() {
-  dueAgain = true;
-  wake();
+const streamLink = (name) => `#${new URLSearchParams({ stream: name })}`;
+
+async function read() {
+  const { streams, served } = await source.streams();
+  names = streams;
+  if (!address.get("stream") && names.length) address.pin({ stream: served ?? names[0] });
+  const name = address.get("stream");
+  if (!names.includes(name)) return { name, isAbsent: true };
+  const latest = await source.overview(name);
+  const isSame = latest.revision === overview?.revision && latest.surveyed === overview?.surveyed;
+  const { axes } = isSame ? overview : latest.surveyed === null ? { axes: [] } : await source.axes(name);
+  return { ...latest, axes, heard: Date.now() };
 }
 
-function announce(pulse, tone, notice) {
+function announce(pulse, tone, ...notice) {
   Object.assign(byId("pulse"), { textContent: pulse, className: `badge ${tone}` });
-  Object.assign(byId("notice"), { textContent: notice ?? "", hidden: !notice });
+  fill(byId("notice"), ...notice.filter(Boolean).map((part) => (typeof part === "string" ? span("", part) : part)));
+  byId("notice").hidden = !notice.some(Boolean);
 }
 
-/** The address may carry `#stream=NAME` and `token=TOKEN`. The token is taken out of it at once. */
-function readAddress() {
-  const fields = new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B"));
-  if (fields.has("token")) {
-    keepToken(fields.get("token"));
-    fields.delete("token");
-    history.replaceState(null, "", `#${fields}`);
+function draw() {
+  const name = address.get("stream");
+  const isLocked = trouble?.status === 401;
+  const known = !isLocked && overview?.name === name ? overview : null;
+  const main = document.querySelector("main");
+  const options = [...new Set([...names, name].filter(Boolean))];
+  offer(
+    byId("streams"),
+    options.map((each) => [each, each]),
+    name,
+  );
+  byId("streams").hidden = isLocked || !options.length;
+  byId("streams").disabled = !source.isLive;
+  byId("sign-in").hidden = !isLocked;
+  byId("shape").hidden = main.hidden = !known || known.isAbsent;
+  document.title = name ? `${name} · tdstream` : "tdstream";
+  if (isLocked) return announce("locked", "warn", trouble.message);
+  if (trouble) {
+    const since = !main.hidden && `What is shown is from ${clock(known.heard / 1000)}.`;
+    announce("offline", "bad", `Trying again: ${sentence(trouble.message)}`, since);
+  } else if (!known) announce("connecting", "muted");
+  else if (known.isAbsent) announceAbsence(name);
+  else if (known.fit) announce("report", "muted", known.fit.caution);
+  else if (known.status.stale)
+    announce("stale", "warn", `Showing the last that is known: ${known.status.stale_reason}.`, ...cautions(known));
+  else announce("live", "good", ...cautions(known));
+  try {
+    if (!main.hidden) showStream(known, trouble?.message);
+  } catch (error) {
+    if (!(error instanceof BadAddress)) throw error;
+    main.hidden = true;
+    announce("not found", "warn", error.message, element("a", { href: streamLink(name) }, `Show ${name} as it opens.`));
   }
-  return fields.get("stream");
 }
 
-async function chooseStream() {
-  const wanted = readAddress();
-  const { streams, served } = await call("streams");
-  offer(byId("streams"), streams.map((name) => [name, name]));
-  byId("streams").value = [wanted, served, streams[0]].find((name) => streams.includes(name)) ?? "";
-  return byId("streams").value;
+/** What may make the values wrong, though they are up to date. */
+function cautions({ status: { suspects, models } }) {
+  const rebuilt = models.filter(({ rebuilding }) => rebuilding).map(({ name }) => name);
+  const link = element("a", { href: address.with({ tab: "history" }) }, "See who sent them.");
+  return [
+    rebuilt.length && `Being rebuilt, and answering as before meanwhile: ${rebuilt.join(", ")}.`,
+    ...(suspects.length ? ["Some rows are out of line with the rest.", link] : []),
+  ];
 }
 
-async function describe(name, revision) {
-  if (shown?.description.revision === revision) return shown.description;
-  const description = await call(streamPath({ name }));
-  const query = new QueryBox(description, refreshSoon);
-  shown = { description, query, plot: new ValuePlot(description, refreshSoon, query) };
-  offer(byId("signal"), (description.rewards ?? []).map((label, index) => [index, label]));
-  byId("signal").hidden = !description.rewards;
-  document.title = `${name} · tdstream`;
-  return description;
-}
-
-/** All that the panels need to know of a stream. `ofSignal` picks the chosen reward signal out of a value. */
-async function readStream(name) {
-  const status = await call(`${streamPath({ name })}/status`);
-  const description = await describe(name, status.revision);
-  const signal = Number(byId("signal").value);
-  const models = status.models.map((model, index) => ({
-    ...description.models.find((described) => described.name === model.name),
-    ...model,
-    colour: colour(index),
-  }));
-  const ofSignal = (value) => (Array.isArray(value) ? value[signal] : value);
-  return { ...description, status, models, signal, ofSignal };
-}
-
-async function refresh() {
-  const name = await chooseStream();
-  const stream = name && (await readStream(name));
-  byId("sign-in").hidden = true;
-  byId("streams").hidden = document.querySelector("main").hidden = !stream;
-  if (!stream) return announce("live", "good", "This server has no streams. Make one with “tdstream create SPEC”.");
-  const { stale, stale_reason } = stream.status;
-  if (stale) announce("stale", "warn", `Showing the last that is known: ${stale_reason}.`);
-  else announce("live", "good");
-  showSummary(stream);
-  await Promise.all([shown.query.show(stream), shown.plot.show(stream), showDesigns(stream), showHistory(stream)]);
-}
-
-function explain(error) {
-  if (error instanceof Refusal && error.status === 401) {
-    byId("sign-in").hidden = false;
-    byId("streams").hidden = document.querySelector("main").hidden = true;
-    announce("locked", "warn", hasToken() ? "That token was refused." : null);
-  } else {
-    const cause = error instanceof Refusal ? error.message : `no answer from tdstream (${error.message})`;
-    announce("offline", "bad", `Trying again: ${cause}.`);
-  }
+function announceAbsence(name) {
+  const missing = name ? `There is no stream “${name}” here. It may have been deleted.` : "This server has no streams.";
+  const others = names.map((other) => element("a", { href: streamLink(other) }, other));
+  announce(
+    "not found",
+    "warn",
+    missing,
+    ...(others.length ? ["Open:", ...others] : ["Make one with “tdstream create SPEC”."]),
+  );
 }
 
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
   keepToken(byId("token").value);
-  refreshSoon();
+  wake();
 };
-byId("streams").onchange = ({ target }) => (location.hash = `stream=${target.value}`);
-byId("signal").onchange = document.onvisibilitychange = window.onhashchange = refreshSoon;
-matchMedia("(prefers-color-scheme: dark)").onchange = () => shown?.plot.refresh();
+byId("streams").onchange = ({ target }) => (location.hash = streamLink(target.value));
+byId("api").hidden = !source.isLive;
+address.onchange = () => {
+  draw();
+  if (trouble || overview?.name !== address.get("stream")) wake();
+};
+DARK.onchange = window.onresize = draw;
+document.onvisibilitychange = () => wake();
+
+async function beat() {
+  try {
+    [overview, trouble] = [await read(), null];
+  } catch (error) {
+    if (!(error instanceof Refusal || error instanceof Silence)) throw error;
+    if (error.status === 404) [overview, trouble] = [{ name: address.get("stream"), isAbsent: true }, null];
+    else if (error.status !== 409) trouble = error; // which says that the stream has just been made anew
+  }
+  draw();
+}
 
 for (;;) {
-  dueAgain = false;
-  if (!document.hidden) await refresh().catch(explain);
-  if (!dueAgain) await new Promise((resolve) => setTimeout((wake = resolve), REFRESH_MS));
+  const woken = new Promise((resolve) => (wake = resolve));
+  if (!document.hidden) await beat().catch(reportError);
+  await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, BEAT_MS))]);
 }

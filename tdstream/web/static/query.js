@@ -1,61 +1,77 @@
-// The box that asks every model about one state, and keeps the answer current.
+// The form that asks every model about one state, and keeps the answer current.
 
-import { askEach, call, modelPath } from "./api.js";
-import { byId, element, fill, modelName, small, span, table } from "./dom.js";
+import { address } from "./address.js";
+import { byId, fill, modelName, small, span, table, valueCells } from "./dom.js";
 import { StateForm } from "./form.js";
-import { estimated, number } from "./format.js";
-import { actionName } from "./state.js";
+import { GAIN } from "./format.js";
+import { Panel, byModel } from "./panel.js";
+import { source } from "./source.js";
+import { actionName, remark } from "./state.js";
 
-const LEVEL = 0.95;
+const panel = new Panel(byId("answer"), source.ask);
 
-export class QueryBox {
-  #state = null;
+let form = null;
+let filled = {}; // what the form was last filled from
+let draft = null; // while the form holds something that has not been asked: what to say in place of an answer
+let announced = null;
 
-  constructor(stream, refresh) {
-    this.refresh = refresh;
-    this.form = new StateForm(stream);
-    byId("query").onsubmit = (event) => {
-      event.preventDefault();
-      this.#state = this.form.state;
-      refresh();
-    };
-  }
-
-  ask(state) {
-    this.form.state = this.#state = state;
-    this.refresh();
-  }
-
-  async show(stream) {
-    if (this.#state === null) return say("Type a state, or click one on the plot.", "muted");
-    const body = { states: [this.#state], level: LEVEL };
-    const answers = await askEach(stream.models, (model) =>
-      call(`${modelPath(stream, model)}/${model.has_q ? "q" : "values"}`, body),
-    );
-    if (answers.every(({ error }) => error)) return say(answers[0].error.replace(/^row 0, column /, ""), "bad");
-    const rows = answers.flatMap((answer) => answerRows(answer, stream));
-    fill(byId("answer"), table(["Model", "Value", "95% interval"], rows));
-  }
+export function ask(state) {
+  draft = filled.state = null;
+  address.set({ state: JSON.stringify(state) });
 }
 
-function say(message, className) {
-  fill(byId("answer"), element("p", { className }, message));
+function edit(message, tone) {
+  draft = [message, tone];
+  address.onchange();
 }
 
-function answerRows({ model, error, stale_reason, values, q, greedy, low, high, reasons, unsupported }, stream) {
-  const { ofSignal } = stream;
-  const cells = (...numbers) => {
-    const [value, interval] = estimated(...numbers.map(ofSignal));
-    return [value, span("muted", interval)];
+byId("query").oninput = () => edit("Press Query to ask about this state.");
+byId("query").onsubmit = (event) => {
+  event.preventDefault();
+  try {
+    ask(form.state);
+  } catch (error) {
+    if (!(error instanceof SyntaxError)) throw error;
+    edit(error.message, "bad");
+  }
+};
+
+/** `obstacle` says why there can be no answer yet, if there cannot. */
+export function showQuery(stream, obstacle) {
+  const { revision, surveyed, queried, signal } = stream;
+  const now = { revision, surveyed, asked: address.get("state"), state: JSON.stringify(queried) };
+  if (revision !== filled.revision) [form, filled] = [new StateForm(stream), {}];
+  if (now.asked !== filled.asked) draft = null;
+  if (surveyed !== filled.surveyed) form.suggest(stream.axes);
+  if (queried && !draft && now.state !== filled.state) form.state = queried;
+  filled = now;
+  if (obstacle) panel.say(obstacle);
+  else if (draft || !queried) panel.say(...(draft ?? ["Type a state."]));
+  else panel.show(stream, { view: "state", signal, state: queried }, (answer) => draw(stream, answer));
+}
+
+function draw(stream, answer) {
+  const { all, answered, notes } = byModel(stream, answer);
+  if (!answered.length) return notes.join("; ");
+  fill(
+    byId("answer"),
+    table(
+      ["Model", "Value", "95% interval"],
+      all.flatMap((found) => answerRows(found, stream)),
+    ),
+  );
+  if (announced !== address.get("state")) byId("spoken").textContent = byId("answer").querySelector("tbody").innerText;
+  announced = address.get("state");
+}
+
+function answerRows(found, stream) {
+  const { model, error, greedy, gain, actions = [] } = found;
+  if (error) return [[[modelName(model), small(error, "bad")], "", ""]];
+  const remarks = [model.caveat && `stale: ${model.caveat}`, remark(found, 0)].map((text) => small(text, "warn"));
+  const ofAction = (action, at) => {
+    const name = actionName(stream, at);
+    return [at === greedy[0] ? span("action good", `${name} ✓`) : span("action muted", name), ...valueCells(action, 0)];
   };
-  if (error) return [[modelName(model), span("bad", error), ""]];
-  const thin = unsupported[0] > 0 && `${number(100 * unsupported[0], 3)}% of this value rests on no data`;
-  const remarks = [stale_reason && `stale: ${stale_reason}`, reasons?.[0] ?? thin].map((text) => small(text, "warn"));
-  if (!q) return [[[modelName(model), ...remarks], ...cells(values[0], low[0], high[0])]];
-  return q[0].map((value, action) => {
-    const isGreedy = action === greedy[0] && ofSignal(value) !== null;
-    const name = actionName(stream, action);
-    const label = isGreedy ? span("good", ` ${name} ✓`) : span("muted", ` ${name}`);
-    return [[modelName(model), label, ...(action ? [] : remarks)], ...cells(value, low[0][action], high[0][action])];
-  });
+  const rows = [[[modelName(model), small(gain && "relative to the mean state"), ...remarks], ...valueCells(found, 0)]];
+  return [...rows, ...actions.map(ofAction), ...(gain ? [[span("action muted", GAIN), ...valueCells(gain, 0)]] : [])];
 }

@@ -1,131 +1,149 @@
-// The main plot: each model's values over the chosen slice of states.
+// The main plot: each model's values along one or two axes.
 
-import { askEach, call, modelPath } from "./api.js";
-import { drawAll, literal } from "./charts.js";
-import { byId, offer } from "./dom.js";
-import { curves, heatMaps } from "./figures.js";
+import { BadAddress, address, placeOf } from "./address.js";
+import { drawAll } from "./charts.js";
+import { byId, fill, offer, span } from "./dom.js";
 import { count } from "./format.js";
-import { Slice } from "./slice.js";
-import { VIEWS } from "./views.js";
+import { heldChanges, numberField, numberInAddress, setField, showHeld } from "./held.js";
+import { LAYERS } from "./layers.js";
+import { Panel, byModel } from "./panel.js";
+import { legend, linePlot, mapPlots, plotAxis } from "./plots.js";
+import { source } from "./source.js";
 
-const suited = (view, models) => models.filter(view.suits ?? (() => true));
+const HEIGHT = 380;
 
-export class ValuePlot {
-  #drawn = null;
+export const valuesPanel = new Panel(byId("values"), source.ask, byId("values-key"));
 
-  constructor(stream, refresh, query) {
-    this.refresh = () => {
-      this.#drawn = null;
-      refresh();
-    };
-    this.query = query;
-    this.slice = new Slice(stream, this.refresh);
-    byId("view").onchange = this.refresh;
-  }
+const ranges = { x: rangeFields("x"), y: rangeFields("y") };
 
-  async show(stream) {
-    const wanted = JSON.stringify([stream.signal, stream.models.map((m) => [m.name, m.published, m.stale])]);
-    if (wanted === this.#drawn) return;
-    const views = Object.entries(VIEWS).filter(([, view]) => suited(view, stream.models).length);
-    offer(byId("view"), views.map(([key, view]) => [key, view.label]));
-    byId("view").hidden = views.length < 2;
-    this.#drawn = wanted;
-    try {
-      const { charts, notes = [] } = await this.#plot(stream, VIEWS[byId("view").value] ?? VIEWS.value);
-      byId("values-note").textContent = notes.filter(Boolean).join(" · ");
-      await drawAll(byId("values"), charts);
-    } catch (error) {
-      this.#drawn = null;
-      throw error;
-    }
-  }
-
-  async #plot(stream, view) {
-    const published = suited(view, stream.models).filter((model) => model.version && model.transitions);
-    const models = published.filter((model) => model.features !== "sparse");
-    if (!published.length) return only(nothingYet(stream));
-    if (!models.length) return only("These states are lists of indices, so there are no axes to plot them on.");
-    const described = await askEach(models, (model) => call(modelPath(stream, model)));
-    const extents = seenExtents(described, stream);
-    if (!extents) return only(described[0].error ?? nothingYet(stream));
-    this.query.form.suggest(extents);
-    this.slice.suggest(weightiest(described));
-
-    const grid = this.slice.grid(stream, extents);
-    if (!grid.states.length) return only("No model knows any value of this column. Choose another axis.");
-    const body = { states: grid.states, level: view.level({ isMap: Boolean(grid.y) }) };
-    const answers = await askEach(models, (model) => call(`${modelPath(stream, model)}/${view.route}`, body));
-    const series = answers.flatMap((answer) => (answer.error ? [] : view.series(answer, stream)));
-    if (!series.length) return only(answers[0].error);
-
-    const notes = [
-      series.some((one) => one.low?.some((bound) => bound !== null)) && "with 95% intervals",
-      grid.sampled && `${count(grid.x.length)} evenly spaced states; drag to zoom`,
-      grid.isCut && "the first labels only",
-      view.note?.(stream),
-      ...models.map((model) => model.stale && `${model.name} is stale`),
-      ...answers.map(({ model, error }) => error && `${model.name}: ${error}`),
-    ];
-    return { charts: grid.y ? this.#maps(series, grid) : [this.#curve(series, grid, stream)], notes };
-  }
-
-  #curve(series, { x, states }, { id, labels, states: discrete }) {
-    const labelled = Boolean(labels) || this.slice.dimensions[this.slice.x].isLabel;
-    const across = labels ? x.map((state) => labels[state]) : x;
-    const chart = curves(series, across, { discrete: discrete || labelled, labelled });
-    chart.layout.xaxis.title = this.#title("x");
-    chart.layout.uirevision = `${id} ${this.slice.x}`;
-    chart.events = {
-      plotly_click: ({ points: [{ pointIndex }] }) => this.query.ask((labels ? across : states)[pointIndex]),
-      plotly_relayout: (change) => this.#zoom(change),
-    };
-    return chart;
-  }
-
-  #maps(series, { x, y, states }) {
-    const plotly_click = ({ points: [{ pointIndex: [row, column] }] }) =>
-      this.query.ask(states[row * x.length + column]);
-    return heatMaps(series, x, y).map(({ traces, layout }) => {
-      const xaxis = { ...layout.xaxis, title: this.#title("x") };
-      const yaxis = { ...layout.yaxis, title: this.#title("y") };
-      return { traces, layout: { ...layout, xaxis, yaxis }, events: { plotly_click } };
-    });
-  }
-
-  #title(axis) {
-    return { text: literal(this.slice.dimensions[this.slice[axis]].name), standoff: 6, font: { size: 12 } };
-  }
-
-  #zoom(change) {
-    if ("xaxis.range[0]" in change) this.slice.zoom = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
-    else if (change["xaxis.autorange"]) this.slice.zoom = null;
-    else return;
-    this.refresh();
-  }
+export function showValues(stream) {
+  if (stream.axes.length > 1 && address.get("x") === null) return chooseAxes(stream);
+  const x = placeOf(address.get("x") ?? stream.names[0], stream.names, "column");
+  const y = address.get("y") === null ? null : placeOf(address.get("y"), stream.names, "column");
+  if (x === y) throw new BadAddress("The address has the same column on both axes.");
+  const layers = Object.keys(LAYERS).filter((key) => stream.shown.some((model) => LAYERS[key].suits(model, stream)));
+  const layer = layers[placeOf(address.get("show") ?? "value", layers, "layer")];
+  showControls(stream, x, y, layers, layer);
+  const zoomed = [x, y].flatMap((place) =>
+    place !== null && rangeOf(stream, place) ? [[place, rangeOf(stream, place)]] : [],
+  );
+  const question = { ...slice(stream, x, y), held: heldChanges(stream), ranges: Object.fromEntries(zoomed) };
+  const look = [x, layer, stream.queried, address.get("model")];
+  valuesPanel.show(stream, question, (answer) => draw(stream, answer, x, y, LAYERS[layer]), { look });
 }
 
-const only = (message) => ({ charts: [{ message }] });
+const slice = ({ signal }, x, y) => ({
+  view: "slice",
+  signal,
+  places: y === null ? [x] : [Math.min(x, y), Math.max(x, y)],
+});
 
-function nothingYet({ name, models, status }) {
-  if (!models.length) return "This stream has no models. Add one to its spec.";
-  if (status.transitions) return "No estimate has been published yet.";
-  return `No transitions yet. Start a worker, or load a log with “tdstream push ${name} FILE”.`;
-}
-
-/** For each dimension, all that the models have seen. A short list of discrete states is shown whole. */
-function seenExtents(described, { states, codes }) {
-  const unnamed = (range) => range?.[0].map((low, at) => ({ low, high: range[1][at] }));
-  const seen = described.map(({ columns, state_range }) => columns ?? unnamed(state_range)).filter(Boolean);
-  if (states && (states <= 1000 || codes || !seen.length)) return [{ low: 0, high: states - 1 }];
-  return seen[0]?.map(({ name, labels }, at) => {
-    const all = (key) => seen.flatMap((extents) => extents[at][key] ?? []);
-    if (labels) return { name, labels: [...new Set(all("labels"))] };
-    return all("low").length ? { low: Math.min(...all("low")), high: Math.max(...all("high")) } : { low: null };
+/** The column with the most effect; and for a vector, whose numbers usually act together, the first two. */
+function chooseAxes(stream) {
+  const question = { view: "drivers", signal: stream.signal, model: stream.leading.name };
+  byId("axes").hidden = byId("held").hidden = true;
+  valuesPanel.show(stream, question, ({ models: [{ curves = [] }] }) => {
+    const order = [...new Set([...curves.map(({ place }) => place), ...stream.axes.keys()])];
+    const [x, y] = stream.state ? [order[0]] : order.slice(0, 2).sort((one, other) => one - other);
+    queueMicrotask(() => address.set({ x: stream.names[x], y: stream.names[y] ?? null }));
   });
 }
 
-/** The column with the largest share in the values of the first automatic model. */
-function weightiest(described) {
-  const shares = described.find(({ design }) => design?.kind === "automatic")?.design.columns ?? {};
-  return Object.keys(shares).sort((one, other) => shares[other] - shares[one])[0];
+function rangeOf({ names }, place) {
+  const ends = source.isLive && address.get(`range.${names[place]}`)?.split(",");
+  return ends ? ends.map((text) => numberInAddress(text, names[place])) : null;
+}
+
+const zoom = (name, ends) => address.set({ [`range.${name}`]: ends && ends.join(",") });
+
+function rangeFields(key) {
+  const accept = () => {
+    const ends = fields.map((field) => field.value.trim());
+    zoom(byId(`range-${key}`).dataset.name, ends.includes("") ? null : ends);
+  };
+  const fields = ["from", "to"].map((end) => numberField(`${key === "x" ? "Across" : "Against"} ${end}`, accept));
+  byId(`range-${key}`).append(fields[0], "to", fields[1]);
+  return fields;
+}
+
+function showControls(stream, x, y, layers, layer) {
+  const { names, axes } = stream;
+  const choices = (isOffered) => names.flatMap((name, place) => (isOffered(place) ? [[name, name]] : []));
+  const across = choices((place) => source.offers(slice(stream, place, null)));
+  const up = choices((place) => place !== x && source.offers(slice(stream, x, place)));
+  offer(byId("axis-x"), across, names[x]);
+  offer(byId("axis-y"), [["", "nothing"], ...up], names[y] ?? "");
+  offer(
+    byId("layer"),
+    layers.map((key) => [key, LAYERS[key].label]),
+    layer,
+  );
+  byId("axes").hidden = false;
+  byId("layer").parentNode.hidden = layers.length < 2;
+  byId("axis-x").parentNode.hidden = byId("axis-y").parentNode.hidden = names.length < 2;
+  byId("axis-x").onchange = ({ target: { value } }) => {
+    const place = names.indexOf(value);
+    const other = place === y ? x : y !== null && source.offers(slice(stream, place, y)) ? y : null;
+    address.set({ x: value, y: names[other] ?? null });
+  };
+  for (const [key, place] of Object.entries({ x, y })) {
+    const axis = axes[place];
+    byId(`range-${key}`).hidden = !source.isLive || !axis || axis.low === null;
+    byId(`range-${key}`).dataset.name = axis?.name;
+    if (axis)
+      (rangeOf(stream, place) ?? [axis.low, axis.high]).forEach(
+        (end, at) => ranges[key][at] && setField(ranges[key][at], end),
+      );
+  }
+  showHeld(
+    stream,
+    [...axes.keys()].filter((place) => place !== x && place !== y),
+  );
+}
+
+byId("axis-y").onchange = ({ target }) => address.set({ y: target.value || null });
+byId("layer").onchange = ({ target }) => address.set({ show: target.value === "value" ? null : target.value });
+
+function draw(stream, answer, x, y, layer) {
+  const { answered, notes } = byModel({ models: stream.shown }, answer);
+  const suited = answered.filter(({ model }) => layer.suits(model, stream));
+  const series = suited.flatMap((each, index) => layer.series(each, stream, index));
+  if (!series.length) return notes.join("; ") || "No model has this to show";
+  const pointsOf = (place) => answer.points[y !== null && place === Math.max(x, y) ? 1 : 0];
+  const axes = [x, y].flatMap((place) => (place === null ? [] : plotAxis(stream, place, pointsOf(place))));
+  const remarks = [...axes.map((axis) => thinning(stream, axis)), layer.note?.(stream)].filter(Boolean);
+  const key = legend(series, { isMap: y !== null, isLabel: axes[0].isLabel });
+  fill(
+    byId("values-key"),
+    ...key,
+    ...remarks.map((text) => span("muted", text)),
+    ...notes.map((text) => span("warn", text)),
+  );
+  if (y !== null) return drawAll(byId("values"), mapPlots(stream, answer.held, ...axes, series));
+  const title = [layer.label, stream.rewards?.[stream.signal]].filter(Boolean).join(", ");
+  const plot = linePlot(stream, answer.held, axes[0], series, { height: HEIGHT, title });
+  drawAll(byId("values"), [source.isLive && !axes[0].isLabel ? zoomable(plot, axes[0]) : plot]);
+}
+
+function thinning({ states }, { name, labels, points, isLabel }) {
+  if (isLabel) return labels.length > points.length && `the ${points.length} commonest labels of ${name}`;
+  return states && points.at(-1) - points[0] >= points.length && `${count(points.length)} evenly spaced states`;
+}
+
+/** On a touch screen a drag must scroll the page, so there the fields do the zooming. */
+function zoomable({ figure, ...plot }, { name }) {
+  function plotly_relayout({ "xaxis.range[0]": from, "xaxis.range[1]": to }) {
+    const digits = Math.log10(Math.max(-from, to) / (to - from)) + 4;
+    if (from < to)
+      zoom(
+        name,
+        [from, to].map((end) => Number(end.toPrecision(Math.min(Math.max(digits, 3), 17)))),
+      );
+  }
+  function withDrag(width) {
+    const { traces, layout } = figure(width);
+    const dragmode = matchMedia("(pointer: coarse)").matches ? false : "zoom";
+    return { traces, layout: { ...layout, dragmode, xaxis: { ...layout.xaxis, fixedrange: false } } };
+  }
+  return { ...plot, figure: withDrag, events: { plotly_relayout, plotly_doubleclick: () => zoom(name, null) } };
 }
