@@ -11,6 +11,7 @@ import click
 from tdstream.cli.moments import MOMENT
 from tdstream.cli.options import json_option, pass_client
 from tdstream.cli.output import cell, counted, note, print_json, print_table, progress
+from tdstream.data.numbers import LARGEST
 from tdstream.service.moments import spelled
 
 if TYPE_CHECKING:
@@ -20,19 +21,38 @@ if TYPE_CHECKING:
 SHOWN_WRITERS = 10
 
 
+def _bounds(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
+    bounds = {}
+    for text in given:
+        key, _, pair = text.rpartition("=")
+        try:
+            low, high = pair.split(":")
+            bounds[key] = [float(low or -LARGEST), float(high or LARGEST)]
+        except ValueError:
+            raise click.BadParameter(f"expected KEY=LOW:HIGH, such as reward=-10:10, got {text!r:.60}") from None
+    return bounds or None
+
+
 @click.command()
 @click.argument("name")
 @click.option("--writer", help="Only rows that came under this name.")
 @click.option("--since", type=MOMENT, help="Only rows that came then or later: a time, or an age such as 10m.")
 @click.option("--until", type=MOMENT, help="Only rows that came before then.")
 @click.option("--row", metavar="ID", help="One row, as status or an export names it.")
+@click.option(
+    "--outside",
+    multiple=True,
+    callback=_bounds,
+    metavar="KEY=LOW:HIGH",
+    help="Only rows outside these bounds, such as reward=-10:10. Either end may be left out.",
+)
 @click.option("--keep-traces", is_flag=True, help="Drop whole periods even where traces ran across their ends.")
 @click.option("--force", is_flag=True, help="Where it cannot be exact, relearn the retained rows and lose the rest.")
 @click.option("--yes", "-y", is_flag=True, help="Go ahead. Without this or a terminal, it only shows what it would do.")
 @json_option
 @pass_client
 def forget(client: Client, name: str, yes: bool, as_json: bool, **choice: Any) -> None:
-    """Take a writer, a period or a row out of every model.
+    """Take a writer, a period or stray rows out of every model.
 
     It shows what it will remove, and asks. Learners and writers keep running.
     """

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import reduce
 from struct import Struct
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError, SpecError
@@ -43,13 +46,24 @@ class Bounds:
 
     def check(self, batch: Transitions) -> Transitions:
         """Takes rows in normal form. InputError names one that is out of bounds."""
+        for limit, role, values, is_outside in self._verdicts(batch):
+            for row in np.flatnonzero(is_outside):
+                raise _refusal(limit, role, values[row]).at_row(int(row))
+        return batch
+
+    def outside(self, batch: Transitions) -> Array:
+        """Which rows `check` would refuse."""
+        return reduce(np.logical_or, (each[-1] for each in self._verdicts(batch)), np.zeros(len(batch), bool))
+
+    def excludes(self, role: str, place: int, value: float) -> bool:
+        return any(each[:2] == (role, place) and not each.low <= value <= each.high for each in self._limits)
+
+    def _verdicts(self, batch: Transitions) -> Iterator[tuple[_Limit, str, Array, Array]]:
         for limit in self._limits if len(batch) else ():
             for role in ("reward",) if limit.role == "reward" else ("state", "next_state"):
-                values = getattr(batch, role).reshape(len(batch), -1)[:, limit.place]
+                values = getattr(batch, role).reshape(len(batch), -1)[:, limit.place].astype(np.float64, copy=False)
                 is_outside = (values < limit.low) | (values > limit.high)
-                for row in np.flatnonzero(is_outside & ~batch.terminated if role == "next_state" else is_outside):
-                    raise _refusal(limit, role, values[row]).at_row(int(row))
-        return batch
+                yield limit, role, values, is_outside & ~batch.terminated if role == "next_state" else is_outside
 
     def check_packed(self, row: bytes) -> bytes:
         """As `check`, for one row from a `RowPacker`."""
@@ -83,17 +97,16 @@ def numbers_of(schema: Schema) -> list[tuple[str, int, str]]:
 
 
 def _places(schema: Schema) -> dict[str, list[tuple[str, int, str]]]:
-    """What each key stands for. `reward` and `state` win over a column of that name, which `state.NAME` still means."""
-    own: dict[str, list[tuple[str, int, str]]] = {}
-    roles: dict[str, list[tuple[str, int, str]]] = {}
+    """What each key stands for. Where names clash, `state.NAME` and `reward.NAME` tell them apart."""
+    found: dict[str, list[tuple[str, int, str]]] = {}
     for number in numbers_of(schema):
         role, place, suffix = number
-        roles.setdefault(role, []).append(number)
         name = schema.named.owners[place].name if role == "state" and schema.named else suffix[1:] * (role == "reward")
-        if name:
-            is_taken = name in ("reward", "state") or (role == "state" and name in (schema.signal_names or ()))
-            own.setdefault(f"{role}.{name}" if is_taken else name, []).append(number)
-    return roles | own
+        short = [name] if name not in ("", "reward", "state") else []
+        for key in dict.fromkeys([role, *short, role + f".{name}" * bool(name), role + suffix]):
+            if found.setdefault(key, [number])[0][0] == role and found[key][-1] != number:
+                found[key].append(number)
+    return found
 
 
 def _pairs(key: str, given: Any, count: int) -> list[list[float]]:

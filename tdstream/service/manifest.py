@@ -71,7 +71,8 @@ class Ledger:
 
     def advance(self, position: Position, size: int, rows: int, retain_bytes: int) -> None:
         self.reached = Mark(position, self.reached.size + size, self.reached.rows + rows)
-        if self.reached.size - (self.marks[-1] if self.marks else self.trimmed).size >= retain_bytes // MARKS:
+        step = min(retain_bytes, self.reached.size - self.trimmed.size) // MARKS
+        if self.reached.size - (self.marks[-1] if self.marks else self.trimmed).size >= step:
             self.marks.append(self.reached)
 
     def releasable(self, retain_bytes: int, needed: Position, stalled: Position, lag_bytes: int) -> Mark:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
-from tdstream.errors import ConflictError, InputError, NoEstimateError, NotFoundError
+from tdstream.errors import ConflictError, InputError, NoEstimateError, NotFoundError, UnavailableError
 from tdstream.estimators.estimate import Estimate, Policy
 from tdstream.service.moments import Moment, seconds_of
 from tdstream.service.plan import Plan
@@ -67,6 +67,8 @@ class Stream:
         """
         from tdstream.service.producer.writer import Writer
 
+        with suppress(UnavailableError):  # the bounds may have changed, but a writer can wait for the server
+            self._refreshed()
         plan, count = self.plan, self.plan.record.shards
         if shard is None:
             shard = plan.catalog.next_turn(self.name) % count if count > 1 else 0
@@ -149,6 +151,7 @@ class Stream:
         until: Moment | None = None,
         *,
         row: str | None = None,
+        outside: dict[str, Any] | None = None,
         preview: bool = False,
         keep_traces: bool = False,
         force: bool = False,
@@ -156,12 +159,13 @@ class Stream:
     ) -> Forgotten:
         """Takes the rows that match all that is given out of every model. `since` is included, and `until` is not.
 
+        `outside` has the keys of `[bounds]`, and matches the rows that those would refuse.
         With `preview` it changes nothing. ConflictError says what is possible, if the result would not be exact.
         While a learner is running, it waits up to `timeout` for the new models; `is_done` says whether they answer.
         """
         from tdstream.service.admin.forgetting import Choice, forget
 
-        choice = Choice.of(writer, since, until, row)
+        choice = Choice.of(writer, since, until, row, outside)
         self._flush(TIMEOUT_SECONDS)
         outcome, is_late = forget(self.plan, choice, preview, keep_traces, force), after(timeout)
         while not (preview or outcome.is_done):

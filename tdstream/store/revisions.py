@@ -24,6 +24,7 @@ class Forgetting(NamedTuple):
     until: int
     writer: str | None
     row: int | None  # the place in its entry, if it is one row
+    outside: dict[str, Any] | None  # bounds, if it is only the rows outside them
     spans: list[Span | None]  # by shard
 
     @classmethod
@@ -33,7 +34,7 @@ class Forgetting(NamedTuple):
 
     def covers(self, first: int, last: int) -> bool:
         """Whether it takes every row from one millisecond through another."""
-        return self.writer is None and self.row is None and self.since <= first and last < self.until
+        return (self.writer, self.row, self.outside) == (None,) * 3 and self.since <= first and last < self.until
 
 
 class Revisions(NamedTuple):

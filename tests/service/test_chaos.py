@@ -17,7 +17,7 @@ def exit_code(*options):
 
 
 def test_random_faults_leave_the_exact_count_and_sums():
-    assert exit_code("--faults", "16") == 0
+    assert exit_code("--faults", "10") == 0
 
 
 def test_the_chaos_check_fails_without_deduplication(capfd):

@@ -1,13 +1,18 @@
 """`forget` must leave each model as if the rows had never come, or refuse."""
 
 import re
+import shlex
 import time
 from datetime import datetime
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from tdstream import Transitions
+from tdstream.cli.forget import forget
+from tdstream.cli.history import history
+from tdstream.cli.status import status
 from tdstream.errors import ConflictError, InputError
 from tdstream.features import Tabular
 from tdstream.service.admin import forgetting
@@ -104,9 +109,9 @@ def test_a_writer_ten_minutes_and_one_row_are_pointed_at_and_forgotten_while_the
     assert_like(stream, *remaining)
     assert estimate.transitions == sum(map(len, stream.retained())) == sum(map(len, remaining))
     assert abs(np.array(estimate.interval(range(STATES)))).max() < 5
-    status = stream.status()
-    assert ([each.rows for each in status.forgotten], status.suspects) == ([1, 1800, 400], [])
-    assert (status.models[0].health, status.models[0].design, status.models[0].rebuilding) == ("ok", None, None)
+    shown = stream.status()
+    assert ([each.rows for each in shown.forgotten], shown.suspects) == ([1, 1800, 400], [])
+    assert (shown.models[0].health, shown.models[0].design, shown.models[0].rebuilding) == ("ok", None, None)
 
 
 def test_every_kind_of_model_forgets_retained_rows_after_older_ones_have_left_the_log(client, name):
@@ -282,7 +287,7 @@ def test_designs_and_policies_are_made_again_without_the_rows(client, name):
     rng = np.random.default_rng(0)
     path = rng.random((501, 1))
     good = Transitions(path[:-1], path[1:, 0], path[1:], action=rng.integers(2, size=500))
-    bad = Transitions([[-9999.0]], [1.0], [[0.5]], action=[0])
+    bad = Transitions([[0.5], [-9999.0]], 1.0, [[-9999.0], [0.5]], action=0)
     features = {"kind": "fourier", "order": 2}
     models = {"lstd": LSTD | {"features": features}, "lspi": {"algorithm": "lspi", "gamma": 0.5, "features": features}}
     found = []
@@ -292,12 +297,49 @@ def test_designs_and_policies_are_made_again_without_the_rows(client, name):
             send(stream, f"{len(batch)} rows", batch)
         drain(client, each)
         if bad in batches:
-            assert stream.status().suspects[0].detail.startswith("a state of -9999 came from writer '1 rows'")
-            assert stream.forget("1 rows").models["lstd"].startswith("is designed again")
+            (suspect,) = stream.status().suspects
+            assert suspect.detail.startswith("a state of -9999 came from writer '2 rows'")
+            assert stream.forget(**suspect.forget).models["lstd"].startswith("is designed again")
+            assert stream.status().suspects == []
             assert stream.improve().transitions == 500  # with no learner
             drain(client, each)
         found.append([stream.estimate(model).value(path[:9]) for model in models])
     np.testing.assert_allclose(*found, rtol=1e-9)
+
+
+def test_a_writer_may_be_among_rows_that_nobody_counted(client, name):
+    stream = client.create(retaining(name, retain_mb=0, history_mb=0))
+    send(stream, "bad", walk(0))
+    drain(client, name)
+    client.update(retaining(name))
+    time.sleep(0.002)
+    send(stream, "bad", walk(1))
+    drain(client, name)
+    with pytest.raises(ConflictError, match="forget those since") as refusal:
+        stream.forget("bad")
+    assert stream.forget("bad", datetime.fromisoformat(re.search(r"since (\S+) ex", str(refusal.value))[1])).rows == 120
+    drain(client, name)
+    assert_learned(stream, walk(0))
+
+
+def test_the_command_shows_first_and_takes_what_status_suggests(client, name):
+    def run(command, *words):
+        result = CliRunner().invoke(command, [*words, "--url", client.url], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    stream = client.create(retaining(name, watch={"start": 0}))
+    send(stream, "good", walk(0, 400))
+    send(stream, "it's bad", Transitions([0, 1], [-1e9, -1e12], None, True))
+    drain(client, name)
+    _, _, *words = shlex.split(re.search("tdstream forget .*", run(status, name))[0])
+    assert re.search(r"Found 2 rows.*it's bad +2.*Nothing was changed", run(forget, *words), re.DOTALL)
+    assert stream.status().forgotten == []
+    assert "Forgot 2 rows" in run(forget, *words, "--yes")
+    drain(client, name)
+    assert_learned(stream, walk(0, 400))
+    heading, before, _ = map(str.split, run(history, name).splitlines())
+    assert (heading[-1], stream.estimate(at=datetime.fromisoformat(before[0])).transitions) == ("start", 402)
 
 
 @pytest.mark.parametrize(
@@ -309,6 +351,7 @@ def test_designs_and_policies_are_made_again_without_the_rows(client, name):
         ({"since": 1.8e12}, "datetime or Unix"),
         ({"until": float("nan")}, "datetime or Unix"),
         ({"row": "7"}, "SHARD:ENTRY:PLACE"),
+        ({"outside": {"state": [0, 1]}}, "outside.state: expected one of"),
         ({"writer": 7}, "a name"),
     ],
 )

@@ -172,18 +172,19 @@ def test_a_year_stays_within_the_budget(client, name):
 
 @pytest.mark.parametrize("may_ask", [True, False], ids=["INFO", "no INFO"])
 def test_retention_gives_way_before_the_server_fills(tmp_path, may_ask):
-    batch = Transitions(np.zeros(20_000, int), np.random.default_rng(0).normal(size=20_000), 1, True)
+    path, model = np.random.default_rng(0).normal(size=(2001, 32)), {"gamma": 0.5, "features": {"kind": "identity"}}
+    batch, table = Transitions(path[:-1], 1.0, path[1:]), {"name": "walk", "state_size": 32, "models": {"m": model}}
     with LocalServer(tmp_path) as server, tdstream.connect(server.url) as client:
-        stream, connection = client.create(retaining("walk", backlog_mb=1)), raw(client)
-        connection.config_set("maxmemory", connection.info()["used_memory"] + 12 * 2**20)
+        stream, connection = client.create(table | {"backlog_mb": 2}), raw(client)
+        connection.config_set("maxmemory", connection.info()["used_memory"] + 48 * 2**20)
         if not may_ask:
             connection.execute_command("ACL", "SETUSER", "default", "-info")
         with learning(client, "walk"):
-            write(stream, *[batch] * 150)
-            assert stream.estimate(fresh=True).transitions == 3_000_000
+            write(stream, *[batch] * 130)
+            assert stream.estimate(fresh=True).transitions == 260_000
         status = stream.status()
         assert status.retention_gave_way
-        assert 100_000 < status.retained < 1_500_000
+        assert 10_000 < status.retained < 180_000
         assert not may_ask or "errorstat_OOM" not in connection.info("errorstats")
 
 

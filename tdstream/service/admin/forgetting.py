@@ -6,6 +6,7 @@ replace each model by a successor that never had them.
 
 from __future__ import annotations
 
+import json
 import math
 import re
 import time
@@ -13,9 +14,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tdstream.errors import ConflictError, InputError
+import numpy as np
+
+from tdstream.data.bounds import Bounds
+from tdstream.errors import ConflictError, InputError, SpecError
 from tdstream.service.admin.pinning import Pin, pinned
 from tdstream.service.entries.census import Census
 from tdstream.service.entries.decoder import Decoder
@@ -50,11 +54,15 @@ class Choice(NamedTuple):
     since: int
     until: int
     row: tuple[int, Position, int] | None  # its shard, its entry, and its place there
+    outside: dict[str, Any] | None
 
     @staticmethod
-    def of(writer: str | None, since: Moment | None, until: Moment | None, row: str | None) -> Choice:
-        if (writer, since, until, row) == (None,) * 4:
-            raise InputError("say what to forget: a writer, a period from `since` or up to `until`, or a row")
+    def of(writer: str | None, since: Moment | None, until: Moment | None, row: str | None, outside: Any) -> Choice:
+        if all(each is None for each in (writer, since, until, row, outside)):
+            raise InputError("say what to forget: a writer, a period from `since` or up to `until`, a row, or outside")
+        if outside is not None and not (isinstance(outside, dict) and outside):
+            raise InputError(f'outside: expected bounds such as {{"reward": [-10, 10]}}, got {outside!r:.60}')
+        outside = outside and {key: np.asarray(pairs, object).tolist() for key, pairs in outside.items()}
         if not isinstance(writer, str | None):
             raise InputError(f"writer: expected a name, got {writer!r:.60}")
         start = 0 if since is None else _milliseconds(seconds_of(since, "since"))
@@ -62,10 +70,10 @@ class Choice(NamedTuple):
         if start >= end:
             raise InputError(f"since ({spelled(start / 1000)}) must be before until ({spelled(end / 1000)})")
         if row is None:
-            return Choice(writer, start, end, None)
+            return Choice(writer, start, end, None, outside)
         if not (parts := re.fullmatch(r"(\d{1,4}):(\d{1,18}-\d{1,18}):(\d{1,9})", str(row))):
             raise InputError(f"row: expected SHARD:ENTRY:PLACE, as status and export give it, got {row!r:.60}")
-        return Choice(writer, start, end, (int(parts[1]), Position.parse(parts[2]), int(parts[3])))
+        return Choice(writer, start, end, (int(parts[1]), Position.parse(parts[2]), int(parts[3])), outside)
 
     def span(self, shard: int, newest: Position) -> Span | None:
         first, last = Position(self.since), min(newest, Position(self.until - 1, _LAST_NUMBER))
@@ -77,6 +85,7 @@ class Choice(NamedTuple):
         parts = [
             self.row and f"row {':'.join(map(str, self.row))}",
             self.writer is not None and f"writer {self.writer!r}",
+            self.outside and f"outside {json.dumps(self.outside)}",
             self.since and f"since {spelled(self.since / 1000)}",
             self.until < END.milliseconds and f"until {spelled(self.until / 1000)}",
         ]
@@ -96,10 +105,13 @@ class _Found:
     writers: Counter[str] = field(default_factory=Counter)
     times: list[int] = field(default_factory=list)  # of the first and last retained rows
     through: dict[Position, int] = field(default_factory=dict)  # the retained rows up to each save's position
-    uncounted: int = 0  # rows that have left the log, and whose writers are unknown
 
 
 def forget(plan: Plan, choice: Choice, preview: bool, keep_traces: bool, force: bool) -> Forgotten:
+    try:
+        Bounds(choice.outside or {}, plan.spec.schema)
+    except SpecError as error:
+        raise InputError(str(error).replace("bounds.", "outside.", 1)) from None
     while True:
         with pinned(plan) as pin:
             plan = plan.latest()
@@ -123,7 +135,9 @@ class _Verdict:
         self._until = min(choice.until, 1 + max(max(view.newest.milliseconds, int(1000 * view.now)) for view in views))
         spans = [choice.span(index, view.newest) for index, view in enumerate(views)]
         row, revision = choice.row and choice.row[2], plan.record.revision + 1
-        rule = Forgetting(revision, time.time(), 0, str(choice), choice.since, self._until, choice.writer, row, spans)
+        rule = Forgetting(
+            revision, time.time(), 0, str(choice), choice.since, self._until, choice.writer, row, choice.outside, spans
+        )
         self._found = [self._search(rule, index, manifest) for index, manifest in enumerate(pin.manifests)]
         self._rule = rule._replace(spans=[found.span for found in self._found])
         self._rows = [found.writers.total() for found in self._found]
@@ -140,14 +154,14 @@ class _Verdict:
         marks = sorted(
             {ledger.trimmed, ledger.reached, *(save.reached for save in saves if save.reached > ledger.trimmed)}
         )
-        matches: list[Position] = []
+        matches, schema = list[Position](), self._plan.spec.schema
         for start, end in pairwise([*marks, Mark(max(span.end, ledger.position))]):
             size = 0
             for page in log.pages(start.position, end.position):
                 size += size_of(page)
                 self._pin.keep()
                 for decoded in decoder.decode(page):
-                    if (rows := decoded.matching(rule, shard)) is not None and rows.any():
+                    if (rows := decoded.matching(rule, shard, schema)) is not None and rows.any():
                         chosen = decoded.without(~rows)
                         found.writers.update(
                             {name: len(chosen.batch.reward[own]) for name, (_, _, own) in chosen.by_writer().items()}
@@ -164,14 +178,17 @@ class _Verdict:
     def _gone(self, span: Span, manifest: Manifest, found: _Found) -> list[Position]:
         """Between which positions there may be such rows that have left the log."""
         first, last, writer = span.first, min(span.last, found.floor.position), self._choice.writer
-        if writer is not None and found.floor.rows:
-            census = Census(self._plan.spec.schema, manifest.census, manifest.progress.reached.rows)
-            found.uncounted = census.uncounted
+        if writer is not None:
+            census = Census(self._plan.spec.schema, manifest.census, manifest.progress.position.milliseconds)
+            known = [(0, census.blind_through)] if census.blind_through else []
             if tally := census.writers.get(writer):
-                first, last = max(first, Position(tally.first)), min(last, Position(tally.last, _LAST_NUMBER))
-            elif not census.may_have_dropped(writer):
-                return []
-        return [first, last] if found.floor.rows and first <= last else []
+                known.append((tally.first, tally.last))
+            elif census.may_have_dropped(writer):
+                known.append((0, last.milliseconds))
+            ranges = [(max(first, Position(start)), min(last, Position(end, _LAST_NUMBER))) for start, end in known]
+        else:
+            ranges = [(first, last)]
+        return [edge for start, end in ranges if found.floor.rows and start <= end for edge in (start, end)]
 
     def outcome(self) -> Forgotten:
         """ConflictError if a model cannot be made exact."""
@@ -180,11 +197,6 @@ class _Verdict:
         writers = sum((each.writers for each in found), Counter[str]())
         times = [moment / 1000 for each in found for moment in each.times]
         self.touched |= bool(writers)
-        if uncounted := sum(each.uncounted for each in found):
-            self._notes.append(
-                f"{uncounted:,} rows were learned while the stream kept no history; any of this writer's among them "
-                "that have left the log stay"
-            )
         first, last = min(times, default=None), max(times, default=None)
         return Forgotten(
             sum(self._rows), dict(writers.most_common()), first, last, self._until / 1000, models, self._notes
@@ -192,7 +204,7 @@ class _Verdict:
 
     def _judge(self, name: str) -> str:
         plan, manifests = self._plan, self._pin.manifests
-        spans = [span for span in self._rule.spans if span]
+        spans = [span for rule in (*plan.unapplied(name), self._rule) for span in rule.spans if span]
         if not spans:
             return "has none of these rows"
         serving = plan.lineage(name).serving
@@ -208,7 +220,7 @@ class _Verdict:
         starts = [start_without(saved, rules, index, self._found[index].floor) for index, saved in enumerate(saves)]
         if None in starts:
             if not self._force:
-                raise ConflictError(self._refusal(name, gone))
+                raise ConflictError(self._refusal(name, gone, spans))
             self._afresh.add(name)
             self.touched = True
             return f"learns the retained rows alone, and loses {gone:,} older ones"
@@ -239,7 +251,7 @@ class _Verdict:
         steps = [dropped and f"drops whole periods of {dropped:,} rows", again and f"reads {again:,} rows again"]
         return ", and ".join(step for step in steps if step) or "has learned none of these rows"
 
-    def _refusal(self, name: str, gone: int) -> str:
+    def _refusal(self, name: str, gone: int, spans: Sequence[Span]) -> str:
         choice, offers = self._choice, []
         saves = [
             (index, each.state_of(variant))
@@ -250,7 +262,6 @@ class _Verdict:
         oldest = (saves_of(saved, self._found[index].floor)[0] for index, saved in saves)
         if (since := 1 + max(save.reached.position.milliseconds for save in oldest)) < self._until and not choice.row:
             offers.append(f"forget those since {spelled(since / 1000)} exactly")
-        spans = [span for span in self._rule.spans if span]
         start, end = min(span.first.milliseconds for span in spans), max(span.last.milliseconds for span in spans)
         periods = [(first, last.milliseconds) for _, saved in saves for first, last in spans_of(saved)]
         hit = [(a, b) for a, b in periods if a <= end and start <= b] or [(start, end)]

@@ -153,7 +153,7 @@ def status(plan: Plan) -> StreamStatus:
         detail = f"{entries:,} entries were written to shard {index}, and the last shard is {plan.record.shards - 1}"
         losses.append(Loss(index, time.time(), "stray", entries, detail))
     set_aside = [SetAside(index, **note) for index, each in enumerate(progress) for note in each.recent_set_aside]
-    censuses = [Census(plan.spec.schema, manifest.census) for manifest in manifests]
+    censuses = [Census(plan.spec.schema, each.census, each.progress.position.milliseconds) for each in manifests]
     for index, census in enumerate(censuses):
         census.follow(plan.record.forgotten, index)
     senders, suspects = survey(

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tdstream.service.entries.census import EXTREMES, HOUR_MS, Census, Tally
+from tdstream.data.numbers import LARGEST
+from tdstream.service.entries.census import EXTREMES, HOUR_MS, Census, Extreme, Tally
 from tdstream.service.entries.decoder import MINUTE_MS
 from tdstream.service.moments import spelled
 from tdstream.store.log import Position
@@ -51,10 +52,15 @@ def survey(stream: str, censuses: Sequence[Census], rows: int, now: float) -> tu
     writers = _merged((name, tally) for census in censuses for name, tally in census.writers.items())
     names = [suffix for role, _, suffix in censuses[0].columns if role == "reward"]
     odd = _out_of_line(writers, names, 2)
+    blind = max(census.blind_through for census in censuses)  # nobody knows who sent the rows before
+    since = {"since": (blind + 1) / 1000} if blind else {}
     found = [
-        [("writer", f"writer {name!r} {why}", writers[name].last, {"writer": name}) for name, why in odd.items()],
+        [
+            ("writer", f"writer {name!r} {why}", writers[name].last, {"writer": name} | since)
+            for name, why in odd.items()
+        ],
         list(_periods(censuses, names)),
-        [each for shard in range(len(censuses)) for each in _rows(shard, censuses, rows)],
+        list(_rows(censuses, rows)),
     ]
     suspects = [
         Suspect(kind, detail, moment / 1000, what, _command(stream, what))
@@ -131,33 +137,61 @@ def _periods(censuses: Sequence[Census], signals: Sequence[str]) -> Iterator[_Fi
                 yield "period", detail, tallies[keys[-1]].last, {"since": since, "until": until}
 
 
-def _rows(shard: int, censuses: Sequence[Census], rows: int) -> Iterator[_Finding]:
+def _rows(censuses: Sequence[Census], rows: int) -> Iterator[_Finding]:
     """Rare values that a wide gap parts from the rest of their column."""
     columns = censuses[0].columns
-    for side, own in enumerate(censuses[shard].extremes if rows >= FEWEST_BESIDE_A_ROW else ()):
-        opposite = (side + len(columns)) % (2 * len(columns))
-        hits: dict[float, int] = {}
-        for each in (each for census in censuses for each in census.extremes[side]):
-            hits[each.value] = hits.get(each.value, 0) + each.hits
-        values = sorted(hits, reverse=True)[:EXTREMES]
-        lows = sorted({-each.value for census in censuses for each in census.extremes[opposite]})[:EXTREMES]
-        edge = np.inf
-        for place, (value, rest) in enumerate(pairwise(values)):
-            if sum(hits[each] for each in values[: place + 1]) > max(FEWEST_HITS, RARE * rows):
-                break
-            inner = [low for low in lows if low < rest]  # the other end may have outliers too
-            if value - rest > FAR * (rest - inner[len(inner) // 2] if inner else max(abs(rest), 1) * 1000):
-                edge = rest
+    for side in range(2 * len(columns) if rows >= FEWEST_BESIDE_A_ROW else 0):
         (role, _, suffix), sign = columns[side % len(columns)], 1 if side < len(columns) else -1
-        for each in (each for each in own if each.value > edge):
-            moment, more = Position.parse(each.entry).milliseconds, f" (seen {each.hits} times or more)"
-            detail = (
-                f"a {role}{suffix} of {sign * each.value:.6g}{more * (each.hits > 1)} came from writer {each.writer!r} "
-                f"at {spelled(moment / 1000)}; the rest are at {'most' if sign > 0 else 'least'} {sign * edge:.6g}"
+        known = [(shard, each) for shard, census in enumerate(censuses) for each in census.extremes[side]]
+        opposite = (each for census in censuses for each in census.extremes[side - len(columns)])
+        edge = _edge([each for _, each in known], sorted({-each.value for each in opposite})[:EXTREMES], rows)
+        if not (
+            beyond := sorted(
+                (Position.parse(each.entry), shard, place)
+                for place, (shard, each) in enumerate(known)
+                if each.value > edge
             )
-            yield "row", detail, moment, {"row": f"{shard}:{each.entry}:{each.row}"}
+        ):
+            continue
+        strays = [known[place][1] for *_, place in beyond]
+        first, moment, hits = strays[0], beyond[0][0].milliseconds, sum(each.hits for each in strays)
+        when, side_name = (
+            spelled(moment / 1000) + ", and more like it since" * (hits > 1),
+            "most" if sign > 0 else "least",
+        )
+        detail = (
+            f"a {role}{suffix} of {sign * first.value:.6g} came from writer {first.writer!r} at {when}; "
+            f"the rest are at {side_name} {sign * edge:.6g}"
+        )
+        if role == "reward" and hits == 1:
+            yield "row", detail, moment, {"row": f"{beyond[0][1]}:{first.entry}:{first.row}"}
+        else:  # a state is in two rows: as the next state, and as the state
+            between = float(f"{sign * (edge + (min(each.value for each in strays) - edge) / 2):.12g}")
+            yield (
+                "row",
+                detail,
+                moment,
+                {"since": moment / 1000, "outside": {role + suffix: sorted([-sign * LARGEST, between])}},
+            )
+
+
+def _edge(highest: Sequence[Extreme], lowest: Sequence[float], rows: int) -> float:
+    """The highest of the usual values, if there are strays above it."""
+    values, edge = sorted({each.value for each in highest}, reverse=True)[:EXTREMES], np.inf
+    for value, rest in pairwise(values):
+        if sum(each.hits for each in highest if each.value >= value) > max(FEWEST_HITS, RARE * rows):
+            break
+        inner = [low for low in lowest if low < rest]  # the other end may have strays too
+        if value - rest > FAR * (rest - inner[len(inner) // 2] if inner else max(abs(rest), 1) * 1000):
+            edge = rest
+    return edge
 
 
 def _command(stream: str, what: dict[str, Any]) -> str:
-    options = (f"--{key}={value if isinstance(value, str) else spelled(value)}" for key, value in what.items())
-    return shlex.join(["tdstream", "forget", stream, *options])
+    def text(value: Any) -> str:
+        if isinstance(value, dict):
+            ((key, ends),) = value.items()
+            return f"{key}=" + ":".join(f"{end:.12g}" if abs(end) < LARGEST else "" for end in ends)
+        return value if isinstance(value, str) else spelled(value)
+
+    return shlex.join(["tdstream", "forget", stream, *(f"--{key}={text(value)}" for key, value in what.items())])

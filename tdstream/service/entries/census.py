@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from tdstream.data.bounds import numbers_of
+from tdstream.data.bounds import Bounds, numbers_of
 from tdstream.data.numbers import Array, Floats
 from tdstream.data.schema import Schema
 from tdstream.service.entries.decoder import MINUTE_MS, Decoded
@@ -55,7 +55,7 @@ class Tally:
 
 @dataclass
 class Extreme:
-    """One of the highest values of a column, or of its negative, and the latest row that was noted with it."""
+    """One of the highest values of a column, or of its negative, and the first row that was noted with it."""
 
     value: float
     hits: int
@@ -65,10 +65,11 @@ class Extreme:
 
 
 class Census:
-    def __init__(self, schema: Schema, packed: str = "", rows_before: int = 0) -> None:
-        """`rows_before` counts the rows that the shard has had, if this census is its first."""
+    def __init__(self, schema: Schema, packed: str = "", reached: int = 0) -> None:
+        """`reached` is the shard's latest millisecond, which matters if this census is its first."""
         saved = orjson.loads(zlib.decompress(base64.b64decode(packed))) if packed else {}
-        self.uncounted: int = saved.get("uncounted", rows_before)
+        self._schema = schema
+        self.blind_through: int = saved.get("blind_through", reached)  # rows until then may not have been counted
         self.revision: int = saved.get("revision", 0)
         self.writers = {name: Tally(**each) for name, each in saved.get("writers", {}).items()}  # the latest last
         self.minutes, self.hours = ([Tally(**each) for each in saved.get(key, ())] for key in ("minutes", "hours"))
@@ -84,7 +85,7 @@ class Census:
     def packed(self) -> str:
         self._count_hits()
         saved: dict[str, Any] = {
-            key: vars(self)[key] for key in ("uncounted", "revision", "writers", "minutes", "hours", "extremes")
+            key: vars(self)[key] for key in ("blind_through", "revision", "writers", "minutes", "hours", "extremes")
         }
         text = orjson.dumps(saved | {"dropped_names": f"{self._dropped_names:x}"})
         return base64.b64encode(zlib.compress(text, 1)).decode()
@@ -154,7 +155,7 @@ class Census:
             each.hits += hits
         for value in np.unique(values)[-EXTREMES:].tolist():
             if len(rows := np.flatnonzero(column == value)):
-                known.append(Extreme(value, len(rows), *decoded.origin_of(int(rows[-1]))))
+                known.append(Extreme(value, len(rows), *decoded.origin_of(int(rows[0]))))
         known.sort(key=lambda each: -each.value)
         del known[EXTREMES:]
         self._hits[side], self._values[side, : len(known)] = 0, [each.value for each in known]
@@ -175,20 +176,25 @@ class Census:
         def overlaps(tally: Tally) -> bool:
             return tally.first <= span.last.milliseconds and span.first.milliseconds <= tally.last
 
-        def is_forgotten(extreme: Extreme) -> bool:
+        def is_forgotten(side: int, extreme: Extreme) -> bool:
+            (role, place, _), sign = self.columns[side % len(self.columns)], 1 if side < len(self.columns) else -1
+            if rule.outside and not Bounds(rule.outside, self._schema).excludes(role, place, sign * extreme.value):
+                return False
             is_within = span.first <= Position.parse(extreme.entry) <= span.end
             return is_within and rule.writer in (None, extreme.writer) and rule.row in (None, extreme.row)
 
         for name, tally in list(self.writers.items()):
             if rule.writer in (None, name) and overlaps(tally):
                 tally.weighed, tally.rewards = 0, []
-                if rule.row is None and rule.since <= tally.first and tally.last < rule.until:
+                if rule.row is None and not rule.outside and rule.since <= tally.first and tally.last < rule.until:
                     del self.writers[name]
         self.minutes, self.hours = (
             [each for each in kept if not overlaps(each)] for kept in (self.minutes, self.hours)
         )
         self._count_hits()
-        self.extremes = [[each for each in side if not is_forgotten(each)] for side in self.extremes]
+        self.extremes = [
+            [each for each in known if not is_forgotten(side, each)] for side, known in enumerate(self.extremes)
+        ]
         self._index_extremes()
 
 

@@ -9,7 +9,9 @@ from zlib import crc32
 
 import numpy as np
 
+from tdstream.data.bounds import Bounds
 from tdstream.data.numbers import Array
+from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError, UserCodeError
 from tdstream.service.entries import plain, wire
@@ -139,7 +141,7 @@ class Decoded(NamedTuple):
             if len(rows)
         }
 
-    def matching(self, rule: Forgetting, shard: int) -> Array | None:
+    def matching(self, rule: Forgetting, shard: int, schema: Schema) -> Array | None:
         """Which of the batch's rows the rule forgets; None if it is sure to be none."""
         span, entries = rule.spans[shard], self.entries
         if not span or Position.parse(entries[-1][0]) < span.first or Position.parse(entries[0][0]) > span.end:
@@ -148,6 +150,8 @@ class Decoded(NamedTuple):
             span.first <= Position.parse(entry[0]) <= span.end and rule.writer in (None, name_text(name))
             for entry, name in zip(entries, self.names, strict=True)
         ])  # fmt: skip
+        if rule.outside:
+            chosen &= Bounds(rule.outside, schema).outside(self.batch)
         return chosen if rule.row is None else chosen & (self._places() == rule.row)
 
     def without(self, rows: Array) -> "Decoded":
@@ -177,7 +181,7 @@ class Decoder:
         for decoded in self._everything(entries):
             self.rows += len(decoded.batch)
             for rule in self.plan.record.forgotten:
-                if (rows := decoded.matching(rule, self._shard)) is not None and rows.any():
+                if (rows := decoded.matching(rule, self._shard, self._schema)) is not None and rows.any():
                     decoded = decoded.without(rows)
             if len(decoded.batch):
                 yield decoded

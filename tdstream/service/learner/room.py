@@ -8,7 +8,9 @@ from tdstream.store.log import PAGE_BYTES
 from tdstream.store.shard import Shard
 
 FULLEST = 0.6  # of the server's memory. The rest is for the backlog, for checkpoints and for its own buffers
-MEASURE_SECONDS = 0.25
+LEAST = 1 / 16  # of it, which a stream may retain until the server is really full: LSPI and designs need rows
+NEARLY_FULL = 0.9
+MEASURE_SECONDS, PROBE_SECONDS = 0.25, 10.0
 RESTARTS = 4  # in what is retained
 SMALLEST_PAGE_BYTES = 2**16
 SMALLEST_RESTARTS_BUDGET = 64 * MEGABYTE
@@ -19,23 +21,31 @@ class Room:
         self.retain_bytes = self.restarts_budget = 0
         self.is_due = after(0)
         self._shard = shard
-        self._probed_at = 0
-        self._blind_limit: int | None = None
+        self._probed_bytes, self._may_probe = 0, after(0)
+        self._halved: int | None = None  # since the server was last found full
 
     def measure(self, plan: Plan, kept_bytes: int) -> None:
-        """Each shard that retains anything takes its part of what is spare, or gives back its part of the excess."""
+        """Each shard takes its part of what is spare, or gives back its part of the excess."""
         allowed, self.is_due = plan.retain_bytes, after(MEASURE_SECONDS)
-        if allowed and (memory := settings.memory(self._shard)):
-            used, limit = memory
-            allowed = max(0, kept_bytes + int(FULLEST * limit - used) // len(plan.shards))
-        elif allowed:  # the server keeps its figures to itself, so only its refusals tell
-            if kept_bytes > self._probed_at and settings.is_full(self._shard):
-                self._blind_limit = kept_bytes // 2
-            self._probed_at = kept_bytes
-            allowed = allowed if self._blind_limit is None else self._blind_limit
-        self.retain_bytes = min(plan.retain_bytes, allowed)
+        memory = settings.memory(self._shard) if allowed else None
+        if memory:
+            spare = int(FULLEST * memory[1] - memory[0])
+            allowed = max(int(LEAST * memory[1]), kept_bytes * len(plan.shards) + spare) // len(plan.shards)
+        if memory and spare > 0:
+            self._halved = None
+        elif allowed and kept_bytes and (not memory or memory[0] > NEARLY_FULL * memory[1] - settings.PROBE_BYTES):
+            self._probe(kept_bytes)
+        self.retain_bytes = min(plan.retain_bytes, allowed, allowed if self._halved is None else self._halved)
         is_ample = self.retain_bytes == plan.retain_bytes
         self.restarts_budget = max(self.retain_bytes, SMALLEST_RESTARTS_BUDGET * is_ample)
+
+    def _probe(self, kept_bytes: int) -> None:
+        """Only a refusal shows that a server is full, since it may hide its figures or evict others' keys."""
+        if kept_bytes > self._probed_bytes or self._may_probe():
+            if is_full := settings.is_full(self._shard):
+                self._halved = min(kept_bytes, self.retain_bytes or kept_bytes) // 2
+            self._may_probe = after(1 if is_full else PROBE_SECONDS)
+        self._probed_bytes = kept_bytes
 
     @property
     def page_bytes(self) -> int:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tdstream.errors import FormatError, ServiceError, UnavailableError
 from tdstream.service.entries.census import Census
-from tdstream.service.entries.decoder import Decoder, stretches
+from tdstream.service.entries.decoder import Decoder, milliseconds_of, stretches
 from tdstream.service.entries.numbering import ACTIVE_SECONDS, Numbering
 from tdstream.service.learner.models import QUIET_SECONDS, LiveModel, ShardSource, save_is_due
 from tdstream.service.learner.room import Room
@@ -88,7 +88,7 @@ class ShardLearner:
         for blob in self._manifest.sequences:
             self._numbering.restore(self._checkpoints.chunks.read(blob))
         self._decoder = Decoder(self.plan, self._lease.shard, self._numbering, self.ledger)
-        self._census = Census(self.plan.spec.schema, self._manifest.census, self.ledger.reached.rows)
+        self._census = Census(self.plan.spec.schema, self._manifest.census, self.ledger.position.milliseconds)
         self._changed = any(saved.stall for saved in self._manifest.models.values())  # this learner tries afresh
         self.adopt(self.plan)
 
@@ -278,7 +278,7 @@ class ShardLearner:
                     if self.plan.spec.history_mb:
                         self._census.observe(decoded)
                     else:
-                        self._census.uncounted += len(decoded.batch)
+                        self._census.blind_through = milliseconds_of(stretch[-1])
                 self.ledger.seen += len(stretch)
                 self._advance(Position.parse(stretch[-1][0]), size_of(stretch), decoder.rows - before)
         return decoder.rows - first
