@@ -21,7 +21,7 @@ from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError
 from tdstream.estimators.estimate import Estimate, Policy
-from tdstream.estimators.tables import every_state as every_state
+from tdstream.estimators.tables import every_state
 from tdstream.files import writing
 from tdstream.files.cells.labels import FORMULA
 from tdstream.files.roles import EXPORT_MARK, EXPORT_VERSION, KNOWN_NAMES

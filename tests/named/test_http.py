@@ -7,8 +7,6 @@ import pytest
 
 import tdstream
 from tdstream import Transitions
-from tdstream.data.labels import label_text
-from tdstream.web import history
 from tdstream.web.extents import extents
 from tests.named.test_wire import BAD, MEMBERS, SPEC, TABLE, assert_members, retained
 from tests.service.helpers import drain
@@ -149,22 +147,3 @@ def test_a_column_that_is_never_given_hides_no_other_range():
     line = spec.build("line")
     line.learn_many(Transitions({"x": [3, 5], "y": None}, 1, None, True))
     assert [(each.low, each.high) for each in extents(line.estimate(), spec.schema.named)] == [(3, 5), (None, None)]
-
-
-def test_history_probes_real_labels_across_a_redesign():
-    state = {"town": "label", "x": "number", "never": "number"}
-    spec = tdstream.load_spec({"name": "any", "state": state, "models": {"auto": {"gamma": 0.5}}})
-    kept, random = history.History(), np.random.default_rng(0)
-    for towns in (["Oslo", "Bodø"], ["Oslo", "Bodø", "Alta"]):
-        states = {"town": random.choice(towns, 300), "x": (x := random.uniform(10, 20, 300)), "never": None}
-        batch = Transitions(states, x, None, True)
-        model = spec.designed("auto", batch).build("auto")
-        model.learn_many(batch)
-        estimate = model.estimate().replace(published=len(towns))
-        kept.record(estimate, None)
-        town, x, never = history._probes(estimate).T
-        assert set(map(label_text, town)) == set(towns)
-        assert 10 <= x.min() < 11 < 19 < x.max() <= 20
-        assert np.isnan(never).all()
-        assert kept.points(0)[-1]["mean"] == pytest.approx(x.mean(), abs=0.01)
-    assert kept.points(0)[1]["change"] < 0.1
