@@ -95,11 +95,22 @@ class AverageLSTD(LSTD):
     def _background(self) -> Background:
         """Relative values have no bounds, and a row counts once towards the gain."""
         usual = super()._background()
-        extremes = usual.extremes[:, :-1]
+        extremes = self._extremes(usual.extremes)
         bounds = np.full(extremes.shape, np.inf) * [[-1], [1]]
         return dataclasses.replace(
             usual, is_undiscounted=False, is_endless=False, horizon=1.0, bounds=bounds, extremes=extremes
         )
+
+    def _extremes(self, raw: Floats) -> Floats:
+        """Those of r − g d, by the sample; or if a reward stands out by more than any duration explains, by that."""
+        assert self._sample is not None
+        probes = self._sample.probes
+        rewards, durations = np.hsplit(probes.rewards[probes.weight > 0], [-1])
+        if not (len(durations) and np.ptp(durations)):
+            return raw[:, :-1]
+        rate = rewards.sum(axis=0) / durations.sum()
+        surplus = rewards - durations * rate
+        return np.maximum([-surplus.min(axis=0), surplus.max(axis=0)], raw[:, :-1] - abs(rate) * raw[:, -1].max())
 
     def _probes(self, fields: dict[str, Any]) -> Probes | None:
         if (probes := super()._probes(fields)) is None:

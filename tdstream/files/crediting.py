@@ -29,6 +29,7 @@ from tdstream.numerics.jackknife import DEFAULT_LEVEL
 from tdstream.numerics.totals import check_level
 
 _NUMBERS_A_PASS = 1 << 23
+_EXACT_DIGITS = 15  # longer ids would round to the same float
 
 
 def credit(
@@ -123,9 +124,12 @@ def _is_among(cells: Cells, values: Any) -> Array:
             found |= is_blank(cells)
         elif word.lower() in ("true", "false") or pa.types.is_boolean(cells.type):
             found |= flags(cells) == flags(pa.array([word]))[0]
+        elif pa.types.is_temporal(cells.type):
+            found |= as_numpy(pc.is_in(cells, pa.array([word]).cast(cells.type)))
+        elif len(word) > _EXACT_DIGITS and not pa.types.is_floating(cells.type):
+            found |= as_numpy(pc.is_in(trimmed(cells.cast(pa.string())), pa.array([word])))
         else:
-            known = cells.cast(pa.string()) if pa.types.is_temporal(cells.type) else cells
-            found |= as_numpy(pc.and_(known.is_valid(), without(known, [word]).is_null()))
+            found |= as_numpy(pc.and_(cells.is_valid(), without(cells, [word]).is_null()))
     return found
 
 

@@ -78,9 +78,10 @@ class StartTable:
         self._episodes += other._episodes
 
     def starts(self, breaks: int) -> Starts | None:
-        states, _, weights, squares = self._places
+        states, marks, weights, squares = self._places
         if not len(used := np.flatnonzero(weights)):
             return None
+        used = used[np.argsort(marks[used])]  # an order that two models share
         total, counts = weights.sum(), (np.array(self._episodes[0]), np.array(breaks))
         return Starts(states[used], weights[used] / total, squares[used] / total / total, *counts)
 

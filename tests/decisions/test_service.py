@@ -1,0 +1,111 @@
+"""From the command line and over HTTP, on files and on real streams."""
+
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import tdstream
+from benchmarks.decision_problems import mean_queue_length, queue
+from benchmarks.decisions import EPISODES, NEW, OLD
+from tests.cli.helpers import finished
+from tests.service.helpers import drain, learning, write
+from tests.web.helpers import served
+
+WORKER = """
+import random, sys, tdstream
+random.seed(int(sys.argv[2]))
+with tdstream.connect() as client, client.open(sys.argv[1]).writer() as writer:
+    length = 0
+    for _ in range(30_000):
+        arrivals, services = 0.8 * (length < 10), 1.0 * (length > 0)
+        wait = random.expovariate(arrivals + services)
+        following = length + (1 if random.random() * (arrivals + services) < arrivals else -1)
+        writer.append({"length": length}, length * wait, {"length": following}, duration=wait)
+        length = following
+"""
+
+
+def figures(reply):
+    return [reply[key] for key in ("value", "low", "high")]
+
+
+def test_three_workers_give_a_queues_mean_length(client, name, start, cli):
+    state = {"length": {"low": -0.5, "high": 10.5, "bins": 11}}
+    models = {"table": {"algorithm": "average", "features": "tabular"}, "auto": {"algorithm": "average"}}
+    stream = client.create({"name": name, "state": state, "shards": 3, "models": models})
+    with learning(client, name), served(client, name) as http:
+        for worker in [start(sys.executable, "-c", WORKER, name, seed) for seed in range(3)]:
+            finished(worker)
+        for model in models:
+            estimate = stream.estimate(model, fresh=True, timeout=200)
+            low, high = estimate.gain_interval()
+            assert estimate.transitions == 90_000 and low < mean_queue_length() < high < low + 0.4
+        expected = [estimate.gain, low, high]
+        assert_allclose(figures(http.get(f"/streams/{name}/models/auto/gain?fresh=true").json()), expected)
+        assert_allclose(figures(http.get(f"/streams/{name}/models/auto").json()["gain"]), expected)
+        assert_allclose(figures(cli("gain", name, "--model", "auto", "--json")), expected)
+        assert f"Gain: {estimate.gain:.6g}; 95% interval" in cli("gain", name, "--model", "auto").stdout
+
+
+def test_policies_are_compared_on_a_stream_with_shards(client, name, cli):
+    table = {"gamma": 1, "features": "tabular"}
+    models = {
+        key: table | {"algorithm": "lstdq", "policy": each.tolist()} for key, each in (("new", NEW), ("old", OLD))
+    }
+    models["best"] = table | {"algorithm": "lspi"}
+    stream = client.create(
+        {"name": name, "states": 6, "actions": 2, "shards": 2, "publish_seconds": 1000, "models": models}
+    )
+    for seed in range(2):
+        write(stream, EPISODES.log(5000, seed))
+    drain(client, name)
+    true = EPISODES.starts @ (EPISODES.values(NEW) - EPISODES.values(OLD))
+    with learning(client, name), served(client, name) as http:
+        new, old, best = (stream.estimate(model, fresh=True) for model in models)
+        expected, route = tdstream.difference(new, old), f"/streams/{name}/models/new"
+        assert 0 < expected.low < true < expected.high
+        greedy = EPISODES.values(np.eye(2)[best.greedy(np.arange(6))])
+        _, low, high = tdstream.difference(best, old)
+        assert 0 < low < EPISODES.starts @ (greedy - EPISODES.values(OLD)) < high
+        assert_allclose(figures(http.post(f"{route}/difference", json={"other": "old"}).json()), expected)
+        assert_allclose(figures(cli("difference", "new", "old", "--stream", name, "--json")), expected)
+        weighted = tdstream.difference(new, old, [0, 3], [1, -1], 0.9)
+        body = {"other": "old", "states": [0, 3], "weights": [1, -1], "level": 0.9}
+        assert_allclose(figures(http.post(f"{route}/difference", json=body).json()), weighted)
+        words = "--stream", name, "--weights", "1,-1", "--level", 0.9, "--json"
+        assert_allclose(figures(cli("difference", "new", "old", 0, 3, *words)), weighted)
+        assert_allclose(figures(http.get(f"{route}/start").json()), new.start_value())
+        assert_allclose(figures(cli("start", name, "--json")), new.start_value())
+        assert http.get(f"{route}/gain").status_code == 409
+        assert http.post(f"{route}/difference", json={"other": "none"}).status_code == 404
+
+        write(stream, EPISODES.log(5000, 2))
+        assert stream.estimate("new", fresh=True).transitions > stream.estimate("old").transitions
+        later = cli("difference", "new", "old", "--stream", name, "--json")
+        assert later["transitions"] == 15_000 and later["low"] < true < later["high"]
+        assert_allclose(
+            figures(http.post(f"{route}/difference?", json={"other": "old", "fresh": True}).json()), figures(later)
+        )
+
+
+def test_commands_on_a_saved_estimate(cli, tmp_path):
+    batch, (log, spec, saved, out) = queue(3000, 0), (tmp_path / name for name in ("l.csv", "s.toml", "e.npz", "o.csv"))
+    frame = pd.DataFrame(batch.columns()).assign(clerk=np.arange(3000) % 3, late=np.arange(3000) > 1000)
+    frame.to_csv(log, index=False)
+    spec.write_text('name = "q"\nstates = 11\n[models.m]\nalgorithm = "average"\nfeatures = "tabular"\n')
+    cli("fit", spec, log, "--out", saved)
+    cli("score", saved, log, "--out", out)
+    totals = pd.read_csv(out).query("late").groupby("clerk").added.sum().sort_values(ascending=False)
+    groups = cli("credit", saved, log, "--by", "clerk", "--where", "late=true", "--json")["groups"]
+    assert {each["clerk"]: each["added"] for each in groups} == pytest.approx(totals.to_dict())
+    assert (
+        cli("credit", saved, log, "--by", "clerk", "--where", "late=true")
+        .stdout.split("\n")[1]
+        .startswith(f"{totals.index[0]} ")
+    )
+    assert cli("difference", saved, saved, "--json")["value"] == 0
+    assert "Gain: " in cli("value", saved, 3).stderr
+    assert "overwrite" in cli("score", saved, log, "--out", log, status=2).stderr
