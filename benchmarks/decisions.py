@@ -14,9 +14,9 @@ import pandas as pd
 
 import tdstream
 from benchmarks.decision_problems import Decisions, drifting, mean_queue_length, queue
-from benchmarks.harness import best_seconds
+from benchmarks.harness import best_seconds, seconds
 from tdstream import LSTD, LSTDQ, AverageLSTD, Transitions, credit, difference, score
-from tdstream.features import Polynomial, Tabular
+from tdstream.features import Features, Polynomial, Tabular, Tiles
 
 EPISODES, ENDLESS = Decisions(), Decisions(ending=0)
 NEW, OLD = Decisions.policies
@@ -74,6 +74,32 @@ def differences(pair: Callable) -> Trial:
     return lambda seed: (*difference(*pair(EPISODES.log(ROWS, seed)))[1:], true)
 
 
+def smooth_policies(features: Features | None) -> Trial:
+    """Action 1 pays x more. One policy always takes it with a chance of a half, and the other more where x > 0."""
+
+    def chances(x: np.ndarray) -> np.ndarray:
+        return 0.5 + 0.1 * np.tanh(x) * [-1, 1]
+
+    # From a start that is drawn as all states are, each step gains the same.
+    grid = np.linspace(-6, 6, 2001)
+    density = np.exp(-(grid**2) / 2)
+    true = 0.1 * (np.tanh(grid / 0.19**0.5) * grid / 0.19**0.5) @ density / density.sum() / (1 - 0.9)
+    spec = tdstream.load_spec(
+        {"name": "s", "state_size": 1, "actions": 2, "models": {"m": {"gamma": 0.9, "algorithm": "lspi"}}}
+    )
+
+    def trial(seed: int) -> tuple:
+        log, actions = drifting(ROWS, seed), np.random.default_rng([seed, 1]).integers(2, size=ROWS)
+        log = log.replace(
+            action=actions, reward=log.reward + actions * log.state[:, 0], truncated=np.arange(ROWS) % 50 == 49
+        )
+        chosen = features or spec.designed("m", log).features("m")
+        pair = (fitted(LSTDQ(chosen, 2, 0.9, policy), log) for policy in (chances, lambda x: chances(0 * x)))
+        return (*difference(*pair)[1:], true)
+
+    return trial
+
+
 def improvement(seed: int) -> tuple:
     log = EPISODES.log(ROWS, seed)
     best = tdstream.lspi(log, Tabular(6), 2, 1.0)
@@ -105,6 +131,8 @@ TRIALS: dict[str, Trial] = {
     "Difference of two policies, by ratios": differences(with_ratios(EPISODES, lambda: LSTD(Tabular(6), 1.0))),
     "The same, by LSTDQ": differences(action_values),
     "The same, over four shards": differences(in_shards),
+    "LSTDQ on tiles, with the default ridge": smooth_policies(Tiles([-9], [9], 8, 8)),
+    "LSTDQ on automatic features": smooth_policies(None),
     "LSPI's policy less the logged one": improvement,
     "Difference of two gains": gain_difference,
     "Start value": start_value,
@@ -148,16 +176,16 @@ def scoring(rows: str = "10000000", *words: str) -> None:
         log.to_parquet(path := Path(folder, "log.parquet"))
         for name, (shape, features) in shapes.items():
             spec = tdstream.load_spec(shape | {"name": "log", "models": {"m": {"gamma": 0.9, "features": features}}})
-            for kind, source in {"pandas": log, "Parquet": path}.items():
-                if not words or any(word in name for word in words):
+            if not words or any(word in name for word in words):
+                _fit_and_score(spec, log[:5000])  # compiles
+                for kind, source in {"pandas": log, "Parquet": path}.items():
                     fit, scored = _fit_and_score(spec, source)
                     print(f"| {name} | {kind} | {fit:.2f} s | {scored:.2f} s | {scored / fit:.2f} |", flush=True)
 
 
 def _fit_and_score(spec, source) -> tuple[float, float]:
     fits = []
-    seconds = best_seconds(lambda: fits.append(tdstream.fit(spec, source)["m"]), 2)
-    return seconds, best_seconds(lambda: score(fits[0], source), 2)
+    return seconds(lambda: fits.append(tdstream.fit(spec, source)["m"])), seconds(lambda: score(fits[0], source))
 
 
 _RIVAL = """

@@ -132,12 +132,11 @@ def difference(
     for the mean of the STATEs if there are any, and else for the start values, or for average reward, the gains.
     """
     from tdstream.estimators.difference import difference as paired
-    from tdstream.service.publishing.together import together
 
     if name:
         with tdstream.connect(**server) as client:
             stream = client.open(name)
-            one, other = together(stream.plan, [a, b], partial(stream.estimate, fresh=fresh, timeout=timeout), timeout)
+            one, other = stream.estimates(a, b, fresh=fresh, timeout=timeout)
     elif is_file(a) and is_file(b) and not fresh:
         one, other = load(a), load(b)
     else:

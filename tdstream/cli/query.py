@@ -15,6 +15,7 @@ import numpy as np
 import tdstream
 from tdstream.cli import named, options, output
 from tdstream.cli.answers import answer, answer_table, caption, coefficient_table, facts, gain_lines
+from tdstream.cli.moments import MOMENT
 from tdstream.errors import InputError
 from tdstream.estimators.tables import every_state
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from tdstream.data.schema import Schema
     from tdstream.estimators.estimate import Estimate
     from tdstream.service.client import Client
+    from tdstream.service.stream import Stream
     from tdstream.spec import Spec
 
 MOST_LISTED = 1000
@@ -37,7 +39,11 @@ level_option = click.option(
 
 class Source(NamedTuple):
     estimate: Estimate
-    spec: Spec | None  # of its stream
+    stream: Stream | None
+
+    @property
+    def spec(self) -> Spec | None:
+        return self.stream.spec if self.stream else None
 
 
 def is_file(name: str) -> bool:
@@ -56,22 +62,24 @@ def pass_source(command: options.Command) -> options.Command:
     @options.model_option
     @click.option("--fresh", is_flag=True, help="Cover everything acknowledged so far. It needs a live learner.")
     @click.option("--timeout", default=30.0, type=click.FloatRange(0), metavar="SECONDS", help="The wait for --fresh.")
+    @click.option("--at", type=MOMENT, help="As it was published then: a time, or an age such as 10m, 3h or 2d.")
     @options.allow_option
     @options.server_options
     @functools.wraps(command)
     def found(
-        name: str, model: str | None, fresh: bool, timeout: float, url: str | None, cluster: bool, **arguments: Any
-    ) -> None:
+        name: str, model: str | None, fresh: bool, at: float | None, timeout: float, url: str | None, cluster: bool,
+        **arguments: Any,
+    ) -> None:  # fmt: skip
         if is_file(name):
-            if model or fresh:
-                raise click.UsageError("--model and --fresh are for streams; a file holds one finished estimate")
+            if model or fresh or at is not None:
+                raise click.UsageError("--model, --fresh and --at are for streams; a file holds one finished estimate")
             from tdstream.estimators.estimate import load
 
             source = Source(load(name), None)
         else:
             with tdstream.connect(url, cluster=cluster) as client:
                 stream = client.open(name)
-                source = Source(stream.estimate(model, fresh=fresh, timeout=timeout), stream.spec)
+                source = Source(stream.estimate(model, fresh=fresh, at=at, timeout=timeout), stream)
         command(source=source, **arguments)
 
     return found

@@ -110,7 +110,8 @@ class AverageLSTD(LSTD):
             return raw[:, :-1]
         rate = rewards.sum(axis=0) / durations.sum()
         surplus = rewards - durations * rate
-        return np.maximum([-surplus.min(axis=0), surplus.max(axis=0)], raw[:, :-1] - abs(rate) * raw[:, -1].max())
+        unexplained = raw[:, :-1] - abs(rate) * raw[:, -1].max()
+        return np.asarray(np.maximum([-surplus.min(axis=0), surplus.max(axis=0)], unexplained))
 
     def _probes(self, fields: dict[str, Any]) -> Probes | None:
         if (probes := super()._probes(fields)) is None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tdstream.data.numbers import Floats
 from tdstream.errors import InputError
 from tdstream.estimators.estimate import Average, Bounded, Estimate
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
@@ -45,7 +46,29 @@ def difference(
             )
         noise = np.linalg.norm(deviations - others, axis=0)
     margins = margins_of_difference(one, other, level, noise, a.checksums == b.checksums)
+    if one.smoothing.any() and other.smoothing.any():
+        margins = margins - _likeness(a, b) * (one.smoothing + other.smoothing[::-1])
     return a.with_bounds(one.value - other.value, margins)
+
+
+def _likeness(a: Estimate, b: Estimate) -> Any:
+    """(R,) from 0 to 1. One ridge holds back the same of what two sets of weights have in common, so that cancels."""
+    settings = [
+        (each.features.describe(), each.weights.shape, each.gamma, each.diagnostics["lambda"]) for each in (a, b)
+    ]
+    is_audited = any(each.support and each.support.slack is not None for each in (a, b))
+    if settings[0] != settings[1] or is_audited or not a.jackknife or (constant := a.features.constant()) is None:
+        return 0
+    mass, constant = a.jackknife.mass, np.tile(constant, len(a.weights) // len(constant))
+
+    def size(weights: Floats) -> Floats:
+        """Without the constant, which no ridge holds back."""
+        level = (mass * constant) @ weights / max(mass @ constant**2, 1e-300)
+        return np.asarray(np.sqrt(mass @ np.square(weights - np.outer(constant, level))))
+
+    return 1 - np.minimum(
+        size(a.weights - b.weights) / np.maximum(np.minimum(size(a.weights), size(b.weights)), 1e-300), 1
+    )
 
 
 def read_the_same(a: Estimate, b: Estimate) -> bool:

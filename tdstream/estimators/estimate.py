@@ -280,22 +280,24 @@ class Estimate:
         """The total, and each state's value. Up to a `tolerated` share of them may be anything that a value can be."""
         counted = (weights != 0) & ~np.isin(checked, self.schema.terminal) if self.schema.terminal else weights != 0
         places, size, signals = np.flatnonzero(counted), np.abs(weights[counted]).sum(), self.weights.shape[1]
-        total, extra, lacking = np.zeros(len(self.weights)), np.zeros((2, signals)), np.zeros(signals)
+        total, extra, lacking = np.zeros(len(self.weights)), np.zeros((2, 2, signals)), np.zeros(signals)
         values = np.zeros((len(checked), signals))
         for part in (places[each] for each in self.parts(len(places))):
             terms, shares = self.terms(checked[part]), weights[part] / size
             values[part] = terms.rows.times(self.weights)
             is_lacking = np.isnan(self.values_of(terms))
             sides = np.where(is_lacking, np.inf, self._allowance(terms))
+            smoothing = np.where(np.isfinite(sides), self.support.smoothing(terms.rows) if self.support else 0, 0)
             if tolerated and self.support:
                 sides = np.where(np.isinf(sides), abs(self.support.bounds[:, None] - values[part]), sides)
             total += terms.rows.total(shares * ~is_lacking.all(axis=1), len(total))
             lacking += abs(shares) @ is_lacking
-            extra += np.einsum("n,snr->sr", abs(shares), np.where(shares[:, None] > 0, sides, sides[::-1]))
+            both = np.stack([sides, smoothing])
+            extra += np.einsum("n,ksnr->ksr", abs(shares), np.where(shares[:, None] > 0, both, both[:, ::-1]))
         used = np.flatnonzero(total)
         rows = Rows(used[None].astype(np.int32), total[None, used]) if len(used) else None
         value = np.where(lacking > tolerated, np.nan, weights @ values)
-        return Total(value, size * extra, rows, self.jackknife, weights[places]), values
+        return Total(value, size * extra[0], rows, self.jackknife, weights[places], size * extra[1]), values
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -142,10 +142,12 @@ def _learn(
 ) -> _Newest:
     samples = _Newest(keep)
     for batch in batches:
+        if on_batch or keep or log.has_limits:
+            checked = log.checked(batch)
         if on_batch:
-            on_batch(log.checked(batch))
+            on_batch(checked)
         if keep:
-            samples.add(log.checked(batch))
+            samples.add(checked)
         for model in models:
             with log.naming(batch), suppress(DivergedError):  # it stays stopped, and says so when it is solved
                 model.learn_many(batch.transitions)

@@ -34,6 +34,7 @@ from tdstream.spec import Spec, load_spec
 
 MOST_NOTES = 1000
 _ROOM_FOR_MEMBERS = 4 * MOST_MEMBERS  # in all of a stream's notes
+_NAME_BYTES = 128  # of the first file's name, by which `status` and `forget` know the load
 _ATTEMPTS = 20  # each is undone only by another push's progress
 Overlap = Literal["new", "grown"]
 
@@ -44,7 +45,7 @@ class Destination(Protocol):
     @property
     def spec(self) -> Spec: ...
 
-    def push(self, key: str, batches: Iterable[Transitions]) -> Any: ...
+    def push(self, key: str, batches: Iterable[Transitions], *, name: str | None = None) -> Any: ...
 
     def push_ledger(self) -> Any: ...
 
@@ -81,7 +82,8 @@ def push(
 
     with staged(source, own, half) as log:
         sent, doubt = _adopt_format_1(stream, log, source, own)
-        sent += _send(stream, log, overlap, doubt, half)
+        name = "".join(path.name for path in paths_of(source)[:1]).encode(errors="replace")[:_NAME_BYTES]
+        sent += _send(stream, log, name.decode(errors="ignore") or None, overlap, doubt, half)
         return Push(log.summary, sent, log.spool.length - sent)
 
 
@@ -93,14 +95,21 @@ class _Sequel(NamedTuple):
     chosen: list[list[Array]]
 
 
-def _send(stream: Destination, log: StagedLog, overlap: Overlap | None, doubt: str | None, progress: OnProgress) -> int:
+def _send(
+    stream: Destination,
+    log: StagedLog,
+    name: str | None,
+    overlap: Overlap | None,
+    doubt: str | None,
+    progress: OnProgress,
+) -> int:
     for _ in range(_ATTEMPTS):
         ledger = stream.push_ledger()
         if (sequel := _sequel(log, ledger, overlap, doubt)) is None:
             return 0
         if _store(ledger, sequel.key, log.marked.note.after(sequel.editions)):
             try:
-                return int(stream.push(sequel.key, log.batches(sequel.chosen, progress)).sent)
+                return int(stream.push(sequel.key, log.batches(sequel.chosen, progress), name=name).sent)
             except ConflictError:
                 if stream.push_ledger().tally(sequel.key) == ledger.tally(sequel.key):
                     raise

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tdstream.data.bounds import Bounds
 from tdstream.data.columns import COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
@@ -83,6 +84,7 @@ class Reading(NamedTuple):
     schema: Schema
     columns: ColumnMapping
     models: Mapping[str, ModelSpec]
+    limits: Bounds | None = None
 
 
 class NumberedBatch(NamedTuple):
@@ -125,7 +127,7 @@ class SourceReader:
         every_ending: bool = False,
     ) -> None:
         self._spec, self._progress, self._placing, self._every_ending = spec, progress, placing, every_ending
-        self.schema = spec.schema
+        self.schema, self.has_limits = spec.schema, bool(spec.limits)
         self._request = request_for(spec.columns, self.schema)  # it owns the table's temporary files
         self.table = table = open_table(source, self._request)
         with table.naming_files():
@@ -166,7 +168,8 @@ class SourceReader:
 
     def checked(self, batch: NumberedBatch) -> Transitions:
         with self.naming(batch):
-            return self.schema.check(batch.transitions)
+            checked = self.schema.check(batch.transitions)
+            return self._spec.limits.check(checked) if self._spec.limits else checked
 
     def naming(self, batch: NumberedBatch) -> AbstractContextManager[None]:
         """Within this, an InputError about the batch names the file's row and column."""

@@ -139,8 +139,9 @@ def _of_trajectories(
     answers = valuer(states)
     for each, unknown in zip(answers, (np.nan, -np.inf, np.inf), strict=True):
         each[rows["ended"]], each[lost] = 0, unknown
+    ended = rows["ended"] | (np.isin(states, terminal) & ~lost if (terminal := reader.schema.terminal) else False)
     states = np.where(rows["ended"] | lost, np.nan, as_table(states).T).T
-    return rows["index"], dict(zip(_OF_TODAY, answers, strict=True), state=states, ended=rows["ended"])
+    return rows["index"], dict(zip(_OF_TODAY, answers, strict=True), state=states, ended=ended)
 
 
 def _today(schema: Schema, found: Columns) -> Columns:

@@ -65,16 +65,21 @@ class Support:
         """(2, n, R): what an interval adds below and above to the sampling error."""
         shares = self._missing(terms)[:, None]
         below, above = (np.where(shares > 0, side, 0) * shares for side in self.room)
-        sides = np.array([below, above]) + (0 if self.slack is None else self.slack)
-        if self.pull is not None:
-            sides += np.maximum(np.multiply.outer([-1, 1], terms.times(self.pull)), 0)
+        sides = np.array([below, above]) + (0 if self.slack is None else self.slack) + self.smoothing(terms)
         for side, moves in zip(sides, (self.falls, self.rises), strict=True):
             side += 0 if moves is None else abs(terms.times(moves))
-        if self.probe_scale is not None:
-            sides += 2 * np.sqrt(self._probed(terms))[:, None] * self.probe_scale
         if self.closed is not None:
             sides[(terms.times(self.closed[:, None]) > _NOTICEABLE) & np.isinf(self.bounds)[:, None]] = np.inf
         sides[:, self._free(terms) > 0] = np.inf
+        return np.asarray(sides)
+
+    def smoothing(self, terms: Rows) -> Floats:
+        """(2, n, R): the part of `allowance` that is for what the ridge holds back."""
+        sides = np.zeros((2, terms.length, self.room.shape[1]))
+        if self.pull is not None:
+            sides += np.maximum(np.multiply.outer([-1, 1], terms.times(self.pull)), 0)
+        if self.probe_scale is not None:
+            sides += 2 * np.sqrt(self._probed(terms))[:, None] * self.probe_scale
         return sides
 
     @cached_property

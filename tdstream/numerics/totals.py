@@ -19,11 +19,14 @@ class Total:
     rows: Rows | None  # its features over Σ |weights|, as one row; None if it depends on no feature
     jackknife: Jackknife | None
     weights: Floats
+    smoothing: Floats  # (2, R) the part of `allowance` that is for what a ridge holds back
 
     @staticmethod
     def of_one(value: Floats, allowance: Floats, jackknife: Jackknife | None, scale: float) -> Total:
         """A quantity that moves `scale` times as far as the one weight of its jackknife."""
-        return Total(value, allowance, Rows.of(np.ones((1, 1))), jackknife, np.array([scale]))
+        return Total(
+            value, allowance, Rows.of(np.ones((1, 1))), jackknife, np.array([scale]), np.zeros(allowance.shape)
+        )
 
     @property
     def size(self) -> float:

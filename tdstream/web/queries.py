@@ -13,12 +13,11 @@ from tdstream.estimators.difference import difference, read_the_same
 from tdstream.estimators.estimate import Average, Estimate, Policy
 from tdstream.features.named import Table
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
-from tdstream.service.publishing.together import together
 from tdstream.web import replies, requests
 from tdstream.web.extents import extents
 from tdstream.web.replies import JsonReply, staleness
 from tdstream.web.requests import JsonRoute, ModelName, StreamName
-from tdstream.web.watch import may_run_user_code, watcher_of
+from tdstream.web.watch import ModelReading, may_run_user_code, watcher_of
 
 Fields = dict[str, Any]
 
@@ -81,7 +80,7 @@ async def paired_difference(
     ]
     if not read_the_same(a, b):  # each is published in its own time
         stream = await asyncio.to_thread(watcher.client.open, name)
-        a, b = await asyncio.to_thread(together, stream.plan, [model, body.other], stream.estimate, _PAIR_SECONDS)
+        a, b = await asyncio.to_thread(stream.estimates, model, body.other, timeout=_PAIR_SECONDS)
     rows = 0 if body.states is None else requests.count_states(body.states, a.schema)
     _check_size(rows * a.weights.size // a.features.count, "ask about fewer states at a time")
 
@@ -94,10 +93,15 @@ async def paired_difference(
 
 @router.get("/start", response_model=replies.SumAnswer)
 async def start_value(
-    request: Request, name: StreamName, model: ModelName, fresh: bool = False, level: requests.Level = DEFAULT_LEVEL
+    request: Request,
+    name: StreamName,
+    model: ModelName,
+    fresh: bool = False,
+    at: requests.Moment | None = None,
+    level: requests.Level = DEFAULT_LEVEL,
 ) -> Response:
     """The mean value of the states in which the logged episodes started."""
-    watched, estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
+    watched, estimate, stale_reason = await _reading(request, name, model, fresh, at)
 
     def reply() -> Response:
         return _reply(estimate.start_value(level)._asdict(), estimate, stale_reason)
@@ -107,19 +111,26 @@ async def start_value(
 
 @router.get("/gain", response_model=replies.SumAnswer)
 async def gain(
-    request: Request, name: StreamName, model: ModelName, fresh: bool = False, level: requests.Level = DEFAULT_LEVEL
+    request: Request,
+    name: StreamName,
+    model: ModelName,
+    fresh: bool = False,
+    at: requests.Moment | None = None,
+    level: requests.Level = DEFAULT_LEVEL,
 ) -> Response:
     """The long-run reward per unit of time, from an average model."""
-    _, estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
+    _, estimate, stale_reason = await _reading(request, name, model, fresh, at)
     if not isinstance(estimate, Average):
         raise HTTPException(409, f"{model} is a {estimate.algorithm} model; only an average model has a gain")
     return _reply(estimate.headline(level)["gain"], estimate, stale_reason)
 
 
 @router.get("", response_model=replies.EstimateFacts)
-async def estimate_facts(request: Request, name: StreamName, model: ModelName, fresh: bool = False) -> Response:
+async def estimate_facts(
+    request: Request, name: StreamName, model: ModelName, fresh: bool = False, at: requests.Moment | None = None
+) -> Response:
     """What the model's estimate covers, what was chosen from the data, and its diagnostics."""
-    _, estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
+    _, estimate, stale_reason = await _reading(request, name, model, fresh, at)
     names = ("algorithm", "gamma", "has_intervals", "state_range", "design", "diagnostics")
     facts = {name: getattr(estimate, name) for name in names} | {"columns": None, "gain": None} | estimate.headline()
     if named := estimate.schema.named:
@@ -133,11 +144,12 @@ async def coefficients(
     name: StreamName,
     model: ModelName,
     fresh: bool = False,
+    at: requests.Moment | None = None,
     offset: Annotated[int, Parameter(ge=0, lt=2**63)] = 0,
     limit: Annotated[int | None, Parameter(ge=0, lt=2**63)] = None,
 ) -> Response:
     """All the coefficients, or `limit` of them from `offset`."""
-    _, estimate, stale_reason = await watcher_of(request).estimate(name, model, fresh)
+    _, estimate, stale_reason = await _reading(request, name, model, fresh, at)
     part = estimate.coefficients[offset:][:limit]
     _check_size(part.size, "fetch them in parts, with offset and limit")
     count = len(estimate.weights)
@@ -170,10 +182,19 @@ async def cells(
     return await asyncio.to_thread(reply)
 
 
+async def _reading(request: Request, name: str, model: str, fresh: bool, at: requests.Moment | None) -> ModelReading:
+    watcher = watcher_of(request)
+    if at is None:
+        return await watcher.estimate(name, model, fresh)
+    watched = await watcher.look_again(name)
+    past = await asyncio.to_thread(watched.stream.estimate, model, fresh=fresh, at=at)
+    return ModelReading(watched.models[watched.plan.model_name(model)], past, None)
+
+
 async def _query(
     request: Request, body: requests.Query, name: str, model: str, answer: Callable[[Estimate, Any], Fields]
 ) -> Response:
-    watched, estimate, stale_reason = await watcher_of(request).estimate(name, model, body.fresh)
+    watched, estimate, stale_reason = await _reading(request, name, model, body.fresh, body.at)
     features, schema = estimate.features, estimate.schema
     rows = requests.count_states(body.states, schema)
     size = rows * estimate.weights.size // features.count

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from datetime import datetime
 from itertools import compress, starmap
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -94,6 +95,10 @@ def _cells(types: list[str], or_one: bool = False) -> WithJsonSchema:
 _OR_OBJECT = WrapValidator(lambda given, as_list: given if isinstance(given, dict) else as_list(given))
 States = Annotated[list[Any], Field(max_length=MOST_ROWS), _OR_OBJECT, _cells(_JSON_TYPES["state"])]
 Level = Annotated[float, Field(gt=0, lt=1, description="The intervals' confidence level, such as 0.95.")]
+Moment = Annotated[
+    Annotated[float, Field(allow_inf_nan=False)] | Annotated[datetime, Field(strict=False)],
+    Field(description="Answer as was published then: Unix seconds, or ISO 8601."),
+]
 StreamName = Annotated[str, Path(description="The stream.")]
 ModelName = Annotated[str, Path(description="One of the stream's models.")]
 
@@ -105,16 +110,21 @@ class _Body(BaseModel):
 class Query(_Body):
     """States to ask a model about."""
 
+    model_config = ConfigDict(json_schema_extra={"examples": [{"states": [0, 2], "level": 0.95}]})
+
     states: States = Field(
         description="Each is a number, a label, a list of numbers or an object, as in the stream's spec. Named states "
         "may also be one object: a single state, or columns in which a single value stands for every row."
     )
     fresh: bool = Field(False, description="Wait for an estimate that covers all that has been acknowledged.")
+    at: Moment | None = None
     level: Level | None = None
 
 
 class SumQuery(Query):
     """States whose values are to be weighted and added up."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"states": [0, 2], "weights": [1, -1]}]})
 
     weights: list[float] = Field(max_length=MOST_ROWS, fail_fast=True, description="One for each state.")
     level: Level = DEFAULT_LEVEL

@@ -92,6 +92,11 @@ def test_intervals_cover(name):
     assert np.mean((low < true) & (true < high)) >= 0.85 and np.mean(high - low) < 0.6
 
 
+def test_what_a_ridge_holds_back_from_both_cancels():
+    low, high, true = decisions.TRIALS["LSTDQ on automatic features"](1)
+    assert 0 < low < true < high < low + 2
+
+
 def test_lspi_beats_the_logged_policy():
     low, high, true = decisions.improvement(0)
     assert 0 < low < true < high

@@ -1,6 +1,8 @@
 """From the command line and over HTTP, on files and on real streams."""
 
 import sys
+import time
+from datetime import UTC, datetime
 
 import numpy as np
 import pandas as pd
@@ -79,6 +81,12 @@ def test_policies_are_compared_on_a_stream_with_shards(client, name, cli):
         assert_allclose(figures(cli("difference", "new", "old", 0, 3, *words)), weighted)
         assert_allclose(figures(http.get(f"{route}/start").json()), new.start_value())
         assert_allclose(figures(cli("start", name, "--json")), new.start_value())
+        then = time.time()
+        assert_allclose(figures(http.get(f"{route}/start?at={then}").json()), new.start_value())
+        assert_allclose(figures(cli("start", name, "--at", then, "--json")), new.start_value())
+        body = {"states": [0], "at": datetime.fromtimestamp(then, UTC).isoformat()}
+        assert http.post(f"{route}/values", json=body).json()["version"] == new.version
+        assert http.get(f"{route}?at=2001-01-01T00:00:00Z").status_code == 409
         assert http.get(f"{route}/gain").status_code == 409
         assert http.post(f"{route}/difference", json={"other": "none"}).status_code == 404
 

@@ -112,3 +112,14 @@ def test_a_model_that_fails_leaves_the_others():
         result["wild"]
     with pytest.raises(NoValueError):
         tdstream.fit(spec_of(state_size=1, models={"endless": models["endless"]}), log)
+
+
+def test_bounds_refuse_a_row_as_a_stream_would():
+    spec = {
+        "name": "s",
+        "states": 1,
+        "bounds": {"reward": [0, 5]},
+        "models": {"m": {"gamma": 0.5, "features": "tabular"}},
+    }
+    with pytest.raises(InputError, match="row 1, column reward: 6 is outside"):
+        tdstream.fit(spec, {"state": [0, 0, 0], "reward": [5, 6, 0]})
