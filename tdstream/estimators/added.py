@@ -46,6 +46,8 @@ class Valuer:
         has_own_policy = isinstance(estimate, Policy) and (estimate.target or estimate.plan)
         is_table = features.active == 1 and not features.has_units and features.count <= _MOST_CELLS
         cells = features.count if is_table and not (has_own_policy or features.fallible) else 0
+        # A table's answers are shared, and the user's own functions may not expect a second thread.
+        self.may_share = not (cells or features.fallible or (isinstance(estimate, Policy) and estimate.target))
         self._is_kept, self._kept = np.zeros(cells, bool), np.empty((3, cells, estimate.weights.shape[1]))
 
     def __call__(self, states: Array) -> list[Floats]:

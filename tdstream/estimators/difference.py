@@ -63,7 +63,7 @@ def _likeness(a: Estimate, b: Estimate) -> Any:
 
     def size(weights: Floats) -> Floats:
         """Without the constant, which no ridge holds back."""
-        level = (mass * constant) @ weights / max(mass @ constant**2, 1e-300)
+        level = (mass * constant) @ weights / (mass @ constant**2 + 1e-300)
         return np.asarray(np.sqrt(mass @ np.square(weights - np.outer(constant, level))))
 
     return 1 - np.minimum(

@@ -3,8 +3,9 @@
 Rows are arrays by role. `row` is the number that messages show, and `last` marks the final row of a trajectory.
 """
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -95,6 +96,18 @@ def windows(chunks: Iterable[NamedArrays]) -> Iterator[RowWindow]:
 
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """As `map`. Unlike a pool's own, it holds only a few items at a time."""
+    with ThreadPoolExecutor(threads, "tdstream-score") as pool:
+        waiting = deque[Future[Result]]()
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > threads:
+                yield waiting.popleft().result()
+        yield from (each.result() for each in waiting)
 
 
 def ahead(items: Iterator[Item]) -> Iterator[Item]:

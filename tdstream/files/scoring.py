@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from tempfile import TemporaryFile
 from typing import IO, Any
 
@@ -19,13 +21,14 @@ from tdstream.estimators.added import Moves, Valuer
 from tdstream.estimators.estimate import Estimate
 from tdstream.estimators.tables import Columns, as_arrow, by_signal, library_of, like, state_columns
 from tdstream.files.reader import OnProgress, Reading, SourceReader
-from tdstream.files.rows import NamedArrays, count, take
+from tdstream.files.rows import NamedArrays, count, in_parallel, take
 from tdstream.files.verbatim import column_names, conformed, settled, tables_of
 from tdstream.files.writing import WRITERS, Target, write, writer_for
 from tdstream.mapping import ColumnMapping
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
 from tdstream.spec import load_spec
 
+_MOST_THREADS = 4
 _OF_ROWS, _OF_TODAY = ("value", "low", "high", "next_value", "added"), ("value", "low", "high")
 
 
@@ -57,8 +60,10 @@ def score(
         raise InputError(f"the log has a column of this name already: {cure}", column=name)
     with ExitStack() as cleanup:
         store = RowStore(reader.table.length, cleanup if out is not None or latest else None)
-        for rows in reader.every_row(latest):
-            store.put(*(_of_trajectories if latest else _of_rows)(estimate, valuer, reader, rows))
+        work = partial(_of_trajectories if latest else _of_rows, estimate, valuer, reader)
+        threads = min(os.cpu_count() or 1, _MOST_THREADS) if valuer.may_share else 1
+        for index, columns in in_parallel(work, reader.every_row(latest), threads):
+            store.put(index, columns)
 
         def answers(start: int, stop: int) -> tuple[Array | None, Columns]:
             """For those of the rows that are handed back, and which those are unless it is all."""
