@@ -154,9 +154,8 @@ class LSPI(Model):
             ]
         if fields["jackknife"] and fields["jackknife"].is_known:
             fields["cross_fit"] = self._cross_fit(evaluation, solution.visited)
-        return Policy(
-            **self._described(fields, outcome=outcome, iterations=iterations, **({"notes": notes} if notes else {}))
-        )
+        about = {"outcome": outcome, "iterations": iterations, "terminations": int(self._totals[0].terminations)}
+        return Policy(**self._described(fields, **about, **({"notes": notes} if notes else {})))
 
     def _planned(self, start: Policy | None) -> Policy | None:
         if not isinstance(self.features, Automatic) or self.options.ridge == 0:

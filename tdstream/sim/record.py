@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -55,6 +55,13 @@ class Record(Steps):
         self._ratio_of, self._build = ratio, self._accepted
         if not self._owns_writer:
             self._renumber(np.ones(np.size(self._lanes), bool))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> Literal[False]:
+        self.close()
+        return False
 
     def close(self, **options: Any) -> None:
         with ExitStack() as stack:

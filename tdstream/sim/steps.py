@@ -29,7 +29,7 @@ RawStep = tuple[Any, ...]
 
 
 class Steps:
-    """Gives each step to `put`. A `policy` hears of each step through `observe`, and of a cut through `abandon`."""
+    """Gives each step to `put`. A `policy` hears of each step through `observe`, and of a cut through `cut`."""
 
     env: Any
     batch: Callable[[list[RawStep]], Transitions]
@@ -41,7 +41,7 @@ class Steps:
         self.latest: Any = None  # what the next step starts from
         self._first_action = int(actions.start) if isinstance(actions, spaces.Discrete) else None
         self._observe: Callable[[Array, Array], None] | None = getattr(policy, "observe", None)
-        self._abandon: Callable[[Array], None] | None = getattr(policy, "abandon", None)
+        self._tell_of_cut: Callable[[Array], None] | None = getattr(policy, "cut", None)
         self._put, self._build = put, self.batch
         self._ratio_of: Callable[[Any, Any], Any] | None = None
         self._shown: Any = None  # the latest observation, as the user got it
@@ -68,8 +68,8 @@ class Steps:
 
     def _cut(self, lanes: Array, look_alike: Array) -> None:
         """These lanes were reset in mid-episode. Those that `look_alike` start again in the state that they left."""
-        if self._abandon:
-            self._abandon(lanes)
+        if self._tell_of_cut:
+            self._tell_of_cut(lanes)
 
     def _warn(self, problem: str) -> None:
         if not self._has_warned:

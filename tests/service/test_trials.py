@@ -66,7 +66,7 @@ def test_random_actions_are_held_and_are_epsilon_of_the_steps(client, name):
     assert is_random[1:][is_random[:-1]].mean() > 0.8
 
 
-def test_short_episodes_do_not_speak_for_a_policy_and_a_cut_one_is_left_out(client, name):
+def test_short_episodes_do_not_speak_for_a_policy_and_a_reset_ends_one(client, name):
     stream = create(client, name)
     publish(stream, 1, 1.0)
     with stream.follow(epsilon=0) as follower:
@@ -75,10 +75,35 @@ def test_short_episodes_do_not_speak_for_a_policy_and_a_cut_one_is_left_out(clie
             follower.observe([1, 1, 1], [False, True, False])
         follower.close()
         assert stream.status().models[0].returns == []
-        follower.abandon([False, False, True])
+        follower.cut([False, False, True])
         follower.observe([1, 1, 1], [True, False, False])
     [tried] = stream.status().models[0].returns
-    assert (tried.episodes, tried.mean) == (4, (4 + 1 + 1 + 1) / 4)
+    assert (tried.episodes, tried.mean) == (5, (4 + 1 + 3 + 1 + 1) / 5)
+
+
+def test_returns_that_come_in_together_at_the_end_still_choose_the_best(client, name):
+    stream = create(client, name)
+    publish(stream, 0, 1.0)
+    with stream.follow(epsilon=0) as follower:
+        play(follower, 50)
+    better = publish(stream, 1, 10.0)
+    with stream.follow(epsilon=0) as follower:
+        follower.observe(np.zeros(40), np.ones(40, bool))
+        for lane in range(40):  # each ends by a reset, after which no episode does
+            follower.observe(np.arange(40) == lane, np.zeros(40, bool))
+        follower.cut(np.ones(40, bool))
+    assert stream.best_policy().version == better
+
+
+def test_a_table_tries_every_action_where_it_has_few_tries(client, name):
+    stream = client.create({"name": name, "states": 2, "actions": 2, "models": MODELS})
+    action = np.arange(400) % 2
+    write(stream, Transitions(np.arange(400) // 398, 1.0 * action, None, True, action=action))
+    stream.improve()
+    with stream.follow(epsilon=0.001, seed=0) as follower:
+        follower.observe(np.zeros(4000), np.ones(4000, bool))
+        assert follower(np.zeros(4000, int)).mean() > 0.99
+        assert follower(np.ones(4000, int)).mean() == pytest.approx(0.75, abs=0.03)  # half are on trial
 
 
 def test_a_greedy_episode_that_never_ends_is_judged_all_the_same(client, name):

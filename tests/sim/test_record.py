@@ -43,7 +43,7 @@ class Listener:
     def observe(self, rewards, ended):
         self.heard.append((rewards.tolist(), ended.tolist()))
 
-    def abandon(self, lanes):
+    def cut(self, lanes):
         self.heard.append(lanes.tolist())
 
 
@@ -267,3 +267,12 @@ def test_blackjack_gives_the_textbooks_off_policy_value(client, name):
     assert low < estimate.value(start)[0] < high < low + 0.12
     (low,), (high,) = estimate.interval((20, 2, 0))  # where the behaviour's value is far from the target's
     assert 0.5 < low < exact("sticks on 20", 20, 2, 0) < high
+
+
+def test_a_vector_environment_is_closed_by_with(client, name):
+    env = gymnasium.make_vec("CartPole-v1", 3, vectorization_mode="sync")
+    stream = client.create(dict(tdstream.spec_for(env, gamma=0.9)) | {"name": name})
+    with sim.Record(env, stream) as recorded:
+        recorded.reset(seed=0)
+        recorded.step(np.zeros(3, int))
+    assert (env.closed, sum(map(len, stream.retained()))) == (True, 3)

@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from tdstream.data.numbers import Array
+from tdstream.data.numbers import Array, as_table
 from tdstream.data.schema import Schema
-from tdstream.errors import InputError, NotFoundError, TdstreamError
+from tdstream.errors import InputError, NoEstimateError, NotFoundError, TdstreamError
 from tdstream.estimators.estimate import Policy
 from tdstream.service.publishing.subscription import Subscription
 from tdstream.service.publishing.trials import Trials
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 WAIT_SECONDS, SOLVE_SECONDS = 0.5, 300.0
 FIRST_ROUND, ROUND_SHARE = 2000, 0.25  # the steps between waits: so many, or this share of the policy's samples
 TRIAL_SHARE = 0.5  # of the episodes
+_FEW_TRIES = 5
 LONG_EPISODE = 1000  # a greedy episode may never end, so it is judged after this many steps more than the longest
 # Random steps cancel out, so an action is held. Dabney, Ostrovski and Barreto's εz-greedy has such long-tailed lengths.
 _HOLDS = np.arange(1, 101)
@@ -67,8 +68,9 @@ class Follower:
         self._subscription, self._first, self._schema = subscription, first, schema
         self._trials = Trials(Returns(first, model_id))
         self._episodes: list[_Episode] = []  # one for each lane
-        self._begun: deque[_Episode] = deque()  # those on trial whose returns have not been recorded
+        self._begun: dict[int, deque[_Episode]] = {}  # by version: the trials whose returns are not yet recorded
         self._waits, self._steps_since_wait, self._longest = wait, 0, 0
+        self._is_lost = False  # nothing has ended, and every trial has returned the same
         self._random = np.random.default_rng(seed)
         self._closed = threading.Event()
         self._refresh()
@@ -95,7 +97,7 @@ class Follower:
         ended = np.atleast_1d(ended)
         rewards = np.asarray(rewards, float).reshape(len(ended), -1)[:, 0]
         if len(ended) != len(self._episodes):
-            self._episodes, self._begun = [_Episode() for _ in ended], deque()
+            self._episodes, self._begun = [_Episode() for _ in ended], {}
         for lane, (episode, reward, is_over) in enumerate(zip(self._episodes, rewards.tolist(), ended, strict=True)):
             episode.steps += 1
             episode.realised += reward
@@ -104,21 +106,23 @@ class Follower:
             if is_over or (episode.on_trial and episode.steps > self._longest + LONG_EPISODE):
                 self._replace(lane, self._new_episode() if is_over else _Episode())
 
-    def abandon(self, lanes: Any) -> None:
-        """These lanes, given as a mask, were reset in mid-episode."""
+    def cut(self, lanes: Any) -> None:
+        """These lanes, given as a mask, were reset in mid-episode, which ends it as a time limit would."""
         for lane in np.flatnonzero(lanes).tolist() if np.size(lanes) == len(self._episodes) else ():
-            self._episodes[lane].realised = math.nan
             self._replace(lane, self._new_episode())
 
     def _replace(self, lane: int, episode: _Episode) -> None:
-        """Returns count in the order in which their episodes began. The first to end would be the short ones."""
-        self._episodes[lane].is_over, self._episodes[lane] = True, episode
+        """A version's returns count in the order in which their episodes began, since the short ones end first."""
+        over, self._episodes[lane] = self._episodes[lane], episode
         if episode.on_trial:
-            self._begun.append(episode)
-        while self._begun and self._begun[0].is_over:
-            done = self._begun.popleft()
-            if done.on_trial and math.isfinite(done.realised):
-                self._trials.record(done.on_trial.version, done.realised)
+            self._begun.setdefault(episode.on_trial.version, deque()).append(episode)
+        if over.on_trial:
+            over.is_over, begun = True, self._begun[version := over.on_trial.version]
+            while begun and begun[0].is_over:
+                if math.isfinite(realised := begun.popleft().realised):
+                    self._trials.record(version, realised)
+            if not begun:
+                del self._begun[version]
 
     @property
     def version(self) -> int:
@@ -143,6 +147,7 @@ class Follower:
 
     def _new_episode(self) -> _Episode:
         policy = self.policy
+        self._is_lost = bool(policy and policy.diagnostics.get("terminations") == 0 and self._trials.are_all_alike)
         if policy and policy.outcome != "uninformed" and self._random.random() < self._trial_share:
             return _Episode(self._trials.next(policy))
         return _Episode()
@@ -154,10 +159,11 @@ class Follower:
         share = 1.0 if latest is None else self.epsilon and min(1.0, self.epsilon / (1 - self._trial_share))
         chance = share / (share + _MEAN_HOLD * (1 - share))
         actions, lanes_of = np.empty(len(states), np.int64), dict[Policy, list[int]]()
+        is_thin = self._is_thin(states, latest)
         for lane, episode in enumerate(self._episodes):
-            if not episode.on_trial and not episode.steps_held and self._random.random() < chance:
+            if not episode.on_trial and not episode.steps_held and (is_thin[lane] or self._random.random() < chance):
                 episode.held = int(self._random.integers(self._schema.actions or 1))
-                episode.steps_held = int(self._random.choice(_HOLDS, p=_HOLD_CHANCES))
+                episode.steps_held = 1 if is_thin[lane] else int(self._random.choice(_HOLDS, p=_HOLD_CHANCES))
             if not episode.steps_held and (policy := episode.on_trial or latest):
                 lanes_of.setdefault(policy, []).append(lane)
             else:
@@ -165,6 +171,16 @@ class Follower:
         for policy, lanes in lanes_of.items():
             actions[lanes] = policy.greedy(states[lanes])
         return actions
+
+    def _is_thin(self, states: Array, policy: Policy | None) -> Array:
+        """Where a table has too little to go by. It learns nothing of an action in a state but by trying it there."""
+        if not (self.epsilon and policy and policy.features.active == 1):
+            return np.zeros(len(states), bool)
+        if self._is_lost:
+            return np.ones(len(states), bool)
+        tries = policy.jackknife.mass if policy.jackknife else _FEW_TRIES * policy.visited
+        cells = policy.features.compute(as_table(states)).indices[:, 0]
+        return np.asarray(tries.reshape(policy.actions, -1)[:, cells].min(axis=0) < _FEW_TRIES)
 
     def _keep_pace(self, steps: int) -> None:
         """A quick simulator would otherwise spend all its steps on the first policy."""
@@ -175,6 +191,8 @@ class Follower:
                 if attend(self._first):
                     self._subscription.fresh(SOLVE_SECONDS)
                     self._refresh()
+            except NoEstimateError:  # the first rows are still on their way
+                pass
             except TdstreamError as error:
                 log.warning("going on with the last policy: %s", error)
 
