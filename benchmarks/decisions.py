@@ -139,7 +139,7 @@ TRIALS: dict[str, Trial] = {
     "Gain of an M/M/1/10 queue, 20,000 events": queues(20_000),
     "The same, with λ = 0.7 and a half-life of 5,000": queues(20_000, lam=0.7, half_life=5000),
     "The same queue, 2,000 events": queues(2000),
-    "Gain of a linear system with a squared cost": lambda seed: (
+    "Gain of a linear system with a squared cost, 20,000 rows": lambda seed: (
         *fitted(AverageLSTD(Polynomial(1, 2)), drifting(2 * ROWS, seed)).gain_interval(),
         1 / 0.19,
     ),
