@@ -222,7 +222,7 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
     coverage, published = record.get("coverage", {}), record.get("published")
     reason = stale_reason(model_id, readings, posted, has_learner)
     ailing = "failing" if reason and (posted.failure or lineage.failure) else None
-    if stop_reason(variant, readings) or (lineage.failure and not lineage.serving):
+    if stop_reason(variant, readings) or (lineage.failure and not plan.serving(name)):
         ailing = "stopped"
     is_learned = plan.keeps_statistics(name)
     waiting, overrun = _behind(variant, manifests) if is_learned else (0, 0)

@@ -166,13 +166,14 @@ def _rows(censuses: Sequence[Census], rows: int) -> Iterator[_Finding]:
         if role == "reward" and hits == 1:
             yield "row", detail, moment, {"row": f"{beyond[0][1]}:{first.entry}:{first.row}"}
         else:  # a state is in two rows: as the next state, and as the state
-            between = float(f"{sign * (edge + (min(each.value for each in strays) - edge) / 2):.12g}")
-            yield (
-                "row",
-                detail,
-                moment,
-                {"since": moment / 1000, "outside": {role + suffix: sorted([-sign * LARGEST, between])}},
-            )
+            bounds = sorted([-sign * LARGEST, sign * _round_between(edge, min(each.value for each in strays))])
+            yield "row", detail, moment, {"since": moment / 1000, "outside": {role + suffix: bounds}}
+
+
+def _round_between(low: float, high: float) -> float:
+    """Near their middle, with as few digits as will do."""
+    middle, rounded = (low + high) / 2, (float(f"{(low + high) / 2:.{digits}g}") for digits in range(1, 13))
+    return next((each for each in rounded if abs(each - middle) < (high - low) / 4), middle)
 
 
 def _edge(highest: Sequence[Extreme], lowest: Sequence[float], rows: int) -> float:

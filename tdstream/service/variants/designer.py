@@ -200,7 +200,8 @@ class ModelDesigner:
         import_code(plan.spec, name)
         sample, rows, sampled = _sample(plan, name)
         is_contest = lineage.serving and name not in plan.outdated_models
-        passed = lineage.passed if is_contest else gone
+        forgotten = rows - sample.seen if plan.serving(name) else 0
+        passed = lineage.passed if is_contest else gone + forgotten
         counts = {"passed": passed, "seen": gone + rows - passed, "strays": lineage.strays + has_strayed}
         if not is_contest and not sample.seen and plan.serving(name):
             if not plan.serves_table(name, plan.spec.table_of(name)):
