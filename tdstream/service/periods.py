@@ -114,6 +114,7 @@ def start_without(saved: SavedModel, forgotten: Sequence[Forgetting], shard: int
 def saves_of(saved: SavedModel, trimmed: Mark) -> list[SavedModel]:
     """Those from which the log reaches the present, oldest first, each with its periods."""
     earlier = [each for each in saved.retaining(trimmed).restarts if each.reached < saved.reached]
+    earlier = [each for each in earlier if not any(one.first <= each.sealed < one.last for one in saved.periods)]
     sealed = [replace(each, periods=[one for one in saved.periods if one.last <= each.sealed]) for each in earlier]
     empty = SavedModel(missed=trimmed.rows, bookmark=Bookmark(trimmed, [], time.time()))
     has_lost_nothing = saved.missed >= trimmed.rows and trimmed < (sealed or [saved])[0].reached

@@ -23,7 +23,7 @@ class Commit:
     seen: int
     trim_through: Position
     learned_bytes: int
-    pin: int | None = None  # the latest that the learner knows of, if this lets go of entries
+    pin: int | None = None  # the latest that the learner knows of; None if the commit is fit for any
 
 
 class Checkpoints:

@@ -4,6 +4,7 @@ import re
 import shlex
 import time
 from datetime import datetime
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from tdstream.features import Tabular
 from tdstream.service.admin import forgetting
 from tdstream.service.manifest import latest_manifest
 from tdstream.store.checkpoints import Checkpoints
-from tdstream.store.log import Log
+from tdstream.store.log import END, Log
 from tests import reference
 from tests.service.helpers import (
     GAMMA,
@@ -225,13 +226,7 @@ def test_a_commit_that_was_prepared_before_the_forget_lets_go_of_nothing(client,
     send(stream, "bad", walk(1))
     send(stream, "good", walk(0))
     held = take_over(stream)
-    held.learn(
-        [
-            entry
-            for page in Log(stream.plan.shards[0]).pages(held.ledger.position, Log(stream.plan.shards[0]).look().newest)
-            for entry in page
-        ]
-    )
+    held.learn(list(chain.from_iterable(Log(stream.plan.shards[0]).pages(held.ledger.position, END))))
     assert stream.forget("bad").rows == 120
     held.commit()
     write(stream, walk(2))
@@ -240,6 +235,22 @@ def test_a_commit_that_was_prepared_before_the_forget_lets_go_of_nothing(client,
     assert stream.status().retained == 360
     drain(client, name)
     assert_learned(stream, walk(0), walk(2))
+
+
+@pytest.mark.parametrize("choice", [{"since": DAY + HOUR}, {"writer": "late"}], ids=["open period", "backlog"])
+def test_the_save_that_a_forget_counts_on_outlasts_later_commits(client, name, choice):
+    stream = by_the_hour(client, name, [ended(walk(0))], shards=1)
+    held = take_over(stream)
+    put(client, name, DAY + HOUR, "sim", ended(walk(1)))
+    catch_up(held)
+    held.commit()
+    put(client, name, DAY + HOUR + 1, "late", walk(2))
+    stream.forget(**choice, until=DAY + HOUR + 2, timeout=0)
+    put(client, name, DAY + HOUR + 2, "sim", walk(3))
+    held.learn(list(chain.from_iterable(Log(stream.plan.shards[0]).pages(held.ledger.position, END))))
+    held.commit()
+    drain(client, name)
+    assert_learned(stream, ended(walk(0)), *[ended(walk(1))] * ("writer" in choice), walk(3))
 
 
 def test_a_caller_that_dies_before_its_write_changes_nothing(client, name, tune):

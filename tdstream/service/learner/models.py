@@ -174,7 +174,7 @@ class LiveModel:
         def read(blob: Blob) -> bytes:
             return next((data for each, data in new if each.id == blob.id), None) or self._read(blob)
 
-        barriers = [each.sealed for each in self._restarts]
+        barriers = [each.sealed for each in (*self._restarts, self.saved)]
         kept = periods.thinned(model, [*self._periods, latest], budget, barriers, read, new)
         if periods.size_of(kept) > budget:
             sealing.exchange(model, part)
@@ -253,6 +253,10 @@ class LiveModel:
             self._restarts = [*self._restarts, restart]
         else:
             self._declined = self.reached.size
+
+    def keep_earliest(self, restart: SavedModel) -> None:
+        with self._saving:
+            self._restarts = [restart, *self._restarts]
 
     def let_go(self, trimmed: Mark) -> None:
         """After a commit that has released the log through there."""

@@ -358,6 +358,7 @@ class ShardLearner:
         self._in_step(methodcaller("save", Bookmark(ledger.reached, sequences, time.time())))
         models = {model_id: live.take_saved(new) for model_id, live in self.models.items()}
         unreleased = replace(ledger)
+        models = self._with_restarts(models) if self._holds_all() else models
 
         # 3. Let go of the entries that nobody needs.
         ledger.release(self._releasable(models))
@@ -378,10 +379,10 @@ class ShardLearner:
         commit_id, preparing = random_id(), time.monotonic() - began
 
         # 5. Stage the blobs. One script then checks the lease, switches to the manifest and trims the log behind it.
-        if not self._store(manifest, commit_id, new):  # the log was pinned just now
+        if not self._store(manifest, commit_id, new, self._view.pin):  # the log was pinned just now
             ledger.trimmed, ledger.marks = unreleased.trimmed, unreleased.marks[:]
-            manifest = replace(manifest, progress=unreleased, models=models)
-            self._store(manifest, commit_id, new)
+            manifest = replace(manifest, progress=unreleased, models=self._with_restarts(models))
+            self._store(manifest, commit_id, new, None)
 
         # 6. Only now count it as made.
         self._manifest, self._commit_id = manifest, commit_id
@@ -391,10 +392,18 @@ class ShardLearner:
             live.let_go(ledger.trimmed)
         ledger.log_news(self.plan.record.name, previous.time)
 
-    def _store(self, manifest: Manifest, commit_id: str, new: NewBlobs) -> bool:
-        commit = manifest.commit(commit_id, self._commit_id, new, self.ledger.reached.size - self._committed.size)
-        if manifest.progress.trimmed != self._manifest.progress.trimmed:
-            commit = replace(commit, pin=self._settled_pin)
+    def _with_restarts(self, models: dict[str, SavedModel]) -> dict[str, SavedModel]:
+        """A `forget` may count on going on from the last commit. Any earlier restart would do as well."""
+        for model_id, saved in models.items():
+            last = self._manifest.state_of(model_id)
+            if model_id in self._manifest.models and all(each.reached > last.reached for each in saved.restarts):
+                self.models[model_id].keep_earliest(restart := last.as_restart())
+                models = models | {model_id: replace(saved, restarts=[restart, *saved.restarts])}
+        return models
+
+    def _store(self, manifest: Manifest, commit_id: str, new: NewBlobs, pin: int | None) -> bool:
+        learned_bytes = self.ledger.reached.size - self._committed.size
+        commit = replace(manifest.commit(commit_id, self._commit_id, new, learned_bytes), pin=pin)
 
         def attempt() -> bool:
             began = time.monotonic()

@@ -1,5 +1,5 @@
 -- Switches the shard to a new checkpoint, then trims behind it. Returns 1 if old chunks remain to be swept.
--- A commit that lets go of entries names the pin that it knows of. If there has been another, it returns -1 instead.
+-- It returns -1 instead if the commit names a pin, and there has been another since.
 local chunks, log = KEYS[2], KEYS[3]
 local token, previous, commit, manifest, live, position, seen, keep_from, learned_bytes, pin, staged = unpack(ARGV, 2, 12)
 if fenced_out(token) then return FENCED end
