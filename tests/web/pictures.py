@@ -1,4 +1,4 @@
-"""Screenshots to look at: each scene light and dark, wide and narrow. `members-wide-light.png` is the manual's.
+"""Screenshots to look at: each scene light and dark, wide and narrow. `members-drivers-wide-light.png` is the manual's.
 
 python -m tests.web.pictures FOLDER [PART_OF_A_NAME ...]
 """
@@ -16,7 +16,8 @@ import tdstream
 from tdstream import Transitions, sim
 from tdstream.cli.main import main as cli
 from tdstream.store.local import LocalServer
-from tests.service.helpers import drain, learning, write
+from tdstream.store.returns import Returns
+from tests.service.helpers import drain, learning
 from tests.web import scenes
 from tests.web.browser import chromium, settle
 from tests.web.helpers import served
@@ -30,7 +31,7 @@ SHOTS = {
     "members-table": ("members", "tab=table&model=table&sort=-value", "#table table"),
     "members-drivers": ("members", "tab=drivers", PLOT),
     "members-models": ("members", "tab=models", "#comparison p:not(.empty)"),
-    "members-history": ("members", "tab=history", PLOT),
+    "members-history": ("members", "tab=history", "#convergence .main-svg"),
     "labels": ("pages", "", PLOT),
     "labels-table": ("pages", "tab=table", "#table table"),
     "cartpole": ("cartpole", "", PLOT),
@@ -38,6 +39,7 @@ SHOTS = {
     "policy": ("pendulum", "show=greedy&x=angle&y=speed", PLOT),
     "policy-actions": ("pendulum", "show=q&x=angle", PLOT),
     "policy-table": ("pendulum", "tab=table", "#table table"),
+    "policy-history": ("pendulum", "tab=history", "#returns .main-svg"),
     "walk": ("long-walk", "", PLOT),
     "walk-models": ("long-walk", "tab=models", "#comparison p:not(.empty)"),
     "report": ("report", "", PLOT),
@@ -59,6 +61,14 @@ def experience(name):
         return tdstream.load_spec(SPECS / "long-walk.toml"), sim.long_walk().episodes(1000, seed=0)
     spec, states, rewards = getattr(scenes, name)(6000)
     return spec, Transitions(states if "state" in spec else states["state"], rewards, None, True)
+
+
+def follow(stream):
+    """Tries the latest policy for a few episodes, as a follower would."""
+    policy = stream.estimate()
+    episodes = (sim.Pendulum().episodes(1, seed, policy=policy.greedy, time_limit=100) for seed in range(4))
+    returns = Returns(stream.plan.shards[0], stream.plan.record.models["lspi"].id)
+    returns.add(policy.version, [float(episode.reward.sum()) for episode in episodes])
 
 
 def report(folder):
@@ -102,8 +112,11 @@ def main(folder, *wanted):
             spec, batch = experience(name)
             stream = client.create(spec)
             for start in range(0, len(batch), size := -(-len(batch) // 4)):
-                write(stream, batch[start : start + size])
+                with stream.writer(name=f"worker-{1 + start // size}") as writer:
+                    writer.extend(batch[start : start + size])
                 drain(client, name)
+                if name == "pendulum":
+                    follow(stream)
             with learning(client, name):
                 shoot(browser, f"{http.base_url}/", own, folder)
 

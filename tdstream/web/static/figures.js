@@ -13,6 +13,7 @@ const SHORT_LABEL = 16;
 const MOST_LINES = 4;
 const LINE_PIXELS = 14.5;
 const TICK_PIXELS = 110;
+const ROUNDING = 1e-9;
 const FEW_TIMES = 12;
 const UNSEEN = { hoverinfo: "text", mode: "markers", marker: { opacity: 0 } };
 
@@ -79,7 +80,7 @@ export function valueRange(series, { isWhole } = {}) {
   const [from, to] = extent(
     [least, greatest, ...values, ...series.flatMap(({ low = [], high = [] }) => [...low, ...high])].map(near),
   );
-  const room = Math.max((to - from) / 16, Math.abs(to) * 1e-6) || 1;
+  const room = (to - from > Math.abs(to) * ROUNDING ? to - from : Math.abs(to) || 1) / 16;
   return [from - room, to + room];
 }
 
@@ -123,6 +124,13 @@ function curve(one, x, isMarked) {
   ];
 }
 
+/** It spans a few seconds at least, or one moment would be ticked in microseconds. */
+export function timeAxis(times, nticks) {
+  const [from, to] = extent(times);
+  const room = Math.max((to - from) / 30, 2);
+  return { type: "date", range: [from - room, to + room].map((time) => new Date(time * 1000)), nticks, tickangle: 0 };
+}
+
 /** Each series has its own `times`. */
 export function timeCurves(series) {
   const traces = series.flatMap((one) => {
@@ -130,7 +138,17 @@ export function timeCurves(series) {
     const hovertext = one.times.map((time, at) => joined([clock(time), `${one.name}: ${valueText(one, at)}`]));
     return [...quiet(curve(one, x, x.length <= FEW_TIMES)), { x, y: one.values, hovertext, ...UNSEEN }];
   });
-  return { traces, layout: { hoverdistance: -1, xaxis: { nticks: 5, tickangle: 0 }, yaxis: valueAxis(series, {}) } };
+  return {
+    traces,
+    layout: {
+      hoverdistance: -1,
+      xaxis: timeAxis(
+        series.flatMap(({ times }) => times),
+        5,
+      ),
+      yaxis: valueAxis(series, {}),
+    },
+  };
 }
 
 /** Separate measurements along a number, of which one may be ringed. */

@@ -2,7 +2,7 @@
 
 import { colour, drawAll, literal } from "./charts.js";
 import { byId, element, fill, modelName, span, swatch, table, valueCells } from "./dom.js";
-import { intervalsAlong, timeCurves } from "./figures.js";
+import { intervalsAlong, timeAxis, timeCurves } from "./figures.js";
 import { estimated, plural } from "./format.js";
 import { Panel, byModel } from "./panel.js";
 import { legend } from "./plots.js";
@@ -12,9 +12,10 @@ import { showWriters } from "./writers.js";
 const [SMALL, TALL] = [180, 300];
 const LONGEST_GAP_SECONDS = 5;
 const SHARES = { tickformat: ".0%", hoverformat: ".0%", range: [-0.05, 1.05] };
+const FLOWS = { rate: "Transitions learned a second", waiting: "Entries waiting" };
 const MEASURES = [
   { key: "mean", title: "Mean value", scale: "linear" },
-  { key: "change", title: "Median change since the last point", scale: "log" },
+  { key: "change", title: "Median change", scale: "log" },
   { key: "margin", title: "Median 95% margin", scale: "log" },
   { key: "bounded", title: "States with an interval", scale: "linear", axis: SHARES },
   { key: "held_out", title: "Held-out error", scale: "linear" },
@@ -93,10 +94,12 @@ function showWatched({ models, rewards, signal }) {
 
 function drawSettling(stream, { intake, models }) {
   const charts = MEASURES.map((measure) => convergence(measure, stream, models)).filter(Boolean);
-  drawAll(byId("intake"), [
-    flow(intake, "rate", "Transitions learned a second"),
-    flow(intake, "waiting", "Entries waiting"),
-  ]);
+  const flows = Object.entries(FLOWS).filter(([key]) => intake.some((sample) => sample[key]));
+  byId("intake-card").hidden = !flows.length;
+  drawAll(
+    byId("intake"),
+    flows.map(([key, title]) => flow(intake, key, title)),
+  );
   if (!charts.length) return "Each new estimate adds a point here";
   fill(byId("convergence-key"), ...stream.models.map(({ name, colour }) => span("", swatch(colour), name)));
   drawAll(byId("convergence"), charts);
@@ -120,7 +123,13 @@ function flow(samples, key, title) {
     line: { color: colour(0), width: 1.5 },
     hovertemplate: "%{y:,.4~r}<extra></extra>",
   };
-  const xaxis = { showgrid: false, tickformat: "%H:%M:%S", nticks: 4 };
+  const xaxis = {
+    ...timeAxis(
+      samples.map(({ time }) => time),
+      4,
+    ),
+    showgrid: false,
+  };
   return chart(title, [trace], { xaxis, yaxis: { rangemode: "tozero", nticks: 4 } });
 }
 
@@ -139,10 +148,9 @@ function convergence({ key, title, scale, axis }, stream, pointsByModel) {
       line: { color: model.colour, width: 1.8 },
     };
   });
+  const times = Object.values(pointsByModel).flatMap((points) => points.map(({ time }) => time));
   const yaxis = { type: scale, hoverformat: ",.7~g", nticks: 5, ...axis, ...(scale === "log" && logTicks(traces)) };
-  return traces.length
-    ? chart(title, traces, { hovermode: "x unified", xaxis: { nticks: 4, tickangle: 0 }, yaxis })
-    : null;
+  return traces.length ? chart(title, traces, { hovermode: "x unified", xaxis: timeAxis(times, 3), yaxis }) : null;
 }
 
 /** Plotly labels a short log axis with bare digits, which read as values. */

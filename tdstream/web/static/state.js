@@ -2,6 +2,8 @@
 
 import { exact, percent } from "./format.js";
 
+const NOTABLE = 0.001;
+
 export const actionName = ({ action_names }, action) => action_names?.[action] ?? `action ${action}`;
 export const cellText = (cell) => (cell === null ? "(missing)" : typeof cell === "string" ? cell : exact(cell));
 
@@ -29,7 +31,9 @@ export const isThin = ({ values, low, high }, at) => values[at] !== null && (low
 
 /** Why there is no value, or how much of it rests on no data. */
 export function remark({ reasons, unsupported }, at) {
-  return reasons?.[at] ?? (unsupported[at] > 0 ? `${percent(unsupported[at])} of this value rests on no data` : null);
+  return (
+    reasons?.[at] ?? (unsupported[at] >= NOTABLE ? `${percent(unsupported[at])} of this value rests on no data` : null)
+  );
 }
 
 /** The number that was typed, or null for none. A comma is refused, since it could group digits or mark decimals. */

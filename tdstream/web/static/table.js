@@ -117,6 +117,7 @@ function draw(stream, answer) {
     notes,
   } = byModel(stream, answer);
   if (!found) return notes[0];
+  if (!found.count) return "No sample of the states is kept, so there are none to list";
   const [ofState, ofAnswer] = columnsOf(stream, found);
   const searched = [...ofState, ...ofAnswer.filter(({ key }) => key === "greedy")];
   const rows = sorted(matching([...found.values.keys()], searched), [...ofState, ...ofAnswer]);

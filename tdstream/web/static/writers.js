@@ -6,7 +6,7 @@ import { clock, compact, count, number, plural, sentence } from "./format.js";
 export function showWriters({ status, signal, outage }) {
   const { senders, suspects, learners, retained_since, retention_gave_way } = status;
   const isCounted = !outage && learners.length > 0;
-  const headers = ["Writer", "Rows learned", "Rate", "Mean reward", "Lowest and highest", "Last heard"];
+  const headers = ["Writer", "Rows learned", "Recent rate", "Mean reward", "Lowest and highest", "Last heard"];
   const rows = senders.map((sender) => senderRow(sender, signal, isCounted));
   fill(
     byId("writers"),

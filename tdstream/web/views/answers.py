@@ -9,6 +9,7 @@ from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.estimate import Average, Estimate, Policy
 
 MOST_ACTIONS = 32  # beyond these, only a single state gets each action's value
+ROUNDING = 1e-9  # of the values' size
 
 Fields = dict[str, Any]
 
@@ -25,14 +26,17 @@ def values(estimate: Estimate, states: Array, signal: int) -> Fields:
     return found
 
 
-def figure(bounded: Iterable[Any], signal: int) -> Fields:
+def figure(estimate: Estimate, bounded: Iterable[Any], signal: int) -> Fields:
     """A value and its bounds, in the form of `values`."""
-    return {key: [np.ravel(each)[signal]] for key, each in zip(("values", "low", "high"), bounded, strict=True)}
+    keys = ("values", "low", "high") if estimate.has_intervals else ("values",)
+    return {key: [np.ravel(each)[signal]] for key, each in zip(keys, bounded, strict=False)}
 
 
 def gain(estimate: Estimate, signal: int) -> Fields:
     """Of an average-reward model, whose values are relative to it."""
-    return {"gain": figure((estimate.gain, *estimate.gain_interval()), signal)} if isinstance(estimate, Average) else {}
+    if not isinstance(estimate, Average):
+        return {}
+    return {"gain": figure(estimate, (estimate.gain, *estimate.gain_interval()), signal)}
 
 
 def answers(estimate: Estimate, states: Array, signal: int) -> Fields:

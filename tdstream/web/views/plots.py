@@ -6,7 +6,7 @@ import numpy as np
 
 from tdstream.data.numbers import Floats
 from tdstream.estimators.estimate import Estimate
-from tdstream.web.views.answers import MOST_ACTIONS, Fields, answers, of_signal
+from tdstream.web.views.answers import MOST_ACTIONS, ROUNDING, Fields, answers, of_signal
 from tdstream.web.views.space import MOST_WHOLE_STATES, Cell, Space
 
 MOST_DRIVERS = 24
@@ -52,7 +52,7 @@ def effects(space: Space, estimate: Estimate, signal: int) -> Floats:
         shuffled[:, place] = np.roll(states[:, place], 1)
         changes = abs(of_signal(estimate, estimate.value(shuffled), signal) - before)
         found[place] = np.nan if np.isnan(changes).all() else np.nanmean(changes)
-    return found
+    return np.where(found <= ROUNDING * np.nanmax(abs(before), initial=0), 0, found)
 
 
 def drivers(space: Space, estimate: Estimate, held: Floats, signal: int) -> list[Fields]:

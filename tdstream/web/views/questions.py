@@ -106,7 +106,7 @@ class Quality(_Question):
         found = sufficiency(space, estimate, self.signal) | {"design": estimate.design} | gain(estimate, self.signal)
         if "gain" not in found:
             with suppress(NoValueError):  # it has seen no episode start
-                found["start"] = figure(estimate.start_value(), self.signal)
+                found["start"] = figure(estimate, estimate.start_value(), self.signal)
         return found
 
 

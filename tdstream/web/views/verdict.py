@@ -10,7 +10,7 @@ from tdstream.data.numbers import Floats
 from tdstream.estimators.estimate import Estimate
 from tdstream.estimators.ranking import Ranking
 from tdstream.spec import Spec
-from tdstream.web.views.answers import Fields, answers
+from tdstream.web.views.answers import ROUNDING, Fields, answers
 from tdstream.web.views.space import Space
 
 _JUDGED_STATES, _JUDGED_NUMBERS = 1000, 100_000
@@ -78,7 +78,7 @@ def sufficiency(space: Space, estimate: Estimate, signal: int) -> Fields:
         return {"enough": False, "words": f"{unbounded:.0%} of the states in the data have too little for an interval."}
     margin, spread = float(np.median(margins)), float(values[np.isfinite(margins)].std())
     words = f"The median 95% margin is ±{_short(margin)}"
-    if spread <= 1e-9 * np.nanmax(abs(values)):
+    if spread <= ROUNDING * np.nanmax(abs(values)):
         return {"enough": None, "words": f"{words}. Every state in the data has the same value."}
     words += f", and values differ between states by {_short(spread)} (their standard deviation)."
     if not (is_enough := margin <= _NARROW * spread):
