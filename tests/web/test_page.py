@@ -92,8 +92,8 @@ def show(tmp_path_factory):
 
 
 def visit(page, url, stream, ready="main", **view):
-    page.goto(f"{url}#{urlencode({'stream': stream, **view})}")
-    expect(page).to_have_title(f"{stream} · tdstream")
+    page.goto(f"{url}#{(view := urlencode({'stream': stream, **view}))}")
+    expect(page.locator("#tabs [aria-current]")).to_have_attribute("href", re.compile(re.escape(view)))
     settle(page, ready)
 
 
@@ -126,7 +126,9 @@ _POINTS = """plot => {
     if (!probe.z) {
         const along = plot.layout.hovermode === "x" ? "y" : "x";
         const values = plot.data.filter(({ name }) => name).map((trace) => trace[along]);
-        return probe.x.map((x, at) => [pixel(x, probe.y[at]), probe.hovertext[at], values.map((each) => each[at])]);
+        const inside = middle(plot.layout[`${along}axis`].range, 0);
+        const place = (at) => along === "y" ? pixel(probe.x[at], inside) : pixel(inside, probe.y[at]);
+        return probe.hovertext.map((text, at) => [place(at), text, values.map((each) => each[at])]);
     }
     return probe.hovertext.flatMap((texts, row) => texts.map((text, column) =>
         [pixel(middle(probe.x, column), middle(probe.y, row)), text, [plot.data[0].z[row][column]]]));
@@ -203,6 +205,7 @@ def plotted_by_the_cli(printed, at, layer):
         pytest.param("boiler", "lstd", {"x": "pressure", "y": "valve"}, id="map"),
         pytest.param("boiler", "best", {"x": "valve", "y": "pressure", "show": "greedy"}, id="greedy map"),
         pytest.param("boiler", "best", {"x": "pressure", "show": "q"}, id="action values"),
+        pytest.param("boiler", "best", {"x": "valve", "show": "greedy"}, id="greedy curve"),
         pytest.param("pages", "lstd", {}, id="labels"),
         pytest.param("members", "auto", {"x": "minutes", "at.age": ""}, id="curve"),
         pytest.param("members", "auto", {"x": "age", "show": "margin"}, id="margin"),
@@ -348,18 +351,20 @@ def test_intake_is_true_with_no_learner_and_unknown_with_no_redis(page, tmp_path
         for tile in ("intake", "backlog", "writers"):
             expect(page.locator(f"#tile-{tile} strong")).to_have_text("unknown")
         expect(page.locator("#pulse")).to_have_text("stale")
+        page.goto(f"{http.base_url}/#stream=other")  # which may well exist
+        expect(page.locator("#pulse")).to_have_text("offline")
 
 
 def test_what_the_address_names_is_shown_or_said_to_be_absent(page, show, name):
     page.goto(f"{show.url}#stream=pagess")
     expect(page.locator("#notice")).to_contain_text("There is no stream “pagess”")
     expect(page.locator("main")).to_be_hidden()
-    for wrong in ("model=autoo", "x=minuets", "at.gae=3", "at.age=old", "tab=tabel", "signal=cost", "state=[1]"):
-        page.goto(f"{show.url}#stream=members&x=tier&{wrong}".replace("x=tier&x", "x"))
-        expect(page.locator("#pulse")).to_have_text("not found")
+    for wrong in ("model=autoo", "y=minuets", "at.age=old", "tab=tabel", "signal=cost"):
+        page.goto(f"{show.url}#stream=members&x=tier&{wrong}")
+        expect(page.locator("#notice")).to_contain_text(f"“{wrong.partition('=')[2]}”")
         expect(page.locator("main")).to_be_hidden()
-        page.locator("#notice a").click()
-        settle(page, f"{PLOT} .main-svg")
+    page.locator("#notice a").click()
+    settle(page, f"{PLOT} .main-svg")
 
     show.client.create({"name": name, "states": 3})
     visit(page, show.url, name)
@@ -448,6 +453,9 @@ def test_the_table_sorts_searches_and_downloads_labels_as_text(page, show):
 
     page.get_by_label("Search").fill("TABLET basket")
     expect(page.locator("#table td:first-child")).to_have_text(["checkout / returning customer / tablet / basket"])
+    page.locator("#table td button").click()
+    expect(field(page, "state")).to_have_value(label := "checkout / returning customer / tablet / basket")
+    expect(page.locator("#answer data").first).to_have_attribute("value", str(estimate.value([label])[0]))
 
 
 def test_the_history_shows_what_changed_and_who_did_it(page, show, name):

@@ -22,7 +22,7 @@ def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(client, n
     (tmp_path / "schemathesis.toml").write_text(f'[parameters]\n"path.name" = "{name}"\n"path.model" = "q"\n')
     with learning(client, name), served(client, name) as http:
         answer(http, name, [], "q", fresh=True)
-        options = ["--seed", "1", "--max-examples", EXAMPLES, "--checks", CHECKS, "--phases", "fuzzing"]
+        options = ["--seed", "1", "--max-examples", EXAMPLES, "--checks", CHECKS, "--phases", "examples,fuzzing"]
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{http.base_url}/openapi.json", *options]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr

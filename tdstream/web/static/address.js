@@ -7,12 +7,14 @@ const TOKEN = /(?:^|&)token=(.*?)(?=&(?:stream|tab|signal|model|show|x|y|state|f
 const WRITE_MS = 300; // browsers limit how often the address may change
 
 let fields;
+let lastHash;
 let lastWrite = -Infinity;
 let nextWrite;
 
 function read() {
   const [hash, token] = [location.hash.slice(1), location.hash.slice(1).match(TOKEN)?.[1]];
   clearTimeout(nextWrite);
+  lastHash = location.hash;
   fields = new URLSearchParams(hash.replace(TOKEN, ""));
   if (token === undefined) return;
   keepToken(new URLSearchParams(`=${token.replace(/[+&]/g, encodeURIComponent)}`).get(""));
@@ -20,8 +22,9 @@ function read() {
 }
 
 function write() {
-  lastWrite = performance.now();
+  if (location.hash !== lastHash) return; // the user has gone elsewhere, and `read` is about to hear of it
   history.replaceState(null, "", `#${fields}`);
+  [lastHash, lastWrite] = [location.hash, performance.now()];
 }
 
 function changed(changes) {

@@ -2,6 +2,7 @@
 
 const TOKEN_KEY = `tdstream-token ${location.pathname}`; // other servers may be behind the same proxy
 const PATIENCE_MS = 20000;
+const PULSE_PATIENCE_MS = 6000; // so that a server which hangs does not pass for live
 
 export class Refusal extends Error {
   constructor(status, detail) {
@@ -15,7 +16,7 @@ export class Silence extends Error {}
 export const keepToken = (token) => sessionStorage.setItem(TOKEN_KEY, token.trim());
 
 /** GET, or POST if there is a body. Paths are relative, so the page also works under a proxy's prefix. */
-async function call(path, body) {
+async function call(path, body, patience = PATIENCE_MS) {
   const token = sessionStorage.getItem(TOKEN_KEY);
   const stray = token?.match(/[^!-~]/u);
   if (stray) throw new Refusal(401, `A token is plain ASCII with no spaces, and this one has “${stray}” in it.`);
@@ -25,7 +26,7 @@ async function call(path, body) {
       method: body ? "POST" : "GET",
       headers: { "Tdstream-Page": "1", ...(token && { Authorization: `Bearer ${token}` }) },
       body: body && JSON.stringify(body),
-      signal: AbortSignal.timeout(PATIENCE_MS),
+      signal: AbortSignal.timeout(patience),
     });
     answer = await response.json();
   } catch {
@@ -40,8 +41,8 @@ const path = (name) => `streams/${encodeURIComponent(name)}`;
 
 export const server = {
   isLive: true,
-  streams: () => call("streams"),
-  overview: (name) => call(`${path(name)}/page`),
+  streams: () => call("streams", undefined, PULSE_PATIENCE_MS),
+  overview: (name) => call(`${path(name)}/page`, undefined, PULSE_PATIENCE_MS),
   axes: (name) => call(`${path(name)}/page/axes`),
   comparison: (name) => call(`${path(name)}/page/comparison`),
   history: (name, { signal }) => call(`${path(name)}/history?signal=${signal}`),

@@ -50,8 +50,8 @@ export function fill(parent, ...given) {
   if (focused) byId(focused)?.focus({ preventScroll: true });
 }
 
-/** Offers [value, label] pairs. */
+/** A choice is a name, or a value and its label. */
 export function offer(select, choices, chosen) {
-  fill(select, ...choices.map(([value, label]) => new Option(label, value)));
+  fill(select, ...choices.map((choice) => [choice].flat()).map(([value, label = value]) => new Option(label, value)));
   if (select.value !== chosen) select.value = chosen;
 }

@@ -9,7 +9,7 @@ import { cellText, typedNumber } from "./state.js";
 const MOST_SHOWN = 12;
 const MOST_UNFOLDED = 200;
 
-let builtFor = null;
+let built = {};
 let controls = [];
 
 /** By place, what the address holds at other than the typical value. */
@@ -55,17 +55,16 @@ export function setField(input, value) {
 
 /** Shows controls for the `places`, the first of which matter most. */
 export function showHeld(stream, places) {
-  const key = JSON.stringify([stream.revision, stream.surveyed, places]);
-  if (key !== builtFor) {
-    builtFor = key;
+  const key = JSON.stringify([stream.revision, places]);
+  const isInUse = byId("holders").contains(document.activeElement);
+  if (key !== built.key || (stream.surveyed !== built.surveyed && !isInUse)) {
+    built = { key, surveyed: stream.surveyed };
     controls = places.slice(0, MOST_UNFOLDED).map((place) => control(stream, place));
     const nodes = controls.map(({ node }) => node);
     const beyond = small(places.length > nodes.length && "The rest are at their typical values.");
     const more = element("details", {}, element("summary", {}, `${plural(places.length - MOST_SHOWN, "more column")}`));
     more.append(element("div", { className: "holders" }, ...nodes.slice(MOST_SHOWN), beyond));
-    const focused = document.activeElement.id;
     byId("holders").replaceChildren(...nodes.slice(0, MOST_SHOWN), ...(nodes.length > MOST_SHOWN ? [more] : []));
-    byId(focused)?.focus({ preventScroll: true });
   }
   const changes = heldChanges(stream);
   for (const { place, set } of controls) set(place in changes ? changes[place] : stream.axes[place].typical);
@@ -78,7 +77,6 @@ function control(stream, place) {
   const axis = stream.axes[place];
   const hold = (cell) => address.set({ [`at.${axis.name}`]: cell ?? "" });
   const { inputs, set } = (!source.isLive ? fixed : axis.labels ? menu : slider)(axis, hold, Boolean(stream.state));
-  inputs.forEach((input, at) => (input.id = `held-${place}-${at}`));
   return { place, set, node: element("div", { className: "holder" }, span("muted", axis.name), ...inputs) };
 }
 

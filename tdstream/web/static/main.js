@@ -17,10 +17,11 @@ let wake = () => {};
 const streamLink = (name) => `#${new URLSearchParams({ stream: name })}`;
 
 async function read() {
-  const { streams, served } = await source.streams();
+  const { streams, served, stale_reason } = await source.streams();
   names = streams;
   if (!address.get("stream") && names.length) address.pin({ stream: served ?? names[0] });
   const name = address.get("stream");
+  if (!names.includes(name) && stale_reason) throw new Refusal(503, stale_reason); // the list is not whole
   if (!names.includes(name)) return { name, isAbsent: true };
   const latest = await source.overview(name);
   const isSame = latest.revision === overview?.revision && latest.surveyed === overview?.surveyed;
@@ -40,11 +41,7 @@ function draw() {
   const known = !isLocked && overview?.name === name ? overview : null;
   const main = document.querySelector("main");
   const options = [...new Set([...names, name].filter(Boolean))];
-  offer(
-    byId("streams"),
-    options.map((each) => [each, each]),
-    name,
-  );
+  offer(byId("streams"), options, name);
   byId("streams").hidden = isLocked || !options.length;
   byId("streams").disabled = !source.isLive;
   byId("sign-in").hidden = !isLocked;
@@ -82,12 +79,8 @@ function cautions({ status: { suspects, models } }) {
 function announceAbsence(name) {
   const missing = name ? `There is no stream “${name}” here. It may have been deleted.` : "This server has no streams.";
   const others = names.map((other) => element("a", { href: streamLink(other) }, other));
-  announce(
-    "not found",
-    "warn",
-    missing,
-    ...(others.length ? ["Open:", ...others] : ["Make one with “tdstream create SPEC”."]),
-  );
+  const cure = others.length ? "Open:" : "Make one with “tdstream create SPEC”.";
+  announce("not found", "warn", missing, cure, ...others);
 }
 
 byId("sign-in").onsubmit = (event) => {
@@ -110,7 +103,7 @@ async function beat() {
   } catch (error) {
     if (!(error instanceof Refusal || error instanceof Silence)) throw error;
     if (error.status === 404) [overview, trouble] = [{ name: address.get("stream"), isAbsent: true }, null];
-    else if (error.status !== 409) trouble = error; // which says that the stream has just been made anew
+    else if (error.status !== 409) trouble = error; // 409: it has just been made anew, and has no axes yet
   }
   draw();
 }

@@ -51,7 +51,7 @@ export class Panel {
 
   #settle() {
     const [wanted, held] = [this.#wanted, this.#held];
-    if (!wanted) return;
+    if (!wanted || !this.box.offsetParent) return; // a hidden one has no width to draw in
     const isAnswered = held?.key === wanted.key;
     this.box.ariaBusy = !isAnswered;
     if (isAnswered && held.error) this.#write(sentence(held.error.message), "bad");

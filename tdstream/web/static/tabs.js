@@ -42,15 +42,11 @@ export function showStream(overview, silence) {
   for (const part of document.querySelectorAll("[data-in]")) part.hidden = !part.dataset.in.split(" ").includes(key);
   for (const controls of document.querySelectorAll(".needs-axes")) controls.hidden ||= !canPlot;
   byId("held").hidden ||= key === "table";
-  const names = stream.models.map(({ name }) => [name, name]);
+  const names = stream.models.map(({ name }) => name);
   const chosen = address.get("model") ?? (hasAllModels ? "" : stream.leading?.name);
   offer(byId("model"), hasAllModels ? [["", "all"], ...names] : names, chosen);
   byId("model").parentNode.hidden = !panel || names.length < 2;
-  offer(
-    byId("signal"),
-    (stream.rewards ?? []).map((name) => [name, name]),
-    stream.rewards?.[stream.signal] ?? "",
-  );
+  offer(byId("signal"), stream.rewards ?? [], stream.rewards?.[stream.signal] ?? "");
   byId("signal").parentNode.hidden = !stream.rewards;
 
   showSummary(stream);
@@ -68,16 +64,8 @@ function viewed(overview, silence) {
     caveat: silence ?? stale[model.name],
     colour: colour(index),
   }));
-  const named =
-    address.get("model") === null
-      ? null
-      : models[
-          placeOf(
-            address.get("model"),
-            models.map(({ name }) => name),
-            "model",
-          )
-        ];
+  const names = models.map(({ name }) => name);
+  const named = address.get("model") === null ? null : models[placeOf(address.get("model"), names, "model")];
   const hasEstimate = models.some(({ version }) => version);
   return {
     ...overview,

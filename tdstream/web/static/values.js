@@ -68,16 +68,12 @@ function rangeFields(key) {
 
 function showControls(stream, x, y, layers, layer) {
   const { names, axes } = stream;
-  const choices = (isOffered) => names.flatMap((name, place) => (isOffered(place) ? [[name, name]] : []));
-  const across = choices((place) => source.offers(slice(stream, place, null)));
-  const up = choices((place) => place !== x && source.offers(slice(stream, x, place)));
+  const across = names.filter((_, place) => source.offers(slice(stream, place, null)));
+  const up = names.filter((_, place) => place !== x && source.offers(slice(stream, x, place)));
+  const labelled = layers.map((key) => [key, LAYERS[key].label]);
   offer(byId("axis-x"), across, names[x]);
   offer(byId("axis-y"), [["", "nothing"], ...up], names[y] ?? "");
-  offer(
-    byId("layer"),
-    layers.map((key) => [key, LAYERS[key].label]),
-    layer,
-  );
+  offer(byId("layer"), labelled, layer);
   byId("axes").hidden = false;
   byId("layer").parentNode.hidden = layers.length < 2;
   byId("axis-x").parentNode.hidden = byId("axis-y").parentNode.hidden = names.length < 2;
