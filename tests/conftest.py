@@ -5,7 +5,10 @@ import uuid
 import pytest
 
 import tdstream
+from tdstream.jit.tiers import tiers
 from tdstream.store.local import LocalServer
+
+tiers.compile_from_now()  # small inputs would not reach the compiled kernels
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -30,6 +30,7 @@ from tdstream.estimators.options import MOST_ACTIONS, MOST_SIGNALS, Options
 from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
 from tdstream.features.arguments import feature_count, whole
+from tdstream.jit.tiers import tiers
 from tdstream.numerics.audit import MANY_CUTS
 from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.groups import FEWEST_GROUPS, Groups
@@ -331,6 +332,7 @@ class Model(ABC):
             raise DivergedError(self.stopped)
         schema = self.schema if self._signals_known else self._schema_for(batch)
         checked = self._check(batch, schema)
+        tiers.expect(len(checked) * self._steps_a_row)
         policy, size = self.options.policy and self.options.policy.shares, self._chunk_rows
         chunks: Iterable[Chunk] = (
             Chunk(checked[start : start + size], self.features, start, policy) for start in range(0, len(checked), size)
@@ -370,6 +372,13 @@ class Model(ABC):
         if self._has_sparse_a:
             rows = min(rows, max(256, _CHUNK_ENTRIES // self._entries_a_row))
         return int(min(rows, _LONGEST_CHUNK, _HALF_LIVES_A_CHUNK * (self.options.half_life or np.inf)))
+
+    @cached_property
+    def _steps_a_row(self) -> int:
+        """About how many the interpreter would take."""
+        if self.keeps is Weights:
+            return 250 + 5 * self.features.per_state
+        return 50 + (self._entries_a_row if self.features.active else 2 * self.features.per_state)
 
     @property
     def _has_sparse_a(self) -> bool:

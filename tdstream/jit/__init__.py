@@ -1,22 +1,22 @@
-"""Loops that are written as plain Python and compiled by Numba on first use.
+"""Loops that are written as plain Python. They run as they are until `tiers` finds that compiling them pays.
 
-Importing a module of kernels does not import Numba. With NUMBA_DISABLE_JIT=1 they run as they are, in a debugger too.
+Importing a module of kernels does not import Numba. With NUMBA_DISABLE_JIT=1 none is compiled, for a debugger.
 """
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Callable
-from functools import cache, cached_property
-from importlib.util import find_spec
+from functools import cached_property
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from tdstream.jit.primitives import Array, Buffers, PlainBuffers, new_buffers
+from tdstream.jit.tiers import tiers
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_INTERPRETED_STEPS = 100_000  # about as long as it takes to import Numba
+_STEPS_A_CALL = 20
 
 
 class _Kernel:
@@ -24,40 +24,64 @@ class _Kernel:
         self._function = function
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._fastest(*arguments)
+        if not tiers.is_compiled:
+            tiers.expect(self._steps(arguments))
+        if tiers.is_compiled:
+            return self._compiled(*(_with_typed_buffers(arguments) if PlainBuffers.alive else arguments))
+        if tiers.works_ahead:
+            tiers.prepare((self, _types(arguments)), lambda: self._compile_for(arguments))
+        with np.errstate(all="ignore"):  # compiled arithmetic wraps and overflows in silence
+            return self._function(*arguments)
+
+    def _steps(self, arguments: tuple[Any, ...]) -> int:
+        """The least that a call can take. A caller that knows of more says so through `tiers.expect`."""
+        return _STEPS_A_CALL + max((len(each) for each in arguments if isinstance(each, np.ndarray | list)), default=0)
 
     @cached_property
-    def _fastest(self) -> Callable[..., Any]:
-        if not _can_compile():
-            return self._interpreted
+    def _compiled(self) -> Callable[..., Any]:
         from tdstream.jit.compiler import compiled
 
         return compiled(self._function)
 
-    def _interpreted(self, *arguments: Any) -> Any:
-        with np.errstate(all="ignore"):  # compiled arithmetic wraps and overflows in silence
-            return self._function(*arguments)
+    def _compile_for(self, arguments: tuple[Any, ...]) -> None:
+        from tdstream.jit.compiler import compile_for
+
+        compile_for(self._compiled, arguments)
 
 
 class _QueryKernel(_Kernel):
-    _steps_left = _INTERPRETED_STEPS
-
     def __call__(self, *arguments: Any) -> Any:
         states = arguments[0].view()
         states.setflags(write=False)  # or else writable states would be compiled for a second time
-        self._steps_left -= arguments[-1].size * states.shape[1]
-        is_small = self._steps_left > 0 and "numba" not in sys.modules
-        return (self._interpreted if is_small else self._fastest)(states, *arguments[1:])
+        return super().__call__(states, *arguments[1:])
+
+    def _steps(self, arguments: tuple[Any, ...]) -> int:
+        return _STEPS_A_CALL + int(arguments[-1].size * arguments[0].shape[1])
 
 
 class _ArrayKernel(_Kernel):
-    def __call__(self, *arguments: Any) -> Any:
-        return (self._fastest if "numba" in sys.modules else self._interpreted)(*arguments)
+    def _steps(self, arguments: tuple[Any, ...]) -> int:
+        return 0
 
 
-@cache
-def _can_compile() -> bool:
-    return os.environ.get("NUMBA_DISABLE_JIT", "0") == "0" and find_spec("numba") is not None
+def _with_typed_buffers(arguments: tuple[Any, ...]) -> list[Any]:
+    return [(each.typed or _typed(each))[0] if type(each) is PlainBuffers else each for each in arguments]
+
+
+def _typed(plain: PlainBuffers) -> tuple[Any]:
+    """Moves the buffers that were made before compiling began into a list that compiled code can change."""
+    plain.typed = (_new_buffers(),)
+    for buffer in plain:
+        _append(plain.typed[0], buffer)
+    plain.clear()
+    return plain.typed
+
+
+def _types(value: Any) -> Any:
+    """What a kernel is compiled anew for."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.ndim, value.flags.writeable, value.flags.c_contiguous
+    return tuple(map(_types, value)) if isinstance(value, tuple) else type(value)
 
 
 def kernel(function: Function) -> Function:
@@ -66,13 +90,23 @@ def kernel(function: Function) -> Function:
 
 
 def query_kernel(function: Function) -> Function:
-    """A kernel that takes states first and fills its last argument. It is compiled only once that pays."""
+    """A kernel that takes states first and fills its last argument."""
     return cast(Function, _QueryKernel(function))
 
 
 def array_kernel(function: Function) -> Function:
-    """A kernel on whole arrays. It is quick as it is, so it is compiled only in a process that has loaded Numba."""
+    """A kernel on whole arrays. It is quick as it is, so it is no reason to begin compiling."""
     return cast(Function, _ArrayKernel(function))
+
+
+@kernel
+def _new_buffers() -> Buffers:
+    return new_buffers()
+
+
+@kernel
+def _append(buffers: Buffers, buffer: Array) -> None:
+    buffers.append(buffer)
 
 
 def _called_by_kernels(kind: str) -> Callable[[Function], Function]:

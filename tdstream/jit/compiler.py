@@ -58,6 +58,13 @@ def compiled(function: Any) -> Callable[..., Any]:
     return dispatcher  # type: ignore[no-any-return]
 
 
+def compile_for(dispatcher: Any, arguments: tuple[Any, ...]) -> None:
+    """Compiles what a call with these would, and runs nothing."""
+    buffers = numba.types.ListType(_VECTOR)
+    types = (buffers if type(each) is primitives.PlainBuffers else dispatcher.typeof_pyval(each) for each in arguments)
+    dispatcher.compile(tuple(types))
+
+
 def _parts_of(function: Any, found: list[Any]) -> list[Any]:
     names = inspect.getclosurevars(function)
     for value in (*names.globals.values(), *names.nonlocals.values()):

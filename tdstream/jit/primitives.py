@@ -11,8 +11,16 @@ Array = np.ndarray[Any, Any]
 Buffers = Any  # a list of float64 vectors, whose items a kernel can replace
 
 
+class PlainBuffers(list[Array]):
+    """Buffers that an interpreted kernel made. Once a compiled one has needed them, `typed` holds them instead."""
+
+    alive = False  # whether this process has made any
+    typed: tuple[Buffers] | None = None
+
+
 def new_buffers() -> Buffers:
-    return []
+    PlainBuffers.alive = True
+    return PlainBuffers()
 
 
 def unsigned(index: Any) -> int:

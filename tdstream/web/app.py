@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry
 from starlette.concurrency import run_in_threadpool
 
 from tdstream.errors import TdstreamError, UnavailableError
+from tdstream.jit.tiers import tiers
 from tdstream.service.client import Client
 from tdstream.web import page, page_data, queries, replies, streams
 from tdstream.web.guard import Guard
@@ -71,7 +72,7 @@ def serving(
     client: Client, served: str | None, listener: socket.socket, token: str | None = None, prefix: str = ""
 ) -> Iterator[str]:
     """Answers for every stream on the client's server until the block ends. Yields the URL."""
-    import tdstream.jit.compiler  # noqa: F401 (so that features compile as an estimate is loaded, not in a query)
+    tiers.compile_from_now()  # so that features compile as an estimate is loaded, not in a query
 
     watcher = Watcher(client, served)
     with watcher.running(), running(under(prefix, create_app(watcher, token)), listener) as url:

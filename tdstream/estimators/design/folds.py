@@ -9,10 +9,12 @@ import numpy as np
 from tdstream.data.numbers import Array, Floats, as_table
 from tdstream.data.transitions import Transitions
 from tdstream.jit import kernel
+from tdstream.jit.tiers import tiers
 
 FOLDS = 8
 _PIECES = 64  # a longer trajectory than this share of the rows is cut, so that the folds come out even
 _BLOCK_ROWS = 512
+_STEPS_A_ROW = 300  # that the interpreter would take over a whole search
 _MOST_CUTS = 0.2  # of the rows. A real log has gaps, but with more than this its order is in doubt
 
 
@@ -22,6 +24,7 @@ class Folds:
     def __init__(self, batch: Transitions, gamma: float, actions: int | None, most_rows: int) -> None:
         batch = batch[_in_folds(batch)[:most_rows]]
         self.rows = count = len(batch)
+        tiers.expect(count * (actions or 1) * _STEPS_A_ROW)
         self.slices = [slice(*ends) for ends in pairwise(np.linspace(0, count, FOLDS + 1).astype(int))]
         self.parts = [slice(*ends) for ends in pairwise(np.linspace(0, count, 4 * FOLDS + 1).astype(int))]
         states, next_states = as_table(batch.state), as_table(batch.next_state)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tdstream.errors import ServiceError, UnavailableError
+from tdstream.jit.tiers import tiers
 from tdstream.service.learner.shard import Footprint, ShardThread
 from tdstream.service.manifest import Stall, latest_manifest
 from tdstream.service.plan import Plan
@@ -74,6 +75,8 @@ class Learner:
         If a model cannot get there, a burst finishes the others and then raises that model's error.
         """
         check_servers(self._plan.shards)
+        if not burst:
+            tiers.work_ahead()
         try:
             attend(self._plan.shards[0], self._id, self._lease_seconds)  # before the slow imports
             import scipy.linalg  # noqa: F401 (its BLAS must be loaded for the limit to reach it)

@@ -1,0 +1,77 @@
+"""Decides when a process stops interpreting its kernels and compiles them. It never goes back.
+
+Loading Numba takes about a second, and a first compile twenty. Small jobs are done sooner without either.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Hashable
+from importlib.util import find_spec
+
+BUDGET = 1_500_000  # steps, each about a microsecond of the interpreter's
+_LONGEST_CALL = 3_000_000  # with more than this to do at once, it is as well to wait for the compiler
+_PAUSE_SECONDS = 2.0  # also lets the first answer out before the compiler takes its share of the interpreter
+
+
+class Tiers:
+    def __init__(self) -> None:
+        self.is_compiled = False
+        self.works_ahead = False
+        self._spent = 0
+        self._known: set[Hashable] = set()
+        self._waiting: list[Callable[[], object]] = []
+        self._thread: threading.Thread | None = None
+        self._starting, self._is_ending = threading.Lock(), threading.Event()
+
+    def compile_from_now(self) -> None:
+        self.is_compiled = _can_compile()
+
+    def expect(self, steps: int) -> None:
+        """Announces work. The choice rests on counts, not on times, so that a job's rounding repeats."""
+        if self.is_compiled:
+            return
+        self._spent += steps
+        if steps > _LONGEST_CALL if self.works_ahead else self._spent > BUDGET:
+            self.compile_from_now()
+
+    def work_ahead(self) -> None:
+        """For a process that must keep answering: it compiles on another thread, and interprets until that is done."""
+        self.works_ahead = _can_compile()
+
+    def prepare(self, key: Hashable, compile_it: Callable[[], object]) -> None:
+        with self._starting:
+            if key in self._known:
+                return
+            self._known.add(key)
+            self._waiting.append(compile_it)
+            if not self._thread:
+                self._thread = threading.Thread(target=self._compile_waiting, name="tdstream-compile", daemon=True)
+                self._thread.start()
+                atexit.register(self._end)
+
+    def _compile_waiting(self) -> None:
+        try:
+            while not (self._is_ending.wait(_PAUSE_SECONDS) or self.is_compiled):
+                if not self._waiting and self._spent > BUDGET:  # a whole pause has brought no new kernel
+                    self.compile_from_now()
+                while self._waiting and not self._is_ending.is_set():
+                    self._waiting.pop(0)()
+        finally:
+            self.works_ahead = False
+            self._waiting.clear()
+
+    def _end(self) -> None:
+        """LLVM must not be running when its library is unloaded."""
+        self._is_ending.set()
+        if self._thread:
+            self._thread.join()
+
+
+def _can_compile() -> bool:
+    return os.environ.get("NUMBA_DISABLE_JIT", "0") == "0" and find_spec("numba") is not None
+
+
+tiers = Tiers()
