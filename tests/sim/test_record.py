@@ -270,7 +270,7 @@ def test_blackjack_gives_the_textbooks_off_policy_value(client, name):
 
 
 def test_a_vector_environment_is_closed_by_with(client, name):
-    env = gymnasium.make_vec("CartPole-v1", 3, vectorization_mode="sync")
+    env = gym.make_vec("CartPole-v1", 3, vectorization_mode="sync")
     stream = client.create(dict(tdstream.spec_for(env, gamma=0.9)) | {"name": name})
     with sim.Record(env, stream) as recorded:
         recorded.reset(seed=0)
