@@ -1,10 +1,10 @@
 """The estimators beside their baselines, through the public API with default settings."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from scipy.signal import lfilter
-from threadpoolctl import threadpool_limits
 
 from benchmarks.harness import Row, best_seconds
 from benchmarks.inputs import GAMMA, LAMBDA, along, dense_path, sticky_indices, wandering_path
@@ -17,29 +17,25 @@ ROWS = "transitions/s"
 
 
 def run() -> Iterator[Row]:
-    with threadpool_limits(1):
-        for job in (dense_lstd, tiled_lstd, dense_td, sparse_td, tile_coding, solving, policy_iteration):
-            yield from job()
+    for job in (dense_lstd, tiled_lstd, dense_td, sparse_td, tile_coding, solving, policy_iteration):
+        yield from job()
 
 
-def learning_rate(model, batch, repeats=5) -> float:
-    return len(batch) / best_seconds(lambda: model.learn_many(batch), repeats)
+def learning_rate(new_model, batch, repeats=5) -> float:
+    return len(batch) / best_seconds(lambda: new_model().learn_many(batch), repeats)
 
 
 def dense_lstd() -> Iterator[Row]:
     batch = along(dense_path(2**20, 16))
     baseline = len(batch) / best_seconds(lambda: scipy_lstd(batch))
-    ours = learning_rate(LSTD(Identity(16), GAMMA, LAMBDA), batch)
+    ours = learning_rate(partial(LSTD, Identity(16), GAMMA, LAMBDA), batch)
     yield Row("Dense LSTD(λ), K=16", ours, baseline, ROWS, "SciPy lfilter + product", 2)
     for size, rows in ((128, 2**18), (1024, 2**14)):
         batch = along(dense_path(rows, size))
         left, right = batch.state, batch.next_state.copy()
         baseline = rows / best_seconds(lambda: left.T @ right)  # noqa: B023
-        ours = learning_rate(LSTD(Identity(size), GAMMA, LAMBDA), batch)
+        ours = learning_rate(partial(LSTD, Identity(size), GAMMA, LAMBDA), batch)
         yield Row(f"Dense LSTD(λ), K={size}", ours, baseline, ROWS, "bare gemm", 0.9)
-        with threadpool_limits(2):
-            threaded = learning_rate(LSTD(Identity(size), GAMMA, LAMBDA), batch)
-        yield Row(f"Dense LSTD(λ), K={size}, two threads", threaded, ours, ROWS, "one thread", 1.7)
 
 
 def scipy_lstd(batch, block=2048):
@@ -57,8 +53,8 @@ def scipy_lstd(batch, block=2048):
 def tiled_lstd() -> Iterator[Row]:
     tiles, path = Tiles([0, 0], [1, 1], tilings=8, tiles=11), wandering_path(2**19, 2)
     for lam, target in ((0.0, 200), (LAMBDA, 25)):
-        baseline = learning_rate(LSTD(Identity(len(tiles)), GAMMA, lam), along(tiles(path[:8193])), 3)
-        ours = learning_rate(LSTD(tiles, GAMMA, lam), along(path), 3)
+        baseline = learning_rate(partial(LSTD, Identity(len(tiles)), GAMMA, lam), along(tiles(path[:8193])), 3)
+        ours = learning_rate(partial(LSTD, tiles, GAMMA, lam), along(path), 3)
         yield Row(f"Tile-coded LSTD, K=968, 8 active, λ={lam:g}", ours, baseline, ROWS, "the same, dense", target)
 
 
@@ -66,20 +62,10 @@ def dense_td() -> Iterator[Row]:
     for size, rows in ((16, 2**20), (128, 2**18), (1024, 2**15)):
         path = dense_path(rows, size)
         batch = along(path)
-        baseline = rows / peer_seconds("rlax", path=path, rewards=batch.reward, gamma=GAMMA, lam=LAMBDA)
-        ours = learning_rate(TD(Identity(size), GAMMA, LAMBDA), batch)
-        yield Row(f"Dense TD(λ), K={size}", ours, baseline, ROWS, "rlax under jit", 2)
-        if size == 128:
-            some = batch[:20_000]
-            baseline = len(some) / best_seconds(lambda: numpy_td(some))  # noqa: B023
-            yield Row("Dense TD(λ), K=128", ours, baseline, ROWS, "a NumPy loop", 25)
-
-
-def numpy_td(batch):
-    weights, trace = np.zeros((2, batch.state.shape[1]))
-    for state, reward, next_state in zip(batch.state, batch.reward, batch.next_state, strict=True):
-        trace = GAMMA * LAMBDA * trace + state
-        weights += 1e-4 * (reward + GAMMA * (next_state @ weights) - state @ weights) * trace
+        job = {"path": path, "rewards": batch.reward, "gamma": GAMMA, "lam": LAMBDA}
+        ours, name = learning_rate(partial(TD, Identity(size), GAMMA, LAMBDA), batch), f"Dense TD(λ), K={size}"
+        yield Row(name, ours, rows / peer_seconds("alberta", **job), ROWS, "alberta-framework", 2)
+        yield Row(name, ours, rows / peer_seconds("rlax", **job), ROWS, "rlax, which freezes its weights")
 
 
 def sparse_td() -> Iterator[Row]:
@@ -88,7 +74,7 @@ def sparse_td() -> Iterator[Row]:
     baseline = len(batch) / peer_seconds(
         "swifttd", path=path, rewards=batch.reward, size=65_536, gamma=GAMMA, lam=LAMBDA
     )
-    ours = learning_rate(TD(Sparse(65_536, 16), GAMMA, LAMBDA), batch)
+    ours = learning_rate(partial(TD, Sparse(65_536, 16), GAMMA, LAMBDA), batch)
     yield Row("Sparse TD(λ), 16 active of 65,536", ours, baseline, ROWS, "swifttd", 10)
 
 
@@ -109,7 +95,7 @@ def solving() -> Iterator[Row]:
             a, b = model.A, model.b
             baseline = 1 / best_seconds(lambda: np.linalg.pinv(a) @ b, 1)  # noqa: B023
             ours = 1 / best_seconds(model.estimate)
-            yield Row(f"Solve with intervals, K={size}, {kind}", ours, baseline, "solves/s", "numpy pinv", 10)
+            yield Row(f"Solve with intervals, K={size}, {kind}", ours, baseline, "runs/s", "numpy pinv", 10)
 
 
 def policy_iteration() -> Iterator[Row]:

@@ -89,7 +89,7 @@ def run() -> Iterator[Row]:
                 f"fit, 10M-row Parquet, next state {how}", 1e7 / ours, 1e7 / theirs, "rows/s", "read_table", 1 / 3
             )
         short, long = (peak_gb(write_parquet(path, millions, steps)) for millions in (5, 50))
-        yield Row("fit, peak memory at 50M rows", 1 / long, 1 / short, "fits/GB", "5M rows", 1 / 2)
+        yield Row("fit, peak memory at 50M rows", 1 / long, 1 / short, "runs/GB", "5M rows", 1 / 2)
 
 
 def reading(

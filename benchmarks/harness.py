@@ -27,6 +27,11 @@ def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:
     return min(seconds(work) for _ in range(repeats))
 
 
+def in_turn(*works: Callable[[], object], repeats: int = 7) -> list[float]:
+    """The best time of each. They take turns, so that a change in the machine's speed falls on all alike."""
+    return [min(times) for times in zip(*([seconds(work) for work in works] for _ in range(repeats)), strict=True)]
+
+
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()

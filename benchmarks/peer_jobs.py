@@ -10,6 +10,23 @@ from benchmarks.harness import best_seconds
 FROZEN_STEPS = 1024
 
 
+def alberta(data):
+    """An update on every step with an automatic step size, in its own single precision, all under one `jit`."""
+    import jax
+    from alberta_framework import TDIDBD, TDLinearLearner
+
+    path, rewards = (jax.numpy.asarray(data[name], "float32") for name in ("path", "rewards"))
+    learner = TDLinearLearner(TDIDBD(initial_step_size=1e-5, trace_decay=float(data["lam"])))
+    gamma, first = jax.numpy.float32(data["gamma"]), learner.init(path.shape[1])
+
+    @jax.jit
+    def learn(steps):
+        return jax.lax.scan(lambda state, step: (learner.update(state, *step, gamma).state, None), first, steps)[0]
+
+    steps = path[:-1], rewards, path[1:]
+    return lambda: learn(steps).weights.block_until_ready()
+
+
 def rlax(data):
     """The forward view on runs of 1,024 steps, with the weights frozen in each, all under one `jit`."""
     import jax
@@ -60,5 +77,5 @@ def pyfixedreps(data):
 if __name__ == "__main__":
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    job = {"rlax": rlax, "swifttd": swifttd, "pyfixedreps": pyfixedreps}[sys.argv[1]]
+    job = {"alberta": alberta, "rlax": rlax, "swifttd": swifttd, "pyfixedreps": pyfixedreps}[sys.argv[1]]
     print(best_seconds(job(np.load(sys.argv[2]))))

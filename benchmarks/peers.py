@@ -2,19 +2,22 @@
 
 import json
 import subprocess
+import sys
 import tempfile
-import venv
 from pathlib import Path
 
 import numpy as np
+from uv import find_uv_bin
 
 ENVIRONMENTS = Path(__file__).parent.parent / ".peers"
 # The arguments of each `pip install`. swifttd comes as source that only an older build tool accepts.
 INSTALLS = {
+    "alberta": [["alberta-framework"]],
     "rlax": [["rlax"]],
     "pyfixedreps": [["PyFixedReps-andnp"]],
     "swifttd": [["numpy", "pybind11", "scikit-build-core[pyproject]<0.8"], ["--no-build-isolation", "swifttd"]],
 }
+PYTHONS = {"alberta": ">=3.13"}
 
 
 def peer_seconds(peer: str, **arrays) -> float:
@@ -32,8 +35,9 @@ def _python_with(peer: str) -> Path:
     home = ENVIRONMENTS / peer
     python, ready = home / "bin" / "python", home / "ready"
     if not ready.exists():
-        venv.create(home, with_pip=True, clear=True)
+        uv, version = find_uv_bin(), PYTHONS.get(peer, sys.executable)
+        subprocess.run([uv, "venv", "--quiet", "--clear", "--no-project", "--python", version, home], check=True)
         for arguments in INSTALLS[peer]:
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True)
+            subprocess.run([uv, "pip", "install", "--quiet", "--python", python, *arguments], check=True)
         ready.touch()
     return python

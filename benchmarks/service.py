@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 import redis
 
 import tdstream
-from benchmarks.harness import Row, best_seconds, seconds
+from benchmarks.harness import Row, best_seconds, in_turn, seconds
 from benchmarks.streams import (
     BATCH_ROWS,
     in_batches,
@@ -50,13 +51,14 @@ def wide() -> Iterator[Row]:
         yield _shared_cores(client)
 
 
-def _rate_to_fresh(stream: Stream, rows: int, send: Callable[[], object], repeats: int = 3) -> float:
-    def work() -> None:
-        expected = stream.estimate().transitions + rows
-        send()
-        assert stream.estimate(fresh=True, timeout=300).transitions == expected
+def _to_fresh(stream: Stream, rows: int, send: Callable[[], object]) -> None:
+    expected = stream.estimate().transitions + rows
+    send()
+    assert stream.estimate(fresh=True, timeout=300).transitions == expected
 
-    return rows / best_seconds(work, repeats)
+
+def _rate_to_fresh(stream: Stream, rows: int, send: Callable[[], object], repeats: int = 3) -> float:
+    return rows / best_seconds(partial(_to_fresh, stream, rows, send), repeats)
 
 
 def _written_rate(stream: Stream, batches: list[Transitions], repeats: int = 3) -> float:
@@ -79,17 +81,26 @@ def _json_rate(bare: redis.Redis) -> float:
 
 
 def _end_to_end(client: Client, bare: redis.Redis, json_rate: float) -> Iterator[Row]:
+    usual, five = rollout(400 * BATCH_ROWS), rollout(400 * BATCH_ROWS, 5)
+    ours, baseline = _beside_xadd(client, bare, usual, None)
+    yield Row("Writer to fresh estimate", ours, baseline, RATE, "bare XADD of the raw rows, unread", 2)
+    yield Row("Writer to fresh estimate", ours, json_rate, RATE, "one JSON XADD a transition", 100)
+    rates = _beside_xadd(client, bare, five, 64)
+    yield Row("Writer to fresh estimate, five float32", *rates, RATE, "bare XADD with maxlen", 1.2)
+    rates = _beside_xadd(client, bare, five.replace(next_state=five.state[::-1].copy()), 64)
+    yield Row("The same, no row continuing the last", *rates, RATE, "bare XADD with maxlen")
+
+
+def _beside_xadd(client: Client, bare: redis.Redis, rows: Transitions, maxlen: int | None) -> list[float]:
     def send_bare() -> None:
         for batch in batches:
-            bare.xadd("bare", {name: column.tobytes() for name, column in batch.columns().items()})
+            bare.xadd("bare", {name: column.tobytes() for name, column in batch.columns().items()}, maxlen=maxlen)
         bare.unlink("bare")
 
-    batches = in_batches(rollout(400 * BATCH_ROWS))
-    with learned_stream(client) as stream:
-        ours = _written_rate(stream, batches)
-    baseline = len(batches) * BATCH_ROWS / best_seconds(send_bare, 3)
-    yield Row("Writer to fresh estimate", ours, baseline, RATE, "bare XADD of the raw rows, unread", 1)
-    yield Row("Writer to fresh estimate", ours, json_rate, RATE, "one JSON XADD a transition", 100)
+    batches = in_batches(rows)
+    with learned_stream(client, state_size=rows.state.shape[1]) as stream:
+        works = partial(_to_fresh, stream, len(rows), partial(write, stream, batches)), send_bare
+        return [len(rows) / each for each in in_turn(*works)]
 
 
 def _history(client: Client) -> Row:
@@ -153,7 +164,7 @@ def _fresh(client: Client, bare: redis.Redis) -> Row:
             writer.flush()
             answers.append(seconds(lambda: stream.estimate(fresh=True)))
     rates = 1 / statistics.median(answers), 1 / (20 * statistics.median(writes))
-    return Row("Fresh answer from a small model", *rates, "answers/s", "20 write round trips", 1)
+    return Row("Fresh answer from a small model", *rates, "runs/s", "20 write round trips", 1)
 
 
 def _shapes(client: Client) -> Iterator[Row]:
@@ -203,7 +214,7 @@ def _large_model(client: Client, bare: redis.Redis) -> Iterator[Row]:
         burst_after(2 * 10**6)
         delta = min(burst_after(200), burst_after(200))  # one of them may be a compaction
         size, path = stream.status().shards[0].checkpoint_bytes, Path(folder, "backup.zip")
-        yield Row("Checkpoint after 200 scattered rows", 1e9 / delta, 1e9 / size, "a GB", "a full checkpoint", 20)
+        yield Row("Checkpoint after 200 scattered rows", 1e9 / delta, 1e9 / size, "runs/GB", "a full checkpoint", 20)
         baseline = size / 1e6 / seconds(store_bare)
         for job, work, amount in [
             ("Loading a large checkpoint", stream.statistics, lambda: size),

@@ -36,10 +36,10 @@ def new_stream(client: Client, state_size: int = 4, **spec: Any) -> Iterator[Str
 
 
 @contextmanager
-def python_process(program: str, *arguments: str) -> Iterator[None]:
+def python_process(program: str, *arguments: str, **variables: str) -> Iterator[None]:
     """BLAS is left at its defaults, whatever the benchmark's own process has set."""
     environment = {key: value for key, value in os.environ.items() if not key.endswith("_NUM_THREADS")}
-    with subprocess.Popen([sys.executable, "-c", program, *arguments], env=environment) as process:
+    with subprocess.Popen([sys.executable, "-c", program, *arguments], env=environment | variables) as process:
         try:
             yield
         finally:

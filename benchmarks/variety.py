@@ -1,16 +1,12 @@
 """Every other path through the estimators, each beside the plain case that it should stay close to."""
 
-import os
-import subprocess
-import sys
-import tempfile
 import tracemalloc
 from collections.abc import Iterator
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from benchmarks.harness import Row, best_seconds, seconds
+from benchmarks.harness import Row, best_seconds
 from benchmarks.inputs import GAMMA, LAMBDA, along, dense_path, interleaved, wandering_path
 from tdstream import LSTD, LSTDQ, TD
 from tdstream.features import RBF, Fourier, Function, Identity, Interpolated, Polynomial, Tabular, Tiles
@@ -30,7 +26,6 @@ def wide() -> Iterator[Row]:
             large_tables,
             small_calls,
             growth,
-            first_run,
         ):
             yield from job()
 
@@ -155,19 +150,3 @@ def growth() -> Iterator[Row]:
             tracemalloc.stop()
         yield Row(f"{model.__name__}, ten times the rows", rates[1], rates[0], ROWS, "a tenth", 10 / 11)
         yield Row(f"{model.__name__}, ten times the rows", 1e9 / peaks[1], 1e9 / peaks[0], "runs/GB", "a tenth", 0.99)
-
-
-def first_run() -> Iterator[Row]:
-    for model in ("LSTD", "TD"):
-        script = f"import tdstream as t, tdstream.features as f; t.{model}(f.Tabular(2), 0.9, 0.5).learn_one(0, 1, 1)"
-        with tempfile.TemporaryDirectory() as cache:
-
-            def start(script=script, cache=cache):
-                return subprocess.run(
-                    [sys.executable, "-c", script], env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=True
-                )
-
-            cold = seconds(start)
-            yield Row(
-                f"{model}, a first process, which compiles", 1 / cold, 1 / seconds(start), "starts/s", "a later one"
-            )

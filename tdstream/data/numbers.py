@@ -16,7 +16,7 @@ LARGEST = 1e50  # sums of products of such numbers cannot overflow, however long
 _CHECK_BLOCK = 1 << 16  # numbers at a time, so that the second look finds them in cache
 _DOT_BLOCK = 8192  # a longer product would wake BLAS's threads, which then spin
 _SHORT = 256
-_FEW = 16  # so few numbers are quicker to check one by one
+_FEW = 64  # so few numbers are quicker to check one by one
 
 
 def as_array(values: Any, column: str) -> Array:
@@ -61,14 +61,10 @@ def read_only(array: Array) -> Array:
 
 def check_range(values: Array, column: str, low: float, high: float) -> None:
     """Refuse NaN and whatever lies outside [low, high], naming the first such cell."""
+    if low == -high and values.dtype.kind == "f" and _sum_of_squares(values) < high**2:
+        return
     if values.size <= _FEW and all(low <= value <= high for value in values.ravel().tolist()):
         return
-    if low == -high and values.dtype.kind == "f" and values.flags.c_contiguous:
-        flat, whole = values.reshape(-1), values.size - values.size % _DOT_BLOCK
-        with np.errstate(all="ignore"):  # one pass, at the speed of memory
-            blocks, rest = flat[:whole].reshape(-1, _DOT_BLOCK), flat[whole:]
-            if float(rest @ rest) + (float(np.vecdot(blocks, blocks).sum()) if whole else 0) < high**2:
-                return
     block = max(1, _CHECK_BLOCK * len(values) // max(1, values.size))
     for start in range(0, len(values), block):
         part = values[start : start + block]
@@ -80,6 +76,18 @@ def check_range(values: Array, column: str, low: float, high: float) -> None:
         problem = f"is outside {low:.10g} to {high:.10g}" if np.isfinite(value) else "is not a finite number"
         cell = f"{column}[{place[1]}]" if part.ndim == 2 and part.shape[1] > 1 else column
         raise InputError(f"{value} {problem}", row=start + int(place[0]), column=cell)
+
+
+def _sum_of_squares(values: Array) -> float:
+    """In one pass, at the speed of memory; or infinity."""
+    if values.size <= _DOT_BLOCK:
+        return float(np.vdot(values, values))
+    if not values.flags.c_contiguous:
+        return np.inf
+    flat, whole = values.reshape(-1), values.size - values.size % _DOT_BLOCK
+    with np.errstate(all="ignore"):
+        blocks = flat[:whole].reshape(-1, _DOT_BLOCK)
+        return _sum_of_squares(flat[whole:]) + float(np.vecdot(blocks, blocks).sum())
 
 
 def check_numbers(values: Array, column: str, low: float, high: float) -> Array:

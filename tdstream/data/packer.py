@@ -1,4 +1,4 @@
-"""Rows that come one at a time, copied into bytes until there are enough for a batch."""
+"""Rows that come one or a few at a time, copied into bytes until there are enough for a batch."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Copier = Callable[[Any], Any]
 
 
 class RowPacker:
-    """Packs one row into bytes, and unpacks many into a batch. As Python objects, rows would cost more to keep.
+    """Packs rows into bytes, and unpacks many into a batch. As Python objects, rows would cost more to keep.
 
     A model gives its own `check`, which states no larger than `largest` are sure to pass.
     """
@@ -48,6 +48,7 @@ class RowPacker:
         self._pack = Struct("=" + "".join(codes)).pack
         kinds = (("d", int(code[:-1]) // 8) if code.endswith("s") else code for code in codes)
         self._record = np.dtype(list(zip(COLUMNS, kinds, strict=True)))
+        self._blank = np.array([(0, 0, 0, 0, *(each or 0 for each in self._defaults))], self._record).tobytes()
 
     def pack(
         self, state: Any, reward: Any, next_state: Any, terminated: Any, more: Sequence[Any], named: dict[str, Any]
@@ -72,10 +73,14 @@ class RowPacker:
             batch = self._check(Transitions.of_row(state, reward, next_state, terminated, by_name((), optional)))
         except InputError as error:
             raise error.at_row(None) from None
-        record = np.zeros(1, self._record)
-        for name, values in (dict(zip(self._optional, self._defaults, strict=True)) | batch.columns()).items():
-            record[name] = values
-        return record.tobytes()
+        return self.pack_checked(batch)
+
+    def pack_checked(self, batch: Transitions) -> bytes:
+        packed = bytearray(self._blank * len(batch))
+        records = np.frombuffer(packed, self._record)
+        for name, values in batch.columns().items():
+            records[name] = values
+        return bytes(packed)
 
     def _after_ending(self, next_state: Any, state: Any) -> Any:
         """It may be anything. A real state is kept, since it gives away the row that an autoreset adds."""

@@ -51,7 +51,8 @@ if TYPE_CHECKING:
     from tdstream.numerics.fixed_point import FixedPoint, Setting
 
 FORMAT = 2
-_BUFFERED_ROWS = 1024
+_BUFFERED_ROWS = 2048
+_FEW_NUMBERS = 16_384  # copying more would cost as much as the call that it saves
 _CHUNK_NUMBERS, _LONGEST_CHUNK = 1 << 22, 32_768
 _CHUNK_ENTRIES = 1 << 21  # the most that one chunk should add to a sparse A
 _HALF_LIVES_BEFORE_RESCALING, _HALF_LIVES_A_CHUNK = 256, 128  # together they keep weights below 2^384
@@ -132,9 +133,10 @@ class Model(ABC):
         self._lanes = Lanes(self.options.lanes or self._layout.lane_limit(self.features), width)
         self._packer = RowPacker(self.schema, self.features.largest, self._check)
         self._buffer: list[bytes] = []
+        self._buffered = 0  # rows
         self._deltas = Deltas()
         self._last_sound: tuple[Arrays, int] | None = None
-        for name in ("_trace", "_chunk_rows"):
+        for name in ("_trace", "_chunk_rows", "_most_to_buffer"):
             vars(self).pop(name, None)
 
     # Reading
@@ -145,7 +147,7 @@ class Model(ABC):
     @property
     def transitions(self) -> int:
         """How many rows have been learned."""
-        return self._clock + len(self._buffer)
+        return self._clock + self._buffered
 
     @property
     def counts(self) -> dict[str, int]:
@@ -294,7 +296,14 @@ class Model(ABC):
     # Learning
 
     def learn_many(self, batch: Transitions) -> None:
-        """Learn all the rows; or, if any is bad, none."""
+        """Learn all the rows; or, if any is bad, none. A few are checked and copied, to be learned with later ones."""
+        if isinstance(batch, Transitions) and 0 < len(batch) <= self._most_to_buffer and self._can_buffer():
+            self._keep(self._packer.pack_checked(self._check(batch)), len(batch))
+        else:
+            self.learn_now(batch)
+
+    def learn_now(self, batch: Transitions) -> None:
+        """As `learn_many`, but no row waits."""
         self._learn_buffered()
         self._learn(batch)
 
@@ -305,12 +314,25 @@ class Model(ABC):
 
         Rows are learned in runs, and always before the model is read.
         """
-        may_fail = self._fallible or not self._signals_known or self._stopped_at[0]
-        if may_fail or (self.options.update != "step" and by_name(more, named).get("ratio") is not None):
-            self.learn_many(Transitions.of_row(state, reward, next_state, terminated, by_name(more, named)))
-            return
-        self._buffer.append(self._packer.pack(state, reward, next_state, terminated, more, named))
-        if len(self._buffer) >= _BUFFERED_ROWS:
+        if self._can_buffer() and (self.options.update == "step" or by_name(more, named).get("ratio") is None):
+            self._keep(self._packer.pack(state, reward, next_state, terminated, more, named), 1)
+        else:
+            self.learn_now(Transitions.of_row(state, reward, next_state, terminated, by_name(more, named)))
+
+    def _can_buffer(self) -> bool:
+        return self._signals_known and not (self._fallible or self._stopped_at[0])
+
+    @cached_property
+    def _most_to_buffer(self) -> int:
+        """A given step may diverge, and a sparse A outgrow memory. The call that brought the rows should say so."""
+        if self.options.step or self._has_sparse_a:
+            return 0
+        return min(_BUFFERED_ROWS // 4, _FEW_NUMBERS // (self.schema.width + (self.schema.signals or 1)))
+
+    def _keep(self, packed: bytes, rows: int) -> None:
+        self._buffer.append(packed)
+        self._buffered += rows
+        if self._buffered >= _BUFFERED_ROWS:
             self._learn_buffered()
 
     def end_traces(self) -> None:
@@ -324,7 +346,7 @@ class Model(ABC):
 
     def _learn_buffered(self) -> None:
         if self._buffer:
-            rows, self._buffer = self._buffer, []
+            rows, self._buffer, self._buffered = self._buffer, [], 0
             self._learn(self._packer.unpack(rows))
 
     def _learn(self, batch: Transitions) -> None:

@@ -192,9 +192,9 @@ class LiveModel:
         if model.stopped:
             return
         self._changed, self._opened = True, self._moment if self._opened is None else self._opened
-        learn_many = blaming_rows_only(model.learn_many)
+        learn = blaming_rows_only(model.learn_now)
         try:
-            if list(sift(batch, lambda part: call(partial(learn_many, part)), self._skip)):
+            if list(sift(batch, lambda part: call(partial(learn, part)), self._skip)):
                 self._skip_run = 0
         except DivergedError as error:
             log.warning("model %s has stopped: %s", self.name, error)
