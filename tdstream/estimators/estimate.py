@@ -267,12 +267,8 @@ class Estimate:
         """As `sum_of`; and the (n, R) independent parts of the error that comes from which starts were drawn."""
         if (starts := self.starts) is None:
             raise NoValueError("this estimate knows of no start states: it has no rows, or release 0.1 saved it")
-        if not starts.are_clear:
-            raise NoValueError(
-                f"it is not known where episodes start: beside {starts.episodes:,} that seem to, {starts.breaks:,} "
-                "rows do not follow from the row before them. Give each trajectory's rows in order and mark their "
-                "endings, or name the start states yourself"
-            )
+        if doubt := starts.doubt:
+            raise NoValueError(f"it is not known where episodes start: {doubt}; or name the start states yourself")
         total, values = self._sum(self.checked(starts.states), starts.shares, _STOOD_IN)
         return total, np.sqrt(starts.squares)[:, None] * (values - starts.shares @ values)
 

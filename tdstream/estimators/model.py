@@ -34,6 +34,7 @@ from tdstream.jit.tiers import tiers
 from tdstream.numerics.audit import MANY_CUTS
 from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.groups import FEWEST_GROUPS, Groups
+from tdstream.numerics.handovers import Handovers
 from tdstream.numerics.incremental import Runaway
 from tdstream.numerics.lanes import Lanes
 from tdstream.numerics.layout import Layout
@@ -122,7 +123,7 @@ class Model(ABC):
         self.schema, self._layout = schema, layout
         self._totals, self._stopped_at, self._restarts = np.zeros(1, TOTALS), np.zeros(1, np.int64), new_history()
         self._observed, self._groups = Observed(self.features, signals), Groups(layout.groups, options.half_life)
-        self._starts = StartTable(schema.width, schema.states)
+        self._starts, self._handovers = StartTable(schema.width, schema.states), Handovers()
         is_scored = (layout.groups > 1 or options.lam > 0 or not self.is_discounted) and not self.learns_actions
         self._sample = ReturnSample(schema.width, signals, layout.sampled, options.half_life) if is_scored else None
         self._detach()
@@ -288,7 +289,7 @@ class Model(ABC):
             "gamma": self.options.gamma,
             "transitions": counts.pop("transitions"),
             "state_range": self._observed.state_range,
-            "starts": self._starts.starts(counts["cuts"] + counts["evicted"]),
+            "starts": self._starts.starts(counts["cuts"] + counts["evicted"], self._handovers.count),
             "checksums": [f"{int(totals[name]) % 2**64:x}" for name in ("row_sum", "group_sum")],
             "diagnostics": about | fields.get("diagnostics", {}) | counts,
         }
@@ -302,10 +303,10 @@ class Model(ABC):
         else:
             self.learn_now(batch)
 
-    def learn_now(self, batch: Transitions) -> None:
-        """As `learn_many`, but no row waits."""
+    def learn_now(self, batch: Transitions, salts: Array | None = None) -> None:
+        """As `learn_many`, but no row waits. A stream gives the `salts` by which it keeps its writers' lanes apart."""
         self._learn_buffered()
-        self._learn(batch)
+        self._learn(batch, salts)
 
     def learn_one(
         self, state: Any, reward: Any, next_state: Any, terminated: Any = False, *more: Any, **named: Any
@@ -349,7 +350,7 @@ class Model(ABC):
             rows, self._buffer, self._buffered = self._buffer, [], 0
             self._learn(self._packer.unpack(rows))
 
-    def _learn(self, batch: Transitions) -> None:
+    def _learn(self, batch: Transitions, salts: Array | None = None) -> None:
         if self._stopped_at[0]:
             raise DivergedError(self.stopped)
         schema = self.schema if self._signals_known else self._schema_for(batch)
@@ -367,6 +368,8 @@ class Model(ABC):
             self._signals_known = True
         for chunk in chunks:
             self._prepare(len(chunk))
+            if salts is not None:
+                self._handovers.observe(chunk, salts[chunk.offset :])
             try:
                 self._learn_chunk(chunk)
             except Runaway as runaway:
@@ -470,7 +473,7 @@ class Model(ABC):
         self._catch_up()
         twin = copy.copy(self)
         twin._state = self._state.copy()
-        for name in ("_totals", "_stopped_at", "_restarts", "_groups", "_observed", "_sample", "_starts"):
+        for name in ("_totals", "_stopped_at", "_restarts", "_groups", "_observed", "_sample", "_starts", "_handovers"):
             setattr(twin, name, copy.deepcopy(getattr(self, name)))
         twin._detach()
         return twin
@@ -508,6 +511,7 @@ class Model(ABC):
         total._state.add(other._sums(), total._newest_weight / other._newest_weight)
         total._starts.merge(other._starts, total._newest_weight / other._newest_weight)
         total._observed.merge(other._observed)
+        total._handovers.merge(other._handovers)
         if total._sample and other._sample and other.transitions:
             groups = total._layout.groups, other._layout.groups
             total._sample.merge(other._sample, *groups, total.transitions, other.transitions)
@@ -614,7 +618,7 @@ class Model(ABC):
     def _arrays(self) -> Arrays:
         """The live arrays of fixed size."""
         arrays = {"stopped_at": self._stopped_at, "restarts": self._restarts}
-        for part in (self._observed, self._groups, self._state, self._sample, self._starts):
+        for part in (self._observed, self._groups, self._state, self._sample, self._starts, self._handovers):
             arrays |= part.arrays() if part else {}
         return arrays
 

@@ -28,7 +28,7 @@ class Chunk:
     def __init__(
         self, batch: Transitions, features: Features, offset: int, policy: Callable[[Array], Floats] | None
     ) -> None:
-        self.batch, self._offset = batch, offset
+        self.batch, self.offset = batch, offset
         shifted = is_shifted(batch.state, batch.next_state)
         self.states, self.next_states = map(read_only, _tables(batch.state, batch.next_state, shifted))
         self.rewards = read_only(as_table(batch.reward))
@@ -78,7 +78,7 @@ class Chunk:
         except InputError as error:
             if error.row is None:
                 raise
-            row = self._offset + (error.row if rows is None else int(rows[error.row]))
+            row = self.offset + (error.row if rows is None else int(rows[error.row]))
             raise error.at_row(row) from error.__cause__
 
 

@@ -77,7 +77,7 @@ def _deal(
                 _choose(dealer, first_labels, lane, is_crowded, is_new, half_life)
                 _forget(dealer, buckets, half_life)
         end = run_end(links, row, min(len(steps.group), row + lane.block))
-        group = lane.group * count // FINE_GROUPS
+        group = np.int64(lane.group) * count // FINE_GROUPS
         for place in range(row, end):
             steps.group[unsigned(place)] = group
         lane.block -= end - row

@@ -24,7 +24,8 @@ def note_rows(totals: Array, states: Floats, rewards: Floats, terminated: Array,
     joined = np.uint8(2 * (groups > FEWEST_GROUPS))  # four fine groups make one of those that all models have
     for row in range(len(terminated)):
         first, last = state[np.uint64(row * width)], state[np.uint64(row * width + width - 1)]
-        mark = (first ^ (last >> np.uint64(21)) ^ (reward[np.uint64(row * signals)] >> _HALF)) + terminated[row]
+        mark = first ^ (last >> np.uint64(21)) ^ (reward[np.uint64(row * signals)] >> _HALF)
+        mark += np.uint64(terminated[row])
         mark = (mark ^ (mark >> np.uint64(43))) * GOLDEN >> _HALF
         rows += mark
         dealt += mark * np.uint64(group[row] >> joined)

@@ -32,10 +32,23 @@ class Starts:
     squares: Floats  # (n,) times a state's squared distance from the mean, its part in the variance of that mean
     episodes: Array  # ()
     breaks: Array  # () the places where an episode may have started unseen, or only seemed to
+    handovers: Array  # () the episodes that only went on under another writer
 
     @property
-    def are_clear(self) -> bool:
-        return bool(self.breaks <= 2 + _TOLERATED * self.episodes)
+    def doubt(self) -> str | None:
+        """Why these may not be where episodes start."""
+        tolerated = 2 + _TOLERATED * self.episodes
+        if self.handovers > tolerated and len(self.states) > 1:
+            return (
+                f"about {self.handovers:,} of the {self.episodes:,} that seem to start go on from where another "
+                "writer or push left the same trajectory. Push the whole log each time that it has grown"
+            )
+        if self.breaks > tolerated:
+            return (
+                f"beside {self.episodes:,} that seem to, {self.breaks:,} rows do not follow from the row before them. "
+                "Give each trajectory's rows in order with none left out, and mark their endings"
+            )
+        return None
 
     def arrays(self) -> Arrays:
         return dict(vars(self))
@@ -77,12 +90,12 @@ class StartTable:
         _merge(self._places, read_only(theirs.states), *weights, int(self._episodes[0]))
         self._episodes += other._episodes
 
-    def starts(self, breaks: int) -> Starts | None:
+    def starts(self, breaks: int, handovers: int) -> Starts | None:
         states, marks, weights, squares = self._places
         if not len(used := np.flatnonzero(weights)):
             return None
         used = used[np.argsort(marks[used])]  # an order that two models share
-        total, counts = weights.sum(), (np.array(self._episodes[0]), np.array(breaks))
+        total, counts = weights.sum(), map(np.array, (self._episodes[0], breaks, handovers))
         return Starts(states[used], weights[used] / total, squares[used] / total / total, *counts)
 
 

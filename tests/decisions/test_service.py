@@ -117,3 +117,45 @@ def test_commands_on_a_saved_estimate(cli, tmp_path):
     assert cli("difference", saved, saved, "--json")["value"] == 0
     assert "Gain: " in cli("value", saved, 3).stderr
     assert "overwrite" in cli("score", saved, log, "--out", log, status=2).stderr
+
+
+def months_of_members(members=3000, months=6):
+    """All start on trial, and a third move on to pay each month."""
+    rng, plan, ids = np.random.default_rng(0), np.zeros(members, int), np.arange(members)
+    for _ in range(months):
+        then, left = np.maximum(plan, rng.random(len(ids)) < 1 / 3), rng.random(len(ids)) < 0.1
+        yield tdstream.Transitions(plan, 10.0 * plan, then, left, trajectory=ids)
+        plan, ids = then[~left], ids[~left]
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_trajectory_that_another_writer_takes_up_is_not_a_new_start(client, name, shards):
+    spec = {"states": 2, "shards": shards, "models": {"m": {"gamma": 0.9, "features": "tabular"}}}
+    monthly, whole = (client.create(spec | {"name": name + end}) for end in ("", "-whole"))
+    for month in months_of_members():
+        write(monthly, month)
+    write(whole, tdstream.Transitions.concatenate(list(months_of_members())))
+    for stream in (monthly, whole):
+        drain(client, stream.name)
+    with pytest.raises(tdstream.NoValueError, match="another writer or push"):
+        monthly.estimate().start_value()
+    _, low, high = whole.estimate().start_value()
+    assert low < 0.27 * 10 / 0.19 / (1 - 0.54) < high < low + 4
+
+
+def test_simulators_that_use_the_same_labels_keep_their_start_value(client, name):
+    stream = client.create({"name": name, "states": 2, "models": {"m": {"gamma": 1, "features": "tabular"}}})
+    rng = np.random.default_rng(0)
+    with stream.writer() as one, stream.writer() as two:
+        for writer in [one, two] * 100:
+            starts = rng.integers(2, size=16)
+            writer.extend(tdstream.Transitions(starts, 1.0, 1 - starts, trajectory=range(16)))
+            writer.extend(
+                tdstream.Transitions(
+                    1 - starts, 1.0, starts, truncated=starts, terminated=1 - starts, trajectory=range(16)
+                )
+            )
+            writer.flush()
+    drain(client, name)
+    estimate = stream.estimate()
+    assert estimate.start_value().value == pytest.approx(estimate.value([0, 1]).mean(), rel=0.02)

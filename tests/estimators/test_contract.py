@@ -149,23 +149,37 @@ def test_models_cross_to_other_processes_and_add():
             assert_allclose(sum(others, first).A, learned(build(algorithm, "polynomial"), batch).A, atol=1e-9)
 
 
-def interpreted_coefficients():
-    return [
-        learned(build(algorithm, family), rows_for(algorithm, family)[340:460]).estimate().coefficients
-        for algorithm in ESTIMATORS
-        for family in ("polynomial", "tiles hashed large")
-    ]
+def all_that_is_kept():
+    """Lanes have labels of either sign, so that every group and every bit of the hashes is used."""
+    kept = {}
+    for algorithm in ESTIMATORS:
+        for family in ("tabular", "polynomial", "tiles hashed large"):
+            batch = rows_for(algorithm, family)[300:480]
+            lanes = np.random.default_rng(0).integers(-(2**63), 2**63, 90).repeat(2)
+            model = build(algorithm, family)
+            model.learn_now(batch[:100].replace(trajectory=lanes[:100]), lanes[:100] // 3)
+            model.learn_now(batch[100:])
+            arrays = model._arrays() | {"coefficients": model.estimate().coefficients, "totals": model._totals}
+            for name, array in arrays.items():
+                for field in array.dtype.names or [...]:
+                    kept[f"{algorithm} {family} {name} {field}"] = array[field]
+    return kept
 
 
 def test_kernels_give_the_same_uncompiled(tmp_path):
     script = (
-        "import sys, numpy; from tests.estimators.test_contract import interpreted_coefficients as run;"
-        "numpy.savez(sys.argv[1], *run()); assert 'numba' not in sys.modules"
+        "import sys, numpy; from tests.estimators.test_contract import all_that_is_kept, layout;"
+        f"layout._MOST_SAMPLED = {layout._MOST_SAMPLED};"
+        "numpy.savez(sys.argv[1], **all_that_is_kept()); assert 'numba' not in sys.modules"
     )
     environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
     subprocess.run([sys.executable, "-W", "error", "-c", script, tmp_path / "plain.npz"], env=environment, check=True)
-    for plain, compiled in zip(np.load(tmp_path / "plain.npz").values(), interpreted_coefficients(), strict=True):
-        assert_allclose(plain, compiled, atol=1e-7)
+    plain = np.load(tmp_path / "plain.npz")
+    for name, compiled in all_that_is_kept().items():
+        if compiled.dtype.kind == "f":
+            assert_allclose(plain[name], compiled, atol=1e-7, err_msg=name)
+        else:
+            assert_array_equal(plain[name], compiled, name)
 
 
 def test_mixed_lane_labels_mean_the_same_in_every_batch():

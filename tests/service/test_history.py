@@ -74,7 +74,7 @@ def surveyed(draw, writers=8, minutes=30, rows=200):
             states = rng.normal(size=(rows + 1, 2)) * [1, 1000]
             batch = Transitions(states[:-1], draw(rng, rows, writer), states[1:])
             entry = b"%d-%d" % (60_000 * (1000 + minute), writer), []
-            census.observe(Decoded(batch, [entry], [b"%d" % writer], np.array([rows])))
+            census.observe(Decoded(batch, [entry], [b"%d" % writer], np.array([rows]), np.zeros(rows, int)))
     return survey("a", [Census(schema, census.packed())], writers * minutes * rows, 0)
 
 

@@ -92,6 +92,7 @@ class Decoded(NamedTuple):
     entries: Sequence[Entry]
     names: Sequence[bytes]  # of each entry's writer; empty for a plain entry that gives none
     counts: Array  # each entry's rows, forgotten ones included
+    salts: Array  # what was added to the lane of each row of the batch
     kept: Array | None = None  # the places of the batch's rows among those, if some are forgotten
 
     def for_each_row(self, values: Any) -> Array:
@@ -156,7 +157,8 @@ class Decoded(NamedTuple):
 
     def without(self, rows: Array) -> "Decoded":
         left = np.flatnonzero(~rows)
-        return self._replace(batch=self.batch[left], kept=left if self.kept is None else self.kept[left])
+        kept = left if self.kept is None else self.kept[left]
+        return self._replace(batch=self.batch[left], salts=self.salts[left], kept=kept)
 
 
 class Decoder:
@@ -236,7 +238,7 @@ class Decoder:
             batch = self._schema.check(batch)
             if not payloads:
                 self._check_bounds(batch, entries)
-            return Decoded(batch, entries, names or [b""] * len(entries), counts)
+            return Decoded(batch, entries, names or [b""] * len(entries), counts, lanes)
         except ValueError as error:  # an InputError, whose row is not an entry, or NumPy refusing unlike batches
             raise InputError(str(error)) from None
 

@@ -18,6 +18,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tdstream.data.archive import pack
+from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
 from tdstream.errors import DeadlineError, DivergedError, InputError, TdstreamError, UnavailableError, UserCodeError
 from tdstream.service import periods
@@ -185,14 +186,16 @@ class LiveModel:
             wanted = {period.blob.id for period in kept}
             self._unsaved = [(blob, data) for blob, data in self._unsaved + new if blob.id in wanted]
 
-    def learn(self, batch: Transitions, call: Callable[[Callable[[], None]], None] = lambda work: work()) -> None:
+    def learn(
+        self, batch: Transitions, salts: Array, call: Callable[[Callable[[], None]], None] = lambda work: work()
+    ) -> None:
         """Skips the rows that are bad for this model. After any error, the model must go back to its checkpoint."""
         model = self.model
         assert model
         if model.stopped:
             return
         self._changed, self._opened = True, self._moment if self._opened is None else self._opened
-        learn = blaming_rows_only(model.learn_now)
+        learn = blaming_rows_only(lambda part: model.learn_now(part, salts if part is batch else None))
         try:
             if list(sift(batch, lambda part: call(partial(learn, part)), self._skip)):
                 self._skip_run = 0
@@ -450,18 +453,18 @@ class ModelReader(threading.Thread):
     def _learn_stretch(self, stretch: Sequence[Entry]) -> None:
         live, start, before = self._live, self._live.reached, self._decoder.rows
         live.begin(stretch)
-        for batch in self._decoder.batches(stretch):
-            self._learn(batch)
+        for decoded in self._decoder.decode(stretch):
+            self._learn(decoded.batch, decoded.salts)
         rows = start.rows + self._decoder.rows - before
         live.reached = Mark(Position.parse(stretch[-1][0]), start.size + size_of(stretch), rows)
 
-    def _learn(self, batch: Transitions) -> None:
+    def _learn(self, batch: Transitions, salts: Array) -> None:
         if not self._live.runs_user_code:
-            return self._live.learn(batch, self._until_it_passes)
+            return self._live.learn(batch, salts, self._until_it_passes)
         done = 0
         while done < len(batch):  # in parts, so that a slow function is not taken for one that hangs
             part, began = batch[done : done + self._call_rows], time.monotonic()
-            self._live.learn(part, self._until_it_passes)
+            self._live.learn(part, salts[done:], self._until_it_passes)
             fitting = int(len(part) * CALL_SECONDS / max(time.monotonic() - began, 1e-6))
             self._call_rows = max(1, min(fitting, 4 * self._call_rows, 2**20))
             done += len(part)

@@ -274,7 +274,7 @@ class ShardLearner:
                 before = decoder.rows
                 self._in_step(methodcaller("begin", stretch))
                 for decoded in decoder.decode(stretch):
-                    self._in_step(methodcaller("learn", decoded.batch))
+                    self._in_step(methodcaller("learn", decoded.batch, decoded.salts))
                     if self.plan.spec.history_mb:
                         self._census.observe(decoded)
                     else:
