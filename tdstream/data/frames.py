@@ -68,3 +68,13 @@ def common_length(shapes: dict[str, tuple[int, ...]], role: str) -> int:
 def by_position(records: Array, names: Collection[str] | None = None) -> Array:
     """A structured array's columns side by side, for a state whose numbers have no names."""
     return np.column_stack([records[name] for name in names or records.dtype.names or ()])
+
+
+def aligned(values: Any, frame: Any, role: str) -> Any:
+    """A pandas Series goes with a pandas frame's rows by its index, as pandas has it. All else goes by position."""
+    if not (hasattr(values, "reindex") and hasattr(frame, "reindex")) or values.index.equals(frame.index):
+        return values
+    if not (values.index.is_unique and frame.index.isin(values.index).all()):
+        cure = "to go by position, give its .to_numpy()"
+        raise InputError(f"the index of {role} does not match that of the rows; {cure}")
+    return values.reindex(frame.index)

@@ -26,6 +26,7 @@ class Moves(NamedTuple):
     reward: Floats  # (n, R)
     discount: Floats
     duration: Floats
+    weight: Floats
 
     def added(self, estimate: Estimate, values: Floats, next_values: Floats) -> Floats:
         """(n, R), where `next_values` are 0 after an ending."""
@@ -96,7 +97,7 @@ class _Summed(Rows):
 
 
 class GroupTotals:
-    """Σ added for each of some groups. Steps from or to a state with no value are left out."""
+    """Σ weight × added for each of some groups. Steps from or to a state with no value are left out."""
 
     def __init__(self, estimate: Estimate, groups: int) -> None:
         self._estimate, self._shape = estimate, (groups, len(estimate.weights))
@@ -126,10 +127,11 @@ class GroupTotals:
         added = moves.added(estimate, values, np.where(moves.discount[:, None] > 0, estimate.values_of(there), 0))
         counted = ~np.isnan(added).any(axis=1)
         self.counts += np.bincount(groups[counted], minlength=size)
-        np.add.at(self.added, groups[counted], added[counted])
-        np.add.at(self._time, groups, moves.duration * counted)
-        self._add_features(groups, here, np.where(counted & is_live, -1.0, 0.0))
-        self._add_features(groups, there, moves.discount * counted)
+        weight = moves.weight * counted
+        np.add.at(self.added, groups[counted], (weight[:, None] * added)[counted])
+        np.add.at(self._time, groups, moves.duration * weight)
+        self._add_features(groups, here, -weight * is_live)
+        self._add_features(groups, there, moves.discount * weight)
 
     def _add_features(self, groups: Array, terms: Terms, factors: Floats) -> None:
         (indices, values), count = terms.rows, len(groups)

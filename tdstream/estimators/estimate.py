@@ -17,7 +17,8 @@ from numpy.typing import ArrayLike
 
 from tdstream.data.archive import Arrays, as_json, as_record, fields_in, pack, section, unpack
 from tdstream.data.atomic import replacing
-from tdstream.data.numbers import LARGEST, Array, Floats, as_table, check_range
+from tdstream.data.frames import aligned
+from tdstream.data.numbers import LARGEST, Array, Floats, as_array, as_table, check_numbers
 from tdstream.data.schema import Schema
 from tdstream.errors import FormatError, InputError, NoValueError
 from tdstream.estimators import with_constant  # noqa: F401 (a stored estimate may name its family)
@@ -255,12 +256,11 @@ class Estimate:
         checked = self.checked(states)
         if weights is None and not len(checked):
             raise InputError("there are no states to take the mean of", column="state")
-        shares = np.atleast_1d(
-            np.asarray(np.full(len(checked), 1 / len(checked)) if weights is None else weights, float)
-        )
+        weights = np.full(len(checked), 1 / len(checked)) if weights is None else aligned(weights, states, "weights")
+        given = np.atleast_1d(as_array(weights, "weights"))
+        shares = check_numbers(given, "weights", -LARGEST, LARGEST).astype(np.float64)
         if shares.shape != (len(checked),):
             raise InputError(f"expected one weight for each of {len(checked)} states, got shape {shares.shape}")
-        check_range(shares, "weights", -LARGEST, LARGEST)
         return self._sum(checked, shares, 0)[0]
 
     def sum_of_starts(self) -> tuple[Total, Floats]:

@@ -25,7 +25,7 @@ from tdstream.estimators.estimate import Policy
 from tdstream.estimators.lstdq import Samples, add_following, add_taken
 from tdstream.estimators.model import Model
 from tdstream.estimators.options import MOST_ACTIONS, Options
-from tdstream.estimators.planning import CAUTIONS, Moves, plan
+from tdstream.estimators.planning import CAUTIONS, Motions, plan
 from tdstream.features import Features
 from tdstream.features.arguments import whole
 from tdstream.features.automatic import Automatic
@@ -108,7 +108,7 @@ class LSPI(Model):
     learns_actions = needs_all_samples = True
     uses_ratios = False
     _samples: tuple[Samples, ...] = ()
-    _moves: tuple[Moves, ...] = ()  # kept only with the automatic features
+    _moves: tuple[Motions, ...] = ()  # kept only with the automatic features
 
     def __init__(
         self, features: Features, actions: int, gamma: float, *, schema: Schema | None = None, **options: Any
@@ -124,7 +124,7 @@ class LSPI(Model):
         self._samples = (*self._samples, add_taken(self._state, self.features.count, chunk, steps))
         if isinstance(self.features, Automatic):
             states, action = (chunk.states.copy(), chunk.next_states.copy()), self._samples[-1].action
-            moves = Moves(states[0], action, chunk.rewards[:, 0].copy(), states[1], steps.discount, steps.gain)
+            moves = Motions(states[0], action, chunk.rewards[:, 0].copy(), states[1], steps.discount, steps.gain)
             self._moves = (*self._moves, moves)
 
     def estimate(self, start: Policy | None = None) -> Policy:
@@ -162,7 +162,7 @@ class LSPI(Model):
             return None
         last = start.plan.diagnostics["caution"] if start and start.plan else None
         caution = CAUTIONS[(CAUTIONS.index(last) + 1) % len(CAUTIONS) if last in CAUTIONS else 0]
-        moves = Moves(*map(np.concatenate, zip(*self._moves, strict=True)))
+        moves = Motions(*map(np.concatenate, zip(*self._moves, strict=True)))
         return plan(moves, self.schema, self.features.columns, caution)
 
     def _evaluated(self, planned: Policy) -> Policy:

@@ -33,7 +33,7 @@ _LITTLE, _UNEXPLAINED = 0.5, 0.25  # of the variance of an input, and of its cha
 _BLOCK_ROWS = 4096
 
 
-class Moves(NamedTuple):
+class Motions(NamedTuple):
     state: Floats
     action: Array
     reward: Floats
@@ -41,11 +41,11 @@ class Moves(NamedTuple):
     discount: Floats  # 0 at a termination
     weight: Floats
 
-    def take(self, rows: Array | slice) -> Moves:
-        return Moves(*(column[rows] for column in self))
+    def take(self, rows: Array | slice) -> Motions:
+        return Motions(*(column[rows] for column in self))
 
 
-def plan(moves: Moves, schema: Schema, columns: list[str], caution: float) -> Policy | None:
+def plan(moves: Motions, schema: Schema, columns: list[str], caution: float) -> Policy | None:
     """None unless the states move a little and predictably.
 
     While nothing tells the actions apart, the policy heads for the states least like those seen, and is "uninformed".
@@ -79,7 +79,7 @@ def plan(moves: Moves, schema: Schema, columns: list[str], caution: float) -> Po
     return Policy(features, schema, weights.reshape(-1, 1), visited, "lspi", gamma, len(moves.reward), facts)
 
 
-def _with_endings(moves: Moves) -> Moves:
+def _with_endings(moves: Motions) -> Motions:
     """The first rows, and more endings, which may be few and are all that some tasks reward."""
     is_kept = moves.discount == 0
     is_kept &= is_kept.cumsum() <= _FIRST_ROWS // 100
@@ -101,7 +101,7 @@ def _metric(basis: Basis, weights: Floats, x: Floats) -> Floats:
     return np.asarray(directions * (sizes / (sizes.max() or 1) + _FLOOR) ** _POWER)
 
 
-def _is_predictable(moves: Moves, basis: Basis, numbers: int) -> bool:
+def _is_predictable(moves: Motions, basis: Basis, numbers: int) -> bool:
     """Whether most numbers change little in a step, by an amount that the state and the action tell."""
     x, change = moves.state[:, :numbers], (moves.next_state - moves.state)[:, :numbers]
     moving = change.var(axis=0) > 0
@@ -130,7 +130,7 @@ class _Advantage(NamedTuple):
     inverse: Floats  # of the regression's matrix
 
 
-def _advantage(moves: Moves, basis: Basis, roughness: Floats) -> _Advantage:
+def _advantage(moves: Motions, basis: Basis, roughness: Floats) -> _Advantage:
     gram, change, reward = np.zeros_like(roughness), np.zeros_like(roughness), np.zeros(len(roughness))
     for start in range(0, len(moves.reward), _BLOCK_ROWS):
         block = moves.take(slice(start, start + _BLOCK_ROWS))
@@ -145,7 +145,7 @@ def _advantage(moves: Moves, basis: Basis, roughness: Floats) -> _Advantage:
     return _Advantage(_smoothed(moves, gram, reward, roughness), inverse @ (change - gram), inverse)
 
 
-def _smoothed(moves: Moves, gram: Floats, sums: Floats, roughness: Floats) -> Floats:
+def _smoothed(moves: Motions, gram: Floats, sums: Floats, roughness: Floats) -> Floats:
     """The rewards' regression. They may be noisy where the moves are not, so cross-validation chooses their ridge."""
     squares, rows = moves.weight @ np.square(moves.reward), len(moves.reward)
     best, least = sums, np.inf
@@ -159,7 +159,7 @@ def _smoothed(moves: Moves, gram: Floats, sums: Floats, roughness: Floats) -> Fl
     return best
 
 
-def _action_values(moves: Moves, basis: Basis, actions: int, caution: float) -> Floats:
+def _action_values(moves: Motions, basis: Basis, actions: int, caution: float) -> Floats:
     """(A, K) weights, averaged over the last quarter of the steps."""
     offset = moves.reward.mean() * moves.discount.all()  # where nothing ends, an offset must change no action
     scale = np.abs(moves.reward - offset).max() or 1

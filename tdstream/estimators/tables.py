@@ -83,7 +83,7 @@ def like(frame: Any, table: Any) -> Any:
     """An Arrow table as the kind that `frame` is."""
     match library_of(frame):
         case "pandas":
-            return table.to_pandas()
+            return table.to_pandas(integer_object_nulls=True)  # as floats, long ids would run together
         case "polars":
             return sys.modules["polars"].from_arrow(table)
         case "dict":
@@ -92,6 +92,7 @@ def like(frame: Any, table: Any) -> Any:
 
 
 def _as_numpy(column: Any) -> Array:
-    array: Array = column.to_numpy()
+    has_gaps = column.null_count and str(column.type).endswith("int64")
+    array: Array = np.array(column.to_pylist(), object) if has_gaps else column.to_numpy()
     is_vectors = array.dtype == object and len({getattr(each, "shape", None) for each in array} - {None}) == 1
     return np.stack(list(array)) if is_vectors and not column.null_count else array

@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tdstream.data.frames import aligned
+from tdstream.data.labels import is_missing
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.estimators.added import GroupTotals, Moves
@@ -22,7 +24,7 @@ from tdstream.files.parser import cell_of
 from tdstream.files.reader import OnProgress, SourceReader
 from tdstream.files.rows import NamedArrays, take
 from tdstream.files.scoring import RowStore, moves_of, reader_for
-from tdstream.files.sources.table import Cells
+from tdstream.files.sources.table import Cells, Table
 from tdstream.files.spill import Spool
 from tdstream.files.verbatim import Numbering, conformed, found_in, settled
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
@@ -50,7 +52,7 @@ def credit(
     gives columns the value or the values that they must have, or it is true or false for each row.
     """
     check_level(level)
-    reader = reader_for(estimate, log, spec, progress)
+    reader, where = reader_for(estimate, log, spec, progress), aligned(where, log, "where")
     with ExitStack() as cleanup:
         store = RowStore(reader.table.length, cleanup)
         keys, sizes, length = _grouped(reader, [by] if isinstance(by, str) else list(by), where, store)
@@ -78,17 +80,17 @@ def _grouped(reader: SourceReader, by: list[str], where: Any, store: RowStore) -
     own, joint = [Numbering() for _ in by], [Numbering() for _ in by[1:]]
     sizes, start = np.zeros(0, np.int64), 0
     with table.naming_files():
+        wanted = {name: _cells_meant(table, name, values) for name, values in wanted.items()}
         for cells, rows in table.scan(list(dict.fromkeys([*by, *wanted]))):
             kept = np.ones(len(rows), bool) if mask is None else mask[start : start + len(rows)].copy()
             kept.resize(len(rows), refcheck=False)
             for name, values in wanted.items():
                 with cell_of(name, rows):
-                    kept &= _is_among(plain(cells[name]), values)
+                    kept &= as_numpy(pc.is_in(_labels(cells[name]).cast(values.type), values))
             groups, keys = np.full(len(rows), -1, np.int32), []
             for name, numbering in zip(by, own, strict=True):
                 with cell_of(name, rows):
-                    labels = plain(cells[name]).filter(kept)
-                    keys.append(numbering(trimmed(labels) if is_text(labels) else labels))
+                    keys.append(numbering(_labels(cells[name]).filter(kept)))
             numbers = keys[0]
             for more, numbering in zip(keys[1:], joint, strict=True):
                 numbers = numbering(pa.array(numbers.astype(np.int64) << 32 | more))
@@ -115,22 +117,50 @@ def _as_mask(where: Any) -> Array:
     return mask
 
 
-def _is_among(cells: Cells, values: Any) -> Array:
-    """Cells are read as the reader does, so False matches no and 0, and 7 matches 7.0."""
-    found = np.zeros(len(cells), bool)
+def _cells_meant(table: Table, name: str, values: Any) -> Cells:
+    """A value means the cells that are spelled as it is. If there are none, False also means no, and 1000 means 1e3."""
+    seen = Numbering()
+    for cells, rows in table.scan([name]):
+        with cell_of(name, rows):
+            seen(_labels(cells[name]))
+    distinct, meant = seen.values, np.zeros(len(seen.values), bool)
     for value in values if isinstance(values, list | tuple | set | range | np.ndarray) else [values]:
-        word = str(value).strip()
-        if value is None or not word:
-            found |= is_blank(cells)
-        elif word.lower() in ("true", "false") or pa.types.is_boolean(cells.type):
-            found |= flags(cells) == flags(pa.array([word]))[0]
-        elif pa.types.is_temporal(cells.type):
-            found |= as_numpy(pc.is_in(cells, pa.array([word]).cast(cells.type)))
-        elif len(word) > _EXACT_DIGITS and not pa.types.is_floating(cells.type):
-            found |= as_numpy(pc.is_in(trimmed(cells.cast(pa.string())), pa.array([word])))
-        else:
-            found |= as_numpy(pc.and_(cells.is_valid(), without(cells, [word]).is_null()))
-    return found
+        word = "" if is_missing(value) else str(getattr(value, "start_time", value)).strip()  # of a period
+        is_flag = word.lower() in ("true", "false") or pa.types.is_boolean(distinct.type)
+        try:
+            exact = _spelled_as(distinct, word, is_flag)
+            meant |= exact if exact.any() else _read_as(distinct, word, is_flag)
+        except (pa.ArrowException, InputError):
+            raise InputError(f"where asks for {value!r:.60}, which is not of its kind", column=name) from None
+    return distinct.filter(meant)
+
+
+def _labels(cells: Cells) -> Cells:
+    if pa.types.is_dictionary(cells.type) and isinstance(cells.dictionary, pa.ExtensionArray):  # pandas' bins
+        return pa.array(map(str, cells.dictionary.to_pandas()), pa.string()).take(cells.indices)
+    return trimmed(cells) if is_text(cells := plain(cells)) else cells
+
+
+def _spelled_as(cells: Cells, word: str, is_flag: bool) -> Array:
+    if not word:
+        return as_numpy(cells.is_null(nan_is_null=True))
+    text = cells.cast(pa.string())
+    text, word = (pc.utf8_lower(text), word.lower()) if is_flag else (text, word)
+    whole = word.removesuffix(".0")  # a column with a gap is often saved as floats
+    return as_numpy(pc.is_in(text, pa.array([whole, f"{whole}.0"] if whole.lstrip("-").isdigit() else [word])))
+
+
+def _read_as(cells: Cells, word: str, is_flag: bool) -> Array:
+    if not word:
+        return is_blank(cells)
+    if is_flag:
+        is_wanted, raised, blank = flags(pa.array([word]))[0], flags(cells), as_numpy(cells.is_null(nan_is_null=True))
+        # Where only the raised flags are written, the blanks are the others.
+        return raised if is_wanted else ~raised & (~blank if (~raised & ~blank).any() else True)
+    if pa.types.is_temporal(cells.type):
+        return as_numpy(pc.is_in(cells, pa.array([word]).cast(cells.type)))
+    is_number = len(word) <= _EXACT_DIGITS or pa.types.is_floating(cells.type)
+    return as_numpy(pc.and_(cells.is_valid(), without(cells, [word] * is_number).is_null()))
 
 
 def _steps(estimate: Estimate, reader: SourceReader, groups: Array) -> Iterator[NamedArrays]:

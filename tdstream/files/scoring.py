@@ -86,6 +86,8 @@ def reader_for(estimate: Estimate, log: Any, spec: Any, progress: OnProgress | N
     if spec is not None:
         spec = load_spec(spec)
         schema, columns = _agreed(estimate.schema, spec.schema), spec.columns
+    if ratio := columns.named().get("ratio"):  # it plays no part in a score, so the log need not have it
+        columns = columns.model_copy(update={"ratio": False, "ignore": [*(columns.ignore or ()), *ratio]})
     return SourceReader(log, Reading(schema, columns, {}), progress)
 
 
@@ -103,7 +105,7 @@ def _agreed(own: Schema, given: Schema) -> Schema:
 
 def moves_of(estimate: Estimate, reader: SourceReader, rows: NamedArrays) -> Moves:
     """For a row that makes no step, only the state means anything."""
-    idle, columns = rows["idle"], {name: rows[name] for name in ("reward", "duration") if name in rows}
+    idle, columns = rows["idle"], {name: rows[name] for name in ("reward", "duration", "weight") if name in rows}
     if idle.any():
         columns = {name: np.where(idle, 0, column.T).T for name, column in columns.items()}
     batch = Transitions(rows["state"], next_state=rows["next_state"], terminated=rows["terminated"] | idle, **columns)
@@ -111,7 +113,14 @@ def moves_of(estimate: Estimate, reader: SourceReader, rows: NamedArrays) -> Mov
         batch = dataclasses.replace(reader.schema, actions=None).check(batch, estimate.features.check)
     duration = batch.filled("duration")
     discount = ~batch.terminated * estimate.gamma ** (1.0 if batch.duration is None else duration.astype(float))
-    return Moves(batch.state, batch.next_state, as_table(batch.reward), discount, duration)
+    return Moves(
+        batch.state,
+        batch.next_state,
+        as_table(batch.reward),
+        discount,
+        duration,
+        batch.filled("weight").astype(float, copy=False),
+    )
 
 
 def _of_rows(estimate: Estimate, valuer: Valuer, reader: SourceReader, rows: NamedArrays) -> tuple[Array, Columns]:

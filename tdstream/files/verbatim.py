@@ -57,8 +57,15 @@ def _spelled(text: Cells, reads_points: bool) -> Any:
         return pa.null()
     for pattern, kind in [(_WHOLE, pa.int64()), (_DECIMAL, pa.float64())][: 1 + reads_points]:
         if all(pc.all(pc.match_substring_regex(part, pattern), min_count=0).as_py() for part in (text[:64], text)):
-            return kind
+            return pa.string() if kind == pa.float64() and _would_merge(text) else kind
     return pa.string()
+
+
+def _would_merge(text: Cells) -> bool:
+    """Versions 1.1 and 1.10 are two."""
+    padded = text.filter(pc.ends_with(text, "0"))
+    padded = pc.unique(padded.filter(pc.match_substring_regex(padded, r"\.\d*[1-9]0+$")))
+    return bool(len(padded) and pc.any(pc.is_in(text, pc.utf8_rtrim(padded, "0"))).as_py())
 
 
 def _common(one: Any, other: Any) -> Any:

@@ -36,7 +36,7 @@ class Handovers:
         """About how many there have been."""
         ranks = self._followed["rank"]
         sampled = np.where(ranks > 0, ranks / 2.0**64, 1).mean()
-        return round(self._followed["taken_up"].sum() / sampled) + self._of_others
+        return int(self._followed["taken_up"].sum() / sampled) + self._of_others
 
     def arrays(self) -> Arrays:
         return {"handovers": self._followed}

@@ -240,6 +240,66 @@ def test_where_matches_long_ids_and_dates_exactly(estimate):
     ]
 
 
+def rows_in(table):
+    return int((table["count"] + table.unscored).sum())
+
+
+@pytest.mark.parametrize(
+    ("cells", "wanted", "meant"),
+    [
+        (["1.1", "1.10"], "1.10", ["1.10"]),
+        (["007", "7"], "007", ["007"]),
+        (["1e3", "1000"], 1000, ["1000"]),
+        (["7.0", "7", "8.0"], 7, ["7.0", "7"]),
+        (["1e3", "5"], 1000, ["1e3"]),
+        ([7.0, 8.5], 7, [7.0]),
+        (["none", "mail", None], None, [None]),
+        (["NA", "mail"], None, ["NA"]),
+        ([True, False, None], False, [False]),
+        ([True, False], 0, [False]),
+        (["yes", "no", None], False, ["no"]),
+        (["yes", None], False, [None]),
+        (["True", "TRUE", "maybe"], "true", ["True", "TRUE"]),
+        ([pd.Period("2024-01"), pd.Period("2024-02")], pd.Period("2024-02"), [pd.Period("2024-02")]),
+        ([pd.Timestamp("2024-01-01"), pd.NaT], pd.NaT, [pd.NaT]),
+    ],
+)
+def test_where_keeps_apart_the_labels_that_by_does(estimate, cells, wanted, meant):
+    column = [cells[row % len(cells)] for row in range(len(LOG))]
+    found = credit(estimate, LOG.assign(tag=column), by="plan", where={"tag": wanted})
+    assert rows_in(found) == sum(repr(cell) in map(repr, meant) for cell in column)
+
+
+def test_groups_keep_their_labels(estimate, tmp_path):
+    ids = pd.array([[2**60 + 1, 2**60 + 2, None][row % 3] for row in range(len(LOG))], "Int64")
+    assert set(credit(estimate, LOG.assign(tag=ids), by="tag").tag) == {2**60 + 1, 2**60 + 2, None}
+    bins = pd.cut(LOG.paid, [-3, 0, 6])
+    found = credit(estimate, LOG.assign(tag=bins), by="tag").set_index("tag")
+    assert dict(found["count"] + found.unscored) == dict(bins.astype(str).value_counts())
+    LOG.assign(tag=np.where(LOG.who % 2, "1.1", "1.10")).to_csv(tmp_path / "log.csv", index=False)
+    assert set(score(estimate, tmp_path / "log.csv")["tag"].to_pylist()) == {"1.1", "1.10"}
+
+
+def test_a_series_goes_with_a_frame_by_its_index(estimate):
+    shuffled, mask = LOG.sample(frac=1, random_state=0), LOG.paid > 1
+    expected = by_hand(estimate, LOG)[mask, 4]
+    assert credit(estimate, shuffled, by="plan", where=mask).added.sum() == pytest.approx(np.nansum(expected))
+    with pytest.raises(InputError, match="index of where"):
+        credit(estimate, shuffled, by="plan", where=mask.set_axis(LOG.index + 1))
+    states, weights = pd.Series(PLANS), pd.Series([1, 20, 300])
+    assert estimate.sum_interval(states, weights[::-1]) == estimate.sum_interval(PLANS, [1, 20, 300])
+    with pytest.raises(InputError, match="weights"):
+        tdstream.difference(estimate, estimate, PLANS, {"trial": 1})
+
+
+def test_a_weight_counts_as_copies_and_a_ratio_is_not_needed():
+    log = LOG.assign(copies=1 + 2 * (LOG.who % 2), chance=1.0)
+    estimate = tdstream.fit(SPEC | {"columns": COLUMNS | {"weight": "copies", "ratio": "chance"}}, log)["m"]
+    expected = (log.copies * by_hand(estimate, log)[:, 4]).groupby(log.shop).sum()
+    for rows in (log, log.drop(columns="chance")):
+        assert_allclose(credit(estimate, rows, by="shop").set_index("shop").added[expected.index], expected)
+
+
 def test_a_credits_interval_is_that_of_its_sum_of_values():
     log = EPISODES.log(5000, 0)
     estimate, mine = fitted(LSTD(Tabular(6), 0.9), log), log[log.state == 2]

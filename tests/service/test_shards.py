@@ -56,7 +56,7 @@ class Cluster:
         return next(node for node in range(3) if self.command(node, "COUNTKEYSINSLOT", slot))
 
     def migrate(self, name, between_keys):
-        """Moves the slot of a key to the next node, a key at a time."""
+        """Motions the slot of a key to the next node, a key at a time."""
         slot, source = self.command(0, "KEYSLOT", name), self.node_of(name)
         target = (source + 1) % 3
         self.command(target, "SETSLOT", slot, "IMPORTING", self.command(source, "MYID"))
