@@ -175,7 +175,7 @@ class Spec(_Section):
         estimator = model.estimator
         if self._completed(model) is None and estimator.keeps is not Sums and kind_of(model.features) == AUTO:
             raise SpecError(
-                f"features: {model.algorithm} needs them named; the automatic ones are for lstd, lstdq and lspi"
+                f"features: {model.algorithm} needs them named; the automatic ones are for the least-squares models"
             )
         if ":" not in kind_of(model.features):  # the user's own family is imported only where it is used
             self._provisional(model)

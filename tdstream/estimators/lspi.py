@@ -7,6 +7,7 @@ Lagoudakis and Parr (2003), "Least-squares policy iteration".
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 _UNDECIDED = -1
 _TIE = 1e-9  # a smaller gain, beside the values, is rounding, and would flip ties for ever
 _SAMPLE_BYTES = 2e9
+_COMPARED_STATES = 1000
 _LONG_RUN, _LAST_ITERATIONS = 20, 3
 _VALUE_ITERATIONS, _SETTLED = 1000, 1e-6
 _EXPLORING = (
@@ -172,7 +174,14 @@ class LSPI(Model):
             if len(live := np.flatnonzero(samples.pull)):
                 add_following(sums, samples, live, planned.greedy(moves.next_state[live]), 1.0)
         notes = {"notes": [_EXPLORING]} if planned.outcome == "uninformed" else {}
-        return Policy(plan=planned, **self._described(self._solved(sums).fields(), outcome=planned.outcome, **notes))
+        policy = Policy(plan=planned, **self._described(self._solved(sums).fields(), outcome=planned.outcome, **notes))
+        # The two opinions may agree in a state by chance, so their usual gap is allowed everywhere.
+        states = np.concatenate([moves.state for moves in self._moves])
+        states = states[:: 1 + len(states) // _COMPARED_STATES]
+        gaps = policy.terms(states).optimism
+        assert policy.support and gaps is not None
+        slack = np.sqrt(np.square(gaps).mean(axis=0)) + (0 if policy.support.slack is None else policy.support.slack)
+        return policy.replace(support=dataclasses.replace(policy.support, slack=slack))
 
     def _iterate(self, evaluation: _Evaluation, weights: Floats, most: int) -> tuple[str, int, FixedPoint]:
         """Policy iteration, from the greedy policy of `weights`."""
