@@ -31,6 +31,7 @@ MODELS = {
     "LSTD(λ), Fourier": f"{TRACED}\n{FOURIER}",
     "LSTD(0), tiles": f"{DISCOUNTED}\n{TILES}",
     "LSTD(λ), tiles": f"{TRACED}\n{TILES}",
+    "LSTD(λ), 12,800 tiles": f"{TRACED}\n{TILES.replace('tiles = 8', 'tiles = 40')}",
     "TD(λ), table": f'algorithm = "td"\n{TRACED}\n{TABLE}',
     "TD(λ), Fourier": f'algorithm = "td"\n{TRACED}\n{FOURIER}',
     "true-online TD(λ), tiles": f'algorithm = "td"\nupdate = "true_online"\n{TRACED}\n{TILES}',

@@ -403,7 +403,11 @@ class Model(ABC):
         """About how many the interpreter would take."""
         if self.keeps is Weights:
             return 250 + 5 * self.features.per_state
-        return 50 + (self._entries_a_row if self.features.active else 2 * self.features.per_state)
+        if not self.features.active:
+            return 50 + 2 * self.features.per_state
+        return 50 + (
+            self._entries_a_row if self._has_sparse_a else 2 * self.features.per_state**2 + self._unknowns // 16
+        )
 
     @property
     def _has_sparse_a(self) -> bool:

@@ -84,6 +84,15 @@ def _unsigned(index):  # type: ignore[no-untyped-def]
     return lambda index: np.uint32(index)
 
 
+@overload(primitives.add_multiple, jit_options=_LEAF)
+def _add_multiple(vector, factor, values):  # type: ignore[no-untyped-def]
+    def add_multiple(vector, factor, values):  # type: ignore[no-untyped-def]
+        for place in range(len(values)):
+            vector[place] += factor * values[place]
+
+    return add_multiple
+
+
 @overload(primitives.prefetch, jit_options=_LEAF)
 def _prefetch(array, offset):  # type: ignore[no-untyped-def]
     return lambda array, offset: _prefetch_address(np.intp(array.ctypes.data) + offset)

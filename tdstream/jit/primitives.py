@@ -32,6 +32,11 @@ def prefetch(array: Array, offset: int) -> None:
     """Ask the processor for the memory `offset` bytes into an array. Any offset is safe, also one past its end."""
 
 
+def add_multiple(vector: Array, factor: float, values: Array) -> None:
+    """Numba would make a temporary array of this, and the interpreter would crawl through a loop."""
+    vector += factor * values
+
+
 def add_product(target: Array, row: int, column: int, left: Array, right: Array, count: int) -> None:
     """target[row:, column:] += left[:count].T @ right[:count], for C-ordered arrays."""
     target[row : row + left.shape[1], column : column + right.shape[1]] += left[:count].T @ right[:count]

@@ -24,7 +24,7 @@ class Tiers:
         self._known: set[Hashable] = set()
         self._waiting: list[Callable[[], object]] = []
         self._thread: threading.Thread | None = None
-        self._starting, self._is_ending = threading.Lock(), threading.Event()
+        self._starting, self._compiling, self._is_ending = threading.Lock(), threading.Lock(), threading.Event()
 
     def compile_from_now(self) -> None:
         self.is_compiled = _can_compile()
@@ -35,6 +35,7 @@ class Tiers:
             return
         self._spent += steps
         if steps > _LONGEST_CALL if self.works_ahead else self._spent > BUDGET:
+            self._compile_known()  # so that only this thread waits, and the others go on interpreting
             self.compile_from_now()
 
     def work_ahead(self) -> None:
@@ -57,11 +58,15 @@ class Tiers:
             while not (self._is_ending.wait(_PAUSE_SECONDS) or self.is_compiled):
                 if not self._waiting and self._spent > BUDGET:  # a whole pause has brought no new kernel
                     self.compile_from_now()
-                while self._waiting and not self._is_ending.is_set():
-                    self._waiting.pop(0)()
+                self._compile_known()
         finally:
             self.works_ahead = False
             self._waiting.clear()
+
+    def _compile_known(self) -> None:
+        with self._compiling:
+            while self._waiting and not self._is_ending.is_set():
+                self._waiting.pop(0)()
 
     def _end(self) -> None:
         """LLVM must not be running when its library is unloaded."""

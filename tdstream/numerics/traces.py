@@ -14,7 +14,7 @@ import numpy as np
 from tdstream.data.numbers import Array, Floats
 from tdstream.features.base import Rows
 from tdstream.jit import aside, disjoint, leaf
-from tdstream.jit.primitives import aligned_zeros, prefetch, record_type, unsigned
+from tdstream.jit.primitives import add_multiple, aligned_zeros, prefetch, record_type, unsigned
 from tdstream.numerics.vectors import add_features, add_to_three, dots
 
 FAINTEST = 1e-150  # whole traces are zeroed here, long before they become subnormal numbers, which are slow
@@ -143,8 +143,8 @@ def dot_trace(vector: Floats, z: Trace) -> float:
 def _add_stored(vector: Floats, factor: float, z: Trace, values: Floats) -> None:
     if factor == 0:
         return
-    for feature in range(0 if len(z.features) else len(values)):
-        vector[feature] += factor * values[feature]
+    if len(z.features) == 0:
+        add_multiple(vector, factor, values)
     for feature in z.features[: z.head[0].length]:
         vector[feature] += factor * values[feature]
 
