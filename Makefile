@@ -7,8 +7,9 @@ demo: .venv/run-ready
 	$(BIN)/tdstream demo
 
 # Idle BLAS threads spin, and would take the cores from the other test process.
+# The tests start many processes, which without cached bytecode would each compile all that they import.
 test: .venv/dev-ready
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .
@@ -27,7 +28,7 @@ floors: .venv/dev-ready
 		.venv/floors/bin/pytest tests/install/test_smoke.py
 
 bench: .venv/dev-ready
-	$(BIN)/python -m benchmarks
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m benchmarks
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -17,6 +17,7 @@ from tdstream.jit.tiers import tiers
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _STEPS_A_CALL = 20
+_NUMBERS_A_STEP = 250  # that NumPy gets through
 
 
 class _Kernel:
@@ -61,7 +62,7 @@ class _QueryKernel(_Kernel):
 
 class _ArrayKernel(_Kernel):
     def _steps(self, arguments: tuple[Any, ...]) -> int:
-        return 0
+        return int(arguments[0].size) // _NUMBERS_A_STEP
 
 
 def _with_typed_buffers(arguments: tuple[Any, ...]) -> list[Any]:
@@ -95,7 +96,7 @@ def query_kernel(function: Function) -> Function:
 
 
 def array_kernel(function: Function) -> Function:
-    """A kernel on whole arrays. It is quick as it is, so it is no reason to begin compiling."""
+    """A kernel on whole arrays. It is fairly quick as it is, so only a long job compiles for its sake."""
     return cast(Function, _ArrayKernel(function))
 
 
