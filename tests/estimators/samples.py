@@ -70,7 +70,7 @@ def dense(matrix):
 
 def learned(model, *batches):
     for batch in batches:
-        model.learn_many(batch)
+        model.learn_now(batch)  # so that each cut between batches is one between chunks
     return model
 
 

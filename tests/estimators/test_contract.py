@@ -69,6 +69,19 @@ def test_any_batching_and_learn_one_give_the_same(algorithm, family):
     assert_alike(single, whole, batch.state)
 
 
+@every_estimator
+def test_a_small_batch_is_copied_counted_and_checked_at_once(algorithm):
+    batch, model = rows_for(algorithm, "polynomial"), build(algorithm, "polynomial")
+    for start in range(0, len(batch), 25):
+        reused = copy.deepcopy(batch[start : start + 25])
+        model.learn_many(reused)
+        reused.state[:], reused.reward[-1] = 0, np.nan
+        with pytest.raises(InputError, match="row 24"):
+            model.learn_many(reused)
+        assert model.transitions == start + 25
+    assert_alike(model, learned(build(algorithm, "polynomial"), batch), batch.state)
+
+
 @every_storable
 @some_families
 def test_restarts_change_nothing(algorithm, family):
