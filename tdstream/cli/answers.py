@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tdstream.cli.output import cell, counted, span, table
+from tdstream.cli.output import cell, counted, figure, span, table
 from tdstream.estimators.estimate import Average, Policy
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
 
@@ -16,11 +16,10 @@ if TYPE_CHECKING:
     from tdstream.data.numbers import Array
     from tdstream.estimators.estimate import Estimate
 
-OUTCOMES = {
-    "converged": "converged after",
-    "cycling": "found cycling after",
-    "cap": "stopped at its cap of",
-    "uninformed": "found no action better than another after",
+OUTCOMES = {  # the others speak for themselves
+    "cycling": "found cycling",
+    "cap": "stopped at its cap",
+    "uninformed": "found no action better than another",
 }
 _MOST_COLUMNS = 8
 GAPS = {
@@ -44,7 +43,7 @@ def bounded_lines(what: str, estimate: Estimate, figures: Sequence[Any], level: 
     """A value with its low and high, on one line for each reward signal."""
     names = [f" ({name})" for name in estimate.signals or range(estimate.schema.signals or 0)] or [""]
     return [
-        cell(f"{what}{name}: {cell(value)}")
+        cell(f"{what}{name}: {figure(value, low, high)}")
         + (
             f"; {level * 100:g}% interval: {interval}"
             if (interval := _interval(value, low, high)) and estimate.has_intervals
@@ -70,7 +69,8 @@ def caption(estimate: Estimate) -> str:
     """The estimate's notes, then a line on where it comes from and what it leaves out."""
     parts = [f"{estimate.algorithm.upper().replace('_', ' ')} on {counted(estimate.transitions, 'transition')}"]
     if isinstance(estimate, Policy) and estimate.outcome:
-        parts.append(f"{OUTCOMES[estimate.outcome]} {counted(estimate.iterations, 'iteration')}")
+        steps = f" {'of' if estimate.outcome == 'cap' else 'after'} {counted(estimate.iterations, 'iteration')}"
+        parts.append(OUTCOMES.get(estimate.outcome, estimate.outcome) + steps * bool(estimate.iterations))
     if estimate.age is not None:
         parts.append(f"version {estimate.version}, published {span(estimate.age)} ago")
     parts += gaps(estimate.coverage)
@@ -84,7 +84,12 @@ def gaps(coverage: dict[str, Any]) -> list[str]:
     return [f"{coverage[key]:,} {words}" for key, words in GAPS.items() if coverage.get(key)]
 
 
-def design_lines(design: dict[str, Any]) -> list[str]:
+def pooled(signals: int | None) -> str:
+    """A design's shares are not those of any one reward."""
+    return ", over all rewards together" * ((signals or 1) > 1)
+
+
+def design_lines(design: dict[str, Any], signals: int | None) -> list[str]:
     """What a model chose from the data, and which columns matter."""
     lam = "" if design["lambda"] is None else f", and lambda = {design['lambda']:g}"
     if design["kind"] == "table":
@@ -99,7 +104,7 @@ def design_lines(design: dict[str, Any]) -> list[str]:
     others = f"; {counted(rest, 'other')} {max(0, 1 - sum(list(design['columns'].values())[: len(shares)])):.0%}"
     return [
         f"{chosen} ({', '.join(parts) or 'all linear'}){lam}.",
-        f"owes the differences in its values to {', '.join(shares)}{others * bool(rest)}.",
+        f"owes the differences in its values to {', '.join(shares)}{others * bool(rest)}{pooled(signals)}.",
     ]
 
 
@@ -166,16 +171,19 @@ def _rows(
     for row, name in enumerate(names):
         for signal in range(len(signals) if signals else 1):
             value = per_signal["values"][row][signal]
-            cells = [*name, signals[signal], value] if signals else [*name, value]
-            if "low" in columns:
-                cells.append(_interval(value, per_signal["low"][row][signal], per_signal["high"][row][signal]))
+            bounds = [per_signal[key][row][signal] for key in ("low", "high") if key in columns]
+            cells: list[Any] = [*name, *([signals[signal]] if signals else []), figure(value, *bounds)]
+            if bounds:
+                cells.append(_interval(value, *bounds))
             if "q" in columns:
-                q = [action[signal] for action in per_signal["q"][row]]
-                cells += [None if np.isnan(q).all() else str(columns.get("greedy_names", columns["greedy"])[row]), *q]
+                # A policy's choice may be sound where its values are withheld.
+                is_idle = "reasons" in columns and columns["reasons"][row] == "it has no data"
+                cells.append(None if is_idle else str(columns.get("greedy_names", columns["greedy"])[row]))
+                cells += [figure(action[signal], *bounds) for action in per_signal["q"][row]]
             yield cells
 
 
 def _interval(value: float, low: float, high: float) -> str | None:
     if math.isnan(value):
         return None
-    return f"{cell(low)} to {cell(high)}" if math.isfinite(high - low) else "too little data"
+    return f"{figure(low, low, high)} to {figure(high, low, high)}" if math.isfinite(high - low) else "too little data"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tdstream.cli.options import PATH, json_option, model_option, pass_client, writable
-from tdstream.cli.output import note, print_json, print_table
+from tdstream.cli.output import figures, note, print_json, print_table
 
 if TYPE_CHECKING:
     from tdstream.service.client import Client
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 @pass_client
 def best(client: Client, name: str, out: Path | None, model: str | None, as_json: bool) -> None:
     """List the returns of each version of a policy, and save the best."""
+    from tdstream.web.views.returns import challenge
+
     stream = client.open(name)
     tried = {each.name: each.returns for each in stream.status().models if each.returns}
     model = model or next(iter(tried), None)
@@ -30,8 +32,14 @@ def best(client: Client, name: str, out: Path | None, model: str | None, as_json
     if as_json:
         print_json({"best_version": policy.version, "returns": list(map(dataclasses.asdict, returns))})
     else:
-        rows = ([*dataclasses.astuple(each), "best" * (each.version == policy.version)] for each in returns)
+        marks = {policy.version: "best"}
+        rows = (
+            [each.version, each.episodes, *figures(each.mean, each.low, each.high), marks.get(each.version, "")]
+            for each in returns
+        )
         print_table(["version", "greedy episodes", "mean return", "95% low", "95% high", ""], rows)
+        if remark := challenge(returns, policy.version):
+            note(remark)
     if out:
         policy.save(out)
         note(f"Saved version {policy.version} to {out}.")

@@ -94,12 +94,22 @@ def credit(
         )
         return
     keys = table.column_names.index("count")
-    shown = [list(row.values()) for row in table[:top].to_pylist()]
+    shown = [list(_with_digits(row).values()) for row in table[:top].to_pylist()]
     output.print_table(table.column_names, ([*map(_label, row[:keys]), *row[keys:]] for row in shown), keys)
     if out or len(table) > top:
         where = f"are in {out}" if out else "need --top, --out or --json"
         output.note(f"All {len(table):,} groups {where}.")
     output.note(caption(source.estimate))
+
+
+def _with_digits(group: dict[str, Any]) -> dict[str, Any]:
+    """For each reward, what the group added and its bounds, with the digits that the interval calls for."""
+    shown = dict(group)
+    for name in list(group)[list(group).index("count") :]:
+        bounded = [what + name.removeprefix("added") for what in ("added", "low", "high")]
+        if all(key in group for key in bounded):
+            shown.update(zip(bounded, output.figures(*(group[key] for key in bounded)), strict=True))
+    return shown
 
 
 def _plain(cell: Any) -> Any:

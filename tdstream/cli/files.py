@@ -11,7 +11,7 @@ import click
 
 import tdstream
 from tdstream.cli.options import PATH, json_option, keep_apart, pass_client, writable
-from tdstream.cli.output import cell, note, print_json, print_table, progress
+from tdstream.cli.output import cell, figures, note, print_json, print_table, progress
 
 if TYPE_CHECKING:
     from tdstream.data.named import NamedState
@@ -102,7 +102,12 @@ def _print_fit(result: Fit) -> None:
         click.echo("A model has no held-out error if it is off-policy, or has too little data.")
     from tdstream.cli.answers import design_lines, gain_lines
 
-    chosen = [f"{name} {line}" for name in result if (design := result[name].design) for line in design_lines(design)]
+    chosen = [
+        f"{name} {line}"
+        for name, estimate in result.items()
+        if estimate.design
+        for line in design_lines(estimate.design, estimate.schema.signals)
+    ]
     gains = [f"{name}: {line}" for name in result for line in gain_lines(result[name])]
     for remark in [
         *result.rankings,
@@ -116,7 +121,8 @@ def _print_fit(result: Fit) -> None:
         states = list(estimate.labels or estimate.schema.all_states.tolist())
         click.echo()
         columns = (column.tolist() for column in (estimate.value(states), *estimate.interval(states)))
-        print_table(["state", f"{name}: value", "95% low", "95% high"], zip(states, *columns, strict=True))
+        rows = [[state, *figures(*bounded)] for state, *bounded in zip(states, *columns, strict=True)]
+        print_table(["state", f"{name}: value", "95% low", "95% high"], rows)
         unknown: dict[str, list[str]] = {}
         for state, reason in zip(states, estimate.reasons(states), strict=True):
             if reason:
@@ -143,10 +149,13 @@ def _print_cells(estimate: Estimate, named: NamedState) -> None:
 def _scores(result: Fit, name: str) -> list[list[Any]]:
     """One row, or one for each reward signal."""
     estimate, held_out = result[name], result.held_out(name)
-    remarks = _remarks(estimate, is_worse=bool(held_out and held_out.worse_than_baseline))
     if held_out and isinstance(held_out.error, list) and isinstance(held_out.baseline, list):
-        scores = zip(estimate.signals or (), held_out.error, held_out.baseline, strict=True)
-        return [[f"{name}: {signal}", estimate.algorithm, remarks, *pair] for signal, *pair in scores]
+        scores = zip(estimate.signals or (), held_out.error, held_out.baseline, held_out.worse_by_signal, strict=True)
+        return [
+            [f"{name}: {signal}", estimate.algorithm, _remarks(estimate, is_worse), *pair]
+            for signal, *pair, is_worse in scores
+        ]
+    remarks = _remarks(estimate, is_worse=bool(held_out and held_out.worse_than_baseline))
     pair = [held_out.error, held_out.baseline] if held_out else [None, None]
     return [[name, estimate.algorithm, remarks, *pair]]
 

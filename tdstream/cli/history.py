@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tdstream.cli.options import json_option, model_option, pass_client
-from tdstream.cli.output import note, print_json, print_table
+from tdstream.cli.output import figure, note, print_json, print_table
 from tdstream.service.moments import spelled
 
 if TYPE_CHECKING:
@@ -31,7 +31,10 @@ def history(client: Client, name: str, model: str | None, as_json: bool) -> None
         )
     elif past:
         values = [
-            {" ".join(filter(None, (each["name"], each["signal"]))): each["value"] for each in kept.watched}
+            {
+                " ".join(filter(None, (each["name"], each["signal"]))): figure(each["value"], each["low"], each["high"])
+                for each in kept.watched
+            }
             for kept in past
         ]
         rows = (

@@ -13,6 +13,10 @@ import click
 
 from tdstream.errors import TdstreamError
 
+_FEWEST_DIGITS = 6
+_MOST_WHOLE_DIGITS = 12
+_ROUNDING = 1e-9  # of its size: an interval narrower than this is only rounding
+
 
 def print_json(data: Any) -> None:
     """Prints one line of JSON, from arrays and dataclasses too. NaN and infinity become null."""
@@ -32,6 +36,26 @@ def cell(value: Any) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     return "-" if value is None else cell(str(value))
+
+
+def figure(value: float | None, low: float | None = None, high: float | None = None) -> str:
+    """A number with six digits at least, all of its whole part, and enough to show two of an interval's width."""
+    if value is None or not value or not math.isfinite(value):
+        return cell(value)
+    whole = _magnitude(value) + 1
+    digits = max(_FEWEST_DIGITS, whole * (whole <= _MOST_WHOLE_DIGITS))
+    if low is not None and high is not None and math.inf > high - low > _ROUNDING * abs(value):
+        digits = max(digits, whole - _magnitude(high - low) + 1)
+    return f"{value:.{digits}g}"
+
+
+def figures(value: float | None, low: float | None, high: float | None) -> list[str]:
+    """A value and its bounds, each as a `figure`."""
+    return [figure(each, low, high) for each in (value, low, high)]
+
+
+def _magnitude(number: float) -> int:
+    return math.floor(math.log10(abs(number)))
 
 
 def counted(count: int, one: str, many: str | None = None) -> str:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from tdstream.cli import options, output, processes
-from tdstream.cli.answers import gaps
-from tdstream.cli.output import cell, counted, span, table
+from tdstream.cli.answers import gaps, pooled
+from tdstream.cli.output import cell, counted, figure, figures, span, table
 from tdstream.errors import UnavailableError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 SHOWN_SENDERS = 10
 SHOWN_VERSIONS = 5
+SHOWN_SIGNALS = 3
 
 
 @click.command()
@@ -52,10 +54,10 @@ def _show(stream: Stream, as_json: bool, clear: bool = False) -> None:
         return
     if clear:
         click.clear()
-    click.echo("\n\n".join(filter(None, _sections(report))))
+    click.echo("\n\n".join(filter(None, _sections(report, stream.spec.schema.signal_names or ()))))
 
 
-def _sections(report: StreamStatus) -> Iterator[str]:
+def _sections(report: StreamStatus, signals: Sequence[str]) -> Iterator[str]:
     yield "\n".join(f"{click.style(f'{key:<11}', bold=True)} {cell(text)}" for key, text in _summary(report).items())
     if report.models:
         headers = [
@@ -66,12 +68,12 @@ def _sections(report: StreamStatus) -> Iterator[str]:
             "version",
             "age",
             "rank",
-            "held-out error",
+            "held-out error" + f" ({_first_few(signals)})" * (len(signals) > 1),
             "baseline",
         ]
         yield table(headers, map(_model_row, report.models), text_columns=3)
-    yield "\n".join(cell(f"{model.name}: {remark}") for model in report.models for remark in _remarks(model))
-    if watched := [[model.name, *each.values()] for model in report.models for each in model.watched]:
+    yield "\n".join(cell(f"{model.name}: {remark}") for model in report.models for remark in _remarks(model, signals))
+    if watched := [[model.name, *_watched_row(each)] for model in report.models for each in model.watched]:
         yield table(["model", "watched", "signal", "value", "low", "high"], watched, text_columns=3)
     if len(report.shards) > 1:
         rows = (
@@ -93,11 +95,15 @@ def _sections(report: StreamStatus) -> Iterator[str]:
         yield table(["set aside", "entry", "reason", "excerpt"], rows, text_columns=4)
 
 
+def _watched_row(watched: dict[str, Any]) -> list[Any]:
+    return [watched["name"], watched["signal"], *figures(watched["value"], watched["low"], watched["high"])]
+
+
 def _senders(senders: list[Sender]) -> str:
     shown = [each for place, each in enumerate(senders) if place < SHOWN_SENDERS or each.out_of_line]
     rows = (
         [each.name or "(no name)", "OUT OF LINE" * each.out_of_line, each.rows, round(each.rate), _ago(each.last)]
-        + [_scores(figures) for figures in (each.reward_mean, each.reward_low, each.reward_high)]
+        + [_scores(rewards) for rewards in (each.reward_mean, each.reward_low, each.reward_high)]
         for each in shown
     )
     more = f"\nand {len(senders) - len(shown):,} more, which --json lists" * (len(shown) < len(senders))
@@ -105,6 +111,8 @@ def _senders(senders: list[Sender]) -> str:
 
 
 def _summary(report: StreamStatus) -> dict[str, str]:
+    from tdstream.web.intake import active_writers
+
     owners = {shard.owner for shard in report.shards}
     learners = ", ".join(each if each in owners else f"{each} (standby)" for each in report.learners)
     backlog = f"{report.backlog_bytes / 2**20:,.1f} of {report.backlog_limit_bytes / 2**20:,g} MB"
@@ -124,7 +132,7 @@ def _summary(report: StreamStatus) -> dict[str, str]:
         + "; cut short, because the server is short of memory" * report.retention_gave_way,
         "lag": lag if report.lag_entries else "none",
         "learners": learners or f"none: start one with `tdstream learn {report.name}`",
-        "writers": f"{report.writers:,} in the last minute; {_entries(report.duplicates)} resent and dropped",
+        "writers": f"{active_writers(report):,} in the last minute; {_entries(report.duplicates)} resent and dropped",
         "losses": ", ".join(loss for loss in losses if loss) or "none",
         "set aside": _entries(report.set_aside) if report.set_aside else "none",
         "trace cuts": f"{report.cuts:,}" if report.cuts else "none",
@@ -144,20 +152,25 @@ def _model_row(model: ModelStatus) -> list[Any]:
     return [model.name, model.algorithm, model.health, model.transitions, *published, *scores]
 
 
-def _scores(scores: float | list[float] | None) -> Any:
+def _scores(scores: float | list[float] | None) -> str:
     """One score, or those of the first few signals."""
-    if not isinstance(scores, list):
-        return scores
-    return " ".join([*map(cell, scores[:3]), *["..."] * (len(scores) > 3)])
+    return _first_few(list(map(figure, scores))) if isinstance(scores, list) else figure(scores)
 
 
-def _remarks(model: ModelStatus) -> Iterator[str]:
+def _first_few(texts: Sequence[str]) -> str:
+    return " ".join([*texts[:SHOWN_SIGNALS], *["..."] * (len(texts) > SHOWN_SIGNALS)])
+
+
+def _remarks(model: ModelStatus, signals: Sequence[str]) -> Iterator[str]:
+    from tdstream.web.views.returns import challenge
+
     if model.stale:
         yield f"STALE: {model.stale_reason}"
     if model.design:
-        yield _design(model.design)
+        yield _design(model.design, signals)
     if model.candidate:
-        yield f"catching up, with {counted(model.candidate['waiting'], 'row')} to go: {_design(model.candidate)}"
+        to_go = counted(model.candidate["waiting"], "row")
+        yield f"catching up, with {to_go} to go: {_design(model.candidate, signals)}"
     elif model.design and model.design["outgrown"]:
         yield "some rows lie outside its design's range, but a design from the retained rows did no better"
     if model.rebuilding:
@@ -174,23 +187,30 @@ def _remarks(model: ModelStatus) -> Iterator[str]:
         yield f"{evicted:,} idle lanes lost their traces to make room"
     yield from model.diagnostics.get("notes", ())
     if model.held_out and model.held_out.get("worse_than_baseline"):
-        yield "its held-out error is worse than the baseline's, a constant; try other features, or more data"
+        worse = ", ".join(compress(signals, model.held_out.get("worse_by_signal", ()))) or "some reward"
+        which = f" for {worse}" * (len(signals) > 1)
+        yield f"its held-out error{which} is worse than the baseline's, a constant; try other features, or more data"
     if outcome := model.diagnostics.get("outcome"):
         iterations = model.diagnostics.get("iterations")
         yield f"policy iteration: {outcome}{f', after {iterations} iterations' if iterations else ''}"
     for each in model.returns:
         if each.version == model.best_version or each in model.returns[-SHOWN_VERSIONS:]:
-            interval = "" if each.low is None else f" ({cell(each.low)} to {cell(each.high)})"
+            mean, low, high = figures(each.mean, each.low, each.high)
+            interval = "" if each.low is None else f" ({low} to {high})"
             best = ", the best so far" * (each.version == model.best_version)
-            returned = f"{cell(each.mean)}{interval} in {counted(each.episodes, 'greedy episode')}"
+            returned = f"{mean}{interval} in {counted(each.episodes, 'greedy episode')}"
             yield f"version {each.version} returned {returned}{best}"
+    if remark := challenge(model.returns, model.best_version):
+        yield remark
 
 
-def _design(design: dict[str, Any]) -> str:
+def _design(design: dict[str, Any], signals: Sequence[str]) -> str:
     columns = [name if share is None else f"{name} {share:.0%}" for name, share in design["columns"].items()]
     return (
         f"a design from {counted(design['rows'], 'row')}: {design['kind']}, {counted(design['features'], 'feature')}, "
         f"lambda {design['lambda']:g}{'; ' * bool(columns)}{', '.join(columns)}"
+        + pooled(len(signals))
+        * any(design["columns"].values())
     )
 
 

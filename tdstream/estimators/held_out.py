@@ -20,6 +20,7 @@ _FEW_INCOMPLETE = 0.02
 _MOST_CELLS, _ROWS_A_CELL, _WIDEST_LINEAR = 256, 200, 64
 _FLAGGED_LABELS = 8
 _SCORED_NUMBERS = 1 << 20
+_WORSE = 1.01  # times the baseline: with many rows, even a gap that nobody would care about is not chance
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class HeldOut:
     """RMS error against returns, and that of always predicting their mean; lists, with several signals.
 
     `bootstrapped` is the share of those returns that had not been seen yet, and came from a reference model.
+    `worse_by_signal` has a verdict for each signal, and `worse_than_baseline` says whether any is true.
     """
 
     error: float | list[float]
@@ -34,6 +36,7 @@ class HeldOut:
     samples: int
     bootstrapped: float
     worse_than_baseline: bool
+    worse_by_signal: list[bool]
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -123,11 +126,12 @@ def score(targets: Targets, values: Floats, has_signals: bool) -> HeldOut | None
         by_part(targets, np.square(targets.returns - each)) for each in (values, means_without[targets.part])
     )
     gap, doubt = mean_and_error(errors - trivial, weights)
-    is_worse = bool((gap > 2 * doubt + 1e-6 * np.square(targets.returns).mean(axis=0)).any())
+    is_real = gap > 2 * doubt + 1e-6 * np.square(targets.returns).mean(axis=0)
     error, baseline = (np.sqrt(each.sum(axis=0) / weights.sum()).tolist() for each in (errors, trivial))
+    worse = (is_real & np.greater(error, np.multiply(_WORSE, baseline))).tolist()
     bootstrapped = float(targets.weight @ targets.unseen / weights.sum())
     return HeldOut(
-        *((error, baseline) if has_signals else (error[0], baseline[0])), len(values), bootstrapped, is_worse
+        *((error, baseline) if has_signals else (error[0], baseline[0])), len(values), bootstrapped, any(worse), worse
     )
 
 

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,12 +36,14 @@ _DRAWS = 400
 class Ranking:
     """Models that saw the same rows with the same γ and half-life, best first.
 
-    `ties` are the others that may be as good as the best. `str` gives it in words.
+    `ties` are the others that may be as good as the best. If there are several reward `signals`, the order is that for
+    the first. `str` gives it in words.
     """
 
     order: list[str]
     ties: list[str]
     held_out: dict[str, HeldOut]
+    signals: list[str] | None = None
 
     @property
     def best(self) -> str:
@@ -51,14 +54,19 @@ class Ranking:
 
     def __str__(self) -> str:
         behind = [name for name in self.order[1:] if name not in self.ties]
-        useless = [name for name in self.order if self.held_out[name].worse_than_baseline]
+        useless = [name + self._worse_for(name) for name in self.order if self.held_out[name].worse_than_baseline]
+        judged = f" for {self.signals[0]}" if self.signals else ""
         sentences = [
-            (f"Of {len(self.order)} models, {self.best} is likely the most accurate.", True),
+            (f"Of {len(self.order)} models, {self.best} is likely the most accurate{judged}.", True),
             (f"Its lead over {', '.join(self.ties)} may be chance.", self.ties),
             (f"Its lead over {', '.join(behind)} is real.", behind),
             (f"Worse than always predicting the mean return: {', '.join(useless)}.", useless),
         ]
         return " ".join(sentence for sentence, applies in sentences if applies)
+
+    def _worse_for(self, name: str) -> str:
+        worse = compress(self.signals or (), self.held_out[name].worse_by_signal)
+        return f" (for {', '.join(worse)})" if self.signals else ""
 
 
 class _Entry(NamedTuple):
@@ -104,7 +112,9 @@ def _ranked(entries: dict[str, _Entry]) -> Ranking:
     best = order[0]
     is_tied = ~is_refuted & (losses - losses[best] <= _REAL * np.hypot(doubts, doubts[best]))
     ties = [names[place] for place in order[1:] if is_tied[place]]
-    return Ranking([names[place] for place in order], ties, {name: entry.held_out for name, entry in entries.items()})
+    schema, held_out = listed[0].model.schema, {name: entry.held_out for name, entry in entries.items()}
+    signals = list(schema.signal_names or (f"reward {signal}" for signal in range(schema.signals or 0)))
+    return Ranking([names[place] for place in order], ties, held_out, signals if len(signals) > 1 else None)
 
 
 def _errors_on_shared_rows(entries: list[_Entry]) -> tuple[Floats, Floats]:

@@ -1,5 +1,6 @@
 """`value` and `coefficients`, mostly on saved estimates with known answers."""
 
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,9 @@ import pytest
 
 import tdstream
 from tdstream import Transitions, sim
+from tdstream.cli.output import figures
 from tests.cli.helpers import ROOT
+from tests.estimators.test_planning import planned
 
 
 @pytest.fixture
@@ -124,6 +127,75 @@ def test_a_policy_shows_q_and_greedy_actions(cli, saved):
     assert [row[-3] for row in rows(result)] == ["greedy", "1", "1", "0", "0"]
     assert "converged" in result.stderr
     assert [row[:2] for row in rows(cli("coefficients", path))[4:6]] == [["0", "3"], ["1", "0"]]
+
+
+def test_a_planned_policy_is_printed_with_its_action_even_where_it_has_no_values(cli, tmp_path):
+    policy = planned(0.0)
+    policy.save(path := tmp_path / "plan.npz")
+    result = cli("value", path, -0.5, 0.8)
+    assert [row[5] for row in rows(result)[1:]] == ["1", "0"]
+    assert result.stderr.endswith("LSPI on 2,000 transitions; planned\n")
+    policy.replace(weights=policy.weights + 1e6).save(path)  # far more than the rewards could add up to
+    printed = cli("value", path, -0.5, "--json")
+    assert (printed["q"], printed["greedy"]) == ([[None, None]], [1])
+    assert rows(cli("value", path, -0.5))[1][:5] == ["-0.5", "no", "data", "-", "1"]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "shown"),
+    [
+        ([1000229.61, 1000226.52, 1000232.64], "1000229.6 1000226.5 1000232.6"),
+        ([1000229.61, 999000, 1001000], "1000230 999000 1001000"),
+        ([0.123456789, 0.1, 0.2], "0.123457 0.1 0.2"),
+        ([-3.00000121e-7, -3.00000212e-7, -3.00000044e-7], "-3.0000012e-07 -3.0000021e-07 -3.0000004e-07"),
+        ([2.5, 2.5 - 1e-10, 2.5 + 1e-10], "2.5 2.5 2.5"),
+        ([1000229.61, -np.inf, np.inf], "1000230 -inf inf"),
+        ([np.nan, None, None], "no data - -"),
+        ([0.0, -0.012, 0.013], "0 -0.012 0.013"),
+    ],
+)
+def test_digits_follow_the_intervals_width(numbers, shown):
+    assert " ".join(figures(*numbers)) == shown
+
+
+def test_every_command_prints_enough_digits_to_tell_a_value_from_its_bounds(cli, client, name):
+    table = {"gamma": 0.5, "features": {"kind": "tabular"}}
+    models = {"near": table, "rate": {"algorithm": "average", "features": {"kind": "tabular"}}}
+    stream = client.create({"name": name, "states": 2, "watch": {"first": 0}, "models": models})
+    rng = np.random.default_rng(0)
+    path = rng.integers(2, size=3001)
+    with stream.writer() as writer:
+        writer.extend(Transitions(path[:-1], rng.normal(1e6, 10, 3000), path[1:], truncated=np.arange(3000) % 10 == 9))
+    cli("learn", name, "--burst")
+    near, rate = stream.estimate("near"), stream.estimate("rate")
+    first = np.ravel([near.value([0]), *near.interval([0])])
+    expected = {
+        ("value", name, 0): first,
+        ("status", name): first,
+        ("history", name): first[:1],
+        ("start", name): near.start_value(),
+        ("gain", name, "--model", "rate"): [rate.gain, *rate.gain_interval()],
+    }
+    for command, numbers in expected.items():
+        printed = np.array(re.findall(r"\d{6,}(?:\.\d+)?", cli(*command).stdout), float)
+        assert max(abs(printed - number).min(initial=np.inf) for number in numbers) < 0.06, command
+
+
+def test_a_verdict_names_the_reward_that_it_is_of(cli, client, name):
+    """A line through the origin has all of one reward, and cannot reach the other."""
+    line = {"gamma": 0.5, "features": {"kind": "identity"}}
+    models = {"bare": line, "full": line | {"features": {"kind": "polynomial", "degree": 1}}}
+    stream = client.create({"name": name, "state_size": 1, "rewards": ["sales", "risk"], "models": models})
+    rng = np.random.default_rng(0)
+    states = rng.normal(size=(2000, 1))
+    with stream.writer() as writer:
+        writer.extend(Transitions(states, rng.normal(states * [3, 0] + [0, 5]), None, True))
+    cli("learn", name, "--burst")
+    ranked = cli("rank", name).stdout
+    assert "most accurate for sales." in ranked and "the mean return: bare (for risk)." in ranked
+    shown = cli("status", name).stdout
+    assert "bare: its held-out error for risk is worse" in shown and "full: its held-out" not in shown
+    assert "held-out error (sales risk)" in shown
 
 
 def doubled(states):
