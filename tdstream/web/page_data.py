@@ -8,11 +8,13 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Request, Response
 
 from tdstream.errors import NoEstimateError
+from tdstream.web.intake import active_writers, idle_senders
 from tdstream.web.replies import JsonReply, staleness
 from tdstream.web.requests import JsonRoute
 from tdstream.web.views.answers import Fields
 from tdstream.web.views.facts import spec_facts
 from tdstream.web.views.questions import OneState, Question, check_signal
+from tdstream.web.views.returns import challenge
 from tdstream.web.views.space import Space, normal_state
 from tdstream.web.watch import WatchedModel, WatchedStream, watcher_of
 
@@ -27,12 +29,15 @@ async def overview(request: Request, name: str) -> Response:
     watched = await watcher_of(request).stream(name)
     surveyed = await watched.surveyed(_BRIEF_SECONDS)
     status = vars(watched.status) | staleness(watched.stale_reason())
-    status |= {"age": time.monotonic() - watched.polled, "outage": watched.outage, "arriving": watched.arriving}
+    status |= {"age": time.monotonic() - watched.polled, "outage": watched.outage}
+    status |= {"rate": watched.intake.rate, "arriving": watched.intake.arriving}
+    status |= {"writers": active_writers(watched.status), "idle": idle_senders(watched.status)}
     return JsonReply(
         spec_facts(watched.spec)
         | {"id": watched.plan.record.id, "revision": watched.revision, "names": watched.survey.names, "status": status}
         | {"surveyed": surveyed and surveyed.stamp, "progress": watched.progress}
         | {"stale": {name: watched.stale_reason(model) for name, model in watched.models.items()}}
+        | {"challenges": {each.name: challenge(each.returns, each.best_version) for each in watched.status.models}}
     )
 
 
@@ -60,7 +65,7 @@ async def question(request: Request, name: str, asked: Annotated[Question, Body(
 
 @router.post("/past")
 async def past(request: Request, name: str, asked: OneState) -> Response:
-    """A state's value in each of the estimates that are kept."""
+    """A state's value in each of the estimates that are kept, and each `forget`."""
     watched = await watcher_of(request).stream(name)
     check_signal(watched.spec.schema, asked.signal)
     state = normal_state(watched.spec.schema, asked.state)
@@ -68,7 +73,8 @@ async def past(request: Request, name: str, asked: OneState) -> Response:
     def of(model: WatchedModel) -> Awaitable[Fields]:
         return model.answer(lambda latest: model.timeline.of_state(latest, state, asked.signal))
 
-    return JsonReply({"models": await asyncio.gather(*map(of, watched.models.values()))})
+    forgotten = [{"time": each.time, "rows": each.rows} for each in watched.plan.record.forgotten]
+    return JsonReply({"models": await asyncio.gather(*map(of, watched.models.values())), "forgotten": forgotten})
 
 
 async def _space(watched: WatchedStream) -> Space:

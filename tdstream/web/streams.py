@@ -64,7 +64,7 @@ async def history(request: Request, name: StreamName, signal: Annotated[int, Que
         return found.get("points", []) if found else []
 
     points = dict(zip(watched.models, await asyncio.gather(*map(series, watched.models.values())), strict=True))
-    return JsonReply({"intake": list(watched.intake), "models": points})
+    return JsonReply({"intake": list(watched.intake.samples), "models": points})
 
 
 @router.post("/{name}/transitions", response_model=replies.Receipt)

@@ -1,8 +1,9 @@
 """What each of a model's kept estimates says of some states."""
 
+import zlib
 from contextlib import suppress
 from functools import lru_cache
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +21,36 @@ _REMEMBERED_QUESTIONS = 8
 _LEFT_OUT_BY_LSPI = ("aged_out", "unused")
 
 
+class Makeup(NamedTuple):
+    """What an estimate's model was then."""
+
+    variant: str | None
+    algorithm: str
+    gamma: float
+    features: int  # a digest
+    is_designed: bool
+
+    @staticmethod
+    def of(estimate: Estimate) -> "Makeup":
+        features, variant = estimate.features, estimate.coverage.get("variant")
+        digest = zlib.crc32(repr(features.describe()).encode())
+        return Makeup(variant, estimate.algorithm, estimate.gamma, digest, features.is_designed)
+
+    def change_from(self, before: "Makeup") -> str | None:
+        if self.algorithm != before.algorithm:
+            return f"{before.algorithm} → {self.algorithm}"
+        if self.gamma != before.gamma:
+            return f"γ {before.gamma:g} → {self.gamma:g}"
+        if self.features != before.features and not (self.is_designed and before.is_designed):
+            return "new features"
+        if self.variant != before.variant:  # a policy's design may differ at every solve, which is no news
+            return "rebuilt" if self.features == before.features else "redesigned"
+        return None
+
+
 class Reading(NamedTuple):
     kept: Kept
+    makeup: Makeup
     values: Floats  # this and the bounds have a number for each state
     low: Floats
     high: Floats
@@ -35,16 +64,23 @@ class Timeline:
         self._remembered = lru_cache(_REMEMBERED_QUESTIONS)(lambda *question: {})
 
     def of_state(self, latest: Estimate, state: Floats, signal: int) -> Fields:
-        readings = self._readings(latest, state, signal)
+        """One that cannot be read leaves a gap, or the value before it would seem to have lasted."""
+        past = list(dropwhile(lambda pair: not pair[1], self._readings(latest, state, signal)))
+        readings = [each for _, each in past if each]
         keys = ("values", "low", "high") if any(each.has_intervals for each in readings) else ("values",)
-        found = {key: [getattr(each, key)[0] for each in readings] for key in keys}
-        return found | {"times": [each.kept.published for each in readings]}
+        found = {key: [each and getattr(each, key)[0] for _, each in past] for key in keys}
+        changes = [
+            {"time": now.kept.published, "what": what}
+            for before, now in pairwise(readings)
+            if (what := now.makeup.change_from(before.makeup))
+        ]
+        return found | {"times": [kept.published for kept, _ in past], "changes": changes}
 
     def convergence(self, latest: Estimate, states: Floats, signal: int) -> list[Fields]:
-        readings = self._readings(latest, states, signal)
+        readings = [each for _, each in self._readings(latest, states, signal) if each]
         return [_measures(each, before, signal) for before, each in pairwise([None, *readings]) if each]
 
-    def _readings(self, latest: Estimate, states: Floats, signal: int) -> list[Reading]:
+    def _readings(self, latest: Estimate, states: Floats, signal: int) -> list[tuple[Kept, Reading | None]]:
         """Up to the `latest` that queries get. While the server is away, only those that have been read."""
         known: dict[tuple[int, float], Reading | None] = self._remembered(states.tobytes(), signal)
         is_late = after(READING_SECONDS)
@@ -53,10 +89,10 @@ class Timeline:
             for kept in reversed(self._past):  # the newest matter most
                 if kept[:2] not in known and not is_late():
                     known[kept[:2]] = self._read(kept, states, signal)
-        keys = [kept[:2] for kept in self._past]
-        for key in known.copy().keys() - keys:
+        past = self._past
+        for key in known.copy().keys() - {kept[:2] for kept in past}:
             known.pop(key, None)
-        return [reading for key in keys if (reading := known.get(key))]
+        return [(kept, known.get(kept[:2])) for kept in past]
 
     def _read(self, kept: Kept, states: Floats, signal: int) -> Reading | None:
         if not ((estimate := self._stream.kept_estimate(kept, self._model)) and estimate.transitions):
@@ -64,7 +100,7 @@ class Timeline:
         with suppress(InputError):  # the model may have had other features then
             found, unbounded = values(estimate, states, signal), np.full(len(states), np.inf)
             bounds = found.get("low", -unbounded), found.get("high", unbounded)
-            return Reading(kept, found["values"], *bounds, estimate.has_intervals)
+            return Reading(kept, Makeup.of(estimate), found["values"], *bounds, estimate.has_intervals)
         return None
 
 

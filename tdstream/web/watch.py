@@ -6,11 +6,9 @@ import asyncio
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 from starlette.concurrency import run_in_threadpool
@@ -22,6 +20,7 @@ from tdstream.service.admin.status import ModelStatus
 from tdstream.service.client import Client
 from tdstream.service.stream import Stream
 from tdstream.web.background import Result, SharedCall, on_own_thread
+from tdstream.web.intake import Intake
 from tdstream.web.survey import Survey, Surveyed
 from tdstream.web.timeline import Timeline
 from tdstream.web.views.answers import Fields
@@ -30,8 +29,6 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 OVERDUE_SECONDS = 5.0  # a server that hangs gives no error for a good while
-INTAKE_SAMPLES = 600
-ARRIVAL_SECONDS = 5.0
 FRESH_WAIT_SECONDS = 30.0
 USER_CODE_SECONDS = 30.0
 PAGE_SECONDS = 12.0  # before the page gives up on the whole answer
@@ -128,10 +125,10 @@ class WatchedStream:
         self.spec = stream.spec
         self.polled = time.monotonic()
         self.failure: str | None = None  # of the latest poll
-        self.intake: deque[dict[str, float]] = deque(maxlen=INTAKE_SAMPLES)
+        self.intake: Intake = Intake()
         self.survey = Survey(stream, lambda: {name: model.estimate for name, model in self.models.items()})
         if earlier and earlier.plan.record.id == self.plan.record.id:
-            self.intake.extend(earlier.intake)
+            self.intake = earlier.intake
             self.survey.space.result = earlier.survey.space.result
         kept = {model.id: model for model in earlier.models.values()} if earlier else {}
         self.models: dict[str, WatchedModel] = {
@@ -158,15 +155,6 @@ class WatchedStream:
         """Where the data is, as last seen. Asking starts another look, if one is due."""
         return await self.survey.space.get(self.progress, patience)
 
-    @property
-    def arriving(self) -> float | None:
-        """Entries a second that have lately joined the backlog, which is all of them while none are learned."""
-        recent = [sample for sample in list(self.intake) if sample["time"] > time.time() - ARRIVAL_SECONDS]
-        if len(recent) < 2:
-            return None
-        joined = sum(max(0, later["waiting"] - earlier["waiting"]) for earlier, later in pairwise(recent))
-        return joined / (recent[-1]["time"] - recent[0]["time"])
-
     def stale_reason(self, model: WatchedModel | None = None) -> str | None:
         """Why a model's answers are not kept up to date; with no model, why any of the stream's are not."""
         named = (f"model {name}: {each.problem}" for name, each in self.models.items() if each.problem)
@@ -178,8 +166,8 @@ class WatchedStream:
         if self.failure:
             self.failure = None
             log.info("%s can be read again", self.stream.name)
-        if not self.intake or time.time() - self.intake[-1]["time"] >= POLL_SECONDS:
-            self.intake.append({"time": time.time(), "rate": self.status.rate, "waiting": self.status.lag_entries})
+        if not self.intake.samples or time.time() - self.intake.samples[-1]["time"] >= POLL_SECONDS:
+            self.intake.note(self.status, time.time())
         for status in self.status.models:
             if status.name in self.models:
                 self.models[status.name].update(status)

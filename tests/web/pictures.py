@@ -32,6 +32,12 @@ SHOTS = {
     "members-drivers": ("members", "tab=drivers", PLOT),
     "members-models": ("members", "tab=models", "#comparison p:not(.empty)"),
     "members-history": ("members", "tab=history", "#convergence .main-svg"),
+    "doses": ("doses", "x=stamp", PLOT),
+    "doses-map": ("doses", "x=stamp&y=dose", PLOT),
+    "doses-table": ("doses", "tab=table", "#table table"),
+    "doses-drivers": ("doses", "tab=drivers", PLOT),
+    "doses-models": ("doses", "tab=models&signal=risk", "#comparison p:not(.empty)"),
+    "doses-history": ("doses", "tab=history", "#convergence .main-svg"),
     "labels": ("pages", "", PLOT),
     "labels-table": ("pages", "tab=table", "#table table"),
     "cartpole": ("cartpole", "", PLOT),
@@ -69,6 +75,18 @@ def follow(stream):
     episodes = (sim.Pendulum().episodes(1, seed, policy=policy.greedy, time_limit=100) for seed in range(4))
     returns = Returns(stream.plan.shards[0], stream.plan.record.models["lspi"].id)
     returns.add(policy.version, [float(episode.reward.sum()) for episode in episodes])
+
+
+def mishandle(client, stream, spec):
+    """Bad rows come and are forgotten, and then a model is changed."""
+    _, states, rewards = scenes.doses(300, seed=1)
+    with stream.writer(name="rogue") as writer:
+        writer.extend(Transitions(states, rewards * [1.001, 1], None, True))
+    drain(client, stream.name)
+    stream.forget("rogue")
+    drain(client, stream.name)
+    client.update(spec | {"models": spec["models"] | {"table": spec["models"]["table"] | {"gamma": 0.5}}})
+    drain(client, stream.name)
 
 
 def report(folder):
@@ -117,6 +135,8 @@ def main(folder, *wanted):
                 drain(client, name)
                 if name == "pendulum":
                     follow(stream)
+            if name == "doses":
+                mishandle(client, stream, spec)
             with learning(client, name):
                 shoot(browser, f"{http.base_url}/", own, folder)
 

@@ -39,6 +39,20 @@ def pages(rows):
     return spec, {"state": np.array(labels)[state]}, 12_340 + 3 * np.sin(state) + rng.normal(0, 4, rows)
 
 
+def doses(rows, seed=0):
+    """Huge and tiny numbers, gaps that matter, and two rewards with different causes."""
+    rng = np.random.default_rng(seed)
+    tier, stamp = rng.choice(["basic", "plus"], rows), rng.uniform(0, 1000, rows).round()
+    dose, minutes = rng.uniform(1, 5, rows), np.where(rng.random(rows) < 0.15, np.nan, rng.uniform(0, 600, rows))
+    revenue = 1e6 + 100 * (tier == "plus") + 0.3 * stamp + np.nan_to_num(0.1 * minutes, nan=-200)
+    state = {"tier": ["basic", "plus"], "stamp": "number", "dose": "number", "minutes": "number"}
+    table = {"gamma": 0.9, "features": {"kind": "tabular", "columns": ["tier"]}}
+    spec = {"name": "doses", "state": state, "rewards": ["revenue", "risk"]}
+    states = {"tier": tier, "stamp": 1.7e9 + stamp, "dose": 1e-9 * dose, "minutes": minutes}
+    rewards = np.column_stack([rng.normal(revenue, 20), 1e-7 * rng.normal(dose)])
+    return spec | {"models": {"auto": {"gamma": 0.9}, "table": table}}, states, rewards
+
+
 def members_log(rows):
     """The columns that `MEMBERS_SPEC` reads. Each row is an episode of its own."""
     _, states, rewards = members(rows)

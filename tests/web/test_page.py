@@ -76,6 +76,10 @@ def show(tmp_path_factory):
         spec, states, rewards = scenes.members(900)
         batch = Transitions(states, rewards, None, True)
         learned(client, load_spec(spec).designed("auto", batch), batch)
+        spec, states, rewards = scenes.doses(900)
+        batch = Transitions(states, rewards, None, True)
+        spec["models"]["table"] = {"gamma": 0.9, "features": {"kind": "identity", "columns": ["dose"]}}
+        learned(client, load_spec(spec).designed("auto", batch), batch)
         spec, states, rewards = scenes.pages(900)
         learned(client, spec, Transitions(states["state"], rewards, None, True))
 
@@ -359,9 +363,18 @@ def test_what_the_address_names_is_shown_or_said_to_be_absent(page, show, name):
     page.goto(f"{show.url}#stream=pagess")
     expect(page.locator("#notice")).to_contain_text("There is no stream “pagess”")
     expect(page.locator("main")).to_be_hidden()
-    for wrong in ("model=autoo", "y=minuets", "at.age=old", "tab=tabel", "signal=cost"):
+    for wrong in (
+        "model=autoo",
+        "y=minuets",
+        "at.age=old",
+        "tab=tabel",
+        "signal=cost",
+        "range.aeg=0,1",
+        "range.town=0,1",
+    ):
         page.goto(f"{show.url}#stream=members&x=tier&{wrong}")
-        expect(page.locator("#notice")).to_contain_text(f"“{wrong.partition('=')[2]}”")
+        setting, _, given = wrong.partition("=")
+        expect(page.locator("#notice")).to_contain_text(f"“{setting[6:] if setting.startswith('range.') else given}”")
         expect(page.locator("main")).to_be_hidden()
     page.locator("#notice a").click()
     settle(page, f"{PLOT} .main-svg")
@@ -456,11 +469,44 @@ def test_the_table_sorts_searches_and_downloads_labels_as_text(page, show):
     page.locator("#table td button").click()
     expect(field(page, "state")).to_have_value(label := "checkout / returning customer / tablet / basket")
     expect(page.locator("#answer data").first).to_have_attribute("value", str(estimate.value([label])[0]))
+    expect(page.locator("#answer .asked")).to_have_text(f"state: {label}")
 
 
-def test_the_history_shows_what_changed_and_who_did_it(page, show, name):
+def test_models_and_drivers_tell_of_the_chosen_reward_and_of_gaps(page, show):
+    for reward, first, is_worse in (("revenue", "stamp", True), ("risk", "dose", False)):
+        visit(page, show.url, "doses", f"#drivers figcaption:has-text('1. {first}')", tab="drivers", signal=reward)
+        captions = page.locator("#drivers figcaption").all_text_contents()
+        page.get_by_role("link", name="Models").click()
+        expect(page.locator("#quality th").nth(1)).to_have_text(f"Effect on the value, {reward}")
+        effects = [re.sub(r"\d\. |moves it by ", "", text).replace("no effect", "0") for text in captions]
+        expect(page.locator("#quality tbody tr")).to_have_text(effects)
+        expect(page.locator("#models thead")).to_contain_text(f"Held-out error, {reward}")
+        assert ("worse than a constant" in page.locator("#models tr:has-text('identity')").inner_text()) == is_worse
+    expect(page.locator("#comparison")).to_contain_text("table (for revenue)")
+
+    minutes = "#drivers figure:has-text('minutes') .js-plotly-plot"
+    visit(page, show.url, "doses", "#drivers figcaption:has-text('1. stamp')", tab="drivers")
+    expect(page.locator("#drivers .xtick", has_text="(missing)")).to_have_count(1)
+    ticks = page.locator("#drivers figure:has-text('stamp') .xtick").all_text_contents()
+    assert len(ticks) > 1 and all(re.fullmatch(r"1,700,00\d,\d{3}", tick) for tick in ticks)
+    pixel, _, plotted = page.locator(minutes).evaluate(_POINTS)[-1]
+    page.mouse.click(*pixel)
+    expect(field(page, "minutes")).to_have_value("")
+    state = {name: text or None for name, text in page.wait_for_function(_ANSWER).json_value()["state"]}
+    state |= {name: float(state[name]) for name in ("stamp", "dose")}
+    assert close_to(show.client.open("doses").estimate("auto").value([state])[0, 0]) in plotted
+
+
+_STEPS = """(plot, name) => {
+    const { x, y } = plot.data.find((trace) => trace.name === name);
+    return x.flatMap((from, at) => at % 2 ? [] : [[+from / 1000, +x[at + 1] / 1000, y[at], y[at + 1]]]);
+}"""
+
+
+def test_the_history_shows_what_changed_and_who_did_it(page, show, name, monkeypatch):
     spec = {"name": name, "states": 2, "actions": 2, "watch": {"start": 0}}
-    stream = show.client.create(spec | {"models": {"lstd": TABULAR, "best": TABULAR | {"algorithm": "lspi"}}})
+    models = {"lstd": TABULAR, "best": TABULAR | {"algorithm": "lspi"}}
+    stream = show.client.create(spec | {"models": models})
     rng, past = np.random.default_rng(0), []
     for writer, mean in (("sim-1", 1), ("sim-2", 1), ("<b>sim-7</b>", 50)):
         with stream.writer(name=writer) as sending:
@@ -469,19 +515,27 @@ def test_the_history_shows_what_changed_and_who_did_it(page, show, name):
         drain(show.client, name)
         past.append(stream.estimate("lstd").value([1])[0])
     returns = Returns(stream.plan.shards[0], stream.plan.record.models["best"].id)
-    for version, earned in ((1, [9, 10, 11]), (2, [19, 20, 21]), (3, [5])):
+    for version, earned in ((1, [9, 10, 11]), (2, [19, 20, 21]), (3, [50])):
         returns.add(version, earned)
-    returns.replace_best(0, 2, stream.estimate("best").to_bytes())
+    returns.replace_best(0, 2, stream.estimate("best").replace(version=2).to_bytes())
 
     visit(page, show.url, name, state="[1]")
     page.get_by_role("link", name="See who sent them").click()
     settle(page, "#past .main-svg")
-    assert next(trace["y"] for trace in traces(page, "#past .js-plotly-plot") if trace.get("name") == "lstd") == past
+    steps = page.locator("#past .js-plotly-plot").evaluate(_STEPS, "lstd")
+    assert [step[2:] for step in steps] == [[value, value] for value in past]
+    for start, end, value, _ in steps:
+        assert [stream.estimate(at=moment).value([1])[0] for moment in (start + 0.002, end - 0.002)] == [value] * 2
+    expect(page.locator("#intake")).to_contain_text("Transitions learned a second")
     expect(page.locator("#writers tr:has-text('<b>sim-7</b>')")).to_contain_text(re.compile(r"out of line400.*50\.0"))
     expect(page.locator("#suspects code").first).to_have_text(stream.status().suspects[0].command)
     expect(page.locator("#returns figcaption")).to_contain_text("version 2: 20.0 (17.5 to 22.5), from 3 episodes")
+    expect(page.locator("#returns figcaption")).to_contain_text("Version 3 has a higher mean, but a version needs 10")
+    for command in ("status", "best"):
+        result = CliRunner().invoke(main, [command, name, "--url", show.client.url])
+        assert "needs 10 greedy episodes to become the best, and it has 1" in result.output
     marks = {trace.get("name"): trace["y"] for trace in traces(page, "#returns .js-plotly-plot")}
-    assert (marks["best"], marks["too little data"]) == ([10, 20, None], [None, None, 5])
+    assert (marks["best"], marks["too little data"]) == ([10, 20, None], [None, None, 50])
     expect(page.locator("#watched data").first).to_have_attribute("value", str(stream.estimate().value([0])[0]))
 
     stream.forget("<b>sim-7</b>")
@@ -490,6 +544,28 @@ def test_the_history_shows_what_changed_and_who_did_it(page, show, name):
     drain(show.client, name)
     expect(page.locator("#answer data").first).to_have_text(re.compile(r"^(1\.0|0\.9)"))
     expect(page.locator("main b")).to_have_count(0)
+
+    for change in ({"gamma": 0.2}, {"gamma": 0.2, "features": {"kind": "polynomial", "degree": 1}}):
+        show.client.update(spec | {"models": models | {"lstd": TABULAR | change}})
+        drain(show.client, name)
+    marks = page.locator("#past-marks li:not(:has-text('best'))")
+    expect(marks).to_contain_text(["forgot 400 rows", "lstd: rebuilt", "lstd: γ 0.5 → 0.2", "lstd: new features"])
+    lines = page.locator("#past .js-plotly-plot").evaluate("plot => plot.layout.shapes.map(({ x0 }) => +x0 / 1000)")
+    assert lines[-1] == pytest.approx(stream.past("lstd")[-1].published, abs=0.002)
+
+    monkeypatch.setattr("tdstream.web.intake.ACTIVE_SECONDS", 0)
+    with learning(show.client, name):
+        expect(page.locator("#writers [data-title='Recent rate']")).to_have_text(["idle", "idle"])
+        expect(page.locator("#tile-writers strong")).to_have_text("0")
+
+    points = [{"time": 1e9 + at, "held_out": error} for at, error in enumerate([None, 4, None, 9])]
+    page.route("**/history?*", lambda route: route.fulfill(json={"intake": [], "models": {"lstd": points}}))
+    try:
+        expect(page.locator("#convergence figcaption")).to_have_text(["Held-out error"])
+        dots, line = traces(page, "#convergence .js-plotly-plot")
+        assert (dots["y"], line["y"]) == ([None, 4, None, 9], [None, None, 4, 4, None, None, 9, 9])
+    finally:
+        page.unroute("**/history?*")
 
 
 def test_an_average_reward_model_shows_its_gain(page, show, name):
@@ -542,6 +618,12 @@ def test_the_keyboard_reaches_a_plots_states(page, show):
     expect(page.locator("#spoken")).to_contain_text("lstd")
 
 
+_CUT = """() => [...document.querySelectorAll("input.number, #table .whole")].filter((node) => {
+    const boxes = node.getClientRects();
+    return boxes.length > 1 || boxes[0]?.right > 360 || node.scrollWidth > node.clientWidth;
+}).map((node) => node.value ?? node.textContent)"""
+
+
 def test_on_a_phone_nothing_spills_and_a_tap_queries(page, show):
     phone = page.context.browser.new_page(viewport={"width": 360, "height": 740}, has_touch=True, is_mobile=True)
     for view in ("table", "drivers", "models", "history", "values"):
@@ -550,6 +632,9 @@ def test_on_a_phone_nothing_spills_and_a_tap_queries(page, show):
     settle(phone, f"{PLOT} .main-svg")
     phone.touchscreen.tap(*phone.locator(PLOT).evaluate(_POINTS)[1][0])
     expect(field(phone, "state")).to_have_value(scenes.AWKWARD[1])
+    for view, ready in (("values", "#holders input"), ("drivers", "#drivers .main-svg"), ("table", "#table data")):
+        visit(phone, show.url, "doses", ready, tab=view, x="stamp", **{"at.dose": "3.17812e-9"})
+        assert phone.evaluate(_CUT) == []
     phone.close()
 
 
@@ -579,6 +664,10 @@ def test_a_report_opens_offline_and_agrees_with_the_saved_estimate(page, tmp_pat
         expect(page.locator("#comparison")).to_contain_text("auto is likely the most accurate")
         expect(page.locator("#models tr:has-text('wild')")).to_contain_text("TD diverged")
         expect(page.locator("main u")).to_have_count(0)
+        for fixed, given in (("at.tier", "basic"), ("range.minutes", "0,100")):
+            page.goto(f"{report.as_uri()}#x=minutes&{fixed}={given}")
+            expect(page.locator("#notice")).to_contain_text(f"“{fixed}”, but a report's plots are fixed")
+            expect(page.locator("main")).to_be_hidden()
     finally:
         page.context.set_offline(False)
 

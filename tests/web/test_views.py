@@ -1,12 +1,19 @@
 """What the page is told, without a browser."""
 
+import time
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from tdstream import Transitions, load_spec, sim
 from tdstream.cli.main import main
+from tdstream.estimators.held_out import Targets, score
+from tdstream.service.publishing.trials import VersionReturns
+from tdstream.web.intake import Intake, active_writers, idle_senders
 from tdstream.web.views import questions
+from tdstream.web.views.returns import challenge
 from tdstream.web.views.space import Space, StateSample
 from tdstream.web.views.verdict import comparison
 from tests.service.helpers import drain, eventually, write
@@ -79,6 +86,41 @@ def test_whether_there_is_enough_data(rows, noise, enough, words):
     space, estimate = fitted({"states": 4, "models": {"m": TABULAR}}, states, rng.normal(states, noise))
     found = answer(questions.Quality(), space, estimate)
     assert (found["enough"], words in found["words"]) == (enough, True), found["words"]
+
+
+def test_each_reward_has_its_own_verdict_and_a_tiny_gap_is_not_worse():
+    """Both gaps are certain: the errors are 0.1% and 12% over the baseline."""
+    rows = np.arange(8000)
+    returns = np.tile((-1.0) ** rows[:, None], 2)
+    part = rows // 2 % 8
+    targets = Targets(np.zeros((8000, 1)), returns, np.ones(8000), part, part, rows, np.zeros(8000))
+    found = score(targets, np.tile([0.045, 0.5], (8000, 1)), has_signals=True)
+    assert np.divide(found.error, found.baseline) == pytest.approx([1.001, 1.118], abs=1e-4)
+    assert (found.worse_by_signal, found.worse_than_baseline) == ([False, True], True)
+
+
+@pytest.mark.parametrize(
+    ("mean", "episodes", "words"),
+    [(500, 4, "needs 10 greedy episodes to become the best, and it has 4"), (190, 12, "up to 30"), (185, 4, None)],
+)
+def test_why_a_version_that_earned_more_is_not_the_best(mean, episodes, words):
+    found = challenge([VersionReturns(1, 20, 185, None, None), VersionReturns(2, episodes, mean, None, None)], 1)
+    assert (found.startswith("Version 2") and words in found) if words else (found is None)
+
+
+def test_intake_puts_a_burst_where_it_was_learned_and_follows_a_steady_flow():
+    intake = Intake()
+    readings = [(0, 0, 0), (0, 0, 0), (0, 1, 0), (300, 0, 0.84), (300, 0, 0.84)]  # rows, entries waiting, their rate
+    readings += [(300, 5, 0), (1300, 5, 500), (1300, 9, 500), (2300, 5, 1000), (2300, 9, 1000)]
+    for at, (rows, waiting, rate) in enumerate(readings):
+        intake.note(SimpleNamespace(transitions=rows, lag_entries=waiting, rate=rate, learners=["one"]), at / 2)
+    assert [sample["rate"] for sample in intake.samples] == [0, 0, 300, 300, 0, *[1000] * 5]
+
+
+@pytest.mark.parametrize(("age", "lag", "idle", "active"), [(5, 0, [], 1), (360, 0, ["w"], 0), (360, 350, [], 1)])
+def test_a_writer_is_idle_after_a_minute_unless_its_entries_may_be_waiting(age, lag, idle, active):
+    status = SimpleNamespace(writers=1, lag_seconds=lag, senders=[SimpleNamespace(name="w", last=time.time() - age)])
+    assert (idle_senders(status), active_writers(status)) == (idle, active)
 
 
 def test_a_table_over_bins_lists_its_cells_and_their_visits():

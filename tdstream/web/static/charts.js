@@ -1,6 +1,7 @@
 // Plotly, in the page's colours.
 
 import { element, fill } from "./dom.js";
+import { notation } from "./ticks.js";
 
 const COLOURS = ["#2a6fdb", "#e8792b", "#1fa37a", "#c74f9c", "#8467d7", "#b99a12", "#2aa7c4", "#d6494f"];
 const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false };
@@ -16,15 +17,7 @@ export const literal = (text) => text.replace(/[&<>$%]/g, (character) => `&#${ch
 
 function themed({ xaxis, yaxis, ...layout }) {
   const [line, card, text, muted, family] = ["line", "card", "text", "muted", "font"].map(themeColour);
-  const numbers = { exponentformat: "e", minexponent: 8, separatethousands: true };
-  const axis = {
-    gridcolor: line,
-    zeroline: false,
-    automargin: true,
-    fixedrange: true,
-    ticklabelstandoff: 4,
-    ...numbers,
-  };
+  const axis = { gridcolor: line, zeroline: false, automargin: true, fixedrange: true, ticklabelstandoff: 4 };
   return {
     font: { family, size: 12, color: muted },
     paper_bgcolor: card,
@@ -33,8 +26,8 @@ function themed({ xaxis, yaxis, ...layout }) {
     showlegend: false,
     dragmode: false,
     hoverlabel: { bgcolor: card, bordercolor: muted, font: { color: text }, align: "left" },
-    xaxis: { ...axis, ...xaxis },
-    yaxis: { ...axis, ...yaxis },
+    xaxis: { ...axis, ...notation(xaxis.range), ...xaxis },
+    yaxis: { ...axis, ...notation(yaxis.range), ...yaxis },
     ...layout,
   };
 }

@@ -16,10 +16,14 @@ export const paragraph = (text, className = "") => element("p", { className }, t
 
 /** A cell is one child or a list of them. A header may also be a ready `th`. */
 export function table(headers, rows) {
-  const cell = (tag, content) => (content?.tagName === "TH" ? content : element(tag, {}, ...[content].flat()));
-  const row = (tag, cells) => element("tr", {}, ...cells.map((content) => cell(tag, content)));
-  const body = element("tbody", {}, ...rows.map((cells) => row("td", cells)));
-  return element("table", {}, element("thead", {}, row("th", headers)), body);
+  const heads = headers.map((content) => (content?.tagName === "TH" ? content : element("th", {}, content)));
+  function cell(content, at) {
+    const node = element("td", {}, ...[content].flat());
+    node.dataset.title = heads[at].textContent; // a phone shows it beside the cell
+    return node;
+  }
+  const body = element("tbody", {}, ...rows.map((cells) => element("tr", {}, ...cells.map(cell))));
+  return element("table", {}, element("thead", {}, element("tr", {}, ...heads)), body);
 }
 
 export function swatch(colour) {
@@ -30,13 +34,18 @@ export function swatch(colour) {
 
 export const modelName = (model) => span("model", swatch(model.colour), model.name);
 
+/** A line may break between two numbers, and never at the minus sign inside one. */
+export const unbroken = (text) =>
+  text.split(/(\S*\d\S*)/).flatMap((part, at) => (at % 2 ? span("whole", part) : part || []));
+
 /** The cells for one of a series' values and its interval. Each `data` element holds its numbers in full. */
 export function valueCells(series, at) {
   const [value, interval] = estimated(series, at);
   const bounds = [series.low?.[at], series.high?.[at]].join(" ");
+  const className = series.values[at] === null ? "muted" : "whole";
   return [
-    element("data", { value: series.values[at] ?? "", className: series.values[at] === null ? "muted" : "" }, value),
-    element("data", { value: bounds, className: interval === THIN ? "warn" : "muted" }, interval),
+    element("data", { value: series.values[at] ?? "", className }, value),
+    element("data", { value: bounds, className: interval === THIN ? "warn" : "muted" }, ...unbroken(interval)),
   ];
 }
 

@@ -2,8 +2,9 @@
 // An axis is `{name, points, isLabel}`. A series of actions has their names as `choices`, and may say which are `thin`.
 
 import { colour, faint, literal, themeColour } from "./charts.js";
-import { THIN, clock, estimated, number } from "./format.js";
+import { THIN, estimated, number } from "./format.js";
 import { cellText, isThin } from "./state.js";
+import { notation, ticksAcross } from "./ticks.js";
 
 const MARKER_PIXELS = 24;
 const MOST_NAMED_TICKS = 24;
@@ -12,15 +13,20 @@ const TOOLTIP_CHARACTERS = 40;
 const SHORT_LABEL = 16;
 const MOST_LINES = 4;
 const LINE_PIXELS = 14.5;
-const TICK_PIXELS = 110;
 const ROUNDING = 1e-9;
-const FEW_TIMES = 12;
-const UNSEEN = { hoverinfo: "text", mode: "markers", marker: { opacity: 0 } };
+const SIDE_PIXELS = 100; // that the labels beside a plot may take
+const APART = 0.4; // of an axis's length, from its last number to the point for a missing one
+export const UNSEEN = { hoverinfo: "text", mode: "markers", marker: { opacity: 0 } };
 
 export const thinAt = (one, at) => one.thin?.[at] ?? isThin(one, at);
-export const positions = ({ points, isLabel }) => (isLabel ? [...points.keys()] : points);
 const only = (one, keep) => one.values.map((value, at) => (keep(at) ? value : null));
 const titled = (text) => text && { text: literal(shortened(text, 48)), standoff: 8, font: { size: 12 } };
+
+/** An axis of numbers may end with null, for a missing one. */
+export function positions({ points, isLabel }) {
+  if (isLabel) return [...points.keys()];
+  return points.map((point) => point ?? points.at(-2) + APART * (points.at(-2) - points[0] || 1));
+}
 
 /** Long labels often differ only at one end, so the middle goes. */
 function shortened(text, most) {
@@ -31,7 +37,7 @@ function shortened(text, most) {
 
 const linesOf = (text, letters) =>
   text.match(new RegExp(`\\S.{0,${letters - 1}}(?=\\s|$)|\\S{${letters}}`, "gsu")) ?? [];
-const joined = (lines) => lines.map(literal).join("<br>");
+export const joined = (lines) => lines.map(literal).join("<br>");
 
 /** For a label at the side of a plot that is `width` wide. */
 function labelLines(label, width) {
@@ -42,7 +48,7 @@ function labelLines(label, width) {
     : [lines[0], `…${lines.at(1 - MOST_LINES)}`, ...lines.slice(2 - MOST_LINES)];
 }
 
-function valueText(one, at) {
+export function valueText(one, at) {
   if (one.values[at] === null) return one.reasons?.[at] ?? (thinAt(one, at) ? THIN : "no value");
   if (one.choices) return `${one.choices[one.values[at]]}${thinAt(one, at) ? ` (${THIN})` : ""}`;
   if (one.thin) return `±${number(one.values[at], 3)}`;
@@ -56,7 +62,7 @@ function tooltip(places, series, at) {
   return `<b>${lines(state)}</b><br>${lines(series.map((one) => `${one.name}: ${valueText(one, at)}`))}`;
 }
 
-function extent(numbers) {
+export function extent(numbers) {
   const known = Float64Array.from(numbers.filter((value) => value !== null)).sort();
   return known.length ? [known[0], known.at(-1)] : null;
 }
@@ -84,7 +90,7 @@ export function valueRange(series, { isWhole } = {}) {
   return [from - room, to + room];
 }
 
-function valueAxis(series, { range, title, isWhole }) {
+export function valueAxis(series, { range, title, isWhole }) {
   const { choices } = series[0];
   const names =
     choices && choices.length <= MOST_NAMED_TICKS && choices.map((name) => literal(shortened(name, SHORT_LABEL)));
@@ -104,15 +110,15 @@ function probe(axis, series, along, [from, to]) {
   };
 }
 
-const quiet = (traces) => traces.filter(Boolean).map((trace) => ({ hoverinfo: "skip", ...trace }));
+export const quiet = (traces) => traces.filter(Boolean).map((trace) => ({ hoverinfo: "skip", ...trace }));
 const hollow = (one, size) => ({ size, color: themeColour("card"), line: { color: one.colour, width: 1.5 } });
 
 /** A series' band and line. Where there is too little data the line is dotted, and its points are hollow. */
-function curve(one, x, isMarked) {
+export function curve(one, x, isMarked) {
   const [firm, thin] = [only(one, (at) => !thinAt(one, at)), only(one, (at) => thinAt(one, at))];
   // A line cannot show a point between two gaps.
   const isAlone = (y, at) => one.choices || (y[at - 1] == null && y[at + 1] == null);
-  const size = (y) => y.map((_, at) => (isMarked ? 8 : isAlone(y, at) ? 5 : 0));
+  const size = (y) => y.map((_, at) => (isMarked(at) ? 8 : isAlone(y, at) ? 5 : 0));
   const line = { color: one.colour, width: 2 };
   const marker = { size: size(firm), opacity: 1, line: { width: 0 } };
   const hasThin = thin.some((value) => value !== null);
@@ -122,33 +128,6 @@ function curve(one, x, isMarked) {
     hasThin && { name: THIN, x, y: thin, mode: "markers", marker: { ...hollow(one, size(thin)), opacity: 1 } },
     { name: literal(one.name), x, y: firm, mode: one.choices ? "markers" : "lines+markers", line, marker },
   ];
-}
-
-/** It spans a few seconds at least, or one moment would be ticked in microseconds. */
-export function timeAxis(times, nticks) {
-  const [from, to] = extent(times);
-  const room = Math.max((to - from) / 30, 2);
-  return { type: "date", range: [from - room, to + room].map((time) => new Date(time * 1000)), nticks, tickangle: 0 };
-}
-
-/** Each series has its own `times`. */
-export function timeCurves(series) {
-  const traces = series.flatMap((one) => {
-    const x = one.times.map((time) => new Date(time * 1000));
-    const hovertext = one.times.map((time, at) => joined([clock(time), `${one.name}: ${valueText(one, at)}`]));
-    return [...quiet(curve(one, x, x.length <= FEW_TIMES)), { x, y: one.values, hovertext, ...UNSEEN }];
-  });
-  return {
-    traces,
-    layout: {
-      hoverdistance: -1,
-      xaxis: timeAxis(
-        series.flatMap(({ times }) => times),
-        5,
-      ),
-      yaxis: valueAxis(series, {}),
-    },
-  };
 }
 
 /** Separate measurements along a number, of which one may be ringed. */
@@ -177,19 +156,24 @@ export function intervalsAlong(one, { name, points: x }, hovertext, ringed) {
 
 /** Along a number. `others` are lists of values to draw faintly behind. */
 export function curves(series, axis, { picked, width, others = [], showsName = true, ...scale }) {
-  const x = axis.points;
-  const traces = series.flatMap((one) => curve(one, x, x.length * MARKER_PIXELS <= width));
-  const behind = others.map((y) => ({
-    x,
-    y,
-    mode: "lines",
-    opacity: 0.3,
-    line: { color: themeColour("muted"), width: 1 },
-  }));
+  const [x, gap] = [positions(axis), axis.points.indexOf(null)];
+  const parted = (one) => (gap < 0 ? [one] : [masked(one, (at) => at < gap), masked(one, (at) => at === gap)]);
+  const isMarked = (at) => at === gap || x.length * MARKER_PIXELS <= width;
+  const traces = series.flatMap(parted).flatMap((one) => curve(one, x, isMarked));
+  const behind = others
+    .flatMap((values) => parted({ values }))
+    .map(({ values: y }) => ({
+      x,
+      y,
+      mode: "lines+markers",
+      opacity: 0.3,
+      line: { color: themeColour("muted"), width: 1 },
+      marker: { size: x.map((_, at) => (at === gap ? 5 : 0)), line: { width: 0 } },
+    }));
   const yaxis = valueAxis(series, scale);
-  const room = (x.at(-1) - x[0]) / 50 || 1;
+  const room = (x.at(-1) - x[0]) / (gap < 0 ? 50 : 16) || 1;
   const xaxis = { type: "linear", range: [x[0] - room, x.at(-1) + room], title: showsName && titled(axis.name) };
-  if (x.length <= 8) xaxis.tickvals = x;
+  Object.assign(xaxis, curveTicks(x, gap, width - SIDE_PIXELS));
   const cursor = {
     type: "line",
     x0: x[picked],
@@ -205,6 +189,19 @@ export function curves(series, axis, { picked, width, others = [], showsName = t
   };
 }
 
+function masked({ values, low, high, ...one }, keep) {
+  const part = (column) => column?.map((value, at) => (keep(at) ? value : null));
+  return { ...one, values: part(values), low: part(low), high: part(high) };
+}
+
+/** The numbers keep clear of the name of a missing one, which is last if there is a `gap`. */
+function curveTicks(x, gap, pixels) {
+  if (gap < 0) return ticksAcross([x[0], x.at(-1)], pixels, x);
+  const numbers = x.slice(0, gap);
+  const { tickvals, ticktext, ...style } = ticksAcross([x[0], x[gap - 1]], pixels / (1 + 2 * APART), numbers);
+  return { ...style, tickvals: [...tickvals, x[gap]], ticktext: [...ticktext, cellText(null)] };
+}
+
 const cursorLine = (width, dash) => ({ color: themeColour("text"), width, dash });
 
 /** One closed shape for each run of bounded intervals, with null between them. */
@@ -218,6 +215,8 @@ function band({ colour: hex, low, high }, x) {
 }
 
 const hasLongLabels = ({ points }) => points.some((label) => cellText(label).length > SHORT_LABEL);
+
+const besideRows = (axis, width) => (axis.isLabel && hasLongLabels(axis) ? 0.55 * width : width - SIDE_PIXELS);
 
 /** Of a plot that has a row for each of the axis's labels. */
 export function rowsHeight({ points }, width, seriesCount = 1) {
@@ -285,7 +284,7 @@ export function dots(series, axis, { picked, width, others = [], showsName = tru
       hoverdistance: -1,
       xaxis: {
         ...xaxis,
-        ...(!xaxis.ticktext && { tickangle: 0, nticks: Math.ceil(width / TICK_PIXELS) }),
+        ...(!xaxis.ticktext && ticksAcross(xaxis.range, besideRows(axis, width))),
         side: rows.length > 16 ? "top" : "bottom",
       },
       yaxis: labelRows(axis, width, showsName),
@@ -333,9 +332,7 @@ export function heatMap(one, x, y, { indexOf, picked, width, beside }) {
       ypad: 0,
       tickvals,
       ticktext,
-      exponentformat: "e",
-      minexponent: 8,
-      separatethousands: true,
+      ...notation([zmin, zmax]),
       lenmode: "pixels",
       len: 260,
       y: 1,
@@ -378,6 +375,7 @@ export function heatMap(one, x, y, { indexOf, picked, width, beside }) {
     hoverinfo: "skip",
   };
   const plain = (axis, ends) => ({ type: "linear", range: [ends[0], ends.at(-1)], title: titled(axis.name) });
+  const numbers = ticksAcross([across[0], across.at(-1)], besideRows(y, width) - SIDE_PIXELS);
   const [column, row] = picked ?? [];
   const cursor = {
     type: "rect",
@@ -390,7 +388,7 @@ export function heatMap(one, x, y, { indexOf, picked, width, beside }) {
   return {
     traces: [colours, strokes, veil],
     layout: {
-      xaxis: { showgrid: false, ...plain(x, across), ...(x.isLabel && labelColumns(x, width)) },
+      xaxis: { showgrid: false, ...plain(x, across), ...(x.isLabel ? labelColumns(x, width) : numbers) },
       yaxis: { showgrid: false, ...(y.isLabel ? labelRows(y, 0.8 * width, true) : plain(y, up)) },
       shapes: picked ? [cursor] : [],
     },

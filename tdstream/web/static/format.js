@@ -16,6 +16,7 @@ export const GAIN = "gain per unit of time";
 
 export const count = (amount) => amount.toLocaleString("en");
 export const compact = (amount) => COMPACT.format(amount);
+export const perSecond = (rate) => (rate < 0.01 ? "under 0.01/s" : `${compact(rate)}/s`);
 export const plural = (amount, one, many = `${one}s`) => `${count(amount)} ${amount === 1 ? one : many}`;
 export const clock = (epochSeconds) => new Date(epochSeconds * 1000).toLocaleString();
 export const percent = (share) => `${number(100 * share, 3)}%`;

@@ -4,7 +4,7 @@ import { BadAddress, address, placeOf } from "./address.js";
 import { byId, element, fill, small, span } from "./dom.js";
 import { plural } from "./format.js";
 import { source } from "./source.js";
-import { cellText, typedNumber } from "./state.js";
+import { cellText, mayBeCut, typedNumber } from "./state.js";
 
 const MOST_SHOWN = 12;
 const MOST_UNFOLDED = 200;
@@ -18,7 +18,18 @@ export function heldChanges({ names, axes }) {
     const place = placeOf(name, names, "column");
     return [place, axes[place].labels ? text || null : numberInAddress(text, name)];
   });
-  return source.isLive ? Object.fromEntries(changes) : {};
+  return Object.fromEntries(changes);
+}
+
+/** A view that is held or zoomed otherwise than the address says would pass for the one that was asked for. */
+export function checkHeldAndRanges({ names, axes }) {
+  const [key] = ["at.", "range."].flatMap((prefix) => address.under(prefix).map(([name]) => prefix + name));
+  if (key && !source.isLive) {
+    throw new BadAddress(`The address has “${key}”, but a report's plots are fixed: it cannot hold or zoom a column.`);
+  }
+  for (const [name] of address.under("range.")) {
+    if (axes[placeOf(name, names, "column")]?.labels) throw new BadAddress(`“${name}” is a label, so it has no range.`);
+  }
 }
 
 export function numberInAddress(text, name) {
@@ -32,7 +43,10 @@ export function numberInAddress(text, name) {
 /** A field that passes on only what `accepts` takes, and says what is wrong with anything else. */
 export function numberField(name, accept) {
   const input = element("input", { ariaLabel: name, className: "number", autocomplete: "off" });
-  input.oninput = () => input.setCustomValidity("");
+  input.oninput = () => {
+    input.setCustomValidity("");
+    widen(input);
+  };
   input.onchange = () => {
     try {
       accept(typedNumber(input.value, name));
@@ -45,11 +59,15 @@ export function numberField(name, accept) {
   return input;
 }
 
+/** A number with its end cut off reads as another. */
+const widen = (input) => input.style.setProperty("--characters", input.value.length);
+
 /** Leaves a field alone while it is being typed in. */
 export function setField(input, value) {
   if (input === document.activeElement && input.dataset.set === String(value)) return;
   input.value = value ?? "";
   input.dataset.set = value;
+  widen(input);
   input.setCustomValidity("");
 }
 
@@ -87,11 +105,13 @@ function fixed() {
 
 function menu({ name, labels }, hold) {
   const select = element("select", { ariaLabel: name, onchange: () => hold(select.value) });
+  const inFull = element("small");
   function set(cell) {
+    Object.assign(inFull, { textContent: cell, hidden: !mayBeCut(cell) });
     fill(select, ...[...new Set([...labels, cell, null])].map((label) => new Option(cellText(label), label ?? "")));
     if (select.value !== (cell ?? "")) select.value = cell ?? "";
   }
-  return { inputs: [select], set };
+  return { inputs: [select, inFull], set };
 }
 
 function slider({ name, stops }, hold, mayBeMissing) {

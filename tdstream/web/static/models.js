@@ -1,13 +1,13 @@
 // Which model is best, whether each has enough data, and what each is made of.
 
 import { byId, element, fill, modelName, paragraph, small, span, table } from "./dom.js";
-import { GAIN, count, duration, estimated, number, percent, plural, sentence } from "./format.js";
+import { GAIN, count, duration, estimated, number, plural, sentence } from "./format.js";
 import { Panel, byModel } from "./panel.js";
 import { source } from "./source.js";
 
 const HEALTH_TONES = { ok: "good", waiting: "muted", stale: "warn", stopped: "bad", failing: "bad", failed: "bad" };
 const VERDICTS = { true: ["good", "enough data"], false: ["warn", "needs more data"], null: ["muted", "unknown"] };
-const MOST_SHARES = 12;
+const MOST_EFFECTS = 12;
 
 const comparison = new Panel(byId("comparison"), source.comparison);
 const quality = new Panel(byId("quality"), source.ask);
@@ -26,7 +26,7 @@ function drawComparison({ sentences }) {
 }
 
 function drawQuality(stream, answer) {
-  const section = ({ model, error, enough = null, words, design, gain, start }) => {
+  const section = ({ model, error, enough = null, words, design, effects, gain, start }) => {
     const [tone, verdict] = VERDICTS[enough];
     const heading = element("div", { className: "row" }, modelName(model), span(`badge ${tone}`, verdict));
     const stale = small(!error && model.caveat && `stale: ${model.caveat}`, "warn");
@@ -40,22 +40,29 @@ function drawQuality(stream, answer) {
       stale,
       paragraph(sentence(error ?? words)),
       ...figures,
-      ...(design ? designOf(design, model) : []),
+      design && designOf(design, model),
+      effects && effectTable(effects, stream),
     );
   };
   fill(byId("quality"), ...byModel(stream, answer).all.map(section));
 }
 
 function designOf({ kind, features, rows, curves, pairs, bumps, lambda, columns }, model) {
-  if (kind === "table") return [paragraph(`It is a table over ${Object.keys(columns).join(", ")}.`, "muted")];
+  if (kind === "table") return paragraph(`It is a table over ${Object.keys(columns).join(", ")}.`, "muted");
   const chosen = [plural(curves, "curve"), plural(pairs, "pair"), plural(bumps, "bump")].join(", ");
-  const ranked = Object.entries(columns).sort(([, one], [, other]) => other - one);
-  const share = ([name, value]) => [name, percent(value), element("meter", { value, ariaLabel: name })];
   const lam = model.lambda !== "auto" || lambda == null ? "" : `, and λ ${number(lambda)}`;
-  return [
-    paragraph(`From ${plural(rows, "row")} it chose ${plural(features, "feature")} (${chosen})${lam}.`, "muted"),
-    table(["Column", "Share in the values", ""], ranked.slice(0, MOST_SHARES).map(share)),
-  ];
+  return paragraph(`From ${plural(rows, "row")} it chose ${plural(features, "feature")} (${chosen})${lam}.`, "muted");
+}
+
+const forReward = (title, { rewards, signal }) => (rewards?.length > 1 ? `${title}, ${rewards[signal]}` : title);
+
+/** The same figures as the drivers have. */
+function effectTable(effects, stream) {
+  const known = effects.flatMap((effect, place) => (effect === null ? [] : [[stream.names[place], effect]]));
+  const ranked = known.sort(([, one], [, other]) => other - one).slice(0, MOST_EFFECTS);
+  const bar = (name, effect) => element("meter", { value: effect / (ranked[0][1] || 1), ariaLabel: name });
+  const rows = ranked.map(([name, effect]) => [name, number(effect, 3), bar(name, effect)]);
+  return rows.length ? table(["Column", forReward("Effect on the value", stream), ""], rows) : null;
 }
 
 function heldOut({ held_out }, { signal }) {
@@ -63,7 +70,9 @@ function heldOut({ held_out }, { signal }) {
   const [error, baseline] = [held_out.error, held_out.baseline].map((each) =>
     Array.isArray(each) ? each[signal] : each,
   );
-  const warning = small(held_out.worse_than_baseline && "worse than a constant", "warn");
+  // A score from an older learner has one verdict for all its rewards.
+  const isWorse = held_out.worse_by_signal?.[signal] ?? (held_out.worse_than_baseline && !(held_out.error.length > 1));
+  const warning = small(isWorse && "worse than a constant", "warn");
   return [number(error), span("muted", ` (baseline ${number(baseline)})`), warning];
 }
 
@@ -107,7 +116,8 @@ function modelRow(model, stream) {
 }
 
 function modelTable(stream) {
-  const headers = ["Model", "Health", "Algorithm", "Features", "Transitions", "Held-out error", "Solve"];
+  const error = forReward("Held-out error", stream);
+  const headers = ["Model", "Health", "Algorithm", "Features", "Transitions", error, "Solve"];
   return table(
     source.isLive ? [...headers, "Estimate"] : headers,
     stream.models.map((model) => modelRow(model, stream)),

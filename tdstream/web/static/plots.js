@@ -33,7 +33,9 @@ function picking({ queried: state }, held, axes) {
   const pick = (indices) => ask(stateAt(indices));
   const found = axes.map(({ place, points }) => points.indexOf(state[place]));
   const picked = stateAt(found).every((cell, place) => cell === state[place]) ? found : null;
-  const start = axes.map((axis, at) => Math.max(axis.isLabel ? found[at] : nearest(axis, state[axis.place]), 0));
+  const start = axes.map((axis, at) =>
+    found[at] >= 0 || axis.isLabel ? Math.max(found[at], 0) : nearest(axis, state[axis.place]),
+  );
   function onkeydown(event) {
     if (!(event.key in MOVES) || event.altKey || event.metaKey) return;
     event.preventDefault();

@@ -1,12 +1,14 @@
 // The form that asks every model about one state, and keeps the answer current.
 
 import { address } from "./address.js";
-import { byId, fill, modelName, small, span, table, valueCells } from "./dom.js";
+import { byId, fill, modelName, paragraph, small, span, table, valueCells } from "./dom.js";
 import { StateForm } from "./form.js";
 import { GAIN } from "./format.js";
 import { Panel, byModel } from "./panel.js";
 import { source } from "./source.js";
-import { actionName, remark } from "./state.js";
+import { actionName, cellText, mayBeCut, remark } from "./state.js";
+
+const MOST_IN_FULL = 8;
 
 const panel = new Panel(byId("answer"), source.ask);
 
@@ -53,8 +55,11 @@ export function showQuery(stream, obstacle) {
 function draw(stream, answer) {
   const { all, answered, notes } = byModel(stream, answer);
   if (!answered.length) return notes.join("; ");
+  const { queried, names } = stream;
+  const inFull = queried.flatMap((cell, at) => (mayBeCut(cell) ? `${names[at]}: ${cellText(cell)}` : []));
   fill(
     byId("answer"),
+    ...inFull.slice(0, MOST_IN_FULL).map((text) => paragraph(text, "asked")),
     table(
       ["Model", "Value", "95% interval"],
       all.flatMap((found) => answerRows(found, stream)),

@@ -3,9 +3,13 @@
 import { exact, percent } from "./format.js";
 
 const NOTABLE = 0.001;
+const LONGEST_IN_A_FIELD = 16;
 
 export const actionName = ({ action_names }, action) => action_names?.[action] ?? `action ${action}`;
 export const cellText = (cell) => (cell === null ? "(missing)" : typeof cell === "string" ? cell : exact(cell));
+
+/** Whether a field or a menu may show only part of it. */
+export const mayBeCut = (cell) => String(cell).length > LONGEST_IN_A_FIELD;
 
 /** The states of a grid, with its first axis fastest. */
 export function gridStates(held, [first, second], [along, across]) {

@@ -1,7 +1,7 @@
 // The top and the foot of the page: what the stream or the log is, and how it is doing.
 
 import { byId, element, fill, small, span } from "./dom.js";
-import { bytes, clock, compact, count, duration, plural } from "./format.js";
+import { bytes, clock, compact, count, duration, perSecond, plural } from "./format.js";
 
 export function showSummary(stream) {
   const { status, fit } = stream;
@@ -54,8 +54,8 @@ function fitTiles({ rows, transitions, terminated, truncated, rows_left_out, ste
 
 /** Only a learner counts rows, so while none are learned, what arrives is counted in entries. */
 function intake({ rate, arriving, learners, duplicates, lag_entries }) {
-  if (rate && learners.length) return tile("Intake", `${compact(rate)}/s`, `${plural(duplicates, "resend")} dropped`);
-  if (arriving) return tile("Intake", `${compact(arriving)}/s`, "entries, not being learned", "warn");
+  if (rate && learners.length) return tile("Intake", perSecond(rate), `${plural(duplicates, "resend")} dropped`);
+  if (arriving) return tile("Intake", perSecond(arriving), "entries, not being learned", "warn");
   return arriving === null && lag_entries
     ? unknown("Intake", "still measuring")
     : tile("Intake", "0/s", "nothing is arriving");
@@ -76,7 +76,7 @@ function tiles(status, outage) {
       crowded ? "warn" : "",
     ),
     learners.length
-      ? tile("Writers", count(status.writers), plural(learners.length, "learner"))
+      ? tile("Writers", count(status.writers), `in the last minute; ${plural(learners.length, "learner")}`)
       : unknown("Writers", "no learner"),
   ];
   return [

@@ -1,7 +1,7 @@
 // The table of states, which can be searched, sorted and downloaded.
 
 import { address } from "./address.js";
-import { byId, element, fill, small, span, table, valueCells } from "./dom.js";
+import { byId, element, fill, small, span, table, unbroken, valueCells } from "./dom.js";
 import { THIN, count, estimated, number, plural } from "./format.js";
 import { setField } from "./held.js";
 import { Panel, byModel } from "./panel.js";
@@ -64,8 +64,8 @@ function columnsOf(stream, found) {
       title: `Q(${actionName(stream, at)})`,
       value: (row) => action.values[row],
       cell: (row) => [
-        estimated(action, row)[0],
-        small(estimated(action, row)[1], isThin(action, row) ? "warn" : "muted"),
+        span("whole", estimated(action, row)[0]),
+        element("small", { className: isThin(action, row) ? "warn" : "muted" }, ...unbroken(estimated(action, row)[1])),
       ],
     })),
   ];
@@ -124,11 +124,13 @@ function draw(stream, answer) {
   const states = rowStates(answer.held, found);
   const columns = [...ofState.slice(0, MOST_STATE_COLUMNS), ...ofAnswer];
   const cells = (row) => {
-    const [first, ...rest] = columns.map(({ cell }) => cell(row));
+    const [first, ...rest] = columns.map(({ cell, value }) =>
+      typeof value(row) === "number" && typeof cell(row) === "string" ? unbroken(cell(row)) : [cell(row)].flat(),
+    );
     const state = JSON.stringify(states[row]);
     const ariaCurrent = state === JSON.stringify(stream.queried) || null;
     return [
-      element("button", { id: `row-${row}`, value: state, ariaCurrent, onclick: () => ask(states[row]) }, first),
+      element("button", { id: `row-${row}`, value: state, ariaCurrent, onclick: () => ask(states[row]) }, ...first),
       ...rest,
     ];
   };

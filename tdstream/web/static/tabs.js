@@ -5,6 +5,7 @@ import { colour } from "./charts.js";
 import { byId, offer } from "./dom.js";
 import { driversPanel, showDrivers } from "./drivers.js";
 import { plural } from "./format.js";
+import { checkHeldAndRanges } from "./held.js";
 import { showHistory } from "./history.js";
 import { showModels } from "./models.js";
 import { showQuery } from "./query.js";
@@ -30,6 +31,7 @@ byId("model").onchange = ({ target }) => address.set({ model: target.value || nu
 
 export function showStream(overview, silence) {
   const stream = viewed(overview, silence);
+  checkHeldAndRanges(stream);
   const key = Object.keys(TABS)[placeOf(address.get("tab") ?? "values", Object.keys(TABS), "tab")];
   const { show, panel, hasAllModels } = TABS[key];
   const obstacle = stream.leading && stream.surveyed !== null ? null : nothingYet(stream);

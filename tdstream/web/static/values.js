@@ -50,7 +50,7 @@ function chooseAxes(stream) {
 }
 
 function rangeOf({ names }, place) {
-  const ends = source.isLive && address.get(`range.${names[place]}`)?.split(",");
+  const ends = address.get(`range.${names[place]}`)?.split(",");
   return ends ? ends.map((text) => numberInAddress(text, names[place])) : null;
 }
 

@@ -1,13 +1,15 @@
 // Who sent what, what is out of line, and what never reached the models or has left them.
 
 import { byId, element, fill, small, span, table } from "./dom.js";
-import { clock, compact, count, number, plural, sentence } from "./format.js";
+import { clock, count, number, perSecond, plural, sentence } from "./format.js";
 
 export function showWriters({ status, signal, outage }) {
-  const { senders, suspects, learners, retained_since, retention_gave_way } = status;
+  const { senders, idle, suspects, learners, retained_since, retention_gave_way } = status;
   const isCounted = !outage && learners.length > 0;
+  const rateOf = ({ name, rate }) =>
+    !isCounted ? span("muted", "unknown") : idle.includes(name) ? span("muted", "idle") : perSecond(rate);
   const headers = ["Writer", "Rows learned", "Recent rate", "Mean reward", "Lowest and highest", "Last heard"];
-  const rows = senders.map((sender) => senderRow(sender, signal, isCounted));
+  const rows = senders.map((sender) => senderRow(sender, signal, rateOf(sender)));
   fill(
     byId("writers"),
     rows.length ? table(headers, rows) : element("p", { className: "empty" }, "No rows have been learned."),
@@ -28,14 +30,14 @@ export function showWriters({ status, signal, outage }) {
   fill(byId("incidents"), table(["When", "What", "Detail"], events));
 }
 
-function senderRow(sender, signal, isCounted) {
+function senderRow(sender, signal, rate) {
   const [mean, deviation, low, high] = ["mean", "sd", "low", "high"].map((key) => sender[`reward_${key}`][signal]);
   const needed = mean && deviation ? Math.floor(Math.log10(Math.abs(mean) / deviation)) + 3 : 0;
   const digits = Math.min(Math.max(needed, 4), 12);
   return [
     [sender.name || span("muted", "no name"), small(sender.out_of_line && "out of line", "warn")],
     count(sender.rows),
-    isCounted ? `${compact(sender.rate)}/s` : span("muted", "unknown"),
+    rate,
     mean == null ? "" : [number(mean, digits), span("muted", ` (sd ${number(deviation, 3)})`)],
     mean == null ? "" : `${number(low, digits)} to ${number(high, digits)}`,
     clock(sender.last),

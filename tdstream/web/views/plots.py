@@ -56,11 +56,17 @@ def effects(space: Space, estimate: Estimate, signal: int) -> Floats:
 
 
 def drivers(space: Space, estimate: Estimate, held: Floats, signal: int) -> list[Fields]:
-    """A curve through `held` for each axis, by falling effect. `others` pass through some sampled states instead."""
+    """A curve through `held` for each axis, by falling effect. `others` pass through some sampled states instead.
+
+    A number that has gaps in the data ends with a point for a missing one.
+    """
+    gaps = np.isnan(space.sample_for(estimate, len(space.sample))).sum(axis=0)
     sizes, curves = effects(space, estimate, signal), []
     others = _within_axes(space, space.sample_for(estimate, _OTHER_STATES * (len(space.axes) > 1)))
     for place in np.argsort(-sizes, kind="stable")[:MOST_DRIVERS].tolist():
         if points := space.axes[place].points(_DRIVER_POINTS):
+            if gaps[place] and space.axes[place].labels is None:
+                points.append(None)
             curve = answers(estimate, states_on(space, [place], [points], held), signal)
             beside = estimate.value(states_on(space, [place], [points], others))
             lines = of_signal(estimate, beside, signal).reshape(len(others), len(points))

@@ -104,6 +104,8 @@ class Quality(_Question):
 
     def _of_model(self, space: Space, estimate: Estimate) -> Fields:
         found = sufficiency(space, estimate, self.signal) | {"design": estimate.design} | gain(estimate, self.signal)
+        if space.axes and estimate.design and estimate.design["kind"] != "table":
+            found["effects"] = plots.effects(space, estimate, self.signal)  # the design's shares pool the rewards
         if "gain" not in found:
             with suppress(NoValueError):  # it has seen no episode start
                 found["start"] = figure(estimate, estimate.start_value(), self.signal)
