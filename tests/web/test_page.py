@@ -148,13 +148,16 @@ _ANSWER = """() => document.querySelector("#answer[aria-busy=false] table") && {
 
 def clicked(page, plot):
     """Clicks some points with the mouse. Yields each one's tooltip and plotted numbers, and the page's answer."""
-    points = plot.evaluate(_POINTS)
+    points, start = plot.evaluate(_POINTS), page.evaluate("scrollY")
     for at in np.resize(np.random.default_rng(0).permutation(len(points)), CLICKS):
-        pixel, tooltip, plotted = points[at]
+        (x, y), tooltip, plotted = points[at]
         page.locator("#query").dispatch_event("input")  # which takes the last answer away
-        page.mouse.click(*pixel)
+        # A row for each of many labels runs below the window.
+        scrolled = page.evaluate("y => (scrollTo(0, y + 50 - innerHeight), scrollY)", y + start)
+        page.mouse.click(x, y + start - scrolled)
         shown = page.wait_for_function(_ANSWER).json_value()
         yield SimpleNamespace(tooltip=_plain(tooltip), plotted=plotted, state=dict(shown["state"]), rows=shown["rows"])
+    page.evaluate("scrollTo(0, 0)")
 
 
 def _plain(tooltip):
