@@ -150,7 +150,9 @@ def _scores(result: Fit, name: str) -> list[list[Any]]:
     """One row, or one for each reward signal."""
     estimate, held_out = result[name], result.held_out(name)
     if held_out and isinstance(held_out.error, list) and isinstance(held_out.baseline, list):
-        scores = zip(estimate.signals or (), held_out.error, held_out.baseline, held_out.worse_by_signal, strict=True)
+        scores = zip(
+            estimate.signals or (), held_out.error, held_out.baseline, held_out.worse_by_signal or (), strict=True
+        )
         return [
             [f"{name}: {signal}", estimate.algorithm, _remarks(estimate, is_worse), *pair]
             for signal, *pair, is_worse in scores

@@ -187,7 +187,7 @@ def _remarks(model: ModelStatus, signals: Sequence[str]) -> Iterator[str]:
         yield f"{evicted:,} idle lanes lost their traces to make room"
     yield from model.diagnostics.get("notes", ())
     if model.held_out and model.held_out.get("worse_than_baseline"):
-        worse = ", ".join(compress(signals, model.held_out.get("worse_by_signal", ()))) or "some reward"
+        worse = ", ".join(compress(signals, model.held_out.get("worse_by_signal") or ())) or "some reward"
         which = f" for {worse}" * (len(signals) > 1)
         yield f"its held-out error{which} is worse than the baseline's, a constant; try other features, or more data"
     if outcome := model.diagnostics.get("outcome"):

@@ -28,7 +28,7 @@ class HeldOut:
     """RMS error against returns, and that of always predicting their mean; lists, with several signals.
 
     `bootstrapped` is the share of those returns that had not been seen yet, and came from a reference model.
-    `worse_by_signal` has a verdict for each signal, and `worse_than_baseline` says whether any is true.
+    With signals, `worse_by_signal` has a verdict for each, and `worse_than_baseline` says whether any is true.
     """
 
     error: float | list[float]
@@ -36,7 +36,7 @@ class HeldOut:
     samples: int
     bootstrapped: float
     worse_than_baseline: bool
-    worse_by_signal: list[bool]
+    worse_by_signal: list[bool] | None
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -130,9 +130,9 @@ def score(targets: Targets, values: Floats, has_signals: bool) -> HeldOut | None
     error, baseline = (np.sqrt(each.sum(axis=0) / weights.sum()).tolist() for each in (errors, trivial))
     worse = (is_real & np.greater(error, np.multiply(_WORSE, baseline))).tolist()
     bootstrapped = float(targets.weight @ targets.unseen / weights.sum())
-    return HeldOut(
-        *((error, baseline) if has_signals else (error[0], baseline[0])), len(values), bootstrapped, any(worse), worse
-    )
+    if has_signals:
+        return HeldOut(error, baseline, len(values), bootstrapped, any(worse), worse)
+    return HeldOut(error[0], baseline[0], len(values), bootstrapped, worse[0], None)
 
 
 def by_part(targets: Targets, values: Floats) -> Floats:

@@ -65,7 +65,7 @@ class Ranking:
         return " ".join(sentence for sentence, applies in sentences if applies)
 
     def _worse_for(self, name: str) -> str:
-        worse = compress(self.signals or (), self.held_out[name].worse_by_signal)
+        worse = compress(self.signals or (), self.held_out[name].worse_by_signal or ())
         return f" (for {', '.join(worse)})" if self.signals else ""
 
 
