@@ -7,7 +7,7 @@ Boyan (2002), "Technical update: least-squares temporal difference learning".
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from tdstream.estimators.model import Model
 from tdstream.features.base import Rows
 from tdstream.jit import disjoint, kernel, leaf
 from tdstream.jit.primitives import Buffers, unsigned
+from tdstream.numerics import cores
 from tdstream.numerics.audit import audited, has_many_cuts, has_wild_ratios
 from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.links import Links, continues
@@ -60,7 +61,11 @@ class LSTD(Model):
         if len(chunk.column("ratio")):
             add_shortfall(sums.shortfall, chunk.phi, steps.interest, steps.gain)
         if chunk.phi.dense:
-            _dense(sums.table, sums.blocks, traces, self.options.lam > 0, chunk.phi.values, chunk.tails.values, *rows)
+            if self.options.lam > 0:
+                _open_traces(traces, self.features.count, chunk.links, steps)
+            learn = partial(_dense, sums.table, traces, chunk.phi.values, chunk.tails.values, *rows)
+            with cores.from_blas(sums.most_parts(len(chunk))) as threads:
+                cores.side_by_side(learn, sums.blocks(threads))
         elif self.options.lam == 0:
             _one_step(sums.table, sums.sparse_table(chunk.phi), sums.dense, chunk.phi, chunk.tails, *rows)
         else:
@@ -72,6 +77,7 @@ class LSTD(Model):
 
 
 # Dense features: rows of z and of [φ − γφ', r] are gathered in blocks, and BLAS adds their product to [A, b].
+# Each thread takes a range of z, and so of the rows of A.
 
 
 @disjoint
@@ -87,6 +93,12 @@ def _dense_row(
         mass[k] += gain * phi[k] * phi[k]
 
 
+@disjoint
+def _subtract(phi: Floats, next_phi: Floats, discount: float, difference: Floats) -> None:
+    for k in range(len(phi)):
+        difference[k] = phi[k] - discount * next_phi[k]
+
+
 @leaf
 def _dense_lane(
     table: Floats, blocks: Blocks, carried: Floats, phi: Floats, tails: Floats, rewards: Floats,
@@ -100,9 +112,14 @@ def _dense_lane(
         prefetch_beyond(next_phi)
         place = unsigned(blocks.filled[group])
         z, right = blocks.left[group, place], blocks.right[group, place]
-        _dense_row(
-            phi[t], next_phi, steps.keep[t], steps.gain[t], steps.discount[t], carried, z, right, table[group, -1]
-        )
+        here, keep, gain, discount = phi[t], steps.keep[t], steps.gain[t], steps.discount[t]
+        if len(z) == size:
+            _dense_row(here, next_phi, keep, gain, discount, carried, z, right, table[group, -1])
+        else:
+            low, high, mass = blocks.start, blocks.start + len(z), table[group, -1]
+            _subtract(here[:low], next_phi, discount, right)
+            _dense_row(here[low:high], next_phi[low:], keep, gain, discount, carried[low:], z, right[low:], mass[low:])
+            _subtract(here[high:], next_phi[high:], discount, right[high:])
         for signal in range(rewards.shape[1]):
             right[unsigned(size + signal)] = rewards[t, signal]
         blocks.filled[group] = place + 1
@@ -112,14 +129,19 @@ def _dense_lane(
 
 
 @kernel
+def _open_traces(traces: Buffers, size: int, links: Links, steps: Steps) -> None:
+    for lane, slot in enumerate(steps.slots):
+        if len(traces[slot]) == 0 and not links.ends[links.last[lane]]:
+            traces[slot] = np.zeros(size)
+
+
+@kernel
 def _dense(
-    table: Floats, blocks: Blocks, traces: Buffers, traced: bool, phi: Floats, tails: Floats, rewards: Floats,
-    links: Links, steps: Steps,
+    table: Floats, traces: Buffers, phi: Floats, tails: Floats, rewards: Floats, links: Links, steps: Steps,
+    blocks: Blocks,
 ) -> None:  # fmt: skip
     scratch = np.zeros(phi.shape[1])
     for lane, slot in enumerate(steps.slots):
-        if traced and len(traces[slot]) == 0 and not links.ends[links.last[lane]]:
-            traces[slot] = np.zeros(phi.shape[1])
         carried = traces[slot] if len(traces[slot]) else scratch
         _dense_lane(table, blocks, carried, phi, tails, rewards, links, steps, links.first[lane])
     for group in range(len(table)):

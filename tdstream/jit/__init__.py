@@ -5,6 +5,7 @@ Importing a module of kernels does not import Numba. With NUMBA_DISABLE_JIT=1 no
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -18,6 +19,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _STEPS_A_CALL = 20
 _NUMBERS_A_STEP = 250  # that NumPy gets through
+
+_retyping = threading.Lock()
 
 
 class _Kernel:
@@ -71,11 +74,14 @@ def _with_typed_buffers(arguments: tuple[Any, ...]) -> list[Any]:
 
 def _typed(plain: PlainBuffers) -> tuple[Any]:
     """Moves the buffers that were made before compiling began into a list that compiled code can change."""
-    plain.typed = (_new_buffers(),)
-    for buffer in plain:
-        _append(plain.typed[0], buffer)
-    plain.clear()
-    return plain.typed
+    with _retyping:
+        if not plain.typed:
+            typed = _new_buffers()
+            for buffer in plain:
+                _append(typed, buffer)
+            plain.typed = (typed,)
+            plain.clear()
+        return plain.typed
 
 
 def _types(value: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,12 +23,14 @@ from tdstream.numerics.vectors import add_features, add_squares, value_at
 _COPIES = 3  # the live one, the one that checkpoints compare with, and the one being solved
 _SPARSE_COPIES = 6  # a hash table is also copied as it grows, and read out and converted for each solve
 _NARROW = 32  # with so few features, BLAS spends a third of its time packing them, and a plain loop is faster
+_NARROWEST_PART, _WIDEST_SPLIT, _LEAST_SPLIT_WORK = 40, 768, 3e7
 
 
 class Blocks(NamedTuple):
-    """Dense rows that wait for their product, by group."""
+    """Dense rows that wait for their product, by group. They add to the k rows of A and b from `start` on."""
 
-    left: Floats  # (G, B, K)
+    start: int
+    left: Floats  # (G, B, k)
     right: Floats  # (G, B, K + R)
     filled: Array  # (G,)
     spare: Floats  # (2, K) stand in for columns past the last
@@ -48,6 +50,7 @@ class Sums:
         self.shortfall = np.zeros((2, unknowns))  # Σ (1 − ρ) φ, and the sum of its squares
         self.ended = np.zeros(unknowns, np.bool_)  # features of the rows that terminated
         self._b_starts = unknowns * layout.dense
+        self._blocks: list[Blocks] = []
 
     @staticmethod
     def check_memory(unknowns: int, signals: int, layout: Layout) -> None:
@@ -64,12 +67,27 @@ class Sums:
         """(G, K)"""
         return self.table[:, -1]
 
-    @cached_property
-    def blocks(self) -> Blocks:
-        groups, columns, size = self.table.shape
-        rows = 48 if size <= _NARROW else 128 if size <= 256 else 512
-        left, right = aligned_zeros(groups, rows, size), aligned_zeros(groups, rows, columns - 1)
-        return Blocks(left, right, np.zeros(groups, int), aligned_zeros(2, size))
+    def most_parts(self, rows: int) -> int:
+        """Into how many it pays to split so many dense rows' product. BLAS shares a wider one well by itself."""
+        size = self.table.shape[2]
+        return size // _NARROWEST_PART if size <= _WIDEST_SPLIT and rows * size**2 >= _LEAST_SPLIT_WORK else 1
+
+    def blocks(self, parts: int) -> list[Blocks]:
+        if len(self._blocks) != parts:
+            groups, columns, size = self.table.shape
+            rows = 48 if size <= _NARROW else 128 if size <= 256 else 512
+            edges = [8 * round(size * part / parts / 8) for part in range(parts)]  # whole cache lines
+            self._blocks = [
+                Blocks(
+                    start,
+                    aligned_zeros(groups, rows, stop - start),
+                    aligned_zeros(groups, rows, columns - 1),
+                    np.zeros(groups, int),
+                    aligned_zeros(2, size),
+                )
+                for start, stop in pairwise([*edges, size])
+            ]
+        return self._blocks
 
     def arrays(self) -> Arrays:
         return {"sums": self.table, "shortfall": self.shortfall, "ended": self.ended}
@@ -118,8 +136,7 @@ class Sums:
     def copy(self) -> Sums:
         twin = copy.copy(self)
         twin.table, twin.sparse, twin.shortfall = self.table.copy(), self.sparse.copy(), self.shortfall.copy()
-        twin.ended = self.ended.copy()
-        vars(twin).pop("blocks", None)
+        twin.ended, twin._blocks = self.ended.copy(), []
         return twin
 
     def scale(self, factor: float) -> None:
@@ -154,7 +171,7 @@ def multiply_block(table: Floats, blocks: Blocks, group: int) -> None:
             third = sums[unsigned(column + 2)] if column + 1 < last else blocks.spare[1]
             _add_three_by_three(sums[unsigned(column)], second, third, left, right, row, column)
     if whole < count:
-        add_product(sums, 0, 0, right[whole:], left[whole:], count - whole)
+        add_product(sums, 0, blocks.start, right[whole:], left[whole:], count - whole)
 
 
 @disjoint

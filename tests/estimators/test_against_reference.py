@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from tdstream import LSTD, LSTDQ, TD
 from tdstream.data.archive import pack, unpack
+from tdstream.features import Identity
+from tdstream.numerics import sums
 from tests import reference
 from tests.estimators.samples import FAMILIES, SMALL, dense, experience, learned, split
 
@@ -143,3 +146,14 @@ def test_shards_add_up_to_one_model(family):
     assert_sums(total, (dense(whole.A), whole.b))
     assert total.transitions == 600 > parts[0].transitions
     assert total.held_out().samples == whole.held_out().samples
+
+
+@pytest.mark.parametrize("lam", [0, 0.8])
+def test_threads_that_share_a_product_give_the_references_sums(lam, monkeypatch):
+    monkeypatch.setattr(sums, "_LEAST_SPLIT_WORK", 0)
+    features, batch = Identity(125), experience(lambda rng: rng.normal(size=125), 0, rows=700)
+    with threadpool_limits(3):
+        model = learned(LSTD(features, 0.9, lam), *split(batch, 0, 3))
+        assert {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"} == {3}
+    assert len(model._state._blocks) == 3
+    assert_sums(model, reference.lstd(features, batch, 0.9, lam))
