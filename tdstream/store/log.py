@@ -151,7 +151,8 @@ class Log:
 
     def is_empty(self, after: Position, through: Position) -> bool:
         """A read that finds nothing does not show this: after a failover, it may have gone to a replica that lags."""
-        return (self.first_after(after) or END) > through
+        first = self.first_after(after)
+        return first is None or first > through
 
     def first_after(self, position: Position) -> Position | None:
         first = self.shard.run("first", ("transitions",), str(position))
