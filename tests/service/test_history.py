@@ -15,6 +15,7 @@ from tdstream.features import Tabular
 from tdstream.service.admin.suspects import survey
 from tdstream.service.entries.census import MOST_NAMES, Census
 from tdstream.service.entries.decoder import Decoded
+from tdstream.service.learner.room import Room
 from tdstream.spec import Spec
 from tdstream.store.local import LocalServer
 from tests import reference
@@ -186,6 +187,15 @@ def test_retention_gives_way_before_the_server_fills(tmp_path, may_ask):
         assert status.retention_gave_way
         assert 10_000 < status.retained < 180_000
         assert not may_ask or "errorstat_OOM" not in connection.info("errorstats")
+
+
+def test_the_slack_fits_in_the_room_and_a_quick_writer_brings_the_next_measure_forward(client, name, tune):
+    tune("learner.room.MEASURE_SECONDS", 3600)
+    tune("learner.room.settings.memory", lambda _: (20 * 2**20, 100 * 2**20))
+    plan = client.create(retaining(name)).plan
+    (room := Room(plan.shards[0])).measure(plan, kept_bytes=8 * 2**20, reached_size=2**30)
+    assert room.retain_bytes + room.slack_bytes == (60 - 20 + 8) * 2**20
+    assert [room.is_due(2**30 + more * 2**20) for more in (1, 10)] == [False, True]
 
 
 def changed(name, table, **more):

@@ -19,18 +19,23 @@ SMALLEST_RESTARTS_BUDGET = 64 * MEGABYTE
 class Room:
     def __init__(self, shard: Shard) -> None:
         self.retain_bytes = self.restarts_budget = 0
-        self.is_due = after(0)
+        self._is_old, self._measured_size = after(0), 0
         self._shard = shard
         self._probed_bytes, self._may_probe = 0, after(0)
         self._halved: int | None = None  # since the server was last found full
 
-    def measure(self, plan: Plan, kept_bytes: int) -> None:
+    def is_due(self, reached_size: int) -> bool:
+        """By size too, since a quick writer can fill a small server between two measures by the clock."""
+        return self._is_old() or 0 < self.restart_bytes <= reached_size - self._measured_size
+
+    def measure(self, plan: Plan, kept_bytes: int, reached_size: int) -> None:
         """Each shard takes its part of what is spare, or gives back its part of the excess."""
-        allowed, self.is_due = plan.retain_bytes, after(MEASURE_SECONDS)
+        allowed, self._is_old, self._measured_size = plan.retain_bytes, after(MEASURE_SECONDS), reached_size
         memory = settings.memory(self._shard) if allowed else None
         if memory:
             spare = int(FULLEST * memory[1] - memory[0])
-            allowed = max(int(LEAST * memory[1]), kept_bytes * len(plan.shards) + spare) // len(plan.shards)
+            fitting = (kept_bytes * len(plan.shards) + spare) * (RESTARTS - 1) // RESTARTS  # the slack must fit too
+            allowed = max(int(LEAST * memory[1]), fitting) // len(plan.shards)
         if memory and spare > 0:
             self._halved = None
         elif allowed and kept_bytes and (not memory or memory[0] > NEARLY_FULL * memory[1] - settings.PROBE_BYTES):

@@ -163,7 +163,7 @@ class ShardLearner:
         ledger = self.ledger
         self._settle_pin()
         kept = self._committed.size - ledger.trimmed.size
-        patiently(lambda: self._room.measure(self.plan, kept), self._give_up)
+        patiently(lambda: self._room.measure(self.plan, kept, ledger.reached.size), self._give_up)
         self._log.page_bytes = self._room.page_bytes
         ledger.gave_way = self._room.retain_bytes < self.plan.retain_bytes and bool(ledger.trimmed.rows)
         self._changed |= ledger.gave_way != self._manifest.progress.gave_way
@@ -202,7 +202,7 @@ class ShardLearner:
         if ledger.position == view.newest and view.added > ledger.seen:  # some were deleted from the middle
             self._lose(view.added - ledger.seen)
         waited, unsaved = time.monotonic() - self._committed_at, ledger.reached.size - self._committed.size
-        if self._room.is_due() or view.pin != self._settled_pin:
+        if self._room.is_due(ledger.reached.size) or view.pin != self._settled_pin:
             self._measure_room()
         is_quiet, in_step = not entries and not requests, (live for live in self.models.values() if not live.reader)
         if any(live.wants_restart for live in in_step) or save_is_due(
