@@ -165,7 +165,7 @@ def test_stored_data_cannot_make_a_learner_import_code(client, name):
     stream = client.create(spec(name))
     theirs = LSTD | {"features": {"kind": "function", "function": "this:s", "size": 2}}
     stored = Spec.model_validate(spec(name, models={"lstd": LSTD, "theirs": theirs}))  # as another machine would
-    with learning(client, name, lease_seconds=1):
+    with learning(client, name):
         write(stream, walk(0))
         stream.estimate(fresh=True)
         client.update(stored)

@@ -55,6 +55,21 @@ def test_a_fresh_query_says_when_there_is_no_learner(client, name, monkeypatch):
     assert stream.estimate(fresh=True).transitions == 120  # what is published is already fresh
 
 
+def test_a_learner_that_one_look_misses_is_still_waited_for(client, name, monkeypatch):
+    stream, looks = client.create(spec(name)), []
+
+    def attend(_):
+        looks.append([] if len(looks) % 2 else ["a learner"])
+        if len(looks) == 3:
+            drain(client, name)
+        return looks[-1]
+
+    write(stream, walk(0))
+    monkeypatch.setattr(subscription, "attend", attend)
+    monkeypatch.setattr(subscription, "GRACE_SECONDS", 0)
+    assert stream.estimate(fresh=True).transitions == 120
+
+
 def test_an_empty_stream_has_no_data_anywhere(client, name):
     stream = client.create(spec(name))
     with learning(client, name):

@@ -174,14 +174,18 @@ class Subscription:
     def _await_answer(self, deadline: float, timeout: float) -> Posted:
         grace = min(timeout, GRACE_SECONDS)
         past_grace, is_slow, stream = after(grace), after(CHECK_SECONDS), self._shards[0].stream
-        news = self._news
+        news, was_absent = self._news, False
         targets = patiently(lambda: ask(self._shards, self._model_id), past_grace)
         while not has_answered(posted := patiently(self.estimates.posted, after(grace)), targets):
-            if past_grace() and not patiently(lambda: attend(self._shards[0]), after(grace)):
-                raise NoLearnerError(f"no learner is running for {stream}; start one with `tdstream learn {stream}`")
             left, stall = deadline - time.monotonic(), None
             if is_slow() or left <= 0:
-                is_slow = after(CHECK_SECONDS)
+                # One look is no proof: a pause of the server or the machine also keeps a live learner from answering.
+                is_absent = not patiently(lambda: attend(self._shards[0]), after(grace))
+                if is_absent and past_grace() and (was_absent or left <= 0):
+                    raise NoLearnerError(
+                        f"no learner is running for {stream}; start one with `tdstream learn {stream}`"
+                    )
+                is_slow, was_absent = after(CHECK_SECONDS), is_absent
                 stall = hindrance(self._model_id, patiently(self._readings, after(grace)), posted)
             if stall and not stall.may_pass:
                 raise stall.as_error(f"model {self._name} has stopped: ")
