@@ -298,7 +298,7 @@ class Stream:
         if not (policy := best_policy(Returns(plan.shards[0], plan.record.models[name].id))):
             raise NoEstimateError(
                 f"no policy of model {name} has been tried on whole episodes yet: run `tdstream simulate --follow`, "
-                "or give a follower to `sim.Record`"
+                "or give a follower to `sim.Record`. A task that never ends has trials only with a TimeLimit or resets"
             )
         return policy
 
