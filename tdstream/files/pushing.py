@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +16,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from tdstream.data.digests import added
 from tdstream.data.numbers import Array
-from tdstream.data.transitions import Transitions
 from tdstream.errors import ConflictError, InputError
 from tdstream.files.overlap import MOST_MEMBERS, Edition, LogNote, Members
 from tdstream.files.reader import OnProgress, ReadSummary
@@ -44,8 +42,6 @@ class Destination(Protocol):
 
     @property
     def spec(self) -> Spec: ...
-
-    def push(self, key: str, batches: Iterable[Transitions], *, name: str | None = None) -> Any: ...
 
     def push_ledger(self) -> Any: ...
 
@@ -109,7 +105,7 @@ def _send(
             return 0
         if _store(ledger, sequel.key, log.marked.note.after(sequel.editions)):
             try:
-                return int(stream.push(sequel.key, log.batches(sequel.chosen, progress), name=name).sent)
+                return int(ledger.push(sequel.key, log.batches(sequel.chosen, progress), name).sent)
             except ConflictError:
                 if stream.push_ledger().tally(sequel.key) == ledger.tally(sequel.key):
                     raise
@@ -172,6 +168,8 @@ def _sequel(log: StagedLog, ledger: Any, overlap: Overlap | None, doubt: str | N
     if any(note.forgotten and marked.note.meets(note.forgotten) for note in notes.values()):
         doubts.append(f"it may share rows with a log from before the last {MOST_NOTES:,}, which are all that are known")
     doubts += [doubt] if doubt and not sequels else []
+    if lengths := ledger.unnoted_loads():
+        doubts.append(_doubt_of_format_1(lengths))
     if doubts and not (sequels and overlap == "grown"):
         answer, what = ("grown", "the rows that it has gained") if sequels else ("new", "all of its rows")
         raise ConflictError(
@@ -215,6 +213,14 @@ def _doubt(rows: int, may_have_grown: bool) -> str:
     )
 
 
+def _doubt_of_format_1(lengths: set[int]) -> str:
+    shown = ", ".join(f"{rows:,}" for rows in sorted(lengths)[-3:]) + " and others" * (len(lengths) > 3)
+    return (
+        f"it may share rows with what release 0.1 pushed ({shown} transitions), which left no note to compare with."
+        " Push each such log once more, exactly as it was: that sends nothing, and makes the note"
+    )
+
+
 def _adopt_format_1(stream: Destination, log: StagedLog, source: Any, spec: Spec) -> tuple[int, str | None]:
     """Gives a note to the load of format 1 that this log starts with, and finishes that load if it was interrupted.
 
@@ -250,7 +256,7 @@ def _adopt(stream: Destination, log: StagedLog) -> int | None:
         return None
     if key in ledger.notes:
         return 0
-    sent = int(stream.push(key, map(as_transitions, first_rows(log.as_read, length))).sent)
+    sent = int(ledger.push(key, map(as_transitions, first_rows(log.as_read, length))).sent)
     note = log.marked.note if length == log.spool.length else log.marked_part(log.as_read, length).note
     while key not in (ledger := stream.push_ledger()).notes and not _store(ledger, key, note):
         pass

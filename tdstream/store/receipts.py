@@ -28,6 +28,14 @@ class Receipts:
         verdict: Verdict = self._shard.run("numbered", kinds, *batch, MOST_RECEIPTS, MOST_WRITERS, *words).decode()
         return verdict
 
+    def has(self, writer: bytes, sequence: int, digest: int) -> bool:
+        """Whether `add` would take that batch for a resend."""
+        name, number = _hashed(writer), f"{sequence:019}"
+        receipt, contested = self._shard.server.call(
+            "HMGET", self._shard.key("receipts"), f"{name}:{number}", f"{name}:contested"
+        )
+        return (receipt or b"").startswith(b"%08x" % digest) and number.encode() > (contested or b"")
+
     def prepare(self, used: dict[bytes, int]) -> None:
         """Must come once before any `add`. Each name's numbers up to the one given are refused."""
         words = chain.from_iterable((_hashed(name), f"{number:019}") for name, number in used.items())

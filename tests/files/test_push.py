@@ -1,6 +1,7 @@
 """Each transition of a log enters a stream once, however often and in whatever form the log is pushed."""
 
 import hashlib
+import io
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -337,3 +338,57 @@ def test_a_file_that_release_0_1_read_differently_asks(client, create, saved):
         files.push(stream, saved(OLD_FILE))
     assert files.push(stream, saved(OLD_FILE), overlap="new").sent == 9
     assert files.push(stream, saved(OLD_FILE)).sent == 0
+
+
+def old_log():
+    return pd.read_csv(io.StringIO(OLD_FILE))
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda log: log.sort_values("customer", ascending=False, kind="stable"),
+        lambda log: log[2:],
+        lambda log: log.assign(reward=log["reward"].replace(1, 9)),
+        lambda log: log[:8],
+    ],
+    ids=["another order", "window", "edited", "first part"],
+)
+def test_a_log_that_may_overlap_a_push_of_release_0_1_asks(client, create, saved, export):
+    stream = create(DATED)
+    as_release_0_1_left_it(client, stream, 7)
+    with pytest.raises(ConflictError, match=r"release 0\.1 pushed"):
+        files.push(stream, export(old_log()))
+    assert held(stream) == 0
+
+
+def test_the_questions_end_once_each_push_of_release_0_1_has_a_note(client, create, saved):
+    stream, later = create(DATED), saved(OLD_FILE.replace("2024", "2025").replace("c1", "c2"), "later.csv")
+    as_release_0_1_left_it(client, stream, 7)
+    with pytest.raises(ConflictError, match=r"release 0\.1 pushed \(7 transitions\).* --overlap new"):
+        files.push(stream, later)
+    assert [files.push(stream, each).sent for each in (saved(OLD_FILE), later)] == [0, 7]
+
+
+def test_what_a_log_has_gained_may_be_another_push_of_release_0_1(client, create, saved):
+    stream = create(DATED)
+    as_release_0_1_left_it(client, stream, 7)
+    as_release_0_1_left_it(client, stream, 2, "another file")
+    with pytest.raises(ConflictError, match=r"\(2 transitions\).* --overlap grown"):
+        files.push(stream, saved(OLD_FILE + MORE))
+    assert files.push(stream, saved(OLD_FILE + MORE), overlap="grown").sent == held(stream) == 2
+
+
+@pytest.mark.parametrize("is_retained", [True, False])
+def test_a_key_of_release_0_1_skips_no_row_that_it_cannot_compare(client, create, is_retained):
+    stream, rows = create(retain_mb=int(is_retained)), Transitions([0, 1, 2], [0.1, 0.2, 0.3], [1, 2, 3])
+    stream.push("daily", [rows[:2]])
+    as_release_0_1_left_it(client, stream, 2, "daily")
+    tdstream.Learner(client, stream.name).run(burst=True)
+    with pytest.raises(ConflictError, match="were other ones" if is_retained else "after its first 2 under a new key"):
+        stream.push("daily", [rows.replace(reward=77.0)])
+    with pytest.raises(ConflictError, match="these are only 1"):
+        stream.push("daily", [rows[:1]])
+    assert stream.status().lag_entries == 0
+    if is_retained:
+        assert [stream.push("daily", [rows]) for _ in range(2)] == [(1, 2), (0, 3)]

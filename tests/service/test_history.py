@@ -133,6 +133,21 @@ def test_rows_outside_the_bounds_are_refused_on_every_way_in(client, name):
     assert "bounds" in status.set_aside_entries[0].reason
 
 
+def test_a_resend_is_not_held_to_bounds_that_came_after_it(client, name):
+    stream, rows = client.create(retaining(name)), Transitions([0, 1, 2], [50, 1, 60], None, True)
+    assert (stream.send(rows, "a", 1), stream.push("load", [rows[:1]])) == (True, (1, 0))
+    stream = client.update(retaining(name, bounds={"reward": [0, 10]}))
+    assert (stream.send(rows, "a", 1), stream.push("load", [rows[:2]])) == (False, (1, 1))
+    for way in (
+        lambda: stream.send(rows.replace(reward=[1, 1, 60]), "a", 1),
+        lambda: stream.send(rows.replace(reward=[1, 1, 60]), "a", 2),
+        lambda: stream.push("load", [rows]),
+    ):
+        with pytest.raises(InputError, match=r"^row 2, column reward"):
+            way()
+    assert drain(client, name).transitions == 5
+
+
 @pytest.mark.parametrize(
     ("more", "message"),
     [

@@ -12,6 +12,7 @@ from tdstream.service.entries import wire
 from tdstream.service.entries.decoder import LONGEST_WRITER_NAME
 from tdstream.service.plan import Plan
 from tdstream.service.producer.delivery import checked_name, gate_for, within
+from tdstream.store.log import Log, Position, fields_of
 from tdstream.store.pushes import FILE, LOAD, NOTE, REVISION, LoadTally, Pushes
 
 
@@ -20,15 +21,21 @@ class Pushed(NamedTuple):
     skipped: int  # rows that an earlier push with the same key had sent
 
 
-def push(plan: Plan, key: str, batches: Iterable[Transitions], timeout: float, name: str | None) -> Pushed:
-    """Passes over the rows that the key has sent, checks that they are the same ones, and sends the rest."""
+def push(
+    plan: Plan, key: str, batches: Iterable[Transitions], timeout: float, name: str | None, is_vouched: bool = False
+) -> Pushed:
+    """Passes over the rows that the key has sent, checks that they are the same ones, and sends the rest.
+
+    Format 1 kept no checksum, so its rows are checked against the log, unless the load `is_vouched` for.
+    """
     load, schema = _load_name(key), plan.spec.schema
     gate = gate_for(plan, load.encode())
     shown = checked_name(name) if name is not None else key.encode(errors="backslashreplace")[:LONGEST_WRITER_NAME]
     pushes = Pushes(gate.log.shard)
     stored = within(timeout, partial(pushes.tally, load))
     rows = checksum = sent = 0  # of those given so far
-    for batch in _checked(plan, batches):
+    for given in batches:
+        batch = _checked(plan, given, rows, stored.rows)
         digests, first = row_digests(batch, schema.named.label_places if schema.named else ()), rows
         while (start := rows - first) < len(batch):
             if rows == stored.rows:
@@ -43,11 +50,30 @@ def push(plan: Plan, key: str, batches: Iterable[Transitions], timeout: float, n
                 raise ServiceError("the server lost rows that it had acknowledged; run the same push again")
             known = digests[start : stored.rows - first]
             rows, checksum = rows + len(known), added(checksum, known)
-            if rows == stored.rows and stored.checksum not in (None, checksum):
+            must_match = rows == stored.rows and not (is_vouched and stored.checksum is None)
+            if must_match and checksum != within(timeout, partial(_checksum, plan, gate.log, key, stored)):
                 raise _reused(key, f"its first {rows:,} rows were other ones")
-    if 0 < rows < stored.rows and stored.checksum is not None:
+    if 0 < rows < stored.rows:
         raise _reused(key, f"it has sent {stored.rows:,} rows, and these are only {rows:,}")
     return Pushed(sent, rows - sent)
+
+
+def _checksum(plan: Plan, log: Log, key: str, stored: LoadTally) -> int:
+    if stored.checksum is not None:
+        return stored.checksum
+    load, rows, checksum = _load_name(key).encode(), 0, 0
+    for page in log.pages(Position(), log.look().newest):
+        entries = (fields_of(words) for _, words in page)
+        for fields in (each for each in entries if each.get(b"writer") == load and b"batch" in each):
+            for batch in wire.decode(fields[b"batch"]):
+                rows, checksum = rows + len(batch), added(checksum, row_digests(plan.spec.schema.check(batch)))
+    if rows != stored.rows:
+        raise ConflictError(
+            f"nothing was sent: release 0.1 sent {stored.rows:,} rows under the key {key!r:.60}, and they have left "
+            f"the log, so these cannot be compared with them. If this is that load, push any rows after its first "
+            f"{stored.rows:,} under a new key. If it is another, push all of it under a new key"
+        )
+    return checksum
 
 
 def _reused(key: str, how: str) -> ConflictError:
@@ -58,15 +84,17 @@ def _load_name(key: str) -> str:
     return LOAD + hashlib.blake2b(key.encode(errors="backslashreplace"), digest_size=16).hexdigest()
 
 
-def _checked(plan: Plan, batches: Iterable[Transitions]) -> Iterator[Transitions]:
-    first, schema = 0, plan.spec.schema
-    for batch in batches:
-        try:
-            checked = plan.within_bounds(schema.check(batch))
-        except InputError as error:
-            raise error.at_row(None if error.row is None else first + error.row) from None
-        yield checked
-        first += len(checked)
+def _checked(plan: Plan, batch: Transitions, first: int, sent: int) -> Transitions:
+    """`first` is its place in the load. The rows that were `sent` are not held to bounds that have changed since."""
+    try:
+        batch = plan.spec.schema.check(batch)
+        known = max(0, sent - first)
+        first += known
+        if known < len(batch):
+            plan.within_bounds(batch[known:] if known else batch)
+    except InputError as error:
+        raise error.at_row(None if error.row is None else first + error.row) from None
+    return batch
 
 
 class PushLedger:
@@ -76,7 +104,7 @@ class PushLedger:
     """
 
     def __init__(self, plan: Plan, timeout: float) -> None:
-        self._first, self._timeout = Pushes(plan.shards[0]), timeout
+        self._plan, self._first, self._timeout = plan, Pushes(plan.shards[0]), timeout
         shards = [within(timeout, Pushes(shard).fields) for shard in plan.shards]
         self.revision = int(shards[0][REVISION])
         self.notes = {key: text.decode() for key, text in _under(NOTE, shards[0])}
@@ -85,6 +113,10 @@ class PushLedger:
 
     def tally(self, key: str) -> LoadTally:
         return self._tallies.get(_load_name(key), LoadTally())
+
+    def push(self, key: str, batches: Iterable[Transitions], name: str | None = None) -> Pushed:
+        """For a caller that knows, by a note or by the key itself, that the batches start with the key's rows."""
+        return push(self._plan, key, batches, self._timeout, name, is_vouched=True)
 
     def unnoted_loads(self) -> set[int]:
         """The lengths of the loads that format 1 began, and that no note describes."""

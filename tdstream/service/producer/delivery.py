@@ -94,14 +94,21 @@ def send(plan: Plan, batch: Transitions, writer: str, sequence: int, timeout: fl
     if not 0 <= sequence <= LARGEST_SEQUENCE:
         raise InputError(f"a sequence number lies between 0 and {LARGEST_SEQUENCE}")
     schema = plan.spec.schema
-    payload = b"".join(frame.data for frame in wire.frames(plan.within_bounds(schema.check(batch)), schema.named))
+    batch = schema.check(batch)
+    payload = b"".join(frame.data for frame in wire.frames(batch, schema.named))
     if not 0 < len(payload) <= wire.MOST_ENTRY_BYTES:
         raise InputError(f"a numbered batch holds from one row to {wire.MOST_ENTRY_BYTES >> 20} MB of rows")
     gate = gate_for(plan, name)
+    receipts, digest = Receipts(gate.log.shard), wire.digest(payload)
+    try:
+        plan.within_bounds(batch)
+    except InputError:
+        if within(timeout, partial(receipts.has, name, sequence, digest)):  # it came before the bounds changed
+            return False
+        raise
     within(timeout, partial(gate.admit, len(payload)))
     fields = {b"writer": name, b"sequence": b"%d" % sequence, b"batch": payload}
-    receipts = Receipts(gate.log.shard)
-    add = partial(receipts.add, fields, wire.digest(payload), random_id())
+    add = partial(receipts.add, fields, digest, random_id())
     while (verdict := within(timeout, add)) == "unprepared":
         within(timeout, lambda: receipts.prepare(used_numbers(gate.log.shard)))
     if verdict == "refused":
