@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,12 +13,14 @@ import tdstream
 from tdstream import Transitions
 from tdstream.errors import ConflictError, FormatError
 from tdstream.features import Interpolated
+from tdstream.service.admin import backup
 from tdstream.service.entries import wire
+from tdstream.spec import Spec
 from tdstream.store.local import LocalServer
 from tests import reference
 from tests.estimators.samples import dense
 from tests.fixtures.make import GAMMA, LAMBDA, QUERIED, SMALL, named_rows
-from tests.service.helpers import drain, key, raw, spec
+from tests.service.helpers import LSTD, drain, key, raw, spec
 
 FOLDERS = sorted(path.parent for path in Path(__file__).parents[1].glob("fixtures/*/rows.npz"))
 
@@ -42,6 +45,7 @@ def assert_resumes(client, stream, rows):
     """Traces, the writer's number and the unlearned entry all carry over."""
     with suppress(ConflictError):  # format 1 kept no digest by which to know a resend
         assert not stream.send(rows[190:200], "writer", 2)
+    first = stream.estimate("dense")
     stream.send(rows[300:], "writer", 4)
     status, small = drain(client, stream.name), Interpolated(SMALL["knots"])
     assert (status.transitions, status.set_aside, status.losses) == (400, 0, [])
@@ -57,6 +61,9 @@ def assert_resumes(client, stream, rows):
     weights = reference.td(small, rows, GAMMA, LAMBDA, step=0.05)
     np.testing.assert_allclose(stream.estimate("td").coefficients, weights, atol=1e-9)
     assert stream.estimate("lspi").coverage["samples"] == 400
+    # It has history from here on.
+    assert [each.name for each in status.senders] == ["writer"]
+    assert stream.estimate("dense", at=first.published).transitions == first.transitions < 400
 
 
 def test_there_are_samples():
@@ -116,6 +123,36 @@ def test_a_number_that_was_used_under_0_1_is_refused_and_no_accepted_batch_is_dr
     assert stream.send(rows[310:320], "another", 1)
     status = drain(client, name)
     assert (status.transitions, status.duplicates, status.set_aside) == (320, 0, 0)
+
+
+def test_creating_a_stream_of_0_1_again_leaves_its_record_as_it_was(client, name):
+    client.create(spec(name))
+    record = json.loads(raw(client).get(key(name, "record")))
+    model = {"algorithm": "lstd", **LSTD, "ridge": 0.0, "update": "step", "iterations": 100}
+    sizes = {"shards": 1, "backlog_mb": 256.0, "publish_seconds": 1.0, "columns": {}}
+    text = json.dumps(record | {"spec": json.dumps(spec(name, models={"lstd": model}) | sizes)})
+    raw(client).set(key(name, "record"), text)
+    for again in (client.create, client.update):
+        again(spec(name))
+        assert raw(client).get(key(name, "record")).decode() == text
+
+
+def test_a_spec_that_uses_nothing_new_is_stored_with_the_keys_of_0_1(client, name):
+    with zipfile.ZipFile(FOLDERS[0] / "backup.zip") as archive:
+        old = json.loads(json.loads(json.loads(archive.read(backup.INDEX))["record"])["spec"])
+    stream = client.restore(FOLDERS[0] / "backup.zip", name)
+    new = json.loads(stream.plan.record.spec)
+    assert new.keys() == old.keys()
+    assert all(table.keys() <= old["models"][model].keys() for model, table in new["models"].items())
+    assert stream.spec.to_stored() == Spec.from_stored(json.dumps(old | {"name": name})).to_stored()
+
+
+@pytest.mark.parametrize(
+    "more", [{"history_mb": 8}, {"watch": {"start": 0}}, {"models": {"lstd": LSTD | {"ridge": 0}}}], ids=str
+)
+def test_what_format_1_cannot_hold_is_not_lost(client, name, more):
+    client.create(spec(name, **more))
+    assert client.open(name).spec.to_stored() == tdstream.load_spec(spec(name, **more)).to_stored()
 
 
 def test_a_later_releases_stream_is_refused_not_misread(client, name):

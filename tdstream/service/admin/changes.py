@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tdstream.errors import ConflictError, ServiceError
 from tdstream.service.admin.pinning import pinned
+from tdstream.service.admin.stored_spec import stored_text
 from tdstream.service.manifest import Manifest, Stall
 from tdstream.service.plan import MEGABYTE, Plan
 from tdstream.service.publishing.subscription import note_failure
@@ -125,7 +126,8 @@ def _revised(plan: Plan, spec: Spec) -> Record:
     bounds = old.bounds
     if (table := spec.bounds or {}) != (bounds[-1][1] if bounds else {}):
         bounds = [*bounds, [int(1000 * Log(plan.shards[0]).look().now), table]]
-    return replace(new, revision=revision, revisions=revisions, forgotten=old.forgotten, bounds=bounds)
+    text = old.spec if spec.to_stored() == plan.spec.to_stored() else new.spec  # another release may have written it
+    return replace(new, spec=text, revision=revision, revisions=revisions, forgotten=old.forgotten, bounds=bounds)
 
 
 def _outdate_estimates(plan: Plan, spec: Spec) -> None:
@@ -164,4 +166,4 @@ def _record(spec: Spec, old: Record | None) -> Record:
     models = {name: kept.get(name) or ModelRecord(random_id(), model.algorithm) for name, model in spec.models.items()}
     identity, state = (old.id, old.state) if old else (random_id(), "creating")
     sizes, bounds = (spec.shards, int(spec.backlog_mb * MEGABYTE)), [[0, spec.bounds]] if spec.bounds else []
-    return Record(spec.name, identity, spec.to_stored(), *sizes, models, state, bounds=bounds)
+    return Record(spec.name, identity, stored_text(spec), *sizes, models, state, bounds=bounds)
