@@ -19,10 +19,11 @@ class Posted(NamedTuple):
     version: int
     record: dict[str, Any] | None  # what the publisher said of it
     failure: dict[str, Any] | None  # a later solve that failed
-    held_out: dict[str, Any] | None
+    held_out: dict[str, Any] | None  # of this very estimate
     review: dict[str, Any] | None = None  # how far its designer has looked
     lineage: Lineage = Lineage()
     owed: int = 0  # the revision of the latest `forget` that bears on it
+    unscored: bool = False  # its held-out score is still to come
 
     @property
     def has_forgotten_rows(self) -> bool:
@@ -35,7 +36,7 @@ class Kept(NamedTuple):
     version: int
     published: float
     coverage: dict[str, Any]
-    held_out: dict[str, Any] | None  # the model's latest score at the time
+    held_out: dict[str, Any] | None  # None if it has none, or was replaced before it was scored
     watched: list[dict[str, Any]]
     blob: Blob
     size: int  # on the server
@@ -55,11 +56,12 @@ class Estimates:
         self._chunks = Chunks(first, self._kind)
 
     def posted(self) -> Posted:
-        version, *notes, lineage, owed = self._call("HMGET", self._shard.key(self._kind), *Posted._fields)
+        version, *notes, lineage, owed, unscored = self._call("HMGET", self._shard.key(self._kind), *Posted._fields)
         if version is None:
             raise NotFoundError("the model has been removed")
         record, failure, held_out, review = (json.loads(note) if note else None for note in notes)
-        return Posted(int(version), record, failure, held_out, review, Lineage.from_text(lineage), int(owed or 0))
+        rest = Lineage.from_text(lineage), int(owed or 0), unscored == b"1"
+        return Posted(int(version), record, failure, held_out, review, *rest)
 
     def read(self, posted: Posted) -> tuple[Posted, bytes]:
         """The bytes of the posted estimate, or of a later one that has replaced it meanwhile."""
@@ -72,12 +74,12 @@ class Estimates:
                     raise
                 posted = latest
 
-    def publish(self, token: str, record: dict[str, Any], data: bytes) -> Published:
+    def publish(self, token: str, record: dict[str, Any], data: bytes, unscored: bool = False) -> Published:
         """The estimates before it stay until they are thinned out."""
         blob = Blob.of(data)
         record = record | {"blob": blob}
-        listing = json.dumps({key: record.get(key) for key in _LISTED})
-        about = (json.dumps(record), blob.id, listing, blob.size + len(listing) + _LISTING_BYTES)
+        listing, score = _listing(record), (json.dumps(record.get("held_out")), int(unscored))
+        about = (json.dumps(record), blob.id, listing, blob.size + len(listing) + _LISTING_BYTES, *score)
         while True:
             staged = self._chunks.stage(token, [(blob, data)])
             reply = self._shard.run(
@@ -85,6 +87,14 @@ class Estimates:
             )
             if reply[0]:
                 return Published(*reply)
+
+    def score(self, token: str, posted: Posted, held_out: dict[str, Any] | None) -> None:
+        """It does nothing if that estimate is no longer the latest."""
+        assert posted.record is not None
+        blob, listing = Blob(*posted.record["blob"]), _listing(posted.record | {"held_out": held_out})
+        self._shard.run(
+            "score", (self._kind, self._past), token, posted.version, blob.id, listing, json.dumps(held_out)
+        )
 
     def kept(self) -> list[Kept]:
         """Oldest first, and so ending with the latest."""
@@ -120,6 +130,10 @@ class Estimates:
         """Returns when any of the stream's models has news later than `after`, with the mark to pass next time."""
         reply = self._call("XREAD", "BLOCK", max(1, int(seconds * 1000)), "STREAMS", self._shard.key("news"), after)
         return bytes(reply[0][1][-1][0]) if reply else after
+
+
+def _listing(record: dict[str, Any]) -> str:
+    return json.dumps({key: record.get(key) for key in _LISTED})
 
 
 def _kept(version: bytes, listing: bytes) -> Kept:

@@ -9,7 +9,7 @@ import pytest
 from tdstream import Transitions
 from tdstream.errors import DeadlineError, NoEstimateError, NoLearnerError, NotFoundError, NoValueError
 from tdstream.estimators.lstd import LSTD as LSTDModel
-from tdstream.service.publishing import subscription
+from tdstream.service.publishing import past, subscription
 from tests.service.helpers import LSTD, STATES, drain, eventually, learning, spec, step, sums, walk, write
 
 
@@ -68,6 +68,27 @@ def test_a_learner_that_one_look_misses_is_still_waited_for(client, name, monkey
     monkeypatch.setattr(subscription, "attend", attend)
     monkeypatch.setattr(subscription, "GRACE_SECONDS", 0)
     assert stream.estimate(fresh=True).transitions == 120
+
+
+def test_a_fresh_estimate_is_scored_on_a_quiet_stream(client, name, tune):
+    tune("publishing.publisher.SCORE_SECONDS", 0.05)
+    stream = client.create(spec(name, publish_seconds=3600))
+    with learning(client, name):
+        for seed in range(2):
+            write(stream, walk(seed, 1000))
+            stream.estimate(fresh=True)
+        score = eventually(lambda: stream.status().models[0].held_out)
+    assert score == stream.past()[-1].held_out == stream.statistics().held_out().as_dict()
+
+
+def test_an_estimate_that_a_learner_left_unscored_is_scored_by_the_next(client, name):
+    stream = client.create(spec(name))
+    write(stream, walk(0, 1000))
+    score, estimate = drain(client, name).models[0].held_out, stream.published()
+    past.publish(stream.plan, "lstd", "", estimate, estimate.coverage, unscored=True)
+    assert stream.status().models[0].held_out is None
+    with learning(client, name):
+        assert eventually(lambda: stream.status().models[0].held_out) == score == stream.past()[-1].held_out
 
 
 def test_an_empty_stream_has_no_data_anywhere(client, name):

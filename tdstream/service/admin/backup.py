@@ -16,6 +16,7 @@ from tdstream.data.archive import pack, unpack
 from tdstream.data.atomic import replacing
 from tdstream.errors import ConflictError, FormatError, ServiceError
 from tdstream.estimators.estimate import Estimate
+from tdstream.service.admin.stored_spec import stored_text
 from tdstream.service.manifest import Manifest
 from tdstream.service.plan import Plan
 from tdstream.service.retry import after
@@ -133,7 +134,7 @@ def _restore(catalog: Catalog, archive: zipfile.ZipFile, name: str | None) -> Pl
     record = Record.from_text(index["record"])
     original = record.id
     spec = Spec.from_stored(json.dumps(json.loads(record.spec) | {"name": record.name if name is None else name}))
-    record = replace(record, name=spec.name, id=random_id(), spec=spec.to_stored(), state="restoring")
+    record = replace(record, name=spec.name, id=random_id(), spec=stored_text(spec), state="restoring")
     plan = Plan(catalog, record)
     check_servers(plan.shards)
     if not catalog.swap(record.name, None, record):
@@ -200,8 +201,8 @@ def _restore_estimate(archive: zipfile.ZipFile, first: Shard, model_id: str, pos
         estimates.publish("", kept, archive.read(f"past/{model_id}/{version}.npz"))
     if posted["record"]:
         estimates.skip_to(posted["version"])
-        estimates.publish("", posted["record"], archive.read(f"estimates/{model_id}.npz"))
-        estimates.note("", "held_out", posted["held_out"])
+        record = posted["record"] | {"held_out": posted["held_out"]}
+        estimates.publish("", record, archive.read(f"estimates/{model_id}.npz"), posted.get("unscored", False))
 
 
 def _restore_returns(archive: zipfile.ZipFile, returns: Returns, member: str, posted: dict[str, Any]) -> None:

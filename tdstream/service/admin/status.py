@@ -255,7 +255,7 @@ def _model(plan: Plan, name: str, readings: Sequence[ShardReading], has_learner:
         age=None if published is None else max(0.0, time.time() - published),
         coverage=coverage,
         diagnostics=record.get("diagnostics", {}),
-        held_out=posted.held_out,
+        held_out=None if record.get("revision", 0) < posted.owed else posted.held_out,  # not of forgotten rows
         design=lineage.serving.about | {"outgrown": lineage.strays > 0 or coverage.get("outgrown", False)}
         if lineage.serving and lineage.serving.about
         else None,

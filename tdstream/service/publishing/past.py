@@ -21,7 +21,13 @@ YOUNG_SECONDS = 10.0
 
 
 def publish(
-    plan: Plan, name: str, token: str, estimate: Estimate, coverage: dict[str, Any], before: Posted | None = None
+    plan: Plan,
+    name: str,
+    token: str,
+    estimate: Estimate,
+    coverage: dict[str, Any],
+    held_out: dict[str, Any] | None = None,
+    unscored: bool = False,
 ) -> Posted:
     estimates, budget = Estimates(plan.shards[0], plan.record.models[name].id), plan.past_bytes
     lineage = plan.lineage(name)
@@ -31,16 +37,16 @@ def publish(
         "coverage": coverage,
         "diagnostics": estimate.diagnostics,
         "revision": next((each.revision for each in variants), 0),
-        "held_out": before and before.held_out,
+        "held_out": held_out,
         "watched": _watched(plan, estimate),
     }
-    published = estimates.publish(token, record, estimate.to_bytes())
+    published = estimates.publish(token, record, estimate.to_bytes(), unscored)
     if published.kept > MOST_KEPT or published.kept_bytes > budget:
         kept = estimates.kept()
         left = thinned(kept, int(LEFT_BY_THINNING * MOST_KEPT), int(LEFT_BY_THINNING * budget))
         versions = {each.version for each in left}
         estimates.thin(token, [each for each in kept if each.version not in versions], sum(each.size for each in left))
-    return Posted(published.version, record, None, None)
+    return Posted(published.version, record, None, held_out, unscored=unscored)
 
 
 def thinned(kept: Sequence[Kept], most: int, most_bytes: int) -> list[Kept]:

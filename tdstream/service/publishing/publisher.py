@@ -6,6 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from tdstream.errors import DeadlineError, NotFoundError, ServiceError, TdstreamError, UnavailableError
 from tdstream.service.manifest import Stall
@@ -27,6 +28,7 @@ QUICK_SOLVE_SECONDS = 2.0
 LAST_TURN_SECONDS = 5.0
 OVERDUE_SECONDS = 30.0
 LONGEST_RETRY_SECONDS = 5.0
+SCORE_SECONDS = 1.0  # an estimate that someone waited for is scored once it has stood this long
 
 Targets = deque[tuple[Position, ...]]
 
@@ -47,6 +49,8 @@ class Publisher:
         self._retry_pauses, self._may_retry = pauses(0.1, LONGEST_RETRY_SECONDS), after(0)
         self._is_failing = self._is_outdated = False
         self._stopping = self._last_turn = False
+        self._unscored: tuple[Solver, int] | None = None  # with the version that it solved
+        self._may_score = after(0)
         self.thread = threading.Thread(target=self._run, name=f"tdstream-publish-{name}", daemon=True)
 
     @property
@@ -87,7 +91,7 @@ class Publisher:
 
     def _sleep(self, until: float) -> bool:
         """Returns whether to go on."""
-        longest = 0.1 if self._is_failing or self._is_outdated else 60
+        longest = 0.1 if self._is_failing or self._is_outdated else SCORE_SECONDS if self._unscored else 60
         if self._waiting:  # for another shard's checkpoint or a model that is behind; less often as the request ages
             longest = min(longest, max(QUICKEST_POLL_SECONDS, (time.monotonic() - self._asked_at) / 10))
         self.wake.wait(min(longest, until - time.monotonic()))
@@ -128,15 +132,22 @@ class Publisher:
                 return
         is_news = reached != (answered or [Position()] * len(reached))
         is_asked = any(covers(reached, targets) for targets in self._waiting)
+        # A learner that died before it had scored its estimate left nothing to score it from.
+        is_news |= posted.unscored and not posted.failure and not self._unscored
         if ((is_due or self._is_outdated) and is_news) or is_asked or (self._is_failing and self._may_retry()):
             # A change of ridge is posted as a failure, once there is an estimate.
-            self._solve(solver, reached, posted)
+            self._solve(solver, reached, posted, is_asked)
             self._waiting = deque((each for each in self._waiting if not covers(reached, each)), MOST_REQUESTS)
-        if is_due and (score := solver.held_out()):
-            self._estimates.note(self._token, "held_out", score)
+        if self._unscored and (is_due or self._stopping or self._may_score()):
+            self._score(*self._unscored)
 
-    def _solve(self, solver: Solver, reached: list[Position], posted: Posted) -> None:
-        began = time.monotonic()
+    def _score(self, solver: Solver, version: int) -> None:
+        self._unscored = None
+        if (posted := self._estimates.posted()).version == version:
+            self._estimates.score(self._token, posted, solver.held_out())
+
+    def _solve(self, solver: Solver, reached: list[Position], posted: Posted, is_asked: bool) -> None:
+        began, self._unscored = time.monotonic(), None
         try:
             estimate, coverage = solver.solve(same_spec=bool(posted.version and not posted.failure))
         except (UnavailableError, NotFoundError, NotReadyError):
@@ -148,7 +159,15 @@ class Publisher:
             rest = REST_PER_SOLVE * (time.monotonic() - began)
             self._is_failing, self._may_retry = True, after(max(rest, next(self._retry_pauses)))
         else:
-            publish(solver.plan, self._name, self._token, estimate, coverage, posted)
+            post = partial(publish, solver.plan, self._name, self._token, estimate, coverage)
+            if is_asked and isinstance(solver, StatisticsSolver):  # nobody should wait for a score
+                self._unscored, self._may_score = (solver, post(unscored=True).version), after(SCORE_SECONDS)
+            else:
+                score = None
+                try:
+                    score = solver.held_out()
+                finally:  # a score that fails must not cost the estimate
+                    post(score)
             self._retry_pauses, self._may_retry = pauses(0.1, LONGEST_RETRY_SECONDS), after(0)
         self._solve_seconds = time.monotonic() - began
 
