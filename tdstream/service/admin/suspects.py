@@ -11,12 +11,11 @@ import numpy as np
 from tdstream.data.numbers import LARGEST
 from tdstream.service.entries.census import EXTREMES, HOUR_MS, Census, Extreme, Tally
 from tdstream.service.entries.decoder import MINUTE_MS
+from tdstream.service.entries.outliers import merged, moments, out_of_line, signals_of, writers_of
 from tdstream.service.moments import spelled
 from tdstream.store.log import Position
 
-FEWEST_ROWS, FEWEST_PERIODS, FEWEST_BESIDE_A_ROW = 30, 5, 200
-DEVIATIONS = 6
-SMALLEST_EFFECT = 0.05  # of the rewards' own spread: rows are not independent, so their mean's error is understated
+FEWEST_PERIODS, FEWEST_BESIDE_A_ROW = 5, 200
 FAR = 20  # times the range of the other values
 RARE, FEWEST_HITS = 1e-3, 3
 MOST_SUSPECTS = 10  # of each kind
@@ -49,9 +48,7 @@ class Suspect:
 
 def survey(stream: str, censuses: Sequence[Census], rows: int, now: float) -> tuple[list[Sender], list[Suspect]]:
     """`censuses` are by shard."""
-    writers = _merged((name, tally) for census in censuses for name, tally in census.writers.items())
-    names = [suffix for role, _, suffix in censuses[0].columns if role == "reward"]
-    odd = _out_of_line(writers, names, 2)
+    writers, odd = writers_of(censuses)
     blind = max(census.blind_through for census in censuses)  # nobody knows who sent the rows before
     since = {"since": (blind + 1) / 1000} if blind else {}
     found = [
@@ -59,7 +56,7 @@ def survey(stream: str, censuses: Sequence[Census], rows: int, now: float) -> tu
             ("writer", f"writer {name!r} {why}", writers[name].last, {"writer": name} | since)
             for name, why in odd.items()
         ],
-        list(_periods(censuses, names)),
+        list(_periods(censuses, signals_of(censuses[0]))),
         list(_rows(censuses, rows)),
     ]
     suspects = [
@@ -71,51 +68,11 @@ def survey(stream: str, censuses: Sequence[Census], rows: int, now: float) -> tu
     return sorted(senders, key=lambda each: -each.rows), suspects
 
 
-def _merged(tallies: Iterator[tuple[Any, Tally]]) -> dict[Any, Tally]:
-    merged: dict[Any, Tally] = {}
-    for key, tally in tallies:
-        merged.setdefault(key, Tally(tally.first, tally.last)).add(tally)
-    return merged
-
-
-def _moments(tally: Tally) -> tuple[Any, Any, Any]:
-    """The mean, mean size and standard deviation of each signal."""
-    mean, size, square = np.reshape(tally.rewards, (-1, 5)).T[:3] / max(1, tally.weighed)
-    return mean, size, np.sqrt(np.maximum(square - mean**2, 0))
-
-
 def _sender(name: str, tally: Tally, is_odd: bool, now: float) -> Sender:
-    (mean, _, spread), (low, high) = _moments(tally), np.reshape(tally.rewards, (-1, 5)).T[3:]
+    (mean, _, spread), (low, high) = moments(tally), np.reshape(tally.rewards, (-1, 5)).T[3:]
     mean, spread, low, high = (each.tolist() for each in (mean, spread, low, high))
     when = tally.first / 1000 or None, tally.last / 1000
     return Sender(name, tally.rows, tally.rate_at(1000 * now), *when, mean, spread, low, high, is_odd)
-
-
-def _out_of_line(tallies: dict[Any, Tally], signals: Sequence[str], fewest: int) -> dict[Any, str]:
-    """Those whose mean reward, or mean size of reward, is far from the median's.
-
-    Of two, the one that came first is the standard, unless it has far fewer rows.
-    """
-    judged = {key: tally for key, tally in tallies.items() if tally.weighed >= FEWEST_ROWS}
-    if len(judged) < fewest:
-        return {}
-    means, sizes, spreads = np.array(list(map(_moments, judged.values()))).swapaxes(0, 1)
-    counts = np.array([[tally.weighed] for tally in judged.values()])
-    elder = int(np.argmin([tally.first for tally in judged.values()]))
-    usual = slice(None) if len(judged) > 2 else [elder if 4 * counts[elder, 0] > counts.max() else 1 - elder]
-    spread = np.median(spreads[usual], axis=0)
-    noise = np.hypot(np.maximum(spreads, spread) / np.sqrt(counts), spread / np.sqrt(np.median(counts[usual])))
-    found = {}
-    for what, figures in (("size", sizes), ("value", means)):
-        middle = np.median(figures[usual], axis=0)
-        scatter = 1.4826 * np.median(abs(figures[usual] - middle), axis=0)  # a standard deviation that ignores outliers
-        scale = np.maximum(noise, np.maximum(np.maximum(scatter, SMALLEST_EFFECT * spread), 1e-3 * abs(middle)))
-        for place, signal in np.argwhere(abs(figures - middle) > DEVIATIONS * scale):
-            found[list(judged)[place]] = (
-                f"has {'a mean' if what == 'value' else 'a mean size of'} reward{signals[signal]} of "
-                f"{figures[place, signal]:.4g}, where the others have about {middle[signal]:.4g}"
-            )
-    return found
 
 
 _Finding = tuple[str, str, int, dict[str, Any]]
@@ -123,12 +80,12 @@ _Finding = tuple[str, str, int, dict[str, Any]]
 
 def _periods(censuses: Sequence[Census], signals: Sequence[str]) -> Iterator[_Finding]:
     """Neighbours that are both out of line make one period. Older minutes are known only by their hour."""
-    minutes = _merged((each.last // MINUTE_MS, each) for census in censuses for each in census.minutes)
+    minutes = merged((each.last // MINUTE_MS, each) for census in censuses for each in census.minutes)
     every = (each for census in censuses for each in (*census.hours, *census.minutes))
-    hours = _merged((each.last // HOUR_MS, each) for each in every)
-    recent = _out_of_line(minutes, signals, FEWEST_PERIODS)
+    hours = merged((each.last // HOUR_MS, each) for each in every)
+    recent = out_of_line(minutes, signals, FEWEST_PERIODS)
     told = {minute * MINUTE_MS // HOUR_MS for minute in recent}
-    older = {hour: why for hour, why in _out_of_line(hours, signals, FEWEST_PERIODS).items() if hour not in told}
+    older = {hour: why for hour, why in out_of_line(hours, signals, FEWEST_PERIODS).items() if hour not in told}
     for tallies, odd in ((hours, older), (minutes, recent)):
         for is_odd, run in groupby(sorted(tallies), odd.__contains__):
             if is_odd and (keys := list(run)):

@@ -26,7 +26,9 @@ from tdstream.errors import (
     TdstreamError,
     UnavailableError,
 )
+from tdstream.service.entries.census import Census
 from tdstream.service.entries.decoder import Decoder, milliseconds_of, sift
+from tdstream.service.entries.outliers import writers_of
 from tdstream.service.manifest import Manifest, Stall, latest_manifest
 from tdstream.service.periods import start_without
 from tdstream.service.plan import FIRST_ROWS, FULL_ROWS, Plan, import_code
@@ -239,12 +241,26 @@ class ModelDesigner:
         if len(self._level) < len(manifests):
             return
         models = checkpointed(plan, self._name, [old.id, new.id])
+        loses_rows = any(each.state_of(new.id).missed > each.state_of(old.id).missed for each in manifests)
         old_is_early = EARLY * old.about["rows"] <= min(new.about["rows"], FULL_ROWS)
-        if should_replace(models[0], models[1], old_is_early, _newest_states(plan, manifests, None)[0]):
+        if loses_rows and (rogue := _new_rogue(plan, manifests)) is not None:
+            moves.dismiss()  # forgetting that writer would not bring back the rows that the change gave up
+            log.warning("model %s keeps its design, because writer %r is new and out of line", self._name, rogue)
+        elif should_replace(models[0], models[1], old_is_early, _newest_states(plan, manifests, None)[0]):
             moves.promote()
             log.info("model %s now has a design from %d rows", self._name, new.about["rows"])
         else:
             moves.dismiss()
+
+
+def _new_rogue(plan: Plan, manifests: Sequence[Manifest]) -> str | None:
+    """A writer that is out of line, and whose rows are all retained. One that has outlasted those belongs."""
+    censuses = [Census(plan.spec.schema, each.census, each.progress.position.milliseconds) for each in manifests]
+    for name in writers_of(censuses)[1]:
+        tallies = zip((census.writers.get(name) for census in censuses), manifests, strict=True)
+        if all(not tally or tally.first >= each.progress.trimmed.position.milliseconds for tally, each in tallies):
+            return name
+    return None
 
 
 def _retained_rows(manifest: Manifest) -> int:
