@@ -26,6 +26,7 @@ _LISTED_BYTES = 64  # about what naming one more blob adds to a manifest
 
 Chain = list[Blob]  # a base, then its deltas in order
 NewBlobs = list[tuple[Blob, bytes]]
+Writers = list[str] | None  # all who sent a period's rows; None if they are many, or unknown
 
 
 class Mark(NamedTuple):
@@ -196,6 +197,7 @@ class Period(NamedTuple):
     blob: Blob
     counts: list[int]  # its rows, and then the model's other counts
     is_traced: bool  # traces ran on past its end
+    writers: Writers = None
 
 
 class Drop(NamedTuple):
@@ -221,6 +223,7 @@ class SavedModel:
     stall: Stall | None = None
     bookmark: Bookmark | None = None  # None when it is at the shard's position
     opened: int | None = None  # the millisecond of the first entry that the chain has and no period does
+    writers: Writers = None  # of the rows since then
     sealed: int = 0  # the last millisecond of the latest period that it has sealed
     periods: list[Period] = field(default_factory=list)
     drops: list[Drop] = field(default_factory=list)

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from tdstream.data.archive import pack, unpack
-from tdstream.service.manifest import Bookmark, Drop, Mark, NewBlobs, Period, SavedModel
+from tdstream.service.manifest import Bookmark, Drop, Mark, NewBlobs, Period, SavedModel, Writers
 from tdstream.store.chunks import Blob
 from tdstream.store.log import Position
 from tdstream.store.revisions import Forgetting
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 PERIOD_MS = 3_600_000
 MOST_PERIODS = 48
+MOST_WRITERS = 4  # that a period names, since every manifest lists them
 _WIDTHS = (2, 4, 8, *(24 << doublings for doublings in range(16)))  # in periods. Each lies whole within the next
 
 Read = Callable[[Blob], bytes]
@@ -38,6 +39,12 @@ def summed(model: Model, periods: Sequence[Period], read: Read) -> Model | None:
 
 def total_counts(periods: Sequence[Period], length: int) -> list[int]:
     return [sum(period.counts[place] for period in periods) for place in range(length)]
+
+
+def joined(some: Collection[str] | None, others: Collection[str] | None) -> Writers:
+    if some is None or others is None or len(names := {*some, *others}) > MOST_WRITERS:
+        return None
+    return sorted(names)
 
 
 def stored(part: Model, new: NewBlobs) -> Blob:
@@ -66,9 +73,21 @@ def thinned(
         early, late = pair = periods[place : place + 2]
         merged = summed(model, pair, read)
         assert merged
-        counts = total_counts(pair, len(early.counts))
-        periods[place : place + 2] = [Period(early.first, late.last, stored(merged, new), counts, late.is_traced)]
+        counts, writers = total_counts(pair, len(early.counts)), joined(early.writers, late.writers)
+        blob = stored(merged, new)
+        periods[place : place + 2] = [Period(early.first, late.last, blob, counts, late.is_traced, writers)]
     return periods
+
+
+def edges_of(forgotten: Sequence[Forgetting], shard: int, periods: Sequence[Period]) -> list[int]:
+    """The barriers that keep apart the periods that those rules have yet to drop."""
+    spans = [span for rule in forgotten if (span := rule.spans[shard])]
+    hit = [
+        period
+        for period in periods
+        if any(span.first.milliseconds <= period.last and period.first <= span.last.milliseconds for span in spans)
+    ]
+    return [early.last for early, late in pairwise(periods) if early in hit or late in hit]
 
 
 def size_of(periods: Sequence[Period]) -> int:
@@ -130,9 +149,12 @@ def spans_of(saved: SavedModel) -> list[tuple[int, Position]]:
 def _cleaned(saved: SavedModel, forgotten: Sequence[Forgetting], shard: int) -> Start | None:
     touched = [(rule, span) for rule in forgotten if (span := rule.spans[shard])]
     goes = []
-    for first, last in spans_of(saved):
+    everyone = [*(period.writers for period in saved.periods), saved.writers]
+    for (first, last), writers in zip(spans_of(saved), everyone, strict=False):
         rules = [rule for rule, span in touched if span.first <= last and first <= span.last.milliseconds]
-        if rules and not any(rule.covers(first, last.milliseconds) for rule in rules):
+        rules = [rule for rule in rules if not writers or rule.writer in (None, *writers)]
+        names: Sequence[str | None] = writers or [None]
+        if rules and not all(any(rule.covers(first, last.milliseconds, name) for rule in rules) for name in names):
             return None
         goes.append(bool(rules))
     if not any(goes):

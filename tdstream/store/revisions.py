@@ -32,9 +32,10 @@ class Forgetting(NamedTuple):
         spans = [span and Span(*(Position(*end) for end in span)) for span in fields[-1]]
         return cls(*fields)._replace(spans=spans)
 
-    def covers(self, first: int, last: int) -> bool:
-        """Whether it takes every row from one millisecond through another."""
-        return (self.writer, self.row, self.outside) == (None,) * 3 and self.since <= first and last < self.until
+    def covers(self, first: int, last: int, writer: str | None) -> bool:
+        """Whether it takes every row of that writer, or with None of anyone, from one millisecond through another."""
+        is_whole = self.writer in (None, writer) and self.row is None and self.outside is None
+        return is_whole and self.since <= first and last < self.until
 
 
 class Revisions(NamedTuple):

@@ -4,7 +4,7 @@ import re
 import shlex
 import time
 from datetime import datetime
-from itertools import chain
+from itertools import chain, product
 
 import numpy as np
 import pytest
@@ -15,6 +15,7 @@ from tdstream.cli.forget import forget
 from tdstream.cli.history import history
 from tdstream.cli.status import status
 from tdstream.errors import ConflictError, InputError
+from tdstream.estimators.design import contest
 from tdstream.features import Tabular
 from tdstream.service.admin import forgetting
 from tdstream.service.manifest import latest_manifest
@@ -35,6 +36,7 @@ from tests.service.helpers import (
     put,
     raw,
     retaining,
+    spec,
     take_over,
     walk,
     write,
@@ -171,7 +173,7 @@ def test_whole_periods_are_dropped_after_their_rows_have_gone(client, name):
     stream = by_the_hour(client, name, sent, models=models)
     assert stream.status().retained == 0
     with pytest.raises(ConflictError, match="drop the whole periods since 2023-11-14T02:01:00Z until") as refusal:
-        stream.forget(since=DAY + 2 * HOUR, until=DAY + 2 * HOUR + 90, writer="sim")
+        stream.forget(since=DAY + 2 * HOUR, until=DAY + 2 * HOUR + 90, outside={"reward": [-1e9, 1e9]})
     since, until = map(
         datetime.fromisoformat, re.search(r"periods since (\S+) until (\S+),", str(refusal.value)).groups()
     )
@@ -185,6 +187,38 @@ def test_whole_periods_are_dropped_after_their_rows_have_gone(client, name):
     estimate = stream.estimate("lstd")
     assert abs(np.array(estimate.interval(range(STATES)))).max() < 5
     assert stream.statistics().held_out().error < 100
+
+
+def test_a_writer_that_had_whole_periods_to_itself_is_forgotten_by_name(client, name):
+    function = {"kind": "function", "function": "numpy:asarray", "size": STATES, "active": 1}
+    stream = client.create(spec(name, shards=2, models={"lstd": LSTD, "mine": LSTD | {"features": function}}))
+    hours, good = ["ab", "X", "ab", "X", "a"], []
+    for hour, writers in enumerate(hours):
+        for shard, writer in product((0, 1), writers):
+            batch = shifted(ended(walk(hour)), 1e30 * (writer == "X"))
+            put(client, name, DAY + hour * HOUR + 60, writer, batch, shard)
+            good += [batch] * (writer != "X")
+    status = drain(client, name)
+    assert (status.retained, status.suspects[0].forget) == (0, {"writer": "X"})
+    with pytest.raises(ConflictError, match="cannot shed"):
+        stream.forget("b")
+    assert stream.forget("X").rows == 480
+    drain(client, name)
+    for model in stream.model_names:
+        assert_learned(stream, *good, model=model)
+
+
+def test_a_period_that_is_to_be_dropped_is_not_merged_meanwhile(client, name, tune):
+    tune("periods.MOST_PERIODS", 3)
+    batches = [ended(walk(hour)) for hour in range(8)]
+    stream = by_the_hour(client, name, batches[:4], shards=1)
+    assert stream.forget(since=DAY + HOUR, until=DAY + 2 * HOUR).rows == 120
+    for hour in range(4, 8):
+        put(client, name, DAY + hour * HOUR, "sim", batches[hour])
+    catch_up(held := take_over(stream))
+    held.finish()
+    drain(client, name)
+    assert_learned(stream, batches[0], *batches[2:])
 
 
 def test_sealing_changes_no_sum_and_dropping_says_when_traces_cross(client, name):
@@ -206,12 +240,13 @@ def test_what_cannot_be_exact_is_refused_and_changes_nothing(client, name, model
     stream = by_the_hour(client, name, [ended(walk(hour)) for hour in range(3)], shards=1, models={"m": LSTD | model})
     record, choice = (
         stream.plan.latest().record,
-        {"since": DAY + HOUR, "until": DAY + 2 * HOUR} if model else {"writer": "sim"},
+        {"since": DAY + HOUR, "until": DAY + 2 * HOUR} if model else {"outside": {"reward": [-99, 99]}},
     )
     with pytest.raises(
         ConflictError, match=r"model m cannot shed .* exactly, .* loses 360 older ones, if you give force"
-    ):
+    ) as refusal:
         stream.forget(**choice)
+    assert "forget those since" not in str(refusal.value)  # none is retained
     assert stream.plan.latest().record == record
     assert stream.forget("nobody").rows == 0
     write(stream, walk(7))
@@ -318,9 +353,60 @@ def test_designs_and_policies_are_made_again_without_the_rows(client, name):
     np.testing.assert_allclose(*found, rtol=1e-9)
 
 
+@pytest.mark.parametrize("is_out_of_line", [True, False])
+def test_a_rogue_does_not_cost_a_design_its_older_rows_in_silence(client, name, is_out_of_line, monkeypatch):
+    def rows(count, high=1, reward=0):
+        states = rng.uniform(0, high, (count, 1))
+        return Transitions(states, reward + rng.normal(size=count), None, True)
+
+    rng, model = np.random.default_rng(0), LSTD | {"features": {"kind": "fourier", "order": 2}}
+    stream = client.create({"name": name, "state_size": 1, "retain_mb": 0.1, "models": {"m": model}})
+    monkeypatch.setattr(contest, "should_replace", lambda *_: False)
+    for batches in (4, 6):
+        for _ in range(batches):
+            send(stream, "good", rows(1000))
+        assert drain(client, name).models[0].missed == 0
+    monkeypatch.setattr(contest, "should_replace", lambda *_: True)
+    send(stream, "bad", rows(500, high=1e5, reward=1e3 * is_out_of_line))
+    missed = drain(client, name).models[0].missed
+    assert (missed == 0) == is_out_of_line
+    for outcome in (stream.forget("bad", preview=True), stream.forget("bad")):
+        assert any(f"lacks {missed:,} older rows" in note for note in outcome.notes) != is_out_of_line
+    assert drain(client, name).models[0].transitions == 10_000 - missed
+
+
+def test_each_estimate_has_its_own_held_out_error(client, name):
+    stream, scores = client.create(retaining(name)), []
+
+    def score():
+        shown = drain(client, name).models[0].held_out
+        own = stream.statistics().held_out()
+        assert shown == stream.past()[-1].held_out == (own and own.as_dict())
+        scores.append(own and own.error)
+
+    send(stream, "good", walk(0, 2000))
+    score()
+    send(stream, "bad", shifted(walk(1, 2000), 1e3))
+    score()
+    stream.forget("bad")
+    assert stream.status().models[0].held_out is None
+    score()
+    client.update(retaining(name, models={"lstd": LSTD | {"gamma": 0.1}}))
+    score()
+    assert scores[1] > 100 * scores[0] == pytest.approx(100 * scores[2])
+    assert scores[3] < scores[2]
+    for kept in stream.past():
+        assert kept.held_out is None or (kept.held_out["error"] > scores[1] / 2) == (
+            kept.coverage["transitions"] > 2000
+        )
+    stream.forget("good")
+    assert drain(client, name).models[0].held_out is None
+
+
 def test_a_writer_may_be_among_rows_that_nobody_counted(client, name):
     stream = client.create(retaining(name, retain_mb=0, history_mb=0))
     send(stream, "bad", walk(0))
+    send(stream, "good", walk(2))
     drain(client, name)
     client.update(retaining(name))
     time.sleep(0.002)
@@ -330,7 +416,7 @@ def test_a_writer_may_be_among_rows_that_nobody_counted(client, name):
         stream.forget("bad")
     assert stream.forget("bad", datetime.fromisoformat(re.search(r"since (\S+) ex", str(refusal.value))[1])).rows == 120
     drain(client, name)
-    assert_learned(stream, walk(0))
+    assert_learned(stream, walk(0), walk(2))
 
 
 def test_the_command_shows_first_and_takes_what_status_suggests(client, name):

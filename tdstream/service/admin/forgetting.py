@@ -212,6 +212,11 @@ class _Verdict:
             not serving or serving.sampled >= min(span.first.milliseconds for span in spans)
         )
         gone = sum(each.rows_gone(variant) for each in manifests) if (variant := plan.serving(name)) else 0
+        if is_spoiled and variant and (missed := sum(each.state_of(variant).missed for each in manifests)):
+            self._notes.append(
+                f"model {name} got its design after such rows had come, and began again from what was then retained. "
+                f"It lacks {missed:,} older rows, which forgetting does not bring back; only an earlier backup can"
+            )
         if not variant or not plan.keeps_statistics(name) or plan.starts_afresh(name) or (is_spoiled and not gone):
             self._afresh |= {name} if is_spoiled else set()
             return "is designed again, and learns the retained rows" if is_spoiled else "learns the retained rows"
@@ -260,7 +265,8 @@ class _Verdict:
             for index, each in enumerate(self._pin.manifests)
         ]
         oldest = (saves_of(saved, self._found[index].floor)[0] for index, saved in saves)
-        if (since := 1 + max(save.reached.position.milliseconds for save in oldest)) < self._until and not choice.row:
+        since = 1 + max(save.reached.position.milliseconds for save in oldest)
+        if not choice.row and any(moment >= since for found in self._found for moment in found.times):
             offers.append(f"forget those since {spelled(since / 1000)} exactly")
         start, end = min(span.first.milliseconds for span in spans), max(span.last.milliseconds for span in spans)
         periods = [(first, last.milliseconds) for _, saved in saves for first, last in spans_of(saved)]

@@ -1,7 +1,7 @@
 """Turns a shard's entries into checked batches: drops resends, sets aside the malformed, and keeps lanes apart."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -122,6 +122,9 @@ class Decoded(NamedTuple):
         """Of each row in its entry."""
         places = np.arange(len(self.batch)) if self.kept is None else self.kept
         return np.asarray(places - self.for_each_row(self.counts.cumsum() - self.counts))
+
+    def writers(self) -> Collection[str]:
+        return set(map(name_text, set(self.names))) if self.kept is None else self.by_writer().keys()
 
     def by_writer(self) -> dict[str, tuple[int, int, Array | slice]]:
         """The first and last millisecond of each writer's entries, and which rows are its own."""

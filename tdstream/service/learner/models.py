@@ -12,7 +12,7 @@ import logging
 import operator
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -33,6 +33,7 @@ from tdstream.service.manifest import (
     Period,
     SavedModel,
     Stall,
+    Writers,
     extended,
     outgrown,
     restore_model,
@@ -105,6 +106,7 @@ class LiveModel:
         self._periods: list[Period] = []
         self._sealed: Model | None = None  # their sum, which the model itself lacks
         self._opened: int | None = None
+        self._writers: Writers = []  # of the open period
         self._moment, self._sealed_through, self._needs_base = 0, 0, False
         self._saving = threading.Lock()
         self._stall: Stall | None = None
@@ -130,7 +132,7 @@ class LiveModel:
         self._skip_run, self._skip_began = saved.skip_run, saved.skip_began
         self._periods, self._opened, self._sealed_through = saved.periods, saved.opened, saved.sealed
         self._restarts, self._sealed, self._needs_base = saved.restarts or [saved.as_restart()], None, bool(saved.drops)
-        self._unsaved = []
+        self._unsaved, self._writers = [], [] if saved.opened is None else saved.writers
 
     def load(self, build: Callable[[], Model] | None = None) -> None:
         model = build() if build else self.plan.build(self.name, self.variant)
@@ -170,21 +172,26 @@ class LiveModel:
         own = list(map(operator.sub, counts, periods.total_counts(self._periods, len(counts))))
         sealing.exchange(model, part)
         self._changed = self._needs_base = True
-        latest = Period(first, last, periods.stored(part, new), own, sealing.has_traces(model))
+        latest = Period(first, last, periods.stored(part, new), own, sealing.has_traces(model), self._writers)
 
         def read(blob: Blob) -> bytes:
             return next((data for each, data in new if each.id == blob.id), None) or self._read(blob)
 
         barriers = [each.sealed for each in (*self._restarts, self.saved)]
+        barriers += periods.edges_of(self.plan.unapplied(self.name), self.source.checkpoints.shard.index, self._periods)
         kept = periods.thinned(model, [*self._periods, latest], budget, barriers, read, new)
         if periods.size_of(kept) > budget:
             sealing.exchange(model, part)
             return
-        self._periods, self._opened, self._sealed_through = kept, None, last
+        self._periods, self._opened, self._writers, self._sealed_through = kept, None, [], last
         self._sealed = sealing.add_part(part, self._sealed)
         with self._saving:
             wanted = {period.blob.id for period in kept}
             self._unsaved = [(blob, data) for blob, data in self._unsaved + new if blob.id in wanted]
+
+    def note_writers(self, names: Collection[str]) -> None:
+        """Comes before their rows."""
+        self._writers = periods.joined(self._writers, names)
 
     def learn(
         self, batch: Transitions, salts: Array, call: Callable[[Callable[[], None]], None] = lambda work: work()
@@ -235,7 +242,9 @@ class LiveModel:
             self.saved, bookmark=bookmark, missed=self._missed, skipped=self._skipped, skip_reason=self._skip_reason
         )
         saved = replace(saved, skip_run=self._skip_run, skip_began=self._skip_began, drops=[])
-        saved = replace(saved, periods=self._periods, opened=self._opened, sealed=self._sealed_through)
+        saved = replace(
+            saved, periods=self._periods, opened=self._opened, writers=self._writers, sealed=self._sealed_through
+        )
         if self._changed:
             full, self._needs_base = self._needs_base or outgrown(saved.chain), False
             with self.lock:
@@ -454,6 +463,7 @@ class ModelReader(threading.Thread):
         live, start, before = self._live, self._live.reached, self._decoder.rows
         live.begin(stretch)
         for decoded in self._decoder.decode(stretch):
+            live.note_writers(decoded.writers())
             self._learn(decoded.batch, decoded.salts)
         rows = start.rows + self._decoder.rows - before
         live.reached = Mark(Position.parse(stretch[-1][0]), start.size + size_of(stretch), rows)

@@ -274,6 +274,7 @@ class ShardLearner:
                 before = decoder.rows
                 self._in_step(methodcaller("begin", stretch))
                 for decoded in decoder.decode(stretch):
+                    self._in_step(methodcaller("note_writers", decoded.writers()))
                     self._in_step(methodcaller("learn", decoded.batch, decoded.salts))
                     if self.plan.spec.history_mb:
                         self._census.observe(decoded)
