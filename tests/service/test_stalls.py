@@ -188,7 +188,7 @@ def test_a_function_that_is_not_allowed_after_a_restart_stops_only_its_model(cli
     assert_learned(stream, walk(0), walk(1), model="theirs")
 
 
-@pytest.mark.parametrize("where", ["learn_many", "checkpoint", "restore"])
+@pytest.mark.parametrize("where", ["learn_now", "checkpoint", "restore"])
 @pytest.mark.parametrize("error", [MemoryError(), CapacityError("it needs 9 GB")], ids=["raw", "foreseen"])
 def test_a_model_that_runs_out_of_memory_goes_back_to_its_checkpoint(client, name, monkeypatch, where, error):
     stream, batch = client.create(two_models(name, LSTD | {"half_life": 1e50})), walk(0, 300)
@@ -306,18 +306,18 @@ def test_a_model_that_reads_by_itself_ends_its_traces_where_entries_were_lost(cl
 
 def test_a_new_model_catches_up_while_the_others_go_on_and_then_rejoins_them(client, name, monkeypatch):
     stream, batch = client.create(spec(name, retain_mb=1)), walk(0, 300)
-    learn_many, is_catching_up, may_go_on = tdstream.LSTD.learn_many, threading.Event(), threading.Event()
+    learn_now, is_catching_up, may_go_on = tdstream.LSTD.learn_now, threading.Event(), threading.Event()
 
-    def slowly(model, rows):
+    def slowly(model, *given):
         if not model.transitions:
             is_catching_up.set()
             may_go_on.wait(45)
-        learn_many(model, rows)
+        learn_now(model, *given)
 
     with learning(client, name, lease_seconds=1), stream.writer() as writer:
         writer.extend(batch[:100])
         stream.estimate(fresh=True)
-        monkeypatch.setattr(tdstream.LSTD, "learn_many", slowly)
+        monkeypatch.setattr(tdstream.LSTD, "learn_now", slowly)
         stream.add_model("late", LSTD)
         assert is_catching_up.wait(30)
         writer.extend(batch[100:200])
@@ -342,14 +342,14 @@ def test_rows_that_wait_with_no_learner_make_the_answer_stale(client, name):
 
 def test_a_learner_that_is_alive_and_stuck_makes_the_answer_stale(client, name, tune, monkeypatch):
     tune("publishing.staleness.STALE_SECONDS", 0.3)
-    stream, learn_many, released = client.create(spec(name)), tdstream.LSTD.learn_many, threading.Event()
+    stream, learn_now, released = client.create(spec(name)), tdstream.LSTD.learn_now, threading.Event()
     with learning(client, name):
         write(stream, walk(0))
         stream.estimate(fresh=True)
         eventually(lambda: stream.status().lag_entries == 0)
         time.sleep(0.4)
         assert theirs(stream).health == "ok"  # idle is not stale
-        monkeypatch.setattr(tdstream.LSTD, "learn_many", lambda *given: released.wait(45) and learn_many(*given))
+        monkeypatch.setattr(tdstream.LSTD, "learn_now", lambda *given: released.wait(45) and learn_now(*given))
         write(stream, step())
         eventually(lambda: theirs(stream).health == "stale", 20)
         assert "none were learned" in stream.estimate().coverage["stale_reason"]
