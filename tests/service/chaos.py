@@ -93,6 +93,7 @@ def run_writer(url, tally, life, given):
             raise UnavailableError("lost reply")
 
     server.after = lose_some_replies
+    logging.disable(logging.WARNING)  # a writer that gives up rows says so, which tells that from a silent loss
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with suppress(KeyboardInterrupt), until_reached(lambda: flaky.open("chaos")).writer(shard=life % SHARDS) as writer:
         for count, batch in enumerate(tally.batches(life), 1):
