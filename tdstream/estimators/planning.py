@@ -22,12 +22,12 @@ from tdstream.estimators.design.columns import inputs_of
 from tdstream.estimators.estimate import Policy
 from tdstream.features.automatic import Automatic, Basis
 
-CAUTIONS = 2.0, 1.0, 2.5, 1.5  # a stream's successive policies take them in turn, and their returns decide
+CAUTIONS = 1.5, 1.0, 2.0, 0.5  # a stream's successive policies take them in turn, and their returns decide
 
 _MOST_INPUTS, _FEWEST_ROWS, _MOST_ROWS, _FIRST_ROWS, _PROBES = 32, 500, 200_000, 15_000, 4000
-_BUMPS, _WIDTH = 256, 2.0
+_BUMPS, _WIDTH = 384, 2.0
 _POWER, _FLOOR = 0.3, 0.003  # of the gradients' outer product
-_ACTION_RIDGE, _VALUE_RIDGE, _REWARD_RIDGES = 0.1, 0.03, 0.1 * 4.0 ** np.arange(8)
+_ACTION_RIDGE, _VALUE_RIDGE, _MOVE_RIDGE, _REWARD_RIDGES = 1.0, 0.03, 0.1, 0.1 * 4.0 ** np.arange(8)
 _HORIZONS, _FEWEST_STEPS, _MOST_STEPS = 3, 20, 600
 _LITTLE, _UNEXPLAINED = 0.5, 0.25  # of the variance of an input, and of its change in a step
 _BLOCK_ROWS = 4096
@@ -107,7 +107,7 @@ def _is_predictable(moves: Motions, basis: Basis, numbers: int) -> bool:
     moving = change.var(axis=0) > 0
     if not moving.any() or np.median(change.var(axis=0)[moving] / x.var(axis=0)[moving].clip(1e-300)) > _LITTLE:
         return False
-    errors, penalty = np.zeros(numbers), _ACTION_RIDGE * _roughness(basis)
+    errors, penalty = np.zeros(numbers), _MOVE_RIDGE * _roughness(basis)
     for action in np.unique(moves.action):
         phi, wanted = basis(moves.state[moves.action == action]), change[moves.action == action]
         weights = np.linalg.solve(phi[::2].T @ phi[::2] + penalty, phi[::2].T @ wanted[::2])
