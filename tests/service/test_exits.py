@@ -180,19 +180,21 @@ os.kill(os.getpid(), signal.SIGTERM)
 
 
 @pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), signal.SIGTERM)"], ids=["exit", "SIGTERM"])
-def test_rows_that_cannot_be_delivered_are_counted_aloud(run, ending):
+@pytest.mark.parametrize("server_is_away", [False, True])
+def test_last_rows_pass_a_full_backlog_or_are_counted_aloud(run, ending, server_is_away):
     result, rows = run(f"""
 stream = opened()
 stream.change(lambda spec: spec.model_copy(update={{"backlog_mb": 1e-6}}))
 writer = stream.writer(timeout=0.2)
 writer.append(0, 1.0, 1)
 writer.flush(60)
+def away(*_): raise tdstream.UnavailableError("the server is away")
+if {server_is_away}: tdstream.store.log.Log.add = away
 for _ in range(3):
     writer.append(0, 1.0, 1)
 {ending}
 """)
-    assert rows == 1
-    assert "last 3 rows were not acknowledged" in result.stderr
+    assert (rows, "last 3 rows were not acknowledged" in result.stderr) == (1 if server_is_away else 4, server_is_away)
 
 
 def test_a_writer_that_cannot_watch_for_sigterm_says_so(run):

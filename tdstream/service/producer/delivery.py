@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -36,11 +37,11 @@ class Gate:
         self._credit = self._spent = 0
         self._expired = after(0)
 
-    def admit(self, size: int) -> None:
+    def admit(self, size: int, past_cap: bool = False) -> None:
         if size > self._credit or self._expired():
             ahead = min(2 * self._spent, self._cap // 32)
             wanted = max(0, size + ahead - self._credit)
-            if (newest := self.log.reserve(wanted, self._cap)) is None:
+            if (newest := self.log.reserve(wanted, sys.maxsize if past_cap else self._cap)) is None:
                 name = self.log.shard.stream
                 raise BacklogError(f"the backlog of {name} is full; start a learner (`tdstream learn {name}`)")
             self.newest, self._expired = newest, after(CREDIT_SECONDS)
@@ -72,10 +73,10 @@ class Delivery:
         self._sequence = 1
         self._stamp: bytes | None = None
 
-    def attempt(self, payload: bytes, confirm: bool = True) -> None:
+    def attempt(self, payload: bytes, confirm: bool = True, past_cap: bool = False) -> None:
         """After a failure, the next call must bring the same payload."""
         if self._stamp is None:
-            self._gate.admit(len(payload))
+            self._gate.admit(len(payload), past_cap)
             self._stamp = str(self._gate.newest).encode()
         numbering = {b"writer": self._writer, b"sequence": b"%d" % self._sequence, b"after": self._stamp}
         self._gate.add(numbering | {b"name": self._name, b"batch": payload}, confirm)

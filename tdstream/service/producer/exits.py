@@ -39,6 +39,7 @@ class HoldsRows(Protocol):
 
 _holders: weakref.WeakSet[HoldsRows] = weakref.WeakSet()
 _terminating = _heard_sigterm = False
+_delivering = 0  # signal handlers that wait for rows to be sent
 _wakeup_pipe: tuple[int, int] | None = None
 
 
@@ -49,6 +50,11 @@ def program_has_ended() -> bool:
 def is_last_moment() -> bool:
     """Whether nothing will wait for a background thread any more, as in an `atexit` function."""
     return _terminating or (_is_main_thread() and program_has_ended())
+
+
+def is_pressed() -> bool:
+    """Whether a signal is about to end the process, so that rows which wait for the learner would be lost."""
+    return _terminating or _delivering > 0
 
 
 def watch(holder: HoldsRows) -> None:
@@ -145,12 +151,15 @@ def _on_signal(number: int, _frame: object) -> None:
 
 
 def _deliver(seconds: float) -> None:
+    global _delivering
     deadline = time.monotonic() + seconds
     for holder in _all_holders():
         try:
+            _delivering += 1
             with suppress(ServiceError):
                 holder.flush(max(0.1, min(holder.timeout, deadline - time.monotonic())))
         finally:
+            _delivering -= 1
             if unsent := holder.unsent:
                 log.error("the process is ending, and a writer's last %d rows were not acknowledged", unsent)
 

@@ -23,7 +23,7 @@ from tdstream.data.transitions import Transitions
 from tdstream.errors import DeadlineError, ServiceError, UnavailableError
 from tdstream.service.entries import wire
 from tdstream.service.producer import exits
-from tdstream.service.producer.delivery import Delivery, Gate
+from tdstream.service.producer.delivery import BacklogError, Delivery, Gate
 from tdstream.service.retry import after, patiently
 from tdstream.store.shard import Shard
 
@@ -264,7 +264,12 @@ class Outbox:
 
     def _attempt(self, payload: bytes, confirm: bool) -> None:
         try:
-            self._delivery.attempt(payload, confirm)
+            try:
+                self._delivery.attempt(payload, confirm)
+            except BacklogError:
+                if not (exits.is_pressed() or self._is_abandoned()):
+                    raise
+                self._delivery.attempt(payload, confirm, past_cap=True)  # the cap is not worth losing rows for
         except UnavailableError as error:
             self._trouble = error
             raise
