@@ -111,7 +111,6 @@ def _senders(senders: list[Sender]) -> str:
 
 
 def _summary(report: StreamStatus) -> dict[str, str]:
-    from tdstream.web.intake import active_writers
 
     owners = {shard.owner for shard in report.shards}
     learners = ", ".join(each if each in owners else f"{each} (standby)" for each in report.learners)
@@ -132,7 +131,7 @@ def _summary(report: StreamStatus) -> dict[str, str]:
         + "; cut short, because the server is short of memory" * report.retention_gave_way,
         "lag": lag if report.lag_entries else "none",
         "learners": learners or f"none: start one with `tdstream learn {report.name}`",
-        "writers": f"{active_writers(report):,} in the last minute; {_entries(report.duplicates)} resent and dropped",
+        "writers": f"{report.writers:,} in the last minute; {_entries(report.duplicates)} resent and dropped",
         "losses": ", ".join(loss for loss in losses if loss) or "none",
         "set aside": _entries(report.set_aside) if report.set_aside else "none",
         "trace cuts": f"{report.cuts:,}" if report.cuts else "none",

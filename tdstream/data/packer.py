@@ -48,6 +48,7 @@ class RowPacker:
         self._pack = Struct("=" + "".join(codes)).pack
         kinds = (("d", int(code[:-1]) // 8) if code.endswith("s") else code for code in codes)
         self._record = np.dtype(list(zip(COLUMNS, kinds, strict=True)))
+        self.row_bytes = self._record.itemsize
         self._blank = np.array([(0, 0, 0, 0, *(each or 0 for each in self._defaults))], self._record).tobytes()
 
     def pack(

@@ -30,6 +30,7 @@ from tdstream.estimators.options import MOST_ACTIONS, MOST_SIGNALS, Options
 from tdstream.estimators.target import TargetPolicy
 from tdstream.features import Features, from_description
 from tdstream.features.arguments import feature_count, whole
+from tdstream.jit.interrupts import uninterrupted
 from tdstream.jit.tiers import tiers
 from tdstream.numerics.audit import MANY_CUTS
 from tdstream.numerics.chunk import Chunk
@@ -133,8 +134,7 @@ class Model(ABC):
         width = len(self._state.w) if self.options.update == "true_online" else self.lane_numbers
         self._lanes = Lanes(self.options.lanes or self._layout.lane_limit(self.features), width)
         self._packer = RowPacker(self.schema, self.features.largest, self._check)
-        self._buffer: list[bytes] = []
-        self._buffered = 0  # rows
+        self._buffer = bytearray()
         self._deltas = Deltas()
         self._last_sound: tuple[Arrays, int] | None = None
         for name in ("_trace", "_chunk_rows", "_most_to_buffer"):
@@ -148,7 +148,7 @@ class Model(ABC):
     @property
     def transitions(self) -> int:
         """How many rows have been learned."""
-        return self._clock + self._buffered
+        return self._clock + len(self._buffer) // self._packer.row_bytes
 
     @property
     def counts(self) -> dict[str, int]:
@@ -299,7 +299,7 @@ class Model(ABC):
     def learn_many(self, batch: Transitions) -> None:
         """Learn all the rows; or, if any is bad, none. A few are checked and copied, to be learned with later ones."""
         if isinstance(batch, Transitions) and 0 < len(batch) <= self._most_to_buffer and self._can_buffer():
-            self._keep(self._packer.pack_checked(self._check(batch)), len(batch))
+            self._keep(self._packer.pack_checked(self._check(batch)))
         else:
             self.learn_now(batch)
 
@@ -316,7 +316,7 @@ class Model(ABC):
         Rows are learned in runs, and always before the model is read.
         """
         if self._can_buffer() and (self.options.update == "step" or by_name(more, named).get("ratio") is None):
-            self._keep(self._packer.pack(state, reward, next_state, terminated, more, named), 1)
+            self._keep(self._packer.pack(state, reward, next_state, terminated, more, named))
         else:
             self.learn_now(Transitions.of_row(state, reward, next_state, terminated, by_name(more, named)))
 
@@ -330,10 +330,9 @@ class Model(ABC):
             return 0
         return min(_BUFFERED_ROWS // 4, _FEW_NUMBERS // (self.schema.width + (self.schema.signals or 1)))
 
-    def _keep(self, packed: bytes, rows: int) -> None:
-        self._buffer.append(packed)
-        self._buffered += rows
-        if self._buffered >= _BUFFERED_ROWS:
+    def _keep(self, packed: bytes) -> None:
+        self._buffer += packed
+        if len(self._buffer) >= _BUFFERED_ROWS * self._packer.row_bytes:
             self._learn_buffered()
 
     def end_traces(self) -> None:
@@ -347,8 +346,9 @@ class Model(ABC):
 
     def _learn_buffered(self) -> None:
         if self._buffer:
-            rows, self._buffer, self._buffered = self._buffer, [], 0
-            self._learn(self._packer.unpack(rows))
+            with uninterrupted():  # the calls that brought these rows have returned
+                rows, self._buffer = bytes(self._buffer), bytearray()
+                self._learn(self._packer.unpack([rows]))
 
     def _learn(self, batch: Transitions, salts: Array | None = None) -> None:
         if self._stopped_at[0]:
@@ -367,14 +367,15 @@ class Model(ABC):
                 self._reset(schema)
             self._signals_known = True
         for chunk in chunks:
-            self._prepare(len(chunk))
-            if salts is not None:
-                self._handovers.observe(chunk, salts[chunk.offset :])
-            try:
-                self._learn_chunk(chunk)
-            except Runaway as runaway:
-                self._go_back(len(chunk) - runaway.args[0] - 1)
-                raise DivergedError(self.stopped) from None
+            with uninterrupted():
+                self._prepare(len(chunk))
+                if salts is not None:
+                    self._handovers.observe(chunk, salts[chunk.offset :])
+                try:
+                    self._learn_chunk(chunk)
+                except Runaway as runaway:
+                    self._go_back(len(chunk) - runaway.args[0] - 1)
+                    raise DivergedError(self.stopped) from None
 
     def _schema_for(self, batch: Transitions) -> Schema:
         rewards: Array = getattr(batch, "reward", np.empty(0))

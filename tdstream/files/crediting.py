@@ -124,7 +124,7 @@ def _cells_meant(table: Table, name: str, values: Any) -> Cells:
         with cell_of(name, rows):
             seen(_labels(cells[name]))
     distinct, meant = seen.values, np.zeros(len(seen.values), bool)
-    for value in values if isinstance(values, list | tuple | set | range | np.ndarray) else [values]:
+    for value in values if isinstance(values, Iterable) and not isinstance(values, str) else [values]:
         word = "" if is_missing(value) else str(getattr(value, "start_time", value)).strip()  # of a period
         is_flag = word.lower() in ("true", "false") or pa.types.is_boolean(distinct.type)
         try:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from tdstream.jit.interrupts import uninterrupted
 from tdstream.jit.primitives import Array, Buffers, PlainBuffers, new_buffers
 from tdstream.jit.tiers import tiers
 
@@ -43,7 +44,8 @@ class _Kernel:
 
     @cached_property
     def _compiled(self) -> Callable[..., Any]:
-        from tdstream.jit.compiler import compiled
+        with uninterrupted():  # or Numba would stay half imported
+            from tdstream.jit.compiler import compiled
 
         return compiled(self._function)
 

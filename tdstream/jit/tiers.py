@@ -8,8 +8,11 @@ from __future__ import annotations
 import atexit
 import os
 import threading
+import time
 from collections.abc import Callable, Hashable
 from importlib.util import find_spec
+
+from tdstream.jit.interrupts import lock_against_forks
 
 BUDGET = 1_500_000  # steps, each about a microsecond of the interpreter's
 _LONGEST_CALL = 3_000_000  # with more than this to do at once, it is as well to wait for the compiler
@@ -24,7 +27,8 @@ class Tiers:
         self._known: set[Hashable] = set()
         self._waiting: list[Callable[[], object]] = []
         self._thread: threading.Thread | None = None
-        self._starting, self._compiling, self._is_ending = threading.Lock(), threading.Lock(), threading.Event()
+        self._starting, self._is_ending = threading.Lock(), threading.Event()
+        self._compiling = lock_against_forks(self._lose_thread)
 
     def compile_from_now(self) -> None:
         self.is_compiled = _can_compile()
@@ -56,9 +60,11 @@ class Tiers:
     def _compile_waiting(self) -> None:
         try:
             while not (self._is_ending.wait(_PAUSE_SECONDS) or self.is_compiled):
-                if not self._waiting and self._spent > BUDGET:  # a whole pause has brought no new kernel
-                    self.compile_from_now()
+                began = time.monotonic()
                 self._compile_known()
+                # Then no new kernel has come in a whole pause, or they are on disk and the rest will load as fast.
+                if time.monotonic() - began < _PAUSE_SECONDS and self._spent > BUDGET:
+                    self.compile_from_now()
         finally:
             self.works_ahead = False
             self._waiting.clear()
@@ -67,6 +73,10 @@ class Tiers:
         with self._compiling:
             while self._waiting and not self._is_ending.is_set():
                 self._waiting.pop(0)()
+
+    def _lose_thread(self) -> None:
+        self.works_ahead, self._thread, self._known, self._waiting = False, None, set(), []
+        self._starting = threading.Lock()
 
     def _end(self) -> None:
         """LLVM must not be running when its library is unloaded."""

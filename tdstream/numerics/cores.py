@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
+from tdstream.jit.interrupts import lock_against_forks
 from tdstream.jit.tiers import tiers
 
 Part = TypeVar("Part")
 
-_borrowed = threading.Lock()
+_borrowed = lock_against_forks()
 
 
 @contextmanager

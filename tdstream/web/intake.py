@@ -57,8 +57,3 @@ def idle_senders(status: StreamStatus) -> list[str]:
     """Their rates only fade, and never reach 0. While entries wait, anyone may have written them."""
     since = time.time() - status.lag_seconds - ACTIVE_SECONDS
     return [sender.name for sender in status.senders if sender.last < since]
-
-
-def active_writers(status: StreamStatus) -> int:
-    """A learner counts back from the latest entry, however old that is."""
-    return 0 if status.senders and len(idle_senders(status)) == len(status.senders) else status.writers

@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Request, Response
 
 from tdstream.errors import NoEstimateError
-from tdstream.web.intake import active_writers, idle_senders
+from tdstream.web.intake import idle_senders
 from tdstream.web.replies import JsonReply, staleness
 from tdstream.web.requests import JsonRoute
 from tdstream.web.views.answers import Fields
@@ -31,7 +31,7 @@ async def overview(request: Request, name: str) -> Response:
     status = vars(watched.status) | staleness(watched.stale_reason())
     status |= {"age": time.monotonic() - watched.polled, "outage": watched.outage}
     status |= {"rate": watched.intake.rate, "arriving": watched.intake.arriving}
-    status |= {"writers": active_writers(watched.status), "idle": idle_senders(watched.status)}
+    status |= {"idle": idle_senders(watched.status)}
     return JsonReply(
         spec_facts(watched.spec)
         | {"id": watched.plan.record.id, "revision": watched.revision, "names": watched.survey.names, "status": status}

@@ -77,7 +77,8 @@ class Timeline:
         return found | {"times": [kept.published for kept, _ in past], "changes": changes}
 
     def convergence(self, latest: Estimate, states: Floats, signal: int) -> list[Fields]:
-        readings = [each for _, each in self._readings(latest, states, signal) if each]
+        # A held-out error may be added to an estimate after it was read.
+        readings = [each._replace(kept=kept) for kept, each in self._readings(latest, states, signal) if each]
         return [_measures(each, before, signal) for before, each in pairwise([None, *readings]) if each]
 
     def _readings(self, latest: Estimate, states: Floats, signal: int) -> list[tuple[Kept, Reading | None]]:

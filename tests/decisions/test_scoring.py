@@ -254,6 +254,7 @@ def rows_in(table):
         (["1e3", "5"], 1000, ["1e3"]),
         ([7.0, 8.5], 7, [7.0]),
         (["none", "mail", None], None, [None]),
+        (["a", "b", "c"], pd.Series(["a", "c"]), ["a", "c"]),
         (["NA", "mail"], None, ["NA"]),
         ([True, False, None], False, [False]),
         ([True, False], 0, [False]),

@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -80,6 +81,20 @@ def test_a_small_batch_is_copied_counted_and_checked_at_once(algorithm):
             model.learn_many(reused)
         assert model.transitions == start + 25
     assert_alike(model, learned(build(algorithm, "polynomial"), batch), batch.state)
+
+
+@every_estimator
+@pytest.mark.parametrize("rows", [25, 1100])
+def test_ctrl_c_in_the_midst_of_learning_loses_no_row(algorithm, rows):
+    batch, model = rows_for(algorithm, "polynomial")[:rows], build(algorithm, "polynomial")
+    update, calls = model._update, 0
+    model._update = lambda *arguments: (signal.raise_signal(signal.SIGINT), update(*arguments))
+    with pytest.raises(KeyboardInterrupt):
+        for calls in range(1, 100):  # noqa: B007
+            model.learn_many(batch)
+    del model._update
+    expected = learned(build(algorithm, "polynomial"), tdstream.Transitions.concatenate([batch] * calls))
+    assert_alike(model, expected, batch.state)
 
 
 @every_storable

@@ -59,3 +59,20 @@ numpy.save(sys.argv[1], two_halves(change))
         tmp_path / "values.npy",
     )
     np.testing.assert_allclose(np.load(tmp_path / "values.npy"), two_halves(lambda: None), rtol=1e-9)
+
+
+def test_a_child_that_is_forked_during_a_compile_can_learn():
+    run("""
+import multiprocessing, time, warnings
+from tdstream.jit.tiers import tiers
+
+warnings.simplefilter("ignore", DeprecationWarning)
+tiers.work_ahead()
+tiers.prepare("slow", lambda: time.sleep(0.5))
+while not tiers._compiling.locked():
+    time.sleep(0.01)
+child = multiprocessing.get_context("fork").Process(target=tiers.expect, args=[10**9], daemon=True)
+child.start()
+child.join(20)
+assert child.exitcode == 0
+""")

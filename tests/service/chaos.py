@@ -25,6 +25,7 @@ import numpy as np
 import tdstream
 from tdstream import Transitions
 from tdstream.errors import UnavailableError
+from tdstream.jit.tiers import tiers
 from tdstream.service.entries import numbering
 from tdstream.service.learner import models
 from tdstream.web.app import create_app
@@ -352,6 +353,7 @@ def main(arguments=None):
     parser.add_argument("--keep-duplicates", action="store_true", help="switch de-duplication off, to see a failure")
     options = parser.parse_args(arguments)
     logging.disable(logging.ERROR)
+    tiers.compile_from_now()  # or each forked learner would load the kernels for itself
     models.COMMIT_SECONDS, models.WORK_PER_COMMIT = 0, 1  # so that many kills land inside a commit
     if options.keep_duplicates:
         numbering.Numbering.admit_stamped = numbering.Numbering.admit_named = lambda *_: numbering.Admitted(salt=1)

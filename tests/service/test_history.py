@@ -289,3 +289,11 @@ def test_a_stream_of_format_1_has_history_from_then_on(client, name):
     for model, coefficients in before.items():
         np.testing.assert_allclose(stream.estimate(model).coefficients, coefficients, atol=1e-9)
     np.testing.assert_array_equal(stream.estimate("dense", at=first.published).coefficients, first.coefficients)
+
+
+@pytest.mark.parametrize(("age", "active"), [(5, 1), (360, 0)])
+def test_status_counts_only_the_writers_of_the_last_minute(client, name, age, active):
+    client.create(retaining(name))
+    fields = {"writer": "w", "sequence": 1, "state": 0, "reward": 1, "next_state": 1}
+    raw(client).xadd(key(name), fields, f"{round(1000 * (time.time() - age))}-*")
+    assert drain(client, name).writers == active

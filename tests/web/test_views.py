@@ -11,7 +11,7 @@ from tdstream import Transitions, load_spec, sim
 from tdstream.cli.main import main
 from tdstream.estimators.held_out import Targets, score
 from tdstream.service.publishing.trials import VersionReturns
-from tdstream.web.intake import Intake, active_writers, idle_senders
+from tdstream.web.intake import Intake, idle_senders
 from tdstream.web.views import questions
 from tdstream.web.views.returns import challenge
 from tdstream.web.views.space import Space, StateSample
@@ -117,10 +117,10 @@ def test_intake_puts_a_burst_where_it_was_learned_and_follows_a_steady_flow():
     assert [sample["rate"] for sample in intake.samples] == [0, 0, 300, 300, 0, *[1000] * 5]
 
 
-@pytest.mark.parametrize(("age", "lag", "idle", "active"), [(5, 0, [], 1), (360, 0, ["w"], 0), (360, 350, [], 1)])
-def test_a_writer_is_idle_after_a_minute_unless_its_entries_may_be_waiting(age, lag, idle, active):
-    status = SimpleNamespace(writers=1, lag_seconds=lag, senders=[SimpleNamespace(name="w", last=time.time() - age)])
-    assert (idle_senders(status), active_writers(status)) == (idle, active)
+@pytest.mark.parametrize(("age", "lag", "idle"), [(5, 0, []), (360, 0, ["w"]), (360, 350, [])])
+def test_a_writer_is_idle_after_a_minute_unless_its_entries_may_be_waiting(age, lag, idle):
+    status = SimpleNamespace(lag_seconds=lag, senders=[SimpleNamespace(name="w", last=time.time() - age)])
+    assert idle_senders(status) == idle
 
 
 def test_a_table_over_bins_lists_its_cells_and_their_visits():

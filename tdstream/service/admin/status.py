@@ -160,6 +160,10 @@ def status(plan: Plan) -> StreamStatus:
         plan.record.name, censuses, sum(shard.transitions for shard in shards), readings[0].view.now
     )
     oldest = [reading.oldest_after(reading.manifest.progress.trimmed.position) for reading in readings]
+    # A learner counts writers back from the latest entry, however old that is.
+    since = readings[0].view.now - max(shard.lag_seconds for shard in shards) - ACTIVE_SECONDS
+    is_idle = bool(senders) and all(sender.last < since for sender in senders)
+    writers = sum(manifest.writers for manifest in manifests if time.time() - manifest.time < ACTIVE_SECONDS)
     return StreamStatus(
         name=plan.record.name,
         transitions=sum(shard.transitions for shard in shards),
@@ -169,7 +173,7 @@ def status(plan: Plan) -> StreamStatus:
         backlog_bytes=sum(shard.backlog_bytes for shard in shards),
         backlog_limit_bytes=plan.record.backlog_bytes,
         retained=sum(each.reached.rows - each.trimmed.rows for each in progress),
-        writers=sum(manifest.writers for manifest in manifests if time.time() - manifest.time < ACTIVE_SECONDS),
+        writers=0 if is_idle else writers,
         learners=[learner.partition(" ")[2] for learner in learners],
         duplicates=sum(each.duplicates for each in progress),
         lost_entries=sum(each.lost_entries for each in progress),
