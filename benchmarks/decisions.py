@@ -14,7 +14,7 @@ import pandas as pd
 
 import tdstream
 from benchmarks.decision_problems import Decisions, drifting, mean_queue_length, queue
-from benchmarks.harness import best_seconds, seconds
+from benchmarks.harness import best_seconds, in_turn
 from tdstream import LSTD, LSTDQ, AverageLSTD, Transitions, credit, difference, score
 from tdstream.features import Features, Polynomial, Tabular, Tiles
 
@@ -183,9 +183,9 @@ def scoring(rows: str = "10000000", *words: str) -> None:
                     print(f"| {name} | {kind} | {fit:.2f} s | {scored:.2f} s | {scored / fit:.2f} |", flush=True)
 
 
-def _fit_and_score(spec, source) -> tuple[float, float]:
+def _fit_and_score(spec, source) -> list[float]:
     fits = []
-    return seconds(lambda: fits.append(tdstream.fit(spec, source)["m"])), seconds(lambda: score(fits[0], source))
+    return in_turn(lambda: fits.append(tdstream.fit(spec, source)["m"]), lambda: score(fits[0], source), repeats=3)
 
 
 _RIVAL = """

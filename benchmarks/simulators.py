@@ -1,7 +1,6 @@
 """The simulators beside a plain Python loop, and the adapter and `Record` beside the bare environment."""
 
 import random
-import tempfile
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -9,10 +8,9 @@ from itertools import islice
 import gymnasium
 import numpy as np
 
-import tdstream
-from benchmarks.harness import Row, best_seconds, seconds
+from benchmarks.harness import Row, best_seconds, in_turn
+from benchmarks.streams import local_server
 from tdstream import sim, spec_for
-from tdstream.store.local import LocalServer
 
 STEPS = 200_000
 
@@ -49,7 +47,7 @@ def beside_bare(client, job: str, make, calls: int, target: float | None = None)
         recorded.writer.flush()
 
     works = partial(step_bare, bare, calls), lambda: list(islice(source, calls // 64)), record
-    times = np.min([[seconds(work) for work in works] for _ in range(9)], axis=0)
+    times = np.array(in_turn(*works, repeats=9))
     recorded.close()
     baseline, *rates = calls * getattr(bare, "num_envs", 1) / times
     for name, rate in zip(("Gymnasium adapter", "Record, until acknowledged"), rates, strict=True):
@@ -57,7 +55,8 @@ def beside_bare(client, job: str, make, calls: int, target: float | None = None)
 
 
 def run() -> Iterator[Row]:
-    yield from ()
+    with local_server() as (client, _):
+        yield from beside_bare(client, "CartPole", partial(gymnasium.make, "CartPole-v1"), 19_200, target=0.8)
 
 
 def wide() -> Iterator[Row]:
@@ -73,8 +72,7 @@ def wide() -> Iterator[Row]:
         "random walk, one lane": partial(sim.random_walk().path, STEPS, 0),
     }.items():
         yield Row(f"Simulate: {job}", rows_a_second(sample), loop, "transitions/s", "the walk in a Python loop")
-    with tempfile.TemporaryDirectory() as folder, LocalServer(folder) as server, tdstream.connect(server.url) as client:
-        yield from beside_bare(client, "CartPole", partial(gymnasium.make, "CartPole-v1"), 19_200, target=0.8)
+    with local_server() as (client, _):
         yield from beside_bare(client, "Blackjack", partial(gymnasium.make, "Blackjack-v1"), 3200)
         yield from beside_bare(client, "8 FrozenLakes", partial(gymnasium.make_vec, "FrozenLake-v1", 8), 1920)
         yield from beside_bare(client, "64 CartPoles", partial(gymnasium.make_vec, "CartPole-v1", 64), 1920)

@@ -35,7 +35,7 @@ from tdstream.numerics.totals import Total, check_level
 FORMAT_VERSION = 2
 _VISITS_TO_CHOOSE = 30
 _QUERY_NUMBERS = 1 << 20  # features held at a time while answering
-_CACHED_ROWS = 4096  # an interval takes many passes over its rows, so they should stay in the cache
+_CACHED_ROWS = 8192  # an interval takes many passes over its rows, so they should stay in the cache
 _FACTS = (
     "algorithm",
     "gamma",
@@ -390,7 +390,8 @@ class Estimate:
         if self.support:
             least, most = self.support.bounds
             unknown |= (low > most + 1e-7 * abs(most)) | (high < least - 1e-7 * abs(least))
-        return np.stack([np.where(unknown, -np.inf, low), np.where(unknown, np.inf, high)], axis=-1)
+        low[unknown], high[unknown] = -np.inf, np.inf
+        return np.stack([low, high], axis=-1)
 
     def _margins(self, rows: Rows, values: Floats, level: float) -> Floats:
         """(2, n, R): the sampling error, below and above."""

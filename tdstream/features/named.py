@@ -127,14 +127,17 @@ class Numbers(Features):
         self.fallible, self.wants_ridge = inner.fallible, inner.wants_ridge
 
     def check(self, states: Array, column: str) -> None:
-        numbers = states[:, self.places]
-        for row, place in np.argwhere(np.isnan(numbers))[:1]:
+        is_missing = np.isnan(numbers := self._own(states))
+        for row, place in np.argwhere(is_missing)[:1] if is_missing.any() else ():
             problem = f"it is missing, which {self.inner.kind} features cannot take; the automatic ones can"
             raise InputError(problem, row=int(row), column=f"{column}.{self.columns[place]}")
         self.inner.check(numbers, column)
 
     def rows(self, states: Floats) -> Rows:
-        return self.inner.compute(as_table(states[:, self.places]))
+        return self.inner.compute(as_table(self._own(states)))
+
+    def _own(self, states: Array) -> Array:
+        return states if self.places == list(range(self.state_size)) else states.take(self.places, axis=1)
 
     def constant(self) -> Floats | None:
         return self.inner.constant()

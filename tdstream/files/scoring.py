@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from tempfile import TemporaryFile
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+from threadpoolctl import threadpool_limits
 
 from tdstream.data.numbers import Array, Floats, as_table
 from tdstream.data.schema import Schema
@@ -28,7 +30,7 @@ from tdstream.mapping import ColumnMapping
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
 from tdstream.spec import load_spec
 
-_MOST_THREADS = 4
+_MOST_THREADS, _FEW_ROWS = 4, 50_000
 _OF_ROWS, _OF_TODAY = ("value", "low", "high", "next_value", "added"), ("value", "low", "high")
 
 
@@ -62,8 +64,13 @@ def score(
         store = RowStore(reader.table.length, cleanup if out is not None or latest else None)
         work = partial(_of_trajectories if latest else _of_rows, estimate, valuer, reader)
         threads = min(os.cpu_count() or 1, _MOST_THREADS) if valuer.may_share else 1
-        for index, columns in in_parallel(work, reader.every_row(latest), threads):
-            store.put(index, columns)
+        own_columns: Callable[[], Any] = partial(_own_columns, reader)
+        if out is None and reader.table.scans_at_once:
+            own_columns = cleanup.enter_context(ThreadPoolExecutor(1, "tdstream-read")).submit(own_columns).result
+        # BLAS's own threads would only compete with these.
+        with threadpool_limits(1, "blas") if threads > 1 and reader.table.length > _FEW_ROWS else nullcontext():
+            for index, columns in in_parallel(work, reader.every_row(latest), threads):
+                store.put(index, columns)
 
         def answers(start: int, stop: int) -> tuple[Array | None, Columns]:
             """For those of the rows that are handed back, and which those are unless it is all."""
@@ -72,9 +79,12 @@ def score(
             columns |= by_signal(reader.schema, {name: found[name] for name in _OF_ROWS if name in found})
             return places, {prefix + name: column for name, column in columns.items()}
 
-        if out is None and library_of(log) in ("pandas", "polars", "pyarrow"):
+        if out is not None:
+            return _written(reader, answers, out)
+        if library_of(log) in ("pandas", "polars", "pyarrow"):
             return _beside(log, *answers(0, len(log)))
-        return _with_own_columns(reader, answers, log, out)
+        own = own_columns()
+        return like(log, _joined(own, *answers(0, len(own))))
 
 
 def reader_for(estimate: Estimate, log: Any, spec: Any, progress: OnProgress | None) -> SourceReader:
@@ -129,8 +139,8 @@ def _of_rows(estimate: Estimate, valuer: Valuer, reader: SourceReader, rows: Nam
     values, low, high = valuer(moves.state)
     # Most rows lead to the state of the next, whose value is known.
     following = np.concatenate([values[1:], values[:1]])
-    leaps = np.ones(count(rows), bool)
-    leaps[:-1] = (moves.next_state[:-1] != moves.state[1:]).reshape(len(leaps[:-1]), reader.schema.width).any(axis=1)
+    leaps = np.zeros(count(rows), bool)
+    leaps[np.flatnonzero(moves.next_state[:-1] != moves.state[1:]) // reader.schema.width] = leaps[-1:] = True
     goes_on = ~(rows["terminated"] | rows["idle"])
     places = np.flatnonzero(leaps & goes_on)
     following[places] = valuer.values(moves.next_state[places])
@@ -231,16 +241,20 @@ def _joined(table: Any, places: Array | None, columns: Columns) -> Any:
     return table
 
 
-def _with_own_columns(reader: SourceReader, answers: Any, log: Any, out: Target | None) -> Any:
+def _reads_points(reader: SourceReader) -> bool:
+    return not reader.table.semicolons and reader.columns.decimal != ","
+
+
+def _own_columns(reader: SourceReader) -> Any:
+    parts = list(tables_of(reader.table, column_names(reader.table)))
+    schema = settled(parts, _reads_points(reader))
+    return pa.concat_tables(conformed(part, schema) for part in parts)
+
+
+def _written(reader: SourceReader, answers: Any, out: Target) -> int:
     table, names, written = reader.table, column_names(reader.table), 0
-    reads_points = not table.semicolons and reader.columns.decimal != ","
-    if out is None:
-        own = list(tables_of(table, names))
-        schema = settled(own, reads_points)
-        whole = pa.concat_tables(conformed(part, schema) for part in own)
-        return like(log, _joined(whole, *answers(0, len(whole))))
     is_text = writer_for(out) in (WRITERS[".csv"], WRITERS[".tsv"])  # then each cell stays just as it was written
-    schema = None if is_text else settled(tables_of(table, names), reads_points)
+    schema = None if is_text else settled(tables_of(table, names), _reads_points(reader))
 
     def scored() -> Iterator[Any]:
         nonlocal written

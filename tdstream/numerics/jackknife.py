@@ -94,7 +94,7 @@ class Jackknife:
         their own, where they are only a part of what is asked for.
         """
         parts = self.parts(terms)
-        errors, rounding = np.sqrt(np.einsum("nrm,nrm->nr", parts, parts)), _ROUNDING * abs(values)
+        errors, rounding = np.sqrt(np.vecdot(parts, parts)), _ROUNDING * abs(values)
         visits, support, *own_leverage = (each[:, None] for each in self.evidence(terms))
         sides = np.maximum(self._spread(parts, errors, support, level) if spread is None else spread, rounding)
         with np.errstate(all="ignore"):
@@ -119,7 +119,7 @@ class Jackknife:
         with np.errstate(all="ignore"):
             # Where a few events make up the error, too few of them also give too small a spread. The long side is
             # then that of a score interval, as for a count.
-            skew = np.einsum("nrm,nrm,nrm->nr", parts, parts, parts) / (errors * errors * errors)
+            skew = np.vecdot(parts * parts, parts) / (errors * errors * errors)
             lean = quantile / 2 * np.fmax(_SIDES * skew - _CHANCE_SKEW / np.minimum(support, self.mixing.shape[1]), 0)
             return np.asarray(errors * quantile * (lean + np.sqrt(lean * lean + 1)))
 

@@ -63,6 +63,8 @@ class Support:
 
     def allowance(self, terms: Rows) -> Floats:
         """(2, n, R): what an interval adds below and above to the sampling error."""
+        if self._has_no_doubts:
+            return np.zeros((2, terms.length, self.room.shape[1]))
         shares = self._missing(terms)[:, None]
         below, above = (np.where(shares > 0, side, 0) * shares for side in self.room)
         sides = np.array([below, above]) + (0 if self.slack is None else self.slack) + self.smoothing(terms)
@@ -81,6 +83,10 @@ class Support:
         if self.probe_scale is not None:
             sides += 2 * np.sqrt(self._probed(terms))[:, None] * self.probe_scale
         return sides
+
+    @cached_property
+    def _has_no_doubts(self) -> bool:
+        return self.arrays().keys() == {"tolerated", "bounds", "limits", "room"}
 
     @cached_property
     def can_withhold(self) -> bool:

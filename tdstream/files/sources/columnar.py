@@ -47,6 +47,7 @@ def open_parquet(path: Path, _request: TableRequest) -> Table:
         metadata.num_rows,
         lambda names: numbered(chunks(size, names)),
         lambda names: numbered(chunks(min(size, HEAD_ROWS), names)),
+        scans_at_once=True,
     )
 
 

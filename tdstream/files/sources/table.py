@@ -45,6 +45,7 @@ class Table:
     chunks: Callable[[list[str]], Iterator[CellChunk]]
     head_chunks: Callable[[list[str]], Iterator[CellChunk]] | None = None  # a quicker way to the first rows
     textual: bool = False  # so a scan costs far more than a copy of its result
+    scans_at_once: bool = False  # whether two threads may scan it
     semicolons: bool = False  # they go with decimal commas
     guessed_encoding: str | None = None
     files: Sequence[str] = ()
