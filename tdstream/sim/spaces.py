@@ -102,7 +102,7 @@ class Observations:
         """Results of `one` as `many` would give them."""
         if not self._is_box:
             return np.array(list(states), self._type)
-        numbers = np.frombuffer(bytearray().join(states), self._type)
+        numbers = np.frombuffer(bytearray(b"".join(states)), self._type)
         if len(numbers) != len(states) * self._shape[0]:
             raise InputError(f"an observation does not have its space's shape, {self.space.shape}", column="state")
         return numbers.reshape(len(states), -1)
