@@ -85,7 +85,9 @@ def test_a_small_batch_is_copied_counted_and_checked_at_once(algorithm):
 
 @every_estimator
 @pytest.mark.parametrize("rows", [25, 1100])
-def test_ctrl_c_in_the_midst_of_learning_loses_no_row(algorithm, rows):
+def test_ctrl_c_in_the_midst_of_learning_loses_no_row(algorithm, rows, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     batch, model = rows_for(algorithm, "polynomial")[:rows], build(algorithm, "polynomial")
     update, calls = model._update, 0
     model._update = lambda *arguments: (signal.raise_signal(signal.SIGINT), update(*arguments))

@@ -130,7 +130,7 @@ def test_it_answers_unasked_and_follows_growth_and_range_to_the_true_values(clie
     np.testing.assert_allclose(estimate.value(asked), truth(**asked, slope=1), atol=0.5)
     assert_exact(stream, *batches)
     assert_tidy(client, stream)
-    assert "m: a design from 3,300 rows: automatic, " in "\n".join(_sections(stream.status()))
+    assert "m: a design from 3,300 rows: automatic, " in "\n".join(_sections(stream.status(), ()))
 
 
 @pytest.mark.parametrize("change", ["first rewards", "inside the range"])
@@ -300,7 +300,7 @@ def test_much_learning_is_not_traded_for_the_little_that_is_retained(client, nam
     status, lineage = drain(client, name), stream.plan.latest().lineage("m")
     assert status.retained < 1500
     assert (lineage.seen, lineage.strays, status.models[0].design["rows"]) == (10_500, 1, 10_000)
-    assert "outside its design's range" in "\n".join(_sections(status))
+    assert "outside its design's range" in "\n".join(_sections(status, ()))
     assert_exact(stream, *batches)
     assert_tidy(client, stream)
 

@@ -556,7 +556,8 @@ def test_the_history_shows_what_changed_and_who_did_it(page, show, name, monkeyp
     lines = page.locator("#past .js-plotly-plot").evaluate("plot => plot.layout.shapes.map(({ x0 }) => +x0 / 1000)")
     assert lines[-1] == pytest.approx(stream.past("lstd")[-1].published, abs=0.002)
 
-    monkeypatch.setattr("tdstream.web.intake.ACTIVE_SECONDS", 0)
+    for module in ("web.intake", "service.admin.status"):
+        monkeypatch.setattr(f"tdstream.{module}.ACTIVE_SECONDS", 0)
     with learning(show.client, name):
         expect(page.locator("#writers [data-title='Recent rate']")).to_have_text(["idle", "idle"])
         expect(page.locator("#tile-writers strong")).to_have_text("0")
