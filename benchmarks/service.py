@@ -37,10 +37,10 @@ def run() -> Iterator[Row]:
     with local_server() as (client, bare):
         json_rate = _json_rate(bare)
         yield from _end_to_end(client, bare, json_rate)
-        yield _history(client)
         yield _append(client, json_rate)
         yield _plain(client, bare)
         yield _fresh(client, bare)
+    yield from _history()
 
 
 def wide() -> Iterator[Row]:
@@ -103,15 +103,23 @@ def _beside_xadd(client: Client, bare: redis.Redis, rows: Transitions, maxlen: i
         return [len(rows) / each for each in in_turn(*works)]
 
 
-def _history(client: Client) -> Row:
-    """Each stream first takes more than it retains, as one that runs for months has. They are timed in turn."""
-    batches, rates = in_batches(rollout(400 * BATCH_ROWS)), ([], [])
-    for _ in range(3):
-        for found, spec in zip(rates, ({}, {"retain_mb": 0, "history_mb": 0}), strict=True):
-            with learned_stream(client, **spec) as stream:
-                found.append(_written_rate(stream, batches * 6, 2))
-    ours, baseline = map(statistics.median, rates)
-    return Row("Writer to fresh estimate, with history", ours, baseline, RATE, "the same with none", 0.9)
+def _history() -> Iterator[Row]:
+    """Each stream first takes more than it retains, as one that runs for months has.
+
+    Each has its own server, since what a server has held decides how often it rewrites its file. They take long turns,
+    so that each pays for its own rewrites.
+    """
+    batches = in_batches(rollout(400 * BATCH_ROWS)) * 12
+    rows, works = len(batches) * BATCH_ROWS, []
+    with ExitStack() as stack:
+        for spec in ({}, {"history_mb": 0}, {"retain_mb": 0, "history_mb": 0}):
+            client, _ = stack.enter_context(local_server())
+            stream = stack.enter_context(learned_stream(client, **spec))
+            works.append(partial(_to_fresh, stream, rows, partial(write, stream, batches)))
+        times = [[seconds(work) for work in works] for _ in range(7)][1:]
+    ours, *baselines = rows / np.mean(times, axis=0)
+    for baseline, against in zip(baselines, ("history_mb = 0", "that and retain_mb = 0"), strict=True):
+        yield Row("Writer to fresh estimate, with history", ours, baseline, RATE, against, 0.9)
 
 
 def _append(client: Client, json_rate: float) -> Row:
