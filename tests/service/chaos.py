@@ -43,6 +43,8 @@ DESIGNED_MODELS = {  # each new life's own state lies beyond the bounds of the t
     "tiles": LSTD | {"features": {"kind": "tiles", "tilings": 2, "tiles": 16}, "intervals": False},
 }
 ROGUE_ROWS = 40
+LEASE_SECONDS = 1.0  # a shorter one lapses while a learner rebuilds its models, and no learner then gets far
+MOST_CHANGES = 30  # each has models read the whole log again, so with more the learners would do nothing else
 FORK = multiprocessing.get_context("fork")  # children start at once, with the kernels already loaded
 
 
@@ -149,7 +151,7 @@ def run_http(url, listener):
 
 
 def run_learner(url):
-    until_reached(lambda: tdstream.Learner(tdstream.connect(url), "chaos", lease_seconds=0.3).run())
+    until_reached(lambda: tdstream.Learner(tdstream.connect(url), "chaos", lease_seconds=LEASE_SECONDS).run())
 
 
 def forget(url, writer):
@@ -186,7 +188,7 @@ def kill(process):
 
 
 class Storm:
-    """The running processes. Each method in `FAULTS` does one kind of harm, and replaces what it ended."""
+    """The running processes. Each method in `FAULTS` or `CHANGES` does one kind of harm, and replaces what it ended."""
 
     FAULTS = (
         "kill_writer",
@@ -197,9 +199,8 @@ class Storm:
         "kill_learner",
         "kill_server",
         "fail_over",
-        "forget_rogue",
-        "rebuild",
     )
+    CHANGES = "forget_rogue", "rebuild"
 
     def __init__(self, pair, tally, rng):
         self._pair, self._tally, self._rng = pair, tally, rng
@@ -358,7 +359,8 @@ def main(arguments=None):
     if options.keep_duplicates:
         numbering.Numbering.admit_stamped = numbering.Numbering.admit_named = lambda *_: numbering.Admitted(salt=1)
     rng = np.random.default_rng(options.seed)
-    faults = rng.permutation(np.resize(Storm.FAULTS, options.faults)).tolist()
+    changes = np.resize(Storm.CHANGES, min(options.faults // 5, MOST_CHANGES))
+    faults = rng.permutation([*np.resize(Storm.FAULTS, options.faults - len(changes)), *changes]).tolist()
     lives = WRITERS + sum(fault.endswith("writer") for fault in faults)
     tally = Tally(lives + POSTING_THREADS * (1 + faults.count("restart_poster")))
     states = STATES + len(tally.owed)
