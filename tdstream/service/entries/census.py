@@ -13,8 +13,9 @@ import numpy as np
 import orjson
 
 from tdstream.data.bounds import Bounds, numbers_of
-from tdstream.data.numbers import Array, Floats
+from tdstream.data.numbers import Array, Floats, read_only
 from tdstream.data.schema import Schema
+from tdstream.jit import disjoint, kernel
 from tdstream.service.entries.decoder import MINUTE_MS, Decoded
 from tdstream.store.log import Position
 from tdstream.store.revisions import Forgetting
@@ -96,10 +97,11 @@ class Census:
     def observe(self, decoded: Decoded) -> None:
         """Its entries must be of one minute."""
         batch = decoded.batch
-        rewards = np.asarray(batch.reward.reshape(len(batch), -1)[:, :MOST_SIGNALS], np.float64)
+        rewards = batch.reward.reshape(len(batch), -1)[:, :MOST_SIGNALS]
         for name, (first, last, rows) in decoded.by_writer().items():
             theirs = rewards[rows]
-            tally = Tally(first, last, len(theirs), len(theirs), _figures(theirs), 1000 * len(theirs) / RATE_MS)
+            figures = [list(_figures(_as_floats(column))) for column in theirs.T]
+            tally = Tally(first, last, len(theirs), len(theirs), figures, 1000 * len(theirs) / RATE_MS)
             self._add_writer(name, tally)
             _add_by_time(self.minutes, tally, MINUTE_MS)
         while len(self.minutes) > MINUTES:
@@ -133,21 +135,13 @@ class Census:
 
     def _note_extremes(self, decoded: Decoded, table: Array, start: int, ended: Array | None = None) -> None:
         """`table` has the columns from number `start` on. Rows that have `ended` do not count."""
-        whole, width = len(table) - len(table) % _CLASSES, table.shape[1]
-        classes = table[:whole].reshape(-1, _CLASSES * width)
-        for sign, reduce, first in ((1, np.fmax.reduce, start), (-1, np.fmin.reduce, start + len(self.columns))):
-            found = np.vstack([reduce(classes).reshape(-1, width), table[whole:]]) if whole else table
-            found, known = sign * found.astype(np.float64), self._values[first : first + width]
-            if not (found >= known[:, -1]).any():
-                continue
-            is_known = found[:, :, None] == known
-            if ended is None:
-                self._hits[first : first + width] += is_known.sum(axis=0)
-            is_new = (found > known[:, -1]) & ~is_known.any(axis=2)
-            for place in np.flatnonzero(is_new.any(axis=0)).tolist():
-                column = sign * table[:, place].astype(np.float64)
-                column = column if ended is None else np.where(ended, np.nan, column)
-                self._add_extremes(decoded, first + place, column, found[is_new[:, place], place])
+        hits = self._hits if ended is None else self._hits.copy()  # a next state is counted when it comes as a state
+        new, sides = _new_extremes(_as_floats(table), self._values, hits, start)
+        for side in sides.nonzero()[0].tolist():
+            is_low, place = divmod(side, len(self.columns))
+            column = (-1 if is_low else 1) * table[:, place - start].astype(np.float64)
+            column = column if ended is None else np.where(ended, np.nan, column)
+            self._add_extremes(decoded, side, column, new[side][new[side] > -np.inf])
 
     def _add_extremes(self, decoded: Decoded, side: int, column: Floats, values: Floats) -> None:
         known = self.extremes[side]
@@ -198,11 +192,52 @@ class Census:
         self._index_extremes()
 
 
-def _figures(rewards: Floats) -> list[list[float]]:
-    return [
-        [float(each) for each in (column.sum(), np.abs(column).sum(), column @ column, column.min(), column.max())]
-        for column in rewards.T
-    ]
+def _as_floats(numbers: Array) -> Array:
+    """Kernels are compiled for each type that they meet, and widening singles would cost more than looking at them."""
+    return read_only(np.ascontiguousarray(numbers, np.float32 if numbers.dtype == np.float32 else np.float64))
+
+
+@kernel
+def _new_extremes(table: Array, known: Floats, hits: Array, start: int) -> tuple[Floats, Array]:
+    """For each side: the extreme of each class if it is new, or else −∞; and whether any is. It counts the others."""
+    numbers, width, classes = table.reshape(-1), table.shape[1], min(len(table), _CLASSES)
+    high, low = np.full(classes * width, -np.inf, table.dtype), np.full(classes * width, np.inf, table.dtype)
+    for first in range(0, len(numbers), len(high)):
+        _widen(high, low, numbers[first : first + len(high)])
+    new, sides = np.full((len(known), classes), -np.inf), np.zeros(len(known), np.bool_)
+    for place in range(2 * len(high)):
+        is_low, at = divmod(place, len(high))
+        side, value = start + at % width + is_low * len(known) // 2, np.float64(-low[at] if is_low else high[at])
+        if value >= known[side, -1] and value > -np.inf:
+            rank = 0
+            while known[side, rank] > value:
+                rank += 1
+            if known[side, rank] == value:
+                hits[side, rank] += 1
+            else:
+                new[side, at // width], sides[side] = value, True
+    return new, sides
+
+
+@disjoint
+def _widen(high: Array, low: Array, numbers: Array) -> None:
+    for place in range(len(numbers)):
+        value = numbers[place]  # which may be NaN
+        high[place] = value if value > high[place] else high[place]
+        low[place] = value if value < low[place] else low[place]
+
+
+@kernel
+def _figures(rewards: Array) -> tuple[float, float, float, float, float]:
+    """As in `Tally.rewards`."""
+    total = size = square = 0.0
+    for place in range(len(rewards)):
+        reward = np.float64(rewards[place])
+        total, size, square = total + reward, size + abs(reward), square + reward * reward
+    high, low = rewards[:_CLASSES].copy(), rewards[:_CLASSES].copy()
+    for start in range(_CLASSES, len(rewards), _CLASSES):
+        _widen(high, low, rewards[start : start + _CLASSES])
+    return float(total), float(size), float(square), float(low.min()), float(high.max())
 
 
 def _add_by_time(tallies: list[Tally], tally: Tally, width: int) -> None:
