@@ -11,8 +11,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from tdstream.errors import ServiceError, UnavailableError
 from tdstream.jit.tiers import tiers
 from tdstream.service.learner.shard import Footprint, ShardThread
@@ -24,7 +22,7 @@ from tdstream.service.retry import after, patiently
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.estimates import Estimates, Posted
 from tdstream.store.leases import LEASE_SECONDS, Lease, attend
-from tdstream.store.log import NO_MODEL, PAGE_BYTES, SETTLE
+from tdstream.store.log import NO_MODEL, SETTLE
 from tdstream.store.server import random_id
 from tdstream.store.settings import check_servers
 
@@ -82,9 +80,6 @@ class Learner:
             import scipy.linalg  # noqa: F401 (its BLAS must be loaded for the limit to reach it)
             from threadpoolctl import threadpool_limits
 
-            # glibc keeps for reuse twice the largest block that it has seen freed. With less than a page of the log,
-            # a third of the learner's time goes on getting the same memory from the system again.
-            np.empty(2 * PAGE_BYTES, np.uint8)
             with threadpool_limits(self._blas_threads, "blas"):
                 goal = BurstGoal(self._plan) if burst else None
                 try:

@@ -15,6 +15,7 @@ from tdstream.service.entries.census import Census
 from tdstream.service.entries.decoder import Decoder, milliseconds_of, stretches
 from tdstream.service.entries.numbering import ACTIVE_SECONDS, Numbering
 from tdstream.service.learner.models import QUIET_SECONDS, LiveModel, ShardSource, save_is_due
+from tdstream.service.learner.read_ahead import ReadAhead
 from tdstream.service.learner.room import Room
 from tdstream.service.manifest import Bookmark, Manifest, Mark, NewBlobs, SavedModel, extended, outgrown
 from tdstream.service.periods import start_without
@@ -62,6 +63,7 @@ class ShardLearner:
         self._lease = lease
         self._give_up = give_up
         self._log = Log(lease.shard)
+        self._ahead = ReadAhead(self._log)
         self._checkpoints = Checkpoints(lease.shard)
         self._view = self._log.look()
         self._room = Room(lease.shard)
@@ -190,11 +192,13 @@ class ShardLearner:
         before, ledger = self._view, self.ledger
         is_busy, must_wait = self._tend_readers()
         after, seconds = END if must_wait else ledger.position, QUIET_SECONDS if is_busy else IDLE_SECONDS
-        entries, requests = patiently(lambda: self._log.wait(after, seconds), self._give_up)
+        entries, requests = patiently(lambda: self._ahead.wait(after, seconds), self._give_up)
         self._view = view = self._checked(patiently(self._log.look, self._give_up))
         if (lost := view.added - view.length - ledger.seen) > 0:
             self._lose(lost)  # what was just read may be among them, so read again
             return 0, requests
+        if entries and (last := Position.parse(entries[-1][0])) < view.newest:
+            self._ahead.begin(last)
         rows = self.learn(entries) if entries else 0
         found_none = not entries and not must_wait and before.newest > ledger.position
         if found_none and patiently(lambda: self._log.is_empty(ledger.position, before.newest), self._give_up):
