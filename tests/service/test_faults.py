@@ -44,6 +44,22 @@ def test_writers_and_learners_ride_out_a_killed_server(server, own_client):
     assert stream.status().losses == []
 
 
+@pytest.mark.parametrize("retain_mb", [0, 1])
+def test_a_server_that_has_rewritten_its_file_comes_back_whole(server, own_client, retain_mb):
+    stream, batches = own_client.create(spec("walk", retain_mb=retain_mb)), [walk(0), walk(1)]
+    write(stream, batches[0])
+    drain(own_client, "walk")
+    raw(own_client).bgrewriteaof()
+    eventually(lambda: not raw(own_client).info()["aof_rewrite_in_progress"])
+    assert raw(own_client).info()["aof_last_bgrewrite_status"] == "ok"
+    server.kill()
+    server.start()
+    write(stream, batches[1])
+    status = drain(own_client, "walk")
+    assert (status.losses, status.rollbacks, status.retained) == ([], 0, 240 * retain_mb)
+    assert_learned(stream, *batches)
+
+
 def test_a_rollback_is_reported_and_doubles_nothing(server, own_client, tmp_path):
     stream, batch = own_client.create(spec("walk")), walk(0, 300)
     with learning(own_client, "walk"), stream.writer() as writer:

@@ -55,6 +55,7 @@ class _ServerFolder:
             "appendonly": "yes",
             "appendfsync": "always",
             "save": "",
+            "aof-use-rdb-preamble": "no",  # retained rows are rewritten often, and this takes half the time
             "rdbcompression": "no",
             "maxmemory-policy": "noeviction",
             "loglevel": "warning",
