@@ -320,6 +320,16 @@ def test_a_design_that_is_really_worse_loses_with_the_same_rows_or_fewer():
         assert not should_replace(learned(10, 3000), learned(7, count), True, x)
 
 
+def test_a_tie_costs_no_learned_row():
+    x = np.random.default_rng(0).uniform(0, 10, (3000, 1))
+    batch = Transitions(x, np.random.default_rng(1).normal(size=3000), None, terminated=True)
+    old, whole, short = (tdstream.LSTD(Tiles([0], [10], tilings=2, tiles=8), GAMMA) for _ in range(3))
+    for model, first in ((old, 0), (whole, 0), (short, 100)):
+        model.learn_many(batch[first:])
+    assert should_replace(old, whole, False, x)
+    assert not should_replace(old, short, False, x)
+
+
 def half_and_half(states):
     return np.full((len(states["plan"]), 2), 0.5)
 

@@ -16,7 +16,7 @@ from tdstream.features.automatic import Automatic
 from tdstream.features.named import Table
 
 _REAL = 2.36  # standard errors, as in a ranking
-_AS_MANY, _FAR_FEWER = 0.9, 0.5  # shares of the earlier model's rows
+_FAR_FEWER = 0.5  # a share of the earlier model's rows
 _SOME_UNKNOWN = 0.01  # a share of the states
 _HALF_LIVES = 8  # older rows count for next to nothing
 _SLIGHT = 0.05  # of a value: a new extreme that is just beyond the old one rests no more on what is unknown
@@ -44,8 +44,8 @@ def unknown(features: Features, states: Floats) -> Array:
 
 
 def should_replace(old: Model, new: Model, old_is_early: bool, recent_states: Floats) -> bool:
-    """A real difference in error decides. A tie goes to the later design, which knows more of the data, unless that
-    would give up many learned rows. `old_is_early` says that the old design saw far fewer rows than the new."""
+    """A real difference in error decides. A tie goes to the later design, but costs learned rows only if that
+    design knows clearly more of the data. `old_is_early` says that the old design saw far fewer rows."""
     try:
         new_estimate = new.estimate()
     except NoValueError:
@@ -59,7 +59,7 @@ def should_replace(old: Model, new: Model, old_is_early: bool, recent_states: Fl
     unknown_to_old, unknown_to_new = (np.count_nonzero(unknown(each.features, recent_states)) for each in (old, new))
     gained = (unknown_to_old - unknown_to_new) / max(1, len(recent_states))
     rows = min(old.transitions, _HALF_LIVES * (old.options.half_life or np.inf))
-    return bool(new.transitions >= rows * (_FAR_FEWER if old_is_early or gained >= _SOME_UNKNOWN else _AS_MANY))
+    return bool(new.transitions >= rows * (_FAR_FEWER if old_is_early or gained >= _SOME_UNKNOWN else 1))
 
 
 def _has_less_error(old: Model, old_estimate: Estimate, new: Model, new_estimate: Estimate) -> bool | None:
