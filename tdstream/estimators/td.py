@@ -95,8 +95,9 @@ class TD(Model):
         unit = self._state.signals if waits else -1
         rule = StepRule(*given, options.gamma, options.lam, active, options.update == "episode", unit, averages)
         while rows:
-            # At fixed clocks the estimate is put aside, for the rows after it to score.
-            due = ceil(2 ** (int(2 * log2(max(clock + rows.start, _FIRST_PUT_ASIDE)) + 1) / 2))
+            # At fixed clocks the estimate is put aside, for the rows after it to score. Only the last two are kept.
+            since = max(clock + rows.start, (clock + rows.stop) // 2, _FIRST_PUT_ASIDE)
+            due = ceil(2 ** (int(2 * log2(since) + 1) / 2))
             part, rows = rows[: due - clock - rows.start], rows[due - clock - rows.start :]
             learn(update, self._trace, self._state, self._lanes, rule, chunk, steps, part, clock)
             if clock + part.stop == due:
