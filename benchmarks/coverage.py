@@ -155,14 +155,14 @@ def customers(moves, rewards, starts, months, seed):
     return Transitions.concatenate(parts)
 
 
-def subscriptions(moves, rewards, gamma, starts, months, asked=slice(None), jackpot=1.0):
+def subscriptions(moves, rewards, gamma, starts, months, asked=slice(None), jackpot=1.0, lam=0.0):
     """With `jackpot` below 1, only that share of the rows pay, and they pay all the more."""
     truth = np.linalg.solve(np.eye(len(moves)) - gamma * np.array(moves), rewards)
 
     def trial(seed):
         batch = customers(moves, rewards, starts, months, seed)
         pays = np.random.default_rng([seed, 1]).random(len(batch)) < jackpot
-        estimate = fitted(LSTD(Tabular(len(moves)), gamma), batch.replace(reward=batch.reward * pays / jackpot))
+        estimate = fitted(LSTD(Tabular(len(moves)), gamma, lam), batch.replace(reward=batch.reward * pays / jackpot))
         return estimate, np.arange(len(moves))[asked], truth[asked]
 
     return trial
@@ -229,6 +229,7 @@ KINDS = [
     ),
     Kind("A dormant state, γ = 1", True, subscriptions(*DORMANT, 1.0, [0] * 100, 12, [0, 1])),
     Kind("The same, γ = 0.99", True, subscriptions(*DORMANT, 0.99, [0] * 100, 12, [0, 1])),
+    Kind("The same, γ = 1 and λ = 1", True, subscriptions(*DORMANT, 1.0, [0] * 100, 12, [0, 1], lam=1.0)),
     Kind("Fourier, 3.4 standard deviations from the data's mean", True, far_outside),
     Kind("Products of ratios, λ = 1, γ = 0.99", True, long_products(LSTD)),
     Kind("The same, in emphatic LSTD(0)", True, long_products(EmphaticLSTD)),

@@ -134,7 +134,7 @@ class _Comparison:
         self._entries, targets = entries, entries[0].targets
         rows = slice(None, None, -(-len(targets.states) // _COMPARED_ROWS))
         root = np.sqrt(targets.weight[rows] / targets.weight[rows].sum())[:, None]
-        values, parts, finer = [], [], []
+        values, parts, finer, is_fine = [], [], [], []
         for entry in entries:
             estimate, own = entry.estimate, entry.targets
             assert estimate.jackknife is not None
@@ -144,14 +144,16 @@ class _Comparison:
             shared = groups[:, None] * FEWEST_GROUPS // len(groups) == np.arange(FEWEST_GROUPS)
             values.append((root * phi.times(estimate.weights[:, :1]))[:, 0])
             parts.append(moves @ mixing_of(shares, 1.0 * shared))
-            finer.append(
-                np.square(moves @ mixing_of(shares, np.eye(len(groups)))).sum() * (len(groups) > FEWEST_GROUPS)
-            )
+            if len(groups) > FEWEST_GROUPS:
+                finer.append(moves @ mixing_of(shares, np.eye(len(groups))))
+            is_fine.append(len(groups) > FEWEST_GROUPS)
         self._values, self._parts = np.array(values), np.array(parts)  # (models, n), and the (models, n, P) errors
+        self._is_fine, self._finer = np.array(is_fine), np.array(finer)
+        self.variances = np.square(self._parts).sum(axis=(1, 2))
         # More groups measure a variance better. The models that have them show how far off the shared groups are.
-        coarse, fine = np.square(self._parts).sum(axis=(1, 2)), np.array(finer)
-        correction = np.median(fine[fine > 0] / coarse[fine > 0]) if fine.any() else 1
-        self.variances = np.where(fine > 0, fine, coarse * correction)
+        if finer and (fine := np.square(self._finer).sum(axis=(1, 2))).all():
+            self.variances *= np.median(fine / self.variances[self._is_fine])
+            self.variances[self._is_fine] = fine
 
     def reference(self, eligible: Array) -> int:
         """The richest features have the least bias, at their highest λ. A lower λ is taken if that does better."""
@@ -170,10 +172,32 @@ class _Comparison:
     def favourite(self, losses: Floats) -> int:
         least = max(losses.min(), np.finfo(float).tiny)
         shares = np.exp((1 - np.minimum(losses, 100 * least) / least) / _NEAR)
-        shares /= shares.sum()
-        gaps, noise = self._values - shares @ self._values, np.einsum("m,mnp->np", shares, self._parts)
+        if shares[self._is_fine].sum() >= shares.sum() / 2:
+            truth, noise = _consensus(self._values[self._is_fine], self._finer, shares[self._is_fine])
+        else:
+            truth, noise = _consensus(self._values, self._parts, shares)
+        gaps = self._values - truth
         draws = np.random.default_rng(0).normal(size=(noise.shape[1], _DRAWS))
         lengths = np.einsum("pd,pd->d", draws, noise.T @ noise @ draws)
         errors = np.square(gaps).sum(axis=1, keepdims=True) - 2 * gaps @ noise @ draws + lengths
         wins = (errors <= (1 + _NEAR) ** 2 * errors.min(axis=0)).sum(axis=1)
         return int(np.lexsort((losses, -wins * (losses <= 2 * least)))[0])
+
+
+def _consensus(values: Floats, parts: Floats, shares: Floats) -> tuple[Floats, Floats]:
+    """The likeliest true values, and the (n, P) independent parts of their error.
+
+    The same chance moves the models' mean and their gaps from it, so the gaps tell of that chance: a regression on them
+    takes it out. A gap may also be bias, in any of P directions, and the more so the further it is beyond chance.
+    """
+    shares, count = shares / shares.sum(), parts.shape[2]
+    mean, noise = shares @ values, np.tensordot(shares, parts, 1)
+    precision, pull = np.eye(count), np.zeros(count)
+    for share, gap, moves in zip(shares, values - mean, parts - noise, strict=True):
+        if chance := np.square(moves).sum():
+            size = max(gap @ gap, chance)
+            trust = share * count * chance / size
+            precision += trust * (moves.T @ moves / size)
+            pull += trust * (gap @ moves / size)
+    covariance = np.linalg.inv(precision)
+    return mean - noise @ covariance @ pull, noise @ np.linalg.cholesky(covariance)

@@ -195,10 +195,22 @@ class FixedPoint:
         moves = exits * abs(np.where(np.isfinite(bounds), bounds, 0) * self._constant - self.weights)
         # The jackknife measures the error of many rare states together, but not that of a few.
         groups = np.count_nonzero(self._sums.mass, axis=0) * self._known
-        if (rare := (groups > 0) & (groups < FEWEST_SUPPORT)) @ groups < FEWEST_GROUPS:
-            moves += rare * _UNSEEN_EVENTS / groups.clip(1) * self._mass / self._stays * abs(self.weights)
+        for seen in (groups, self._groups_with_way_out() * (groups >= FEWEST_SUPPORT)):
+            if (rare := (seen > 0) & (seen < FEWEST_SUPPORT)) @ seen < FEWEST_GROUPS:
+                moves += rare * _UNSEEN_EVENTS / seen.clip(1) * self._mass / self._stays * abs(self.weights)
         falls, rises = (self._system.solve(side).T for side in moves)
         return {"closed": closed + reaching, "falls": falls, "rises": rises}
+
+    def _groups_with_way_out(self) -> Floats:
+        """With no discount, a state of many visits may yet rest on the one or two episodes that went on to end.
+
+        A⁻¹ A_g c is the share of each state's endings that group g has. This is how many groups they are in, in effect.
+        """
+        if not (self._setting.background.is_undiscounted and self._constant.any()):
+            return np.zeros(len(self._mass))
+        ones = np.broadcast_to(self._constant * self._known, self._sums.b.shape)
+        squares = np.square(self._system.solve(self._by_group(np.ascontiguousarray(ones))[:, 0])).sum(axis=0)
+        return np.asarray(np.square(self._constant) / np.where(squares > 0, squares, np.inf))
 
     def _untaken(self) -> Floats:
         """Ratios average 1 in a state where the log has every action that the policy takes."""

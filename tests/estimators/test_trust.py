@@ -8,6 +8,7 @@ from scipy import stats
 from benchmarks import coverage
 from benchmarks.trust_quality import CHOICES, regret
 from tdstream import LSTD, TD, Transitions, rank, sim
+from tdstream.estimators.ranking import _consensus
 from tdstream.features import Fourier, Identity, Polynomial, Tabular, Tiles
 from tests.estimators.samples import learned, rows
 
@@ -84,6 +85,29 @@ def test_intervals_follow_the_memory_budget_unless_told():
 def test_ranking_usually_picks_a_lambda_within_a_tenth_of_the_best():
     regrets = [regret(CHOICES["λ, with ten groups of 100 states"], 5000, seed) for seed in range(10)]
     assert np.sum(np.array(regrets) <= 1.1) >= 8
+
+
+def test_the_gaps_between_models_correct_their_consensus_unless_they_are_bias():
+    """The second model has the first one's error in the first state, and also shows that error in the second."""
+    rng, errors = np.random.default_rng(0), []
+    for bias in (0, 100):
+        for _ in range(200):
+            chance, parts = rng.normal(), rng.normal(size=32) / np.sqrt(32)
+            pattern = np.array([[1, 0], [1, 0.1]])
+            values = pattern * chance + [[0, 0], [0, bias]]
+            truth, _ = _consensus(values, pattern[:, :, None] * parts, np.ones(2))
+            errors.append([truth[0], chance, truth[0] - chance])
+    fair, biased = np.sqrt(np.square(errors).reshape(2, 200, 3).mean(axis=1))
+    assert fair[0] < 0.5 * fair[1]
+    assert biased[2] < 1e-3
+
+
+def test_a_value_that_rests_on_one_way_out_has_a_wide_interval_at_any_lambda():
+    moves, rewards = coverage.DORMANT
+    for lam in (0.0, 0.8, 1.0):
+        estimate, _, truth = coverage.subscriptions(moves, rewards, 1.0, [0] * 100, 12, lam=lam)(1013)
+        low, high = estimate.interval([0, 1])
+        assert ((low < truth[:2]) & (truth[:2] < high) & np.isfinite(high)).all()
 
 
 def test_held_out_error_ranks_features_that_are_too_poor_or_too_rich_last():
