@@ -9,7 +9,7 @@ import numpy as np
 
 from tdstream.data.archive import Arrays, within
 from tdstream.data.numbers import Array, Floats
-from tdstream.jit import kernel, leaf
+from tdstream.jit import disjoint, kernel, leaf
 from tdstream.jit.primitives import unsigned
 from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.hashing import GOLDEN, scrambled
@@ -149,10 +149,9 @@ def _sample(
             probes.weight[place] = rows.weights[row] if len(rows.weights) else 1.0
             probes.ratio[place] = rows.ratios[row] if len(rows.ratios) else 1.0
             probes.discount[place] = steps.discount[row]
-            for index in range(states.shape[1]):
-                probes.states[place, index] = states[row, index]
-                probes.next_states[place, index] = rows.next_states[row, index]
-                probes.tails[place, index] = rows.next_states[runs.last[lane], index]
+            _copy_row(probes.states, place, states, row)
+            _copy_row(probes.next_states, place, rows.next_states, row)
+            _copy_row(probes.tails, place, rows.next_states, runs.last[lane])
             for signal in range(rewards.shape[1]):
                 probes.rewards[place, signal] = rewards[row, signal]
                 probes.returns[place, signal] = runs.returns[lane, signal] if signal else first
@@ -172,7 +171,12 @@ def _extend(probes: Probes, runs: Runs, next_states: Floats, lane_in: Array, lin
             continue
         for signal in range(runs.returns.shape[1]):
             probes.returns[place, signal] += probes.unseen[place] * runs.returns[lane, signal]
-        for index in range(next_states.shape[1]):
-            probes.tails[place, index] = next_states[runs.last[lane], index]
+        _copy_row(probes.tails, place, next_states, runs.last[lane])
         probes.unseen[place] *= runs.unseen[lane]
         probes.slot[place] = runs.waits[lane] if probes.unseen[place] > 1e-12 else 0
+
+
+@disjoint
+def _copy_row(target: Floats, place: int, source: Floats, row: int) -> None:
+    for index in range(source.shape[1]):
+        target[unsigned(place), index] = source[unsigned(row), index]

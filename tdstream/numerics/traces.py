@@ -14,7 +14,7 @@ import numpy as np
 from tdstream.data.numbers import Array, Floats
 from tdstream.features.base import Rows
 from tdstream.jit import aside, disjoint, leaf
-from tdstream.jit.primitives import add_multiple, aligned_zeros, prefetch, record_type, unsigned
+from tdstream.jit.primitives import add_multiple, aligned_zeros, record_type, unsigned
 from tdstream.numerics.vectors import add_features, add_to_three, dots
 
 FAINTEST = 1e-150  # whole traces are zeroed here, long before they become subnormal numbers, which are slow
@@ -75,13 +75,12 @@ def decay(z: Trace, w: Floats, factor: float) -> None:
 def add_visit(z: Trace, w: Floats, gain: float, rows: Rows, row: int) -> None:
     """z += gain · φ"""
     head, target = z.head[0], z.vectors[1:] if len(z.vectors) > 1 else w
-    unit, length, later = 1 / head.scale, head.length, unsigned(min(row + 3, len(rows.indices) - 1))
+    unit, length = 1 / head.scale, head.length
     for place in range(rows.indices.shape[1] if len(z.features) else 0):
         feature = rows.indices[row, place]
         z.features[unsigned(length)] = feature
         length += int(z.fades[feature] == 0)
         z.fades[feature] = unit
-        prefetch(z.fades, z.fades.strides[0] * int(rows.indices[later, place]))
     head.length, head.known, growth = length, -1, gain * unit
     if len(z.signals) == 0:
         add_features(z.vectors[0], growth, rows, row)
@@ -111,14 +110,14 @@ def predict(z: Trace, w: Floats, rows: Rows, row: int, name: int) -> tuple[float
     Unless `name` is -1, the products with the stored vectors are kept under it for as long as they hold.
     """
     head = z.head[0]
-    for pair in range(0 if name == head.known >= 0 else len(w) // 2):
+    for pair in range(len(w) // 2):
         first, second = unsigned(2 * pair), unsigned(2 * pair + 1)
-        products = dots(rows, row, z.vectors[0], w[first], w[second])
-        head.along, z.signals[first].product, z.signals[second].product, head.square = products
-    head.known, share = name, head.along if len(z.vectors) == 1 else 0.0
-    for number in range(len(w)):
-        signal = z.signals[number]
-        signal.value = signal.product + signal.deferred * share
+        one, two = z.signals[first], z.signals[second]
+        if not name == head.known >= 0:
+            head.along, one.product, two.product, head.square = dots(rows, row, z.vectors[0], w[first], w[second])
+        share = head.along if len(z.vectors) == 1 else 0.0
+        one.value, two.value = one.product + one.deferred * share, two.product + two.deferred * share
+    head.known = name
     return head.along * head.scale, head.square
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tdstream.data.numbers import Floats
 from tdstream.features.base import Rows
 from tdstream.jit import disjoint, leaf
-from tdstream.jit.primitives import prefetch
+from tdstream.jit.primitives import prefetch, unsigned
 
 _AHEAD_BYTES, _LINE_BYTES = 4096, 64
 
@@ -28,7 +28,10 @@ def dots(rows: Rows, row: int, first: Floats, second: Floats, third: Floats) -> 
     """φ·first, φ·second, φ·third and φ·φ, in one pass."""
     one = two = three = square = 0.0
     if rows.indices.shape[1]:
+        later = unsigned(min(row + 2, len(rows.indices) - 1))
         for place in range(rows.indices.shape[1]):
+            # This also keeps the loop from being vectorised, with gathers that are slower than plain loads.
+            prefetch(first, first.strides[0] * int(rows.indices[later, place]))
             k, value = rows.indices[row, place], value_at(rows, row, place)
             one, two, three = one + value * first[k], two + value * second[k], three + value * third[k]
             square += value * value
