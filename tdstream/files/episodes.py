@@ -9,6 +9,7 @@ import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
+from tdstream.files.buffers import taken
 from tdstream.files.questions import DroppedRewards
 from tdstream.files.roles import ENDINGS, Roles
 from tdstream.files.rows import NamedArrays, count, lane_order, take, windows
@@ -16,7 +17,7 @@ from tdstream.mapping import ColumnMapping
 
 # What a step takes from the row that it leads to, and under which name.
 _FROM_SUCCESSOR = {"truncated": "truncated", "open": "open", "time": "next_time", "place": "next_place"}
-_SPENT = ("last", "start", "step", "age", "truncated", "open", "no_state", "past")
+_SPENT = ("last", "start", "step", "age", "truncated", "open", "no_state")
 
 
 def with_endings(
@@ -37,8 +38,12 @@ def closed(rows: NamedArrays, last_row: str | None) -> NamedArrays:
     """
     stops = rows["last"] & ~rows["truncated"] if "last" in rows else np.zeros(count(rows), bool)
     terminated = rows["terminated"] | stops if last_row == "terminated" else rows["terminated"]
-    flags = {"truncated": rows["truncated"] | stops, "open": stops | rows.get("open", False)}
-    return rows | {"terminated": terminated} | {name: flag & ~terminated for name, flag in flags.items()}
+    going_on, left_open = ~terminated, stops | rows["open"] if "open" in rows else stops
+    return rows | {
+        "terminated": terminated,
+        "truncated": (rows["truncated"] | stops) & going_on,
+        "open": left_open & going_on,
+    }
 
 
 def _before_start(rows: NamedArrays, following: Array, restarts: bool) -> Array:
@@ -99,14 +104,25 @@ def with_steps(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
         yield take(rows, np.flatnonzero(settled))
 
 
-def with_steps_in_runs(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
-    """`with_steps` for closed rows whose trajectories come whole, which need not be copied."""
-    before = 0
-    for rows in filter(count, chunks):
-        starts = np.flatnonzero(rows["terminated"] | rows["truncated"]) + 1
-        firsts = np.repeat(np.append(-before, starts), np.diff(starts, prepend=0, append=count(rows)))
-        before = count(rows) - starts[-1] if len(starts) else before + count(rows)
-        yield rows | {"step": np.arange(1, count(rows) + 1) - firsts}
+class Ends(NamedTuple):
+    """A chunk, the `places` of the rows that end an episode, and those rows' flags and clocks."""
+
+    rows: NamedArrays
+    places: Array
+    ends: NamedArrays
+
+
+def ends_of(chunks: Iterable[NamedArrays], counting: bool, interleaved: bool) -> Iterator[Ends]:
+    """From closed rows. With `counting`, each end has its `step`, which is the length of its episode."""
+    latest = -1  # the place of the last end, counted from the start of this chunk
+    for rows in filter(count, with_steps(chunks) if counting and interleaved else chunks):
+        places = np.flatnonzero(rows["terminated"] | rows["truncated"])
+        roles = ["terminated", "truncated", "open", "time"] + ["step"] * (counting and interleaved)
+        ends = {role: rows[role].take(places) for role in roles if role in rows}
+        if counting and not interleaved:
+            bounds = np.append(latest, places)
+            ends["step"], latest = bounds[1:] - bounds[:-1], bounds[-1] - count(rows)
+        yield Ends(rows, places, ends)
 
 
 def _with_counters(chunks: Iterable[NamedArrays], *names: str) -> Iterator[NamedArrays]:
@@ -155,21 +171,27 @@ def _in_windows(chunks: Iterable[NamedArrays]) -> Iterator[_Links]:
     for rows, following, settled in windows(chunks):
         kept = np.flatnonzero(settled & ~rows["truncated"])
         after = np.where(rows["terminated"].take(kept), kept, following.take(kept))
-        yield _Links(rows, kept, np.flatnonzero(settled & rows["truncated"]), partial(_at, rows, after, {}))
+        yield _Links(rows, kept, np.flatnonzero(settled & rows["truncated"]), partial(_at, rows, after))
 
 
 def _in_runs(chunks: Iterable[NamedArrays]) -> Iterator[_Links]:
     """Where trajectories come whole, a successor is simply the next row, and chunks need not be joined."""
     for rows, later in pairwise(chain(filter(count, chunks), [{}])):
         kept = np.flatnonzero(~rows["truncated"])
-        after = kept + ~rows["terminated"].take(kept)
-        beyond = later if len(after) and after[-1] == count(rows) else {}
-        yield _Links(rows, kept, np.flatnonzero(rows["truncated"]), partial(_at, rows, after, beyond))
+        ended = np.searchsorted(kept, np.flatnonzero(rows["terminated"]))
+        beyond = later if not (rows["terminated"][-1] or rows["truncated"][-1]) else {}
+        yield _Links(rows, kept, np.flatnonzero(rows["truncated"]), partial(_after, rows, kept, ended, beyond))
 
 
-def _at(rows: NamedArrays, places: Array, beyond: NamedArrays, role: str) -> Array:
-    """If there is a chunk `beyond`, the last place is its first row."""
-    values = rows[role].take(places, axis=0, mode="clip")
+def _at(rows: NamedArrays, places: Array, role: str) -> Array:
+    return taken(rows[role], places)
+
+
+def _after(rows: NamedArrays, places: Array, ended: Array, beyond: NamedArrays, role: str) -> Array:
+    """From the row after each place, except those at `places[ended]`. The last may be the first row `beyond`."""
+    column = rows[role]
+    values = taken(column[1:] if len(column) > 1 else column, places)
+    values[ended] = column.take(places.take(ended), axis=0)
     if beyond:
         values = values.astype(np.promote_types(values.dtype, beyond[role].dtype), copy=False)
         values[-1] = beyond[role][0]

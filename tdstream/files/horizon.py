@@ -4,19 +4,18 @@ A row that needs its successor makes no step if it is cut off, while a terminate
 could have been seen to go on, only endings would count. So none does.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
+from tdstream.files.episodes import Ends
 from tdstream.files.questions import may_be_period
 from tdstream.files.roles import Header, Roles
-from tdstream.files.rows import NamedArrays, count, take
+from tdstream.files.rows import NamedArrays, count
 from tdstream.files.spill import Spool
-
-Counting = Callable[[Iterable[NamedArrays]], Iterator[NamedArrays]]  # adds each row's `step` in its episode
 
 _TELLING_CUTS = 10
 _TELLING_ENDINGS = 10  # with fewer, the chance of ending is barely known, and each one matters
@@ -41,25 +40,21 @@ class Horizon:
             past |= rows[clock] > limit
         return past
 
-    def marking(self, chunks: Iterable[NamedArrays], with_steps: Counting) -> Iterator[NamedArrays]:
-        """Flags the rows that are `past` the horizon."""
-        for rows in with_steps(chunks) if "step" in self.limits else chunks:
-            yield rows | {"past": self.is_past(rows)}
 
-
-def find_horizon(chunks: Iterable[NamedArrays], has_cuts_within: bool, with_steps: Counting) -> Horizon:
-    """From closed rows. `has_cuts_within` says that episodes may be cut before the log stops, as by a time limit."""
+def find_horizon(chunks: Iterable[Ends]) -> Horizon:
+    """Episodes' steps need to be counted only if they may be cut before the log stops, as by a time limit."""
     latest, length = dict[str, float](), 0
 
     def ends() -> Iterator[NamedArrays]:
         nonlocal length
-        for rows in with_steps(chunks) if has_cuts_within else chunks:
-            stops, clocks = rows["terminated"] | rows["truncated"], rows.keys() & {"time", "step"}
-            for clock in clocks:
-                going_on = rows[clock].astype(np.float64, copy=False)[~stops]
-                latest[clock] = float(going_on.max(initial=latest.get(clock, -np.inf)))
+        for rows, _, found in chunks:
+            if "time" in rows:
+                going_on = ~(rows["terminated"] | rows["truncated"])
+                latest["time"] = float(rows["time"].max(where=going_on, initial=latest.get("time", -np.inf)))
+            if "step" in found:
+                latest["step"] = max(latest.get("step", 0), float(found["step"].max(initial=0) - 1))
             length += count(rows)
-            yield take({role: rows[role] for role in (*clocks, "terminated", "truncated", "open")}, stops.nonzero()[0])
+            yield found
 
     with Spool(ends()) as spool:
         if sum(np.count_nonzero(rows["terminated"]) for rows in spool.chunks(["terminated"])) < _TELLING_ENDINGS:
@@ -83,14 +78,11 @@ def _is_edge(ends: Iterable[NamedArrays], clock: str, limit: float) -> bool:
     return cuts >= _TELLING_CUTS and cuts * _MOST_ENDINGS_A_CUT >= endings
 
 
-def held_back(rows: NamedArrays) -> NamedArrays:
+def held_back(rows: NamedArrays, held: Array) -> NamedArrays:
     """An ending past the horizon is cut like the rows beside it. It stays `open`, since a longer log may show it."""
-    held = rows["past"] & rows["terminated"]
-    return rows | {
-        "terminated": rows["terminated"] & ~held,
-        "truncated": rows["truncated"] | held,
-        "open": rows["open"] | (held & rows["last"]),
-    }
+    flags = {name: rows[name].copy() for name in ("terminated", "truncated", "open")}
+    flags["terminated"][held], flags["truncated"][held], flags["open"][held] = False, True, rows["last"][held]
+    return rows | flags
 
 
 def are_material(cuts: int, steps: int) -> bool:
@@ -108,16 +100,17 @@ class StrayCuts:
         self._cuts = self._paid_cuts = self._going_on = self._paid_going_on = 0
         self._example: int | None = None
 
-    def note(self, rows: NamedArrays) -> None:
+    def note(self, rows: NamedArrays, cut: Array) -> None:
+        """`cut` has their places."""
         rewards = rows["reward"].reshape(count(rows), -1 if count(rows) else 1)
-        cut = rows["truncated"] & ~rows["past"] & ~np.isnan(rewards).all(axis=1)
+        cut = cut[~np.isnan(rewards[cut]).all(axis=1)]
         going_on, paid = ~(rows["terminated"] | rows["truncated"]), rewards.any(axis=1)
-        self._cuts += int(np.count_nonzero(cut))
-        self._paid_cuts += int(np.count_nonzero(cut & paid))
+        self._cuts += len(cut)
+        self._paid_cuts += int(np.count_nonzero(paid[cut]))
         self._going_on += int(np.count_nonzero(going_on))
         self._paid_going_on += int(np.count_nonzero(going_on & paid))
-        if self._example is None and cut.any():
-            self._example = int(rows["row"][cut.argmax()])
+        if self._example is None and len(cut):
+            self._example = int(rows["row"][cut[0]])
 
     def finish(self, steps: int, endings: int) -> None:
         are_observations = not self._paid_cuts and self._cuts * self._paid_going_on > 5 * self._going_on

@@ -3,6 +3,7 @@
 Most logs are in order already. A first look at the trajectory and time columns alone shows whether this one is.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, pairwise
@@ -26,26 +27,60 @@ class RowOrder(NamedTuple):
     reverses_ties: bool = False
 
 
-def in_order(scan: Scan, roles: Roles, time_order: str | None, dated: bool) -> RowOrder:
-    keys = [role for role in ("trajectory", "time") if role in roles]
-    if not keys:
-        return RowOrder(_marking_changes)
-    wanted = [*keys, *ENDINGS, "start"] if "time" in keys else keys
-    drift, last_rows = _ClockDrift(), None
-    grouped = _is_grouped(scan(wanted), drift)
-    if not grouped:
-        drift = _ClockDrift()
-        last_rows = _last_rows(scan(wanted), drift)
-    time_order = drift.verdict(roles, dated) if time_order is None and "time" in keys else time_order
-    restarts = time_order == "restarts"
-    if restarts or not (drift.back or time_order == "newest_first"):
-        if grouped:
-            return RowOrder(_marking_changes, restarts)
-        if last_rows is not None:
-            return RowOrder(partial(_marking_rows, last_rows), restarts, interleaved=True)
-    keys = ["trajectory"] if restarts else keys
-    reverse = time_order == "newest_first"
-    return RowOrder(lambda chunks: _marking_changes(sort(chunks, keys, reverse)), restarts, reverses_ties=reverse)
+class FirstLook:
+    """One pass that finds a log's order.
+
+    Another job that needs such a pass may share it by reading `rows`, with the `also` roles in them. What it finds holds
+    if the order then turns out to be `AS_STORED`.
+    """
+
+    def __init__(self, scan: Scan, roles: Roles, also: Sequence[str] = ()) -> None:
+        self._scan, self._roles, self._drift, self._grouped = scan, roles, _ClockDrift(), False
+        self._keys = [role for role in ("trajectory", "time") if role in roles]
+        self._wanted = [*self._keys, *ENDINGS, "start"] if "time" in roles else self._keys
+        self.rows = self._while_grouped(_marking_changes(scan([*self._wanted, *also])))
+
+    def _while_grouped(self, chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
+        """Stops early, unless trajectories come whole, one after another."""
+        seen: list[Array] = []
+        previous: list[NamedArrays] = []
+        for rows in chunks:
+            seen.append(rows["trajectory"].take(np.flatnonzero(rows["last"])))
+            if repeats(seen[-1]):
+                return
+            if "time" in rows:
+                for part in join([*previous, take(rows, np.array([0]))]), rows:
+                    self._drift.note(part, _next_in_run(part["last"]))
+                if self._drift.is_shuffled:
+                    return
+                previous = [take(rows, np.array([-1]))]
+            yield rows
+        self._grouped = not (seen and repeats(np.concatenate(seen)))
+
+    def order(self, time_order: str | None, dated: bool) -> RowOrder:
+        if not self._keys:
+            return AS_STORED
+        deque(self.rows, 0)
+        drift, last_rows = self._drift, None
+        if not self._grouped:
+            drift = _ClockDrift()
+            last_rows = _last_rows(self._scan(self._wanted), drift)
+        time_order = drift.verdict(self._roles, dated) if time_order is None and "time" in self._keys else time_order
+        restarts = time_order == "restarts"
+        if restarts or not (drift.back or time_order == "newest_first"):
+            if self._grouped:
+                return AS_STORED._replace(restarts=restarts)
+            if last_rows is not None:
+                return RowOrder(partial(_marking_rows, last_rows), restarts, interleaved=True)
+        keys = ["trajectory"] if restarts else self._keys
+        reverse = time_order == "newest_first"
+        return RowOrder(lambda chunks: _marking_changes(sort(chunks, keys, reverse)), restarts, reverses_ties=reverse)
+
+
+def _next_in_run(last: Array) -> Array:
+    following = np.arange(1, len(last) + 1)
+    following[last] = following[-1] = -1
+    return following
 
 
 class _ClockDrift:
@@ -110,25 +145,6 @@ def _widened(extent: tuple[float, float], times: Array) -> tuple[float, float]:
     return float(times.min(initial=extent[0])), float(times.max(initial=extent[1]))
 
 
-def _is_grouped(chunks: Iterable[NamedArrays], drift: _ClockDrift) -> bool:
-    """Whether trajectories come whole, one after another."""
-    seen: list[Array] = []
-    previous: list[NamedArrays] = []
-    for chunk in chunks:
-        rows = join([*previous, chunk if "time" in chunk else {"trajectory": chunk["trajectory"]}])
-        lanes = rows["trajectory"]
-        changes = lanes[1:] != lanes[:-1]
-        seen.append(lanes.take(np.flatnonzero(np.append(not previous, changes))))
-        if repeats(seen[-1]):
-            return False
-        if "time" in rows:
-            drift.note(rows, np.append(np.where(changes, -1, np.arange(1, len(lanes))), -1))
-            if drift.is_shuffled:
-                return False
-        previous = [take(rows, np.array([-1]))]
-    return not (seen and repeats(np.concatenate(seen)))
-
-
 def _last_rows(chunks: Iterable[NamedArrays], drift: _ClockDrift) -> Array | None:
     """Where each of the interleaved trajectories ends. None if they are shuffled, or too many for a model."""
     latest: list[NamedArrays] = []
@@ -160,6 +176,9 @@ def _marking_changes(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
     for rows, after in pairwise(chain(chunks, [{}])):
         lanes = rows["trajectory"]
         yield rows | {"last": np.append(lanes[1:] != lanes[:-1], not after or after["trajectory"][0] != lanes[-1])}
+
+
+AS_STORED = RowOrder(_marking_changes)
 
 
 def check_file_order(chunks: Iterable[NamedArrays], files: Sequence[str]) -> None:

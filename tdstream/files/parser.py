@@ -12,6 +12,7 @@ from tdstream.data.named import NamedState
 from tdstream.data.numbers import LARGEST, Array
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError, SpecError
+from tdstream.files.buffers import empty
 from tdstream.files.cells.clock import Clock, Placeholders, find_clock, times_of_day
 from tdstream.files.cells.labels import FieldLabels, StateLabels, TrajectoryLabels
 from tdstream.files.cells.numbers import Numbers, decimal_marks, flags, width_of
@@ -257,7 +258,9 @@ class RowParser:
 
     def _read_numbers(self, role: str, chunk: CellChunk, widths: list[int]) -> Array:
         parts = [self._read_column(name, chunk, width) for name, width in zip(self.roles[role], widths, strict=True)]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        if len(parts) == 1:
+            return parts[0]
+        return np.concatenate(parts, axis=1, out=empty((len(chunk.rows), sum(widths)), np.result_type(*parts)))
 
     def _read_column(self, name: str, chunk: CellChunk, width: int) -> Array:
         with cell_of(name, chunk.rows):

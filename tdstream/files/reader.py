@@ -18,14 +18,13 @@ from tdstream.files.cells.numbers import Numbers
 from tdstream.files.episodes import (
     closed,
     cut_at_gaps,
+    ends_of,
     linked,
     with_counted_states,
     with_endings,
-    with_steps,
-    with_steps_in_runs,
 )
-from tdstream.files.horizon import Counting, Horizon, StrayCuts, are_material, find_horizon, held_back
-from tdstream.files.order import RowOrder, check_file_order, in_order, is_chronological, unknown_file_order
+from tdstream.files.horizon import Horizon, StrayCuts, are_material, find_horizon, held_back
+from tdstream.files.order import AS_STORED, FirstLook, RowOrder, check_file_order, is_chronological, unknown_file_order
 from tdstream.files.parser import RowParser
 from tdstream.files.questions import DroppedRewards, UnusedColumns
 from tdstream.files.roles import (
@@ -48,8 +47,7 @@ from tdstream.spec import ModelSpec, Spec, load_spec
 
 OnProgress = Callable[[float], None]  # told of each further share of the job that is done
 
-# Once glibc has freed a block this large, it keeps twice as much for reuse, and no chunk needs fresh pages.
-_REUSED_BYTES = 30 << 20
+_SHOWING_ENDS = ["trajectory", "time", "start", *ENDINGS]
 _OF_EXPORTS = ColumnMapping(decimal=".", missing=[], similar_labels="different")
 
 
@@ -142,11 +140,11 @@ class SourceReader:
         self.summary = ReadSummary(caution=None if self.schema.terminal else _caution(self.roles, self.columns))
         self.dated = "time" in self.roles and self._parser.clock.is_dated
         self._keeps_all = self._marks_last = False
+        self._horizon: Horizon | None = None
         self.interleaved = False  # if so, the order between trajectories depends on where chunks end
 
     def batches(self) -> Iterator[NumberedBatch]:
         """Not yet checked against the shape, which a model does anyway."""
-        np.empty(_REUSED_BYTES, np.uint8)
         return ahead(self._batches())
 
     def every_row(self, marking_last: bool) -> Iterator[NamedArrays]:
@@ -156,7 +154,6 @@ class SourceReader:
         With `marking_last`, `final` marks each trajectory's last row, and `ended` those that the log terminates.
         """
         self._keeps_all, self._marks_last = True, marking_last
-        np.empty(_REUSED_BYTES, np.uint8)
         return ahead(self._every_row())
 
     def _every_row(self) -> Iterator[NamedArrays]:
@@ -196,12 +193,19 @@ class SourceReader:
             if self.table.textual and self._needs_order and {"time", "trajectory"} & set(self.roles):
                 spool = cleanup.enter_context(Spool(self._scan(None)))  # parse once for several passes
                 scan = partial(_replay, spool)
-            ordered = (
-                in_order(scan, self.roles, self.columns.time_order, self.dated) if self._needs_order else RowOrder()
-            )
+            ordered = self._find_order(scan) if self._needs_order else RowOrder()
             yield ordered, scan
             if not self.table.in_sure_order:
                 self._check_file_order(scan, ordered.restarts)
+
+    def _find_order(self, scan: Scan) -> RowOrder:
+        """The same pass finds the horizon of a log that is in order. A time limit could refuse one that is not."""
+        shares = self._may_have_horizon(restarts=False) and not self.columns.time_limit
+        look = FirstLook(scan, self.roles, _SHOWING_ENDS if shares else ())
+        horizon = self._find_horizon(AS_STORED, look.rows) if shares else None
+        ordered = look.order(self.columns.time_order, self.dated)
+        self._horizon = horizon if ordered == AS_STORED else None
+        return ordered
 
     def _batches(self) -> Iterator[NumberedBatch]:
         with self._ordered() as (ordered, scan):
@@ -266,11 +270,10 @@ class SourceReader:
             states = parser.listed_states("silence.states", silence.states)
             rows = with_silence(rows, silence.every * ticks_in_unit, states, self._observed_until(silence, scan))
         rows = (closed(chunk, columns.last_row) for chunk in rows)
-        if self._needs_successors:
-            counting = with_steps if ordered.interleaved else with_steps_in_runs
-            horizon = self._horizon(ordered, scan, counting)
+        if self._may_have_horizon(ordered.restarts):
+            horizon = self._horizon or self._find_horizon(ordered, ordered.arranged(scan(_SHOWING_ENDS)))
             if horizon.limits or are_material(horizon.stray_cuts, horizon.steps):
-                rows = map(self._within_horizon, horizon.marking(rows, counting))
+                rows = self._within(horizon, rows, ordered.interleaved)
         if self._keeps_all:
             rows = (_kept(chunk, self._needs_successors) for chunk in rows)
         if self._needs_successors:
@@ -283,21 +286,29 @@ class SourceReader:
             rows = sort(rows, ["time"])
         return rows
 
-    def _horizon(self, ordered: RowOrder, scan: Scan, counting: Counting) -> Horizon:
-        columns, roles = self.columns, self.roles.keys()
-        has_cuts_within = bool(columns.time_limit or ordered.restarts or roles & {"truncated", "done", "start"})
-        has_endings = columns.time_limit or columns.last_row == "terminated" or roles & {"terminated", "done"}
-        has_cuts = not columns.silence and (has_cuts_within or "trajectory" in roles)  # silence has its own horizon
-        if self._every_ending or not (has_endings and has_cuts):
-            return Horizon({})
-        rows = ordered.arranged(scan(["trajectory", "time", "start", *ENDINGS]))
-        rows = with_endings(rows, ordered.restarts, self.roles, columns)
-        return find_horizon((closed(chunk, columns.last_row) for chunk in rows), has_cuts_within, counting)
+    def _has_cuts_within(self, restarts: bool) -> bool:
+        return bool(self.columns.time_limit or restarts or self.roles.keys() & {"truncated", "done", "start"})
 
-    def _within_horizon(self, rows: NamedArrays) -> NamedArrays:
-        self.summary.endings_held_back += int(np.count_nonzero(rows["past"] & rows["terminated"]))
-        self._stray.note(rows)
-        return held_back(rows)
+    def _may_have_horizon(self, restarts: bool) -> bool:
+        columns, roles = self.columns, self.roles.keys()
+        has_endings = columns.time_limit or columns.last_row == "terminated" or roles & {"terminated", "done"}
+        # Silence has a horizon of its own.
+        has_cuts = not columns.silence and (self._has_cuts_within(restarts) or "trajectory" in roles)
+        return self._needs_successors and bool(has_endings) and has_cuts and not self._every_ending
+
+    def _find_horizon(self, ordered: RowOrder, arranged: Iterator[NamedArrays]) -> Horizon:
+        rows = with_endings(arranged, ordered.restarts, self.roles, self.columns)
+        rows = (closed(chunk, self.columns.last_row) for chunk in rows)
+        return find_horizon(ends_of(rows, self._has_cuts_within(ordered.restarts), ordered.interleaved))
+
+    def _within(self, horizon: Horizon, chunks: Iterator[NamedArrays], interleaved: bool) -> Iterator[NamedArrays]:
+        for rows, places, ends in ends_of(chunks, "step" in horizon.limits, interleaved):
+            past = horizon.is_past(ends)
+            held = places[past & ends["terminated"]]
+            self.summary.endings_held_back += len(held)
+            if horizon.stray_cuts:
+                self._stray.note(rows, places[~past & ends["truncated"]])
+            yield held_back(rows, held)
 
     def _observed_until(self, silence: Silence, scan: Scan) -> float:
         if silence.until is None:

@@ -14,6 +14,7 @@ import pyarrow as pa
 from tdstream.data.columns import COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
+from tdstream.files.buffers import taken
 
 NamedArrays = dict[str, Array]
 Scan = Callable[[Collection[str] | None], Iterator[NamedArrays]]  # one pass over a log, for these roles or for all
@@ -28,7 +29,7 @@ def as_transitions(rows: NamedArrays) -> Transitions:
 
 
 def take(rows: NamedArrays, places: Array) -> NamedArrays:
-    return {role: column.take(places, axis=0) for role, column in rows.items()}
+    return {role: taken(column, places) for role, column in rows.items()}
 
 
 def join(parts: list[NamedArrays]) -> NamedArrays:

@@ -8,7 +8,7 @@ import pytest
 
 from tdstream.errors import InputError, SpecError
 from tdstream.files import order
-from tdstream.files.episodes import with_steps_in_runs
+from tdstream.files.episodes import ends_of
 from tdstream.files.rows import evenly
 from tests.files.helpers import by_lane, expected_by_lane, read_all, spec_of, steps
 
@@ -157,4 +157,5 @@ def test_steps_are_counted_across_chunks(size):
     stops = np.random.default_rng(size).random(200) < 0.15
     expected = list(accumulate(stops[:-1], lambda step, stopped: 1 if stopped else step + 1, initial=1))
     chunks = evenly([{"terminated": stops, "truncated": np.zeros(200, bool)}], size)
-    assert np.concatenate([rows["step"] for rows in with_steps_in_runs(chunks)]).tolist() == expected
+    lengths = np.concatenate([ends["step"] for _, _, ends in ends_of(chunks, counting=True, interleaved=False)])
+    assert lengths.tolist() == np.array(expected)[stops].tolist()

@@ -15,6 +15,7 @@ from numpy.lib import format as npy
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
+from tdstream.files.buffers import empty
 from tdstream.files.sources.columnar import as_cells, without_objects
 from tdstream.files.sources.padding import check_padding, filled_length, zero_steps
 from tdstream.files.sources.table import (
@@ -30,6 +31,7 @@ from tdstream.files.sources.table import (
 )
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError)
+_PIECE_BYTES = 1 << 18  # zipfile allocates all that it is asked for
 _SCOPE_LENGTH = "step_per_trajectory"
 
 
@@ -202,7 +204,11 @@ class _Member:
         return np.asarray(self._whole[rows])
 
     def _next(self, shape: tuple[int, ...]) -> Array:
-        return np.frombuffer(self._file.read(math.prod(shape) * self.dtype.itemsize), self.dtype).reshape(shape)
+        stored = empty((math.prod(shape) * self.dtype.itemsize,), np.uint8)
+        for start in range(0, len(stored), _PIECE_BYTES):
+            piece = stored[start : start + _PIECE_BYTES]
+            piece[:] = np.frombuffer(self._file.read(len(piece)), np.uint8).reshape(len(piece))
+        return stored.view(self.dtype).reshape(shape)
 
 
 def _slices(

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
+from tdstream.files.buffers import empty
 from tdstream.files.sources.arrays import from_arrays, gathered
 from tdstream.files.sources.columnar import leaf, leaves
 from tdstream.files.sources.table import Cells, Table, TableRequest, natural_order, numbered, opens, reading
@@ -25,7 +26,7 @@ def open_hdf5(path: Path, request: TableRequest) -> Table:
     @contextmanager
     def flat() -> Iterator[Mapping[str, Any]]:
         with _opened(path) as file:
-            yield {name: file[name] for name in stored}
+            yield {name: _Dataset(file, name, *layout) for name, layout in stored.items()}
 
     with _opened(path) as file:
         if "num_episodes" in file and "rewards_0" in file:
@@ -34,7 +35,7 @@ def open_hdf5(path: Path, request: TableRequest) -> Table:
             raise InputError(f"{path.name} is a pandas HDF store, which may hold pickles: save it with to_parquet")
         groups = [int(found[1]) for name in file if (found := re.fullmatch(r"episode_(\d+)", name))]
         if not (groups and hasattr(file[f"episode_{groups[0]}"], "visititems")):
-            stored = list(_datasets(file))
+            stored = {name: (item.shape, item.dtype) for name, item in _datasets(file).items()}
             return from_arrays(flat, request)
         first = _datasets(file[f"episode_{groups[0]}"])
         names, steps = list(first), len(first.get("rewards", ()))
@@ -55,6 +56,29 @@ def _opened(path: Path) -> Iterator[Any]:
         raise InputError("reading HDF5 needs h5py: pip install 'tdstream[hdf5]'") from None
     with reading(path, OSError, KeyError, ValueError), h5py.File(path, "r") as file:
         yield file
+
+
+class _Dataset:
+    """An array in an HDF5 file. Opening one is slow, so that waits until it is read."""
+
+    def __init__(self, file: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._file, self._name, self.shape, self.dtype = file, name, shape, dtype
+
+    @cached_property
+    def _stored(self) -> Any:
+        return self._file[self._name]
+
+    def __getitem__(self, rows: Any) -> Array:
+        from h5py import h5s
+
+        if not self.shape or self.dtype.kind not in "biuf":
+            return np.asarray(self._stored[rows])
+        values = empty((len(range(self.shape[0])[rows]), *self.shape[1:]), self.dtype)
+        if values.size:
+            chosen = self._stored.id.get_space()
+            chosen.select_hyperslab((rows.start,) + (0,) * (values.ndim - 1), values.shape)
+            self._stored.id.read(h5s.create_simple(values.shape), chosen, values)
+        return values
 
 
 def _datasets(group: Any) -> dict[str, Any]:

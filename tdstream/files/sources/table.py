@@ -18,6 +18,7 @@ import numpy as np
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError
+from tdstream.files.buffers import empty
 from tdstream.mapping import ColumnMapping
 
 Cells = Any  # a pyarrow.Array: one column of one chunk
@@ -127,10 +128,12 @@ def chunk_rows(width: int) -> int:
 
 
 def numbered(chunks: Iterator[dict[str, Cells]], first: int = 0) -> Iterator[CellChunk]:
+    places = np.arange(0)
     for cells in chunks:
         count = len(next(iter(cells.values())))
+        places = places if count <= len(places) else np.arange(count)
         if count:
-            yield CellChunk(cells, np.arange(first, first + count))
+            yield CellChunk(cells, np.add(places[:count], first, out=empty((count,), np.int64)))
         first += count
 
 
