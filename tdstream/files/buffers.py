@@ -5,6 +5,7 @@ pages takes longer than filling them.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +13,34 @@ from numpy.typing import DTypeLike
 
 from tdstream.data.numbers import Array
 
+_PLACES = np.arange(1 << 15)
+
 
 def empty(shape: tuple[int, ...], kind: DTypeLike) -> Array:
     """As `numpy.empty`, for any type but objects."""
     return np.ndarray(shape, kind, pa.allocate_buffer(math.prod(shape) * np.dtype(kind).itemsize))
+
+
+def as_float64(numbers: Array) -> Array:
+    if numbers.dtype == np.float64:
+        return numbers
+    wide = empty(numbers.shape, np.float64)
+    wide[...] = numbers
+    return wide
+
+
+def counted(first: int, length: int) -> Array:
+    """So many whole numbers, from the first on."""
+    numbers = empty((length,), np.int64)
+    for start in range(0, length, len(_PLACES)):
+        np.add(_PLACES[: length - start], first + start, out=numbers[start : start + len(_PLACES)])
+    return numbers
+
+
+def joined(parts: Sequence[Array], axis: int = 0) -> Array:
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return np.concatenate(parts, axis, out=empty(tuple(shape), np.result_type(*parts)))
 
 
 def taken(column: Array, places: Array) -> Array:

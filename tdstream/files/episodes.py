@@ -9,7 +9,7 @@ import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.buffers import taken
+from tdstream.files.buffers import counted, empty, taken
 from tdstream.files.questions import DroppedRewards
 from tdstream.files.roles import ENDINGS, Roles
 from tdstream.files.rows import NamedArrays, count, lane_order, take, windows
@@ -131,11 +131,15 @@ def _with_counters(chunks: Iterable[NamedArrays], *names: str) -> Iterator[Named
 
 def _count_on(counts: Array, order: Array, stops: Array) -> Array:
     """Along `order`, count up from each first row's own count until a stop."""
-    places = np.arange(len(order))
-    firsts = np.maximum.accumulate(places * np.roll(stops.take(order), 1))
-    counted = np.empty_like(counts)
-    counted[order] = counts.take(order).take(firsts) + places - firsts
-    return counted
+    places = counted(0, len(order))
+    firsts = np.multiply(places, np.roll(stops.take(order), 1), out=empty(places.shape, places.dtype))
+    np.maximum.accumulate(firsts, out=firsts)
+    in_order = taken(counts, taken(order, firsts))
+    in_order += places
+    in_order -= firsts
+    numbers = empty(counts.shape, counts.dtype)
+    numbers[order] = in_order
+    return numbers
 
 
 def linked(

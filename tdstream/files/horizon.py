@@ -104,7 +104,7 @@ class StrayCuts:
         """`cut` has their places."""
         rewards = rows["reward"].reshape(count(rows), -1 if count(rows) else 1)
         cut = cut[~np.isnan(rewards[cut]).all(axis=1)]
-        going_on, paid = ~(rows["terminated"] | rows["truncated"]), rewards.any(axis=1)
+        going_on, paid = ~(rows["terminated"] | rows["truncated"]), np.asarray(rewards.any(axis=1))
         self._cuts += len(cut)
         self._paid_cuts += int(np.count_nonzero(paid[cut]))
         self._going_on += int(np.count_nonzero(going_on))

@@ -30,8 +30,8 @@ class RowOrder(NamedTuple):
 class FirstLook:
     """One pass that finds a log's order.
 
-    Another job that needs such a pass may share it by reading `rows`, with the `also` roles in them. What it finds holds
-    if the order then turns out to be `AS_STORED`.
+    Another job that needs such a pass may share it by reading `rows`, with the `also` roles in them. What it finds
+    holds if the order then turns out to be `AS_STORED`.
     """
 
     def __init__(self, scan: Scan, roles: Roles, also: Sequence[str] = ()) -> None:
@@ -50,7 +50,7 @@ class FirstLook:
                 return
             if "time" in rows:
                 for part in join([*previous, take(rows, np.array([0]))]), rows:
-                    self._drift.note(part, _next_in_run(part["last"]))
+                    self._drift.note(part, slice(1, None), ~part["last"][:-1])
                 if self._drift.is_shuffled:
                     return
                 previous = [take(rows, np.array([-1]))]
@@ -77,12 +77,6 @@ class FirstLook:
         return RowOrder(lambda chunks: _marking_changes(sort(chunks, keys, reverse)), restarts, reverses_ties=reverse)
 
 
-def _next_in_run(last: Array) -> Array:
-    following = np.arange(1, len(last) + 1)
-    following[last] = following[-1] = -1
-    return following
-
-
 class _ClockDrift:
     """How time moves from each row to the next of its trajectory."""
 
@@ -91,18 +85,19 @@ class _ClockDrift:
         self._first_back = 0
         self._starts = self._later = (np.inf, -np.inf)  # the range of the times that it goes back to, and on to
 
-    def note(self, rows: NamedArrays, following: Array) -> None:
+    def note(self, rows: NamedArrays, following: Array | slice, linked: Array) -> None:
+        """Each row is compared with the one `following` it, where the two are `linked`."""
         if "time" not in rows:
             return
-        times, reached = rows["time"], rows["time"].take(following)
-        forward, back = (reached > times) & (following >= 0), np.flatnonzero((reached < times) & (following >= 0))
+        times, reached = rows["time"][: len(linked)], rows["time"][following]
+        forward, back = (reached > times) & linked, np.flatnonzero((reached < times) & linked)
         between = rows["terminated"][back] | rows["truncated"][back]
         if "start" in rows:
-            between |= rows["start"][following[back]]
+            between |= rows["start"][following][back]
         if len(back) and not self.back:
-            self._first_back = int(rows["row"][following[back[0]]])
-        self._starts = _widened(self._starts, np.append(reached[back], times[: int(np.isinf(self._starts[0]))]))
-        self._later = _widened(self._later, reached[forward])
+            self._first_back = int(rows["row"][following][back[0]])
+        self._starts = _widened(self._starts, np.append(reached[back], rows["time"][: int(np.isinf(self._starts[0]))]))
+        self._later = _widened(self._later, reached, forward)
         self.forward += int(np.count_nonzero(forward))
         self.back += len(back)
         self.back_within_episodes += len(back) - int(np.count_nonzero(between))
@@ -141,8 +136,8 @@ class _ClockDrift:
         return "sort"
 
 
-def _widened(extent: tuple[float, float], times: Array) -> tuple[float, float]:
-    return float(times.min(initial=extent[0])), float(times.max(initial=extent[1]))
+def _widened(extent: tuple[float, float], times: Array, among: Array | bool = True) -> tuple[float, float]:
+    return float(times.min(initial=extent[0], where=among)), float(times.max(initial=extent[1], where=among))
 
 
 def _last_rows(chunks: Iterable[NamedArrays], drift: _ClockDrift) -> Array | None:
@@ -152,7 +147,7 @@ def _last_rows(chunks: Iterable[NamedArrays], drift: _ClockDrift) -> Array | Non
     for chunk in chunks:
         rows = join([*latest, chunk])
         following = successors(rows["trajectory"])
-        drift.note(rows, following)
+        drift.note(rows, following, following >= 0)
         ends = np.flatnonzero(following < 0)
         crowded |= len(ends) > DEFAULT_LANES
         latest = [take(rows, ends[-DEFAULT_LANES:])]

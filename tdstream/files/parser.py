@@ -12,7 +12,7 @@ from tdstream.data.named import NamedState
 from tdstream.data.numbers import LARGEST, Array
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError, SpecError
-from tdstream.files.buffers import empty
+from tdstream.files.buffers import joined
 from tdstream.files.cells.clock import Clock, Placeholders, find_clock, times_of_day
 from tdstream.files.cells.labels import FieldLabels, StateLabels, TrajectoryLabels
 from tdstream.files.cells.numbers import Numbers, decimal_marks, flags, width_of
@@ -258,9 +258,7 @@ class RowParser:
 
     def _read_numbers(self, role: str, chunk: CellChunk, widths: list[int]) -> Array:
         parts = [self._read_column(name, chunk, width) for name, width in zip(self.roles[role], widths, strict=True)]
-        if len(parts) == 1:
-            return parts[0]
-        return np.concatenate(parts, axis=1, out=empty((len(chunk.rows), sum(widths)), np.result_type(*parts)))
+        return parts[0] if len(parts) == 1 else joined(parts, axis=1)
 
     def _read_column(self, name: str, chunk: CellChunk, width: int) -> Array:
         with cell_of(name, chunk.rows):

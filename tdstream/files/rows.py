@@ -14,7 +14,7 @@ import pyarrow as pa
 from tdstream.data.columns import COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
-from tdstream.files.buffers import taken
+from tdstream.files.buffers import counted, joined, taken
 
 NamedArrays = dict[str, Array]
 Scan = Callable[[Collection[str] | None], Iterator[NamedArrays]]  # one pass over a log, for these roles or for all
@@ -34,7 +34,7 @@ def take(rows: NamedArrays, places: Array) -> NamedArrays:
 
 def join(parts: list[NamedArrays]) -> NamedArrays:
     filled = [part for part in parts if count(part)] or parts
-    return filled[0] if len(filled) == 1 else {role: np.concatenate([p[role] for p in filled]) for role in parts[0]}
+    return filled[0] if len(filled) == 1 else {role: joined([part[role] for part in filled]) for role in parts[0]}
 
 
 def evenly(chunks: Iterable[NamedArrays], size: int) -> Iterator[NamedArrays]:
@@ -59,7 +59,7 @@ def repeats(lanes: Array) -> bool:
 def lane_order(lanes: Array) -> Array:
     """The permutation that brings each lane's rows together and keeps their order."""
     if np.all(lanes[1:] >= lanes[:-1]):
-        return np.arange(len(lanes))
+        return counted(0, len(lanes))
     codes = pa.array(lanes).dictionary_encode()
     narrow = np.min_scalar_type(len(codes.dictionary))  # NumPy sorts 16 bits by radix, in linear time
     return np.argsort(codes.indices.to_numpy().astype(narrow), kind="stable")
@@ -67,13 +67,15 @@ def lane_order(lanes: Array) -> Array:
 
 def successors(lanes: Array) -> Array:
     """For each row, the place of the next row in its lane, or -1."""
-    ends = np.append(np.flatnonzero(lanes[1:] != lanes[:-1]), len(lanes) - 1)  # of runs in one lane
-    starts = np.append(0, ends[:-1] + 1)
-    run_lanes = lanes.take(ends)
+    ends = np.flatnonzero(np.append(lanes[1:] != lanes[:-1], True))  # of runs in one lane
+    following = counted(1, len(lanes))
+    starts = joined([np.zeros(1, np.int64), taken(following, ends[:-1])])
+    run_lanes = taken(lanes, ends)
     order = lane_order(run_lanes)
-    together = run_lanes.take(order)
-    following = np.arange(1, len(lanes) + 1)
-    following[ends.take(order)] = np.append(np.where(together[1:] == together[:-1], starts.take(order[1:]), -1), -1)
+    together, onward = taken(run_lanes, order), taken(starts, order[1:])
+    onward[together[1:] != together[:-1]] = -1
+    following[taken(ends, order[:-1])] = onward
+    following[ends[order[-1]]] = -1
     return following
 
 

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from tdstream.data.columns import COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.files import database
+from tdstream.files.buffers import empty
 from tdstream.files.rows import NamedArrays, count
 from tdstream.files.sources.table import Cells, chunk_rows
 
@@ -58,7 +59,7 @@ class Spool:
             yield {role: rows[role].astype(kind, copy=False) for role, kind in kinds.items()}
 
     def _load(self, offset: int, kind: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-        column = np.empty(shape, kind)
+        column = empty(shape, kind)
         self._file.seek(offset)
         self._file.readinto(column.reshape(-1).view(np.uint8).data)
         return column

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError, SpecError
 from tdstream.files import database
+from tdstream.files.buffers import as_float64
 from tdstream.files.cells.numbers import Numbers
 from tdstream.files.cells.text import as_numpy, by_distinct, is_blank, is_text, plain, refuse, trimmed
 from tdstream.files.sources.table import Cells
@@ -110,7 +111,7 @@ class Clock:
         if pa.types.is_temporal(cells.type):
             return _microseconds(cells)
         if self._spelling == _NUMBER:
-            return self._numbers(cells).astype(np.float64, copy=False)
+            return as_float64(self._numbers(cells))
         if count := _COUNTS.get(self._spelling):
             counts = self._numbers(cells).astype(np.float64, copy=False)
             times: Array = np.round(counts * (count.tick * 1e6) + count.origin * 1e6)
@@ -175,12 +176,19 @@ class Placeholders:
         return found
 
     def note(self, times: Array, row_numbers: Array) -> None:
-        if (outside := self.outside(times)).any():
-            early, late = np.where(times < self._low, times, -np.inf), np.where(times >= self._high, times, np.inf)
-            self._early = max(self._early, (early.max(), int(row_numbers[early.argmax()])))
-            self._late = min(self._late, (late.min(), int(row_numbers[late.argmin()])))
-            times = times[~outside]
-        self._first, self._last = times.min(initial=self._first), times.max(initial=self._last)
+        first, last = times.min(), times.max()
+        if first < self._low:
+            early = np.flatnonzero(times < self._low)
+            nearest = early[times[early].argmax()]
+            self._early = max(self._early, (times[nearest], int(row_numbers[nearest])))
+            first = times.min(where=times >= self._low, initial=np.inf)
+        if last >= self._high:
+            late = np.flatnonzero(times >= self._high)
+            nearest = late[times[late].argmin()]
+            self._late = min(self._late, (times[nearest], int(row_numbers[nearest])))
+            last = times.max(where=times < self._high, initial=-np.inf)
+        if first < self._high and last >= self._low:
+            self._first, self._last = min(first, self._first), max(last, self._last)
 
     def finish(self, column: str) -> None:
         if self._first > self._last:
@@ -236,7 +244,7 @@ def _microseconds(cells: Cells) -> Array:
         common = pa.time64("us")
     else:
         common = pa.duration("us") if pa.types.is_duration(cells.type) else pa.timestamp("us")
-    return as_numpy(cells.cast(common, safe=False).cast(pa.int64())).astype(np.float64)
+    return as_float64(as_numpy(cells.cast(common, safe=False).cast(pa.int64())))
 
 
 def _dates(cells: Cells, spelling: str) -> Array:

@@ -13,12 +13,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError
-from tdstream.files.buffers import empty
+from tdstream.files.buffers import counted
 from tdstream.mapping import ColumnMapping
 
 Cells = Any  # a pyarrow.Array: one column of one chunk
@@ -128,12 +126,10 @@ def chunk_rows(width: int) -> int:
 
 
 def numbered(chunks: Iterator[dict[str, Cells]], first: int = 0) -> Iterator[CellChunk]:
-    places = np.arange(0)
     for cells in chunks:
         count = len(next(iter(cells.values())))
-        places = places if count <= len(places) else np.arange(count)
         if count:
-            yield CellChunk(cells, np.add(places[:count], first, out=empty((count,), np.int64)))
+            yield CellChunk(cells, counted(first, count))
         first += count
 
 
