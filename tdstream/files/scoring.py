@@ -6,14 +6,13 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from tempfile import TemporaryFile
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
-from threadpoolctl import threadpool_limits
 
 from tdstream.data.numbers import Array, Floats, as_table
 from tdstream.data.schema import Schema
@@ -27,6 +26,7 @@ from tdstream.files.rows import NamedArrays, count, in_parallel, take
 from tdstream.files.verbatim import column_names, conformed, settled, tables_of
 from tdstream.files.writing import WRITERS, Target, write, writer_for
 from tdstream.mapping import ColumnMapping
+from tdstream.numerics import cores
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
 from tdstream.spec import load_spec
 
@@ -68,7 +68,7 @@ def score(
         if out is None and reader.table.scans_at_once:
             own_columns = cleanup.enter_context(ThreadPoolExecutor(1, "tdstream-read")).submit(own_columns).result
         # BLAS's own threads would only compete with these.
-        with threadpool_limits(1, "blas") if threads > 1 and reader.table.length > _FEW_ROWS else nullcontext():
+        with cores.from_blas(threads if reader.table.length > _FEW_ROWS else 1):
             for index, columns in in_parallel(work, reader.every_row(latest), threads):
                 store.put(index, columns)
 
