@@ -17,7 +17,7 @@ from tdstream.mapping import ColumnMapping
 
 # What a step takes from the row that it leads to, and under which name.
 _FROM_SUCCESSOR = {"truncated": "truncated", "open": "open", "time": "next_time", "place": "next_place"}
-_SPENT = ("last", "start", "step", "age", "truncated", "open", "no_state")
+_SPENT = ("last", "start", "step", "age", "truncated", "open", "no_state", "flagged")
 
 
 def with_endings(
@@ -158,6 +158,7 @@ def linked(
             steps |= {"gap": steps["gap"] | of_successors("no_state")} if "no_state" in rows else {}
         if ticks_in_unit:
             steps["duration"] = (steps["next_time"] - steps["time"]) / ticks_in_unit
+        ends = ends[rows["flagged"][ends]] if "flagged" in rows else ends
         dropped.note(steps["reward"], rows["reward"].take(ends, axis=0), rows["row"].take(ends))
         yield steps
 

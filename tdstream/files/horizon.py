@@ -12,10 +12,11 @@ import numpy as np
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.episodes import Ends
-from tdstream.files.questions import may_be_period
+from tdstream.files.questions import cure_for_flagged_cuts, may_be_period
 from tdstream.files.roles import Header, Roles
 from tdstream.files.rows import NamedArrays, count
 from tdstream.files.spill import Spool
+from tdstream.mapping import ColumnMapping
 
 _TELLING_CUTS = 10
 _TELLING_ENDINGS = 10  # with fewer, the chance of ending is barely known, and each one matters
@@ -112,15 +113,17 @@ class StrayCuts:
         if self._example is None and len(cut):
             self._example = int(rows["row"][cut[0]])
 
-    def finish(self, steps: int, endings: int) -> None:
+    def finish(self, steps: int, endings: int, columns: ColumnMapping) -> None:
         are_observations = not self._paid_cuts and self._cuts * self._paid_going_on > 5 * self._going_on
         if endings < _TELLING_ENDINGS or are_observations or not are_material(self._cuts, steps):
             return
+        cure = cure_for_flagged_cuts(columns) or (
+            f'{self._cure()}; or give the log columns for the next state; or add last_row = "truncated" if such rows'
+            " are only observations, at which nothing could have ended"
+        )
         raise InputError(
             f"{self._cuts:,} rows such as this have no next row, so they make no step, while every terminated row makes"
-            f" one. That overstates the chance of ending by about {self._cuts / steps:.0%}. {self._cure()}; or give the"
-            ' log columns for the next state; or add last_row = "truncated" if such rows are only observations, at'
-            " which nothing could have ended",
+            f" one. That overstates the chance of ending by about {self._cuts / steps:.0%}. {cure}",
             row=self._example,
         )
 

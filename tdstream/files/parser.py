@@ -14,6 +14,7 @@ from tdstream.data.schema import Schema
 from tdstream.errors import InputError, SpecError
 from tdstream.files.buffers import joined
 from tdstream.files.cells.clock import Clock, Placeholders, find_clock, times_of_day
+from tdstream.files.cells.daylight import ClockChanges
 from tdstream.files.cells.labels import FieldLabels, StateLabels, TrajectoryLabels
 from tdstream.files.cells.numbers import Numbers, decimal_marks, flags, width_of
 from tdstream.files.cells.text import is_blank, numbers_in, plain, without
@@ -73,6 +74,7 @@ class RowParser:
         deciding = self._skipping + ["time"] * skips_placeholders
         chunks = self._table.scan(list(dict.fromkeys(self._names(roles + deciding) + (unused.names if unused else []))))
         placeholders = Placeholders(self.clock)
+        changes = ClockChanges(bool(self._columns.time_unit)) if wanted is None and self.clock.is_dated else None
         left_out, seen, above, nowhere = 0, 0, dict[str, Cells](), BlankNextStates()
         for whole in ahead(chunks) if self._table.textual else chunks:
             chunk = self._without_skipped(self._filled(self._cleaned(whole), above))
@@ -86,12 +88,16 @@ class RowParser:
                     rows["index"] = index if chunk.rows is whole.rows else index[np.isin(whole.rows, chunk.rows)]
                 if "time" in rows and not self._columns.placeholder_dates:
                     placeholders.note(rows["time"], rows["row"])
+                if changes and self.clock.is_local:
+                    changes.note(self.clock.as_shown(rows["time"]), rows["trajectory"])
                 if self._schema.named and not self._is_export and {"state", "next_state"} <= rows.keys():
                     nowhere.note(rows)
                 if unused:
                     unused.check(chunk, rows)
                 yield rows
         placeholders.finish(", ".join(self.roles.get("time", ())))
+        if changes and self.clock.is_local:
+            changes.finish(", ".join(self.roles["time"]))
         nowhere.finish(self.roles)
         self.rows_left_out = left_out
 

@@ -398,7 +398,7 @@ class DroppedRewards:
         if self._example is None and dropped.any():
             self._example = int(row_numbers[np.argwhere(dropped)[0, 0]])
 
-    def finish(self, roles: Roles, has_terminal_states: bool) -> None:
+    def finish(self, roles: Roles, has_terminal_states: bool, columns: ColumnMapping) -> None:
         if self._example is None or not self._kept[0, 0]:
             return
         if not any(map(self._are_unlike, self._kept.T.tolist(), self._dropped.T.tolist())):
@@ -406,10 +406,13 @@ class DroppedRewards:
         terminal = ". A state in terminal_states is worth 0, so its reward counts only if it is not listed there"
         terminal = terminal if has_terminal_states else ""
         flagged = "".join(f", truncated = false if {name} marks no real break" for name in roles.get("truncated", ()))
+        cure = (
+            f'Add to [columns] last_row = "terminated" if a trajectory ends with its last row{flagged}, or last_row ='
+            f' "truncated" to leave them out{terminal}'
+        )
         raise InputError(
             f"{int(self._dropped[0, 0]):,} rows such as this have no next state, so their rewards would be left out,"
-            ' and those are unlike the rest. Add to [columns] last_row = "terminated" if a trajectory ends with its'
-            f' last row{flagged}, or last_row = "truncated" to leave them out{terminal}',
+            f" and those are unlike the rest. {cure_for_flagged_cuts(columns) or cure}",
             row=self._example,
             column=", ".join(roles.get("reward", ())) or None,
         )
@@ -426,6 +429,16 @@ class DroppedRewards:
         gap, chance = abs(mean - kept_mean), math.sqrt((variance + kept_variance) / rows + kept_variance / kept_rows)
         by_much = gap > 2 * math.sqrt(kept_variance) or size / rows > 3 * kept_size / kept_rows
         return min(rows, kept_rows) > 1 and by_much and gap > 3 * chance + 1e-6 * abs(kept_mean)
+
+
+def cure_for_flagged_cuts(columns: ColumnMapping) -> str:
+    """Where the spec has already said what ends a trajectory, and else nothing."""
+    if not (columns.silence or columns.last_row):
+        return ""
+    cure = "They are flagged as truncated: add truncated = false to [columns] if that marks no real break; or "
+    if columns.silence:
+        return cure + 'last_row = "truncated" to leave them out'
+    return cure + "give the log columns for the next state; or leave their rewards blank if they are only observations"
 
 
 def _moments(rewards: Array) -> Array:

@@ -42,6 +42,7 @@ from tdstream.files.silence import with_silence
 from tdstream.files.sources import open_table
 from tdstream.files.sources.table import Table
 from tdstream.files.spill import Spool, sort
+from tdstream.files.zeros import questioning_zeros
 from tdstream.mapping import ColumnMapping, Silence
 from tdstream.spec import ModelSpec, Spec, load_spec
 
@@ -127,6 +128,7 @@ class SourceReader:
         self._spec, self._progress, self._placing, self._every_ending = spec, progress, placing, every_ending
         self.schema, self.has_limits = spec.schema, bool(spec.limits)
         self._request = request_for(spec.columns, self.schema)  # it owns the table's temporary files
+        self._request.forgets = self._has_half_life and not spec.columns.time
         self.table = table = open_table(source, self._request)
         with table.naming_files():
             self.columns = _OF_EXPORTS if _is_export(table) else spec.columns
@@ -211,9 +213,9 @@ class SourceReader:
         with self._ordered() as (ordered, scan):
             yield from map(self._batch, filter(count, self._steps(ordered, scan)))
         with self.table.naming_files():
-            if not (self.columns.last_row or self.columns.silence):
-                self._dropped.finish(self.roles, bool(self.schema.terminal))
-                self._stray.finish(self.summary.transitions, self.summary.terminated)
+            if self.columns.last_row != "truncated":
+                self._dropped.finish(self.roles, bool(self.schema.terminal), self.columns)
+                self._stray.finish(self.summary.transitions, self.summary.terminated, self.columns)
         if not self.summary.transitions:
             cure = "a row needs a next state, a later row in its trajectory, or a terminated flag"
             cure = "all lie within silence.every of the end of observation" if self.columns.silence else cure
@@ -242,6 +244,18 @@ class SourceReader:
         return "next_state" not in self.roles or self.columns.time_unit is not None
 
     @property
+    def _has_only_flags_in_doubt(self) -> bool:
+        """These keys say what became of a trajectory's last row, but nothing of a row that is flagged as truncated."""
+        return self._needs_successors and (self.columns.last_row == "terminated" or bool(self.columns.silence))
+
+    @property
+    def _may_be_padded(self) -> bool:
+        """Text is not padded with zeros, and a blank that is left out becomes one."""
+        has_text = self.schema.labels or (self.schema.named and self.schema.is_discrete)
+        is_said = self.columns.padding == "real" or self._has_gaps or self.columns is _OF_EXPORTS
+        return "state" in self.roles and not (has_text or is_said)
+
+    @property
     def _has_gaps(self) -> bool:
         return any(self.columns.skips(role) for role in self.roles.keys() - {"trajectory", "time"})
 
@@ -261,6 +275,11 @@ class SourceReader:
         ticks_in_unit = parser.clock.ticks_in_unit if columns.time_unit else None
         self.interleaved = ordered.interleaved
         rows = self._unused.checking_order(ordered.arranged(scan(None)), ordered.reverses_ties)
+        if self._may_be_padded:
+            is_bare = self.roles.keys().isdisjoint({"trajectory", "time", "next_state"}) and self.schema.states != 1
+            rows = questioning_zeros(rows, is_bare, self.schema.width)
+        if self._has_only_flags_in_doubt:
+            rows = (chunk | {"flagged": chunk["truncated"]} for chunk in rows)
         rows = with_endings(rows, ordered.restarts, self.roles, columns)
         if self._marks_last:  # before a horizon takes any ending back
             rows = (chunk | {"ended": closed(chunk, columns.last_row)["terminated"]} for chunk in rows)
@@ -307,7 +326,8 @@ class SourceReader:
             held = places[past & ends["terminated"]]
             self.summary.endings_held_back += len(held)
             if horizon.stray_cuts:
-                self._stray.note(rows, places[~past & ends["truncated"]])
+                cut = places[~past & ends["truncated"]]
+                self._stray.note(rows, cut[rows["flagged"][cut]] if "flagged" in rows else cut)
             yield held_back(rows, held)
 
     def _observed_until(self, silence: Silence, scan: Scan) -> float:

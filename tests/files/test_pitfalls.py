@@ -386,3 +386,123 @@ def test_a_flag_that_is_first_written_far_down(saved, monkeypatch):
     flags = [{}, {"terminated": True}, {}, {}, {"truncated": True}, {}, {}]
     path = saved("\n".join(json.dumps({"state": n, "reward": 1} | flag) for n, flag in enumerate(flags)), "log.jsonl")
     assert read_all(path, spec_of()).state.tolist() == [0, 1, 2, 3, 5]
+
+
+def ring(position, environments=2, ends=(4,)):
+    """A buffer of twelve steps, whose oldest is at `position`. An episode ends at each of `ends`."""
+    states = 1 + np.arange(12)[:, None] + 100 * np.arange(environments)
+    dones = np.isin(states % 100, ends)
+    log = {"observations": states, "next_observations": np.where(dones, 999, states + 1), "rewards": states * 1.0}
+    return {
+        name: np.roll(array, position, 0) for name, array in (log | {"dones": dones, "timeouts": dones & False}).items()
+    }
+
+
+FORGETTING = {"m": {"gamma": 0.5, "half_life": 5, "features": {"kind": "tabular"}}}
+
+
+@pytest.mark.parametrize("position", [0, 1, 7, 8, 11])
+def test_a_buffer_that_has_wrapped_round_and_has_no_position(tmp_path, small_chunks, position):
+    np.savez(tmp_path / "log.npz", **ring(position))
+    assert read_all(tmp_path / "log.npz", spec_of()).state.tolist() == ring(0)["observations"].ravel().tolist()
+    flat = {name: array[:, 0] for name, array in ring(position).items()}
+    if position != 8:  # where the last step of the file ends an episode
+        assert read_all(flat, spec_of()).state.tolist() == list(range(1, 13))
+    assert read_all(flat | {"pos": position}, spec_of()).state.tolist() == list(range(1, 13))
+
+
+def test_a_buffer_whose_states_do_not_show_where_it_has_wrapped():
+    log = {name: array for name, array in ring(5).items() if name != "next_observations"}
+    assert len(answered(log, "may have wrapped round.*save `pos`", {"time_order": "sort"})) == 22
+    assert len(read_all({name: np.roll(array, -5, 0) for name, array in log.items()}, spec_of())) == 22
+    log = ring(5, ends=(4, 12))  # the newest step ends an episode, so only forgetting depends on the order
+    assert len(read_all(log, spec_of())) == 24
+    with pytest.raises(InputError, match="may have wrapped round"):
+        read_all(log, spec_of(states=1000, models=FORGETTING))
+    assert len(read_all(ring(0), spec_of(states=1000, models=FORGETTING))) == 24
+
+
+def padded_episodes(stores_next):
+    """Each ends after 2 to 4 steps, and has zeros up to the eighth."""
+    episode, step = np.divmod(np.arange(48), 8)
+    real = step <= 1 + episode % 3
+    log = {"episode": episode, "state": (1 + step) * real, "reward": 1.0 * real, "terminated": step == 1 + episode % 3}
+    return pd.DataFrame(log | ({"next_state": (2 + step) * real} if stores_next else {}))
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        padded_episodes(False),
+        padded_episodes(True).drop(columns="episode"),
+        padded_episodes(True).iloc[np.arange(48).reshape(6, 8).T.ravel()],
+        pd.DataFrame({name: array[:, 0] for name, array in replay([0, 1, 2], [1, 2, 3], 9).items()}),
+        replay([0, 1, 2], [1, 2, 3], 9) | {"not_dones": np.ones((12, 1))},
+        {"state": np.pad([3, 2, 1], (0, 40)), "reward": np.pad([1, 1, 1], (0, 40))},
+    ],
+    ids=["episodes", "unlabelled episodes", "interleaved", "a frame", "one array of ones", "no flags"],
+)
+def test_rows_of_zeros_that_nothing_follows(monkeypatch, log):
+    monkeypatch.setattr("tdstream.files.sources.table._CHUNK_ROWS", 19)
+    assert len(answered(log, "zero.*may be padding", {"padding": "real"})) > 10
+
+
+def test_rows_of_zeros_that_are_a_state():
+    absorbed = {"episode": np.arange(60) // 20, "state": np.tile(np.pad([2, 1], (0, 18)), 3), "reward": [0] * 60}
+    assert len(read_all(absorbed, spec_of())) == 57
+    waits = np.tile([0, 0, 0, 0, 1], 30)[:-1]  # each episode starts with a wait in state 0
+    assert len(read_all(pd.DataFrame({"state": waits, "reward": waits, "terminated": waits}), spec_of())) == 148
+
+
+def on_the_clock(start, zone, every="30min", rows=12):
+    return pd.date_range(start, periods=rows, freq=every, tz=zone).tz_localize(None)
+
+
+@pytest.mark.parametrize("spelled", [lambda times: times, lambda times: times.strftime("%d %b %Y %H:%M")])
+@pytest.mark.parametrize(
+    "times",
+    [
+        on_the_clock("2024-03-10", "America/New_York"),
+        on_the_clock("2024-03-31 01:30", "Europe/Berlin", "h", 2),
+        on_the_clock("2024-10-27", "Europe/London", "h"),
+        on_the_clock("2024-11-03 01:40", None, "-30min", 2).insert(0, pd.Timestamp("2024-11-01")),
+        on_the_clock("2023-06-01", "Australia/Sydney", "h", 9000),
+    ],
+)
+def test_local_times_across_a_change_of_the_clocks(times, spelled):
+    keys = {"time": "when", "time_unit": "hours"}
+    log = timed(spelled(times)).assign(state=0)
+    assert len(answered(log, "column when: .*daylight", {"time_zones": {"LOCAL": 0}}, **keys)) == len(times) - 1
+
+
+def test_the_repeated_hour_is_not_sorted():
+    log = timed(on_the_clock("2024-11-03", "America/New_York", "20min"))
+    with pytest.raises(InputError, match=r"2024-11-03 01:00.*daylight"):
+        read_all(log, spec_of({"time": "when"}))
+
+
+def test_times_that_show_no_change_of_the_clocks():
+    steady = on_the_clock("2024-01-01", "UTC", "h", 9000)
+    zoned = pd.date_range("2024-03-10", periods=9, freq="h", tz="America/New_York")
+    for times in steady, zoned, zoned.astype(str):
+        assert set(durations(timed(times).assign(state=0), "hours")) == {1}
+    assert max(durations(timed(steady.delete(2000)).assign(state=0), "hours")) == 2
+    random = np.random.default_rng(0)
+    for rows in 100, 3000, 20_000, 100_000:
+        times = steady[0] + pd.to_timedelta(np.sort(random.integers(9000 * 3600, size=rows)), "s")
+        assert len(durations(timed(times).assign(state=0))) == rows - 1
+
+
+def test_flagged_cuts_are_questioned_whatever_ends_the_last_rows():
+    random = np.random.default_rng(0)
+    cut = random.random(600) < 0.1
+    log = {"episode": np.arange(600) // 20, "state": np.ones(600), "truncated": cut}
+    ends = spec_of({"last_row": "terminated"})
+    with pytest.raises(InputError, match=r"unlike the rest.*truncated = false"):
+        read_all(log | {"reward": 1 + 50 * cut}, ends)
+    with pytest.raises(InputError, match=r"overstates the chance of ending.*truncated = false"):
+        read_all(log | {"reward": np.ones(600)}, ends)
+    assert len(read_all(log | {"reward": np.where(cut, np.nan, 1)}, ends)) == 600 - cut.sum()
+    keys = {"time": "day", "time_unit": "days", "silence": {"every": 5, "states": [0]}}
+    with pytest.raises(InputError, match="unlike the rest"):
+        read_all(log | {"reward": 1 + 50 * cut, "day": np.arange(600) % 20}, spec_of(keys))

@@ -83,6 +83,7 @@ class Clock:
         self._columns, self._spelling, self._numbers = columns, re.sub(" ?%Z", "", spelling), Numbers(marks)
         self._zones = _ZONES | {name.upper(): hours for name, hours in (columns.time_zones or {}).items()}
         self._zones_seen: set[str] = set()
+        self._is_zoned = False  # by the column's type
         self._is_relative = False  # a count has been seen that is no recent date in any unit
         self.is_dated = spelling != _NUMBER
         self.ticks_in_unit = _SECONDS[columns.time_unit] * 1e6 if self.is_dated and columns.time_unit else 1
@@ -97,18 +98,36 @@ class Clock:
                 f'add blank = {{ time = "{SKIP}" }} to [columns] to leave out such rows, or "{ABOVE}" for merged cells'
             )
             refuse(wrong, cells, like, cure if is_blank(cells)[wrong.argmax()] else "")
-        return _by_calendar(times) if self.is_dated and self._columns.time_unit in ("months", "years") else times
+        return _by_calendar(times) if self._goes_by_calendar else times
+
+    @property
+    def _goes_by_calendar(self) -> bool:
+        return self.is_dated and self._columns.time_unit in ("months", "years")
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the times so far are dates in a zone that neither they nor the spec give."""
+        is_unix = self._spelling.startswith("unix")
+        return self.is_dated and not (is_unix or self._is_zoned or self._zones_seen - {_LOCAL} or _LOCAL in self._zones)
+
+    def as_shown(self, times: Array) -> Array:
+        """Microseconds since 1970, with each month at its own length."""
+        if not self._goes_by_calendar:
+            return times
+        months, within = np.divmod(times, _MONTH * 1e6)
+        return np.asarray(months.astype(np.int64).astype("M8[M]").astype("M8[us]").astype(np.int64) + within)
 
     @property
     def plausible(self) -> Array:
         """The range of times that cannot be placeholders, as 1970-01-01, 9999-12-31 and a count of 0 can."""
         if not self.is_dated:
             return np.array([np.finfo(float).tiny, np.inf])
-        return _by_calendar(_PLAUSIBLE) if self._columns.time_unit in ("months", "years") else _PLAUSIBLE
+        return _by_calendar(_PLAUSIBLE) if self._goes_by_calendar else _PLAUSIBLE
 
     def or_nan(self, cells: Cells) -> Array:
         """NaN for what is no date."""
         if pa.types.is_temporal(cells.type):
+            self._is_zoned = not pa.types.is_timestamp(cells.type) or cells.type.tz is not None
             return _microseconds(cells)
         if self._spelling == _NUMBER:
             return as_float64(self._numbers(cells))

@@ -29,6 +29,7 @@ from tdstream.files.sources.table import (
     opens,
     reading,
 )
+from tdstream.files.sources.wrapping import spans_by_position, spans_by_states
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError)
 _PIECE_BYTES = 1 << 18  # zipfile allocates all that it is asked for
@@ -75,17 +76,19 @@ def from_arrays(opened: Callable[[], AbstractContextManager[Mapping[str, Any]]],
     with opened() as arrays:
         shapes = {name: array.shape for name, array in arrays.items()}
         block = int(arrays[_SCOPE_LENGTH][()]) if shapes.get(_SCOPE_LENGTH) == () else 0
-        spans = _filled_spans(arrays) if _is_sb3_buffer(shapes) else None
-        is_buffer = _is_sb3_buffer(shapes) and not request.columns.environments and not spans
-        if is_buffer:
+        spans = spans_by_position(arrays)
+        if _is_sb3_buffer(shapes) and not request.columns.environments and not spans:
             _check_axes(arrays)
-        if request.columns.padding == "skip" and not spans and len(zero := zero_steps(arrays)):
+            _check_dones(arrays)
+        if request.columns.padding == "skip" and not spans and len(zero := zero_steps(arrays)) and zero[-1]:
             spans = [range(filled_length(zero))]
-    may_be_padded = not (spans or request.columns.padding)
-    environments = _environments(shapes, request)
-    axes = {shape[:2] for shape in shapes.values() if len(shape) > 1}
-    if request.columns.environments and len(axes) == 1 and (both := axes.pop())[0] == environments != both[1]:
-        block = environments = both[1]  # the environments come first, so each is a block of rows
+        may_be_padded = not (spans or request.columns.padding)
+        environments = _environments(shapes, request)
+        axes = {shape[:2] for shape in shapes.values() if len(shape) > 1}
+        if request.columns.environments and len(axes) == 1 and (both := axes.pop())[0] == environments != both[1]:
+            block = environments = both[1]  # the environments come first, so each is a block of rows
+        if not (spans or block):
+            spans = spans_by_states(arrays, environments, _is_sb3_buffer(shapes), request)
     adds_lanes = bool(block or environments > 1) and "trajectory" not in shapes
 
     def chunks(names: list[str], most: float = math.inf) -> Iterator[dict[str, Cells]]:
@@ -93,8 +96,6 @@ def from_arrays(opened: Callable[[], AbstractContextManager[Mapping[str, Any]]],
         stored = [name for name in names if name in shapes] or [max(shapes, key=lambda name: shapes[name][:1])]
         with opened() as arrays:
             for steps, part in _slices({name: arrays[name] for name in stored}, spans, most):
-                if is_buffer:
-                    _check_dones(part.get("dones", np.empty(0)))
                 is_last = steps.stop == shapes[stored[0]][0]
                 if may_be_padded and is_last and all(np.all(array[-1:] == 0) for array in part.values()):
                     check_padding(arrays, _is_sb3_buffer(shapes))
@@ -139,21 +140,11 @@ def _two_axes(name: str, shape: tuple[int, ...]) -> InputError:
     )
 
 
-def _check_dones(dones: Array) -> None:
-    if dones.ndim == 2 and min(dones.shape) > 1 and dones[:, -1].all() and not dones[:, :-1].any():
-        raise _two_axes("dones", dones.shape)
-
-
-def _filled_spans(arrays: Mapping[str, Any]) -> list[range] | None:
-    """A buffer's steps, oldest first, if it says how far it is filled. A full one has wrapped around at `pos`."""
-    if "pos" not in arrays or any(arrays[name].shape for name in ("pos", "full") if name in arrays):
-        return None
-    length = arrays["dones" if "dones" in arrays else "episode_starts"].shape[0]
-    position = min(int(arrays["pos"][()]), length)
-    # With no next_observations, the newest next state has overwritten the oldest state.
-    overwritten = "dones" in arrays and not any(name.startswith("next_obs") for name in arrays)
-    full = arrays["full"][()] if "full" in arrays else filled_length(zero_steps(arrays)) > position + overwritten
-    return [range(position + overwritten, length), range(position)] if full else [range(position)]
+def _check_dones(arrays: Mapping[str, Any]) -> None:
+    if "dones" in arrays and len(shape := arrays["dones"].shape) == 2 and min(shape) > 1:
+        dones = arrays["dones"][0 : chunk_rows(shape[1])]
+        if dones[:, -1].all() and not dones[:, :-1].any():
+            raise _two_axes("dones", shape)
 
 
 def _check_axes(arrays: Mapping[str, Any]) -> None:

@@ -11,13 +11,13 @@ from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.table import chunk_rows
 
-_FLAG = re.compile("done|termin|trunc|timeout|absorbing|episode_start")
+FLAG = re.compile("done|termin|trunc|timeout|absorbing|episode_start")
 
 
 def zero_steps(arrays: Mapping[str, Any]) -> Array:
     """Which steps are zero in every array."""
     zero = np.ones(length := _length(arrays), bool)
-    for array in _by_step(arrays).values():
+    for array in by_step(arrays).values():
         size = chunk_rows(math.prod(array.shape[1:]))
         for start in range(0, length, size):
             part = array[start : start + size]
@@ -31,8 +31,8 @@ def filled_length(zero: Array) -> int:
 
 def check_padding(arrays: Mapping[str, Any], has_environments: bool) -> None:
     """Last steps of zeros are real if the step before leads to them, and as many came in a row earlier."""
-    arrays = _by_step(arrays)
-    flags = [array for name, array in arrays.items() if _FLAG.search(name)]
+    arrays = by_step(arrays)
+    flags = [array for name, array in arrays.items() if FLAG.search(name)]
     if not flags or not (filled := filled_length(zero := zero_steps(arrays))) or filled == len(zero):
         return
     last = slice(filled - 1, filled)
@@ -48,10 +48,10 @@ def check_padding(arrays: Mapping[str, Any], has_environments: bool) -> None:
 
 
 def _length(arrays: Mapping[str, Any]) -> int:
-    return max((array.shape[0] for name, array in arrays.items() if array.shape and _FLAG.search(name)), default=0)
+    return max((array.shape[0] for name, array in arrays.items() if array.shape and FLAG.search(name)), default=0)
 
 
-def _by_step(arrays: Mapping[str, Any]) -> dict[str, Any]:
+def by_step(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Without arrays of objects, such as infos, which an archive holds as pickles."""
     length = _length(arrays)
     return {

@@ -87,6 +87,7 @@ class TableRequest:
         self.named += schema.named.places if schema.named and not columns.state else ()
         self.known = list(known)
         self.takes_any_header = False  # so that a log can be looked at before any of its columns is named
+        self.forgets = False  # a model does and there is no time, so the order of whole episodes matters
         self._scratch: Path | None = None
 
     def merit(self, names: Iterable[str]) -> tuple[int, int]:
