@@ -46,3 +46,15 @@ def joined(parts: Sequence[Array], axis: int = 0) -> Array:
 def taken(column: Array, places: Array) -> Array:
     """The rows at these places, which wrap round at either end."""
     return column.take(places, axis=0, mode="wrap", out=empty((len(places), *column.shape[1:]), column.dtype))
+
+
+def as_bits(flags: Array) -> pa.Array:
+    """Many times as fast as Arrow's own conversion."""
+    return pa.Array.from_buffers(pa.bool_(), len(flags), [None, pa.py_buffer(np.packbits(flags, bitorder="little"))])
+
+
+def filtered(column: Array, kept: pa.Array) -> Array:
+    """The rows whose bits are set. Arrow copies whole runs of them, where NumPy would go row by row."""
+    stored = np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)
+    rows = pa.Array.from_buffers(pa.binary(stored.shape[1]), len(column), [None, pa.py_buffer(stored)]).filter(kept)
+    return np.ndarray((len(rows), *column.shape[1:]), column.dtype, rows.buffers()[1])

@@ -9,7 +9,7 @@ import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.buffers import counted, empty, taken
+from tdstream.files.buffers import as_bits, counted, empty, filtered, joined, taken
 from tdstream.files.questions import DroppedRewards
 from tdstream.files.roles import ENDINGS, Roles
 from tdstream.files.rows import NamedArrays, count, lane_order, take, windows
@@ -149,9 +149,8 @@ def linked(
 
     A truncated row has no successor, so it only supplies the state that the row before it reached.
     """
-    for rows, kept, ends, of_successors in (_in_windows if interleaved else _in_runs)(chunks):
-        steps = {role: rows[role] for role in rows if role not in _SPENT}
-        steps = steps if len(kept) == count(rows) else take(steps, kept)
+    for rows, ends, own, of_successors in (_in_windows if interleaved else _in_runs)(chunks):
+        steps = {role: own(role) for role in rows if role not in _SPENT}
         steps |= {name: of_successors(role) for role, name in _FROM_SUCCESSOR.items() if role in rows}
         if "next_state" not in steps:
             steps["next_state"] = of_successors("state")
@@ -164,11 +163,14 @@ def linked(
 
 
 class _Links(NamedTuple):
-    """The places of the rows that make a step and of those that do not. A terminated row is its own successor."""
+    """A column of the rows that make a step, or of their successors. A terminated row is its own successor.
+
+    `ends` has the places of the rows that make none.
+    """
 
     rows: NamedArrays
-    kept: Array
     ends: Array
+    own: Callable[[str], Array]
     of_successors: Callable[[str], Array]
 
 
@@ -176,31 +178,43 @@ def _in_windows(chunks: Iterable[NamedArrays]) -> Iterator[_Links]:
     for rows, following, settled in windows(chunks):
         kept = np.flatnonzero(settled & ~rows["truncated"])
         after = np.where(rows["terminated"].take(kept), kept, following.take(kept))
-        yield _Links(rows, kept, np.flatnonzero(settled & rows["truncated"]), partial(_at, rows, after))
-
-
-def _in_runs(chunks: Iterable[NamedArrays]) -> Iterator[_Links]:
-    """Where trajectories come whole, a successor is simply the next row, and chunks need not be joined."""
-    for rows, later in pairwise(chain(filter(count, chunks), [{}])):
-        kept = np.flatnonzero(~rows["truncated"])
-        ended = np.searchsorted(kept, np.flatnonzero(rows["terminated"]))
-        beyond = later if not (rows["terminated"][-1] or rows["truncated"][-1]) else {}
-        yield _Links(rows, kept, np.flatnonzero(rows["truncated"]), partial(_after, rows, kept, ended, beyond))
+        ends = np.flatnonzero(settled & rows["truncated"])
+        yield _Links(rows, ends, partial(_at, rows, kept), partial(_at, rows, after))
 
 
 def _at(rows: NamedArrays, places: Array, role: str) -> Array:
     return taken(rows[role], places)
 
 
-def _after(rows: NamedArrays, places: Array, ended: Array, beyond: NamedArrays, role: str) -> Array:
-    """From the row after each place, except those at `places[ended]`. The last may be the first row `beyond`."""
-    column = rows[role]
-    values = taken(column[1:] if len(column) > 1 else column, places)
-    values[ended] = column.take(places.take(ended), axis=0)
-    if beyond:
-        values = values.astype(np.promote_types(values.dtype, beyond[role].dtype), copy=False)
-        values[-1] = beyond[role][0]
-    return values
+def _in_runs(chunks: Iterable[NamedArrays]) -> Iterator[_Links]:
+    for rows, later in pairwise(chain(filter(count, chunks), [{}])):
+        runs = _Runs(rows, later)
+        yield _Links(rows, runs.cuts, runs.own, runs.of_successors)
+
+
+class _Runs:
+    """Where trajectories come whole, a step leads to the next step, except at the few that end an episode."""
+
+    def __init__(self, rows: NamedArrays, later: NamedArrays) -> None:
+        terminated, truncated = rows["terminated"], rows["truncated"]
+        self._rows, self._kept, self._own = rows, as_bits(~truncated), dict[str, Array]()
+        self._beyond = {} if terminated[-1] or truncated[-1] else later
+        self.cuts, ended = np.flatnonzero(truncated), np.flatnonzero(terminated)
+        before = self.cuts[self.cuts > 0] - 1
+        before = before[~(terminated[before] | truncated[before])]
+        self._reached, last = np.append(before + 1, ended), np.append(before, ended)
+        self._last_steps = last - np.searchsorted(self.cuts, last)
+
+    def own(self, role: str) -> Array:
+        if role not in self._own:
+            self._own[role] = filtered(self._rows[role], self._kept) if len(self.cuts) else self._rows[role]
+        return self._own[role]
+
+    def of_successors(self, role: str) -> Array:
+        own = self.own(role)
+        values = joined([own[1:], self._beyond[role][:1] if self._beyond else own[-1:]])
+        values[self._last_steps] = self._rows[role].take(self._reached, axis=0)
+        return values
 
 
 def cut_at_gaps(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:

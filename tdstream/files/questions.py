@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.buffers import empty
+from tdstream.files.buffers import as_float64, empty
 from tdstream.files.cells.clock import find_clock, time_of_day_or_nan
 from tdstream.files.cells.numbers import Numbers, flags
 from tdstream.files.cells.text import as_numpy, is_blank, plain
@@ -443,8 +443,9 @@ def cure_for_flagged_cuts(columns: ColumnMapping) -> str:
 
 def _moments(rewards: Array) -> Array:
     """For each signal: the count, the sum, the sum of squares and the sum of magnitudes."""
-    table = np.asarray(rewards, np.float64).reshape(len(rewards), math.prod(rewards.shape[1:]))
+    table = as_float64(rewards).reshape(len(rewards), math.prod(rewards.shape[1:]))
     with np.errstate(all="ignore"):  # a bad reward is named by the check that follows
-        sizes = np.abs(table, out=empty(table.shape, np.float64))
-        sums = np.einsum("ij->j", table), np.einsum("ij,ij->j", table, table), np.einsum("ij->j", sizes)
-    return np.stack([np.full(table.shape[1], len(table)), *sums])
+        sums = sizes = np.einsum("ij->j", table)
+        if table.min(initial=0) < 0:
+            sizes = np.einsum("ij->j", np.abs(table, out=empty(table.shape, np.float64)))
+        return np.array([np.full(table.shape[1], len(table)), sums, np.einsum("ij,ij->j", table, table), sizes])

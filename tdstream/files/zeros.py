@@ -80,7 +80,9 @@ class _Runs:
 def _are_zero(rows: NamedArrays) -> Array:
     zero = ~_any(rows["reward"])
     for role in _VALUES[1:]:
-        if role in rows and zero.any():
+        if not zero.any():
+            return zero
+        if role in rows:
             zero &= rows[role].reshape(len(zero), -1)[:, 0] == 0  # which nearly always settles it
     places = np.flatnonzero(zero)
     for role in {"state", "next_state"} & rows.keys():

@@ -25,7 +25,7 @@ from tdstream.files.sources.table import (
     reading,
 )
 
-_BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 16
 _FEATHER = b"ARROW1"
 _PERIOD = "pandas.period"
 

@@ -66,18 +66,20 @@ class _Dataset:
 
     @cached_property
     def _stored(self) -> Any:
-        return self._file[self._name]
+        from h5py import h5d
+
+        return h5d.open(self._file.id, self._name.encode())
 
     def __getitem__(self, rows: Any) -> Array:
         from h5py import h5s
 
         if not self.shape or self.dtype.kind not in "biuf":
-            return np.asarray(self._stored[rows])
+            return np.asarray(self._file[self._name][rows])
         values = empty((len(range(self.shape[0])[rows]), *self.shape[1:]), self.dtype)
         if values.size:
-            chosen = self._stored.id.get_space()
+            chosen = self._stored.get_space()
             chosen.select_hyperslab((rows.start,) + (0,) * (values.ndim - 1), values.shape)
-            self._stored.id.read(h5s.create_simple(values.shape), chosen, values)
+            self._stored.read(h5s.create_simple(values.shape), chosen, values)
         return values
 
 
