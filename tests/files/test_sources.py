@@ -176,3 +176,15 @@ def test_pickles_are_never_loaded(tmp_path):
 def test_a_dot_in_a_parquet_name_is_no_path(tmp_path):
     pq.write_table(pa.table({"a.b": [3, 4], "a": [{"b": 1}, {"b": 2}], "reward": [1, 1]}), tmp_path / "log.parquet")
     assert steps(read_all(tmp_path / "log.parquet", spec_of({"state": "a.b"}))) == [(3, 1, 4, "cut")]
+
+
+def test_a_stream_of_small_batches_with_their_own_dictionaries(tmp_path):
+    parts = [
+        pa.record_batch({"episode": pa.array(names).dictionary_encode(), "state": [at, at + 1], "reward": [1, 1]})
+        for at, names in ((0, ["a", "a"]), (2, ["b", "a"]), (4, ["b", "b"]))
+    ]
+    with pa.ipc.new_stream(tmp_path / "log.arrows", parts[0].schema) as stream:
+        for part in parts[0][:0], *parts:
+            stream.write_batch(part)
+    batch = read_all(tmp_path / "log.arrows", spec_of())
+    assert sorted(zip(batch.state.tolist(), batch.next_state.tolist(), strict=True)) == [(0, 1), (1, 3), (2, 4), (4, 5)]

@@ -1,6 +1,7 @@
 """Parquet and Feather files and data frames, which are already columns. A struct's fields are named as in obs/goal."""
 
 import json
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -53,18 +54,37 @@ def open_parquet(path: Path, _request: TableRequest) -> Table:
 
 @opens(".feather", ".arrow", ".arrows", ".ipc", signature=_FEATHER)
 def open_feather(path: Path, _request: TableRequest) -> Table:
-    def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
+    def chunks(names: list[str], most: int = sys.maxsize) -> Iterator[dict[str, Cells]]:
         wanted = {paths[name][0] for name in names}
         stored = [place for place, column in enumerate(schema.names) if column in wanted]
         with _record_batches(path, stored) as (_, batches):
-            for batch in batches:
-                yield from _sliced({name: leaf(batch, paths[name]) for name in names})
+            for table in _joined_batches(batches, most):
+                yield from _sliced({name: leaf(table, paths[name]) for name in names})
 
     with _record_batches(path, []) as (schema, _):
         fields = list(leaves(schema))
     paths = dict(fields)
     length = path.stat().st_size // (4 * max(1, len(fields)))
-    return Table([name for name, _ in fields], length, lambda names: numbered(chunks(names)))
+    return Table(
+        [name for name, _ in fields],
+        length,
+        lambda names: numbered(chunks(names)),
+        lambda names: numbered(chunks(names, HEAD_ROWS)),
+    )
+
+
+def _joined_batches(batches: Iterable[Any], most: int) -> Iterator[Any]:
+    """A writer's batches may be small, and each chunk has a fixed cost. Those of half a chunk are not worth a copy."""
+    held, rows, size = [], 0, 0
+    for batch in filter(len, batches):
+        size = size or min(most, chunk_rows(batch.nbytes // (8 * len(batch))) // 2)
+        held.append(batch)
+        rows += len(batch)
+        if rows + len(batch) > size:
+            yield pa.Table.from_batches(held).combine_chunks()
+            held, rows = [], 0
+    if held:
+        yield pa.Table.from_batches(held).combine_chunks()
 
 
 @contextmanager
@@ -72,7 +92,9 @@ def _record_batches(path: Path, columns: list[int]) -> Iterator[tuple[Any, Itera
     """Arrow has a format for files, which is Feather, and one for streams. No `columns` means all of them."""
     options = pa.ipc.IpcReadOptions(included_fields=columns)
     with _reading(path), pa.OSFile(str(path)) as file:
-        if file.read_at(len(_FEATHER), 0) == _FEATHER:
+        is_feather = file.read(len(_FEATHER)) == _FEATHER
+        file.seek(0)
+        if is_feather:
             reader = pa.ipc.open_file(file, options=options)
             yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
         else:
