@@ -65,13 +65,13 @@ def _unknown_position() -> InputError:
 
 
 class _Steps:
-    """`pairs` has each array of states with that of the next states."""
+    """`pairs` has each array of states with that of the next states. `length` is 0 if endings cannot be told."""
 
     def __init__(self, arrays: Mapping[str, Any], environments: int) -> None:
         self._environments = environments
         flags = [array for name, array in arrays.items() if FLAG.search(name) and "start" not in name]
-        self._flags = [flag for flag in flags if math.prod(flag.shape[1:]) == environments]
-        self.length = self._flags[0].shape[0] if self._flags else 0
+        are_plain = all(flag.dtype.kind in "biuf" and math.prod(flag.shape[1:]) == environments for flag in flags)
+        self._flags, self.length = flags, flags[0].shape[0] if flags and are_plain else 0
         numbers = {
             name: array
             for name, array in arrays.items()
