@@ -11,7 +11,7 @@ from tdstream.errors import InputError
 
 _HOUR = 3.6e9
 _HOURS = 131 * 366 * 24  # from 1970 to past the last plausible date
-_RARE = 0.01  # what happens in more of a log's hours than this is no sign of anything
+_RARE = 0.001  # what happens in more of a log's hours than this is no sign of anything
 # One for each of the common rules.
 _ZONES = ["America/New_York", "Europe/London", "Europe/Berlin", "Europe/Helsinki", "Australia/Sydney"]
 _ZONES += ["Pacific/Auckland", "America/Santiago", "America/Sao_Paulo", "America/Mexico_City", "Asia/Jerusalem"]
