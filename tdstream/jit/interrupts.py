@@ -12,10 +12,15 @@ from types import FrameType
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
+def is_main_thread() -> bool:
+    """Only there can a signal's handler be set."""
+    return threading.current_thread() is threading.main_thread()
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """The handler of Ctrl-C or of SIGTERM, which may raise, runs at the end. After a second signal it runs at once."""
-    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = _SIGNALS if is_main_thread() else ()
     handlers = {int(number): each for number in numbers if callable(each := signal.getsignal(number))}
     held: list[int] = []
 

@@ -16,6 +16,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from tdstream.errors import ServiceError
+from tdstream.jit.interrupts import is_main_thread
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def program_has_ended() -> bool:
 
 def is_last_moment() -> bool:
     """Whether nothing will wait for a background thread any more, as in an `atexit` function."""
-    return _terminating or (_is_main_thread() and program_has_ended())
+    return _terminating or (is_main_thread() and program_has_ended())
 
 
 def is_pressed() -> bool:
@@ -68,7 +69,7 @@ def watch(holder: HoldsRows) -> None:
         _warn("Windows ends a pool's workers without notice; close the writer before each task returns")
     if _terminating:
         return
-    if not _is_main_thread():
+    if not is_main_thread():
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             _warn("only the main thread can watch for SIGTERM; keep a writer open there, or handle the signal")
         return
@@ -82,7 +83,7 @@ def watch(holder: HoldsRows) -> None:
 
 def unwatch() -> None:
     """Gives the signals their default actions back once no writer is open."""
-    if _is_main_thread() and all(holder.closed for holder in _all_holders()):
+    if is_main_thread() and all(holder.closed for holder in _all_holders()):
         _replace_handler(_on_signal, signal.SIG_DFL)
 
 
@@ -196,10 +197,6 @@ def _is_watching(number: int) -> bool:
 
 def _is_ours(handler: object) -> bool:
     return handler is _on_signal or isinstance(handler, _WrappedHandler)
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 @cache
