@@ -68,6 +68,24 @@ def test_ctrl_c_at_each_line_of_the_producers_side_loses_no_row(client, name):
     assert moment > 30
 
 
+def test_ctrl_c_while_the_buffer_is_being_encoded_loses_no_row(run):
+    result, rows = run("""
+import sys, threading
+def interrupt_once(frame, event, _, pending=[signal.SIGINT]):
+    if event == "call" and frame.f_code.co_name == "_encode" and pending:
+        signal.pthread_kill(threading.main_thread().ident, pending.pop())
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with opened().writer() as writer:
+    threading.setprofile(interrupt_once), sys.setprofile(interrupt_once)
+    for _ in range(20):
+        writer.append(0, 1.0, 1)
+        os.write(1, b".")
+    writer.flush()
+""")
+    assert result.stderr.endswith("KeyboardInterrupt\n")
+    assert 0 < len(result.stdout) <= rows <= len(result.stdout) + 1
+
+
 POOL = """
 import multiprocessing
 writers = []
