@@ -12,6 +12,7 @@ from tdstream.store.shard import Shard
 
 MOST_WRITERS = 10_000  # as many as a server takes connections by default
 MOST_RECEIPTS = 100_000
+BUCKET_DIGITS, BUCKET_SIZE = 3, 4000  # 4,096 buckets of retired names, in which a name takes 15 to 33 characters
 _PAGE = 1000
 
 Verdict = Literal["new", "resend", "refused", "unprepared"]
@@ -23,14 +24,15 @@ class Receipts:
 
     def add(self, fields: Fields, digest: int, call: str) -> Verdict:
         """Adds the entry unless it is refused. A repeat with the same `call` is a retry, and gets the same verdict."""
-        batch = _hashed(fields[b"writer"]), fields[b"sequence"].zfill(19), f"{digest:08x}", call
+        batch = hashed(fields[b"writer"]), fields[b"sequence"].zfill(19), f"{digest:08x}", call
         kinds, words = ("transitions", "receipts", "receipt_order", "names"), chain.from_iterable(fields.items())
-        verdict: Verdict = self._shard.run("numbered", kinds, *batch, MOST_RECEIPTS, MOST_WRITERS, *words).decode()
+        limits = MOST_RECEIPTS, MOST_WRITERS, BUCKET_DIGITS, BUCKET_SIZE
+        verdict: Verdict = self._shard.run("numbered", kinds, *batch, *limits, *words).decode()
         return verdict
 
     def has(self, writer: bytes, sequence: int, digest: int) -> bool:
         """Whether `add` would take that batch for a resend."""
-        name, number = _hashed(writer), f"{sequence:019}"
+        name, number = hashed(writer), f"{sequence:019}"
         receipt, contested = self._shard.server.call(
             "HMGET", self._shard.key("receipts"), f"{name}:{number}", f"{name}:contested"
         )
@@ -38,7 +40,7 @@ class Receipts:
 
     def prepare(self, used: dict[bytes, int]) -> None:
         """Must come once before any `add`. Each name's numbers up to the one given are refused."""
-        words = chain.from_iterable((_hashed(name), f"{number:019}") for name, number in used.items())
+        words = chain.from_iterable((hashed(name), f"{number:019}") for name, number in used.items())
         self._shard.run("numbered_before", ("receipts", "names"), *words)
 
     def saved(self) -> dict[str, str]:
@@ -56,5 +58,5 @@ class Receipts:
                 call("RPUSH", key("receipt_order"), *batches)
 
 
-def _hashed(name: bytes) -> str:
+def hashed(name: bytes) -> str:
     return hashlib.blake2b(name, digest_size=8).hexdigest()

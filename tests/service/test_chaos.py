@@ -28,6 +28,8 @@ def test_the_chaos_check_fails_without_deduplication(capfd):
 def test_writers_and_lanes_that_never_say_goodbye_leave_the_checkpoint_flat(client, name, monkeypatch):
     monkeypatch.setattr(receipts, "MOST_WRITERS", 40)
     monkeypatch.setattr(receipts, "MOST_RECEIPTS", 40)
+    monkeypatch.setattr(receipts, "BUCKET_DIGITS", 0)
+    monkeypatch.setattr(receipts, "BUCKET_SIZE", 40 * 18)
     stream = client.create(spec(name, models={"lstd": LSTD | {"lanes": 40, "intervals": False}}))
     held, sizes = take_over(stream), []
     for visit in range(20):

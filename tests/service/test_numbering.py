@@ -1,5 +1,6 @@
 """Batches that their producer numbers itself: in any order, from any thread, and after a restart."""
 
+import json
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -187,11 +188,73 @@ def test_a_producer_that_repeats_itself_from_the_start_adds_only_what_is_new(cli
 def test_the_server_keeps_receipts_of_a_bounded_number_of_batches_and_names(client, name, monkeypatch):
     monkeypatch.setattr(receipts, "MOST_RECEIPTS", 5)
     monkeypatch.setattr(receipts, "MOST_WRITERS", 10)
+    monkeypatch.setattr(receipts, "BUCKET_DIGITS", 0)
     stream = client.create(spec(name))
     for writer in range(40):
         stream.send(step(), str(writer), 1)
     assert raw(client).hlen(key(name, "receipts")) <= 5 + 2 * 10
     assert (raw(client).llen(key(name, "receipt_order")), raw(client).zcard(key(name, "names"))) == (5, 10)
+
+
+@pytest.mark.parametrize(("names", "remembered"), [(2, 5), (5, 2)])
+def test_no_late_resend_counts_among_many_names_whenever_the_learner_restarts(monkeypatch, names, remembered):
+    monkeypatch.setattr(receipts, "MOST_WRITERS", names)
+    monkeypatch.setattr(receipts, "MOST_RECEIPTS", remembered)
+    for seed in range(50):
+        rng, numbering, saved, since, sent = random.Random(seed), Numbering(), [], None, Counter()
+        for time in range(1, 200):
+            writer, admitted = b"%d" % rng.randrange(12), None
+            is_new = not sent[writer] or rng.random() < 0.5
+            with suppress(InputError):
+                number = sent[writer] if is_new else rng.randrange(sent[writer])
+                admitted = numbering.admit_named(writer, number, 1, f"{time}-0")
+            assert bool(admitted) == is_new, seed
+            sent[writer] += is_new
+            if rng.random() < 0.1:
+                saved = [numbering.checkpoint(None)] if rng.random() < 0.3 else [*saved, numbering.checkpoint(since)]
+                numbering, since = Numbering(), Position(time)
+                for blob in saved:
+                    numbering.restore(blob)
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.parametrize(("names", "remembered"), [(2, 8), (8, 2)])
+def test_a_resend_is_refused_after_its_name_and_its_receipt_have_gone(
+    client, name, monkeypatch, tmp_path, is_plain, names, remembered
+):
+    monkeypatch.setattr(receipts, "MOST_WRITERS", names)
+    monkeypatch.setattr(receipts, "MOST_RECEIPTS", remembered)
+
+    def send(writer, number, is_late=False):
+        if is_plain:
+            fields = {"state": 0, "reward": 1, "terminated": 1, "writer": writer, "sequence": number}
+            raw(client).xadd(key(stream.name), fields)
+            return
+        with pytest.raises(ConflictError, match=f"has used number {number} before") if is_late else nullcontext():
+            assert stream.send(step(), writer, number)
+
+    stream, firsts = client.create(spec(name)), {"a": 0, "b": 9, "c": 2**63 - 3}
+    for writer, number in [*firsts.items(), *((f"other-{each}", 1) for each in range(20))]:
+        send(writer, number)
+    drain(client, name)
+    stream.backup(tmp_path / "backup.zip")
+    stream = client.restore(tmp_path / "backup.zip", f"{name}-copy")
+    for writer, number in firsts.items():
+        send(writer, number, is_late=True)
+        send(writer, number + 1)
+        send(writer, number, is_late=True)
+    status = drain(client, stream.name)
+    assert (status.transitions, status.set_aside, status.missing_batches) == (26, 6 * is_plain, 0)
+
+
+def test_retired_names_take_bounded_room_and_never_refuse_a_new_name(client, name, monkeypatch):
+    for constant, value in {"MOST_WRITERS": 2, "MOST_RECEIPTS": 2, "BUCKET_DIGITS": 0, "BUCKET_SIZE": 50}.items():
+        monkeypatch.setattr(receipts, constant, value)
+    stream, numbering = client.create(spec(name)), Numbering()
+    for time in range(20):
+        assert stream.send(step(), str(time), 1) and numbering.admit_named(b"%d" % time, 1, 1, f"{time}-0")
+    (bucket,) = json.loads(numbering.checkpoint(None))["buckets"].values()
+    assert len(bucket) == raw(client).hstrlen(key(name, "receipts"), ":retired") == 50
 
 
 def test_a_model_added_later_joins_the_traces_of_a_writer_whose_start_is_gone(client, name):

@@ -8,7 +8,7 @@ unknown one is surely new if its stamp is not behind the last entry of any forgo
 For writers that name themselves, each number is learned once, in whatever order the numbers come. A used number with
 the same rows is a resend. With any other rows it shows that two runs share the name, so it is refused, and from then on
 so is any repeat of the numbers used so far, which could be either run's. Rows are compared by the digest in a receipt;
-a number whose receipt has been forgotten stays used.
+a number whose receipt has been forgotten stays used, also once its name has left the table.
 """
 
 import base64
@@ -17,7 +17,8 @@ from collections import OrderedDict
 from dataclasses import astuple, dataclass
 from functools import lru_cache
 from itertools import islice, takewhile
-from typing import NamedTuple, TypeVar
+from string import digits
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -56,6 +57,49 @@ class NamedWriter:
 Known = TypeVar("Known", StampedWriter, NamedWriter)
 
 
+class RetiredNames:
+    """The highest forgotten number of each name that has left the table.
+
+    There may be a million, so they are packed into buckets of text, by the first digits of their digests. A record is a
+    space, the rest of the digest and the number. A full bucket loses its start.
+    """
+
+    def __init__(self) -> None:
+        self._buckets: dict[str, str] = {}
+        self._unsaved: dict[str, int] = {}
+
+    def forgotten(self, name: bytes) -> int:
+        return self._find(receipts.hashed(name)) if self._buckets else -1
+
+    def retire(self, name: bytes, number: int) -> None:
+        if number > self._find(digest := receipts.hashed(name)):
+            self._put(digest, number)
+            self._unsaved[digest] = number
+
+    def _find(self, digest: str) -> int:
+        bucket, key = _place(digest)
+        return int(self._buckets.get(bucket, "").partition(key)[2].partition(" ")[0] or -1)
+
+    def _put(self, digest: str, number: int) -> None:
+        bucket, key = _place(digest)
+        before, _, after = self._buckets.get(bucket, "").partition(key)
+        self._buckets[bucket] = f"{before}{after.lstrip(digits)}{key}{number}"[-receipts.BUCKET_SIZE :]
+
+    def checkpoint(self, full: bool) -> dict[str, Any]:
+        unsaved, self._unsaved = self._unsaved, {}
+        return {"buckets": self._buckets} if full else {"retired": unsaved}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._buckets |= saved.get("buckets", {})
+        for digest, number in saved.get("retired", {}).items():
+            self._put(digest, max(number, self._find(digest)))
+        self._unsaved = {}
+
+
+def _place(digest: str) -> tuple[str, str]:
+    return digest[: receipts.BUCKET_DIGITS], f" {digest[receipts.BUCKET_DIGITS :]}"
+
+
 class Numbering:
     """A reader that is behind the learner passes the learner's table as `ahead`, so that their traces can join."""
 
@@ -64,6 +108,7 @@ class Numbering:
         self._stamped: OrderedDict[bytes, StampedWriter] = OrderedDict()
         self._named: OrderedDict[bytes, NamedWriter] = OrderedDict()
         self._receipts: OrderedDict[tuple[bytes, int], int] = OrderedDict()  # salt << 32 | digest, by name and number
+        self._retired = RetiredNames()
         self._forgotten_through = Position()
         self._unsaved_receipts = 0
 
@@ -83,7 +128,7 @@ class Numbering:
             ahead = self._ahead and self._ahead._stamped.get(name)
             run = min(sequence, ahead.run) if ahead else sequence
         if forgotten := _remember(self._stamped, name, StampedWriter(sequence, run, entry)):
-            self._forgotten_through = max(self._forgotten_through, Position.parse(forgotten.entry))
+            self._forgotten_through = max(self._forgotten_through, Position.parse(forgotten[1].entry))
         return Admitted(salt_of(name, run, stamped=True), missing)
 
     def admit_named(
@@ -95,9 +140,12 @@ class Numbering:
             # The server cannot see plain entries' numbers, so it has told the sender that this batch is new.
             return self.admit_named(b"\xfd" + name, sequence, digest, entry)
         digest = (digest << 1 | is_plain) & 0xFFFFFFFF or 2
-        writer = self._named.get(name) or NamedWriter(sequence, sequence - (receipt is None))
+        if not (writer := self._named.get(name)):
+            writer = NamedWriter(sequence, sequence - (receipt is None), forgotten=self._retired.forgotten(name))
+            if receipt is None and sequence <= writer.forgotten:  # to go on from this number would show a false gap
+                raise InputError(used_number(name, sequence))
         salt, writer.entry = self._salt(name, writer, sequence, entry), entry
-        _remember(self._named, name, writer)
+        self._remember_named(name, writer)
         if receipt is not None and receipt & 0xFFFFFFFF in (digest, _ANY_DIGEST) and sequence > writer.contested:
             return None
         if receipt is not None or sequence <= writer.forgotten:
@@ -113,6 +161,10 @@ class Numbering:
             missing = -1
         self._keep_receipt(name, sequence, salt, digest)
         return Admitted(salt, missing)
+
+    def _remember_named(self, name: bytes, writer: NamedWriter) -> None:
+        if oldest := _remember(self._named, name, writer):
+            self._retired.retire(oldest[0], oldest[1].forgotten)
 
     def _salt(self, name: bytes, writer: NamedWriter, sequence: int, entry: str) -> int:
         """A batch continues the traces of the number before it, if that has come."""
@@ -132,6 +184,8 @@ class Numbering:
             (name, sequence), _ = self._receipts.popitem(last=False)
             if writer := self._named.get(name):
                 writer.forgotten = max(writer.forgotten, sequence)
+            else:
+                self._retired.retire(name, sequence)
 
     def highest_sent(self) -> dict[bytes, int]:
         """Each named writer's highest number, unless that came in a plain entry."""
@@ -147,6 +201,7 @@ class Numbering:
         newest = list(islice(reversed(self._receipts.items()), count))[::-1]
         names: dict[bytes, int] = {}
         rows = [(names.setdefault(name, len(names)), number, *divmod(kept, 2**32)) for (name, number), kept in newest]
+        retired = self._retired.checkpoint(full=since is None)
         self._unsaved_receipts, since = 0, since or Position()
         saved = {
             "stamped": [(name, *writer) for name, writer in _since(self._stamped, since)],
@@ -155,14 +210,14 @@ class Numbering:
             "receipts": base64.b64encode(np.array(rows, "<i8").tobytes()).decode(),
             "forgotten_through": self._forgotten_through,
         }
-        return json.dumps(saved, separators=(",", ":")).encode()
+        return json.dumps(saved | retired, separators=(",", ":")).encode()
 
     def restore(self, data: bytes) -> None:
         saved = json.loads(data)
         for name, *fields in saved["stamped"]:
             _remember(self._stamped, name.encode("latin-1"), StampedWriter(*fields))
         for name, *fields in saved.get("numbered", ()):
-            _remember(self._named, name.encode("latin-1"), NamedWriter(*fields))
+            self._remember_named(name.encode("latin-1"), NamedWriter(*fields))
         names = [name.encode("latin-1") for name in saved.get("names", ())]
         rows = np.frombuffer(base64.b64decode(saved.get("receipts", "")), "<i8").reshape(-1, 4)
         for whose, *receipt in rows.tolist():
@@ -172,8 +227,9 @@ class Numbering:
             if earlier := self._named.get(name):
                 self._receipts.pop((name, earlier.highest), None)
             writer = NamedWriter(0, sequence, entry, salt_of(name, run), forgotten=sequence)
-            _remember(self._named, name, writer)
+            self._remember_named(name, writer)
             self._keep_receipt(name, sequence, writer.salt, _ANY_DIGEST)
+        self._retired.restore(saved)
         self._forgotten_through = Position(*saved["forgotten_through"])
         self._unsaved_receipts = 0
 
@@ -191,11 +247,11 @@ def salt_of(name: bytes, run: int, stamped: bool = False) -> int:
     return lane_id(b"\xff%d %d %b" % (stamped, run, name))
 
 
-def _remember(table: OrderedDict[bytes, Known], name: bytes, writer: Known) -> Known | None:
+def _remember(table: OrderedDict[bytes, Known], name: bytes, writer: Known) -> tuple[bytes, Known] | None:
     """Returns the writer that had to make room, if any."""
     table[name] = writer
     table.move_to_end(name)
-    return table.popitem(last=False)[1] if len(table) > receipts.MOST_WRITERS else None
+    return table.popitem(last=False) if len(table) > receipts.MOST_WRITERS else None
 
 
 def _since(table: OrderedDict[bytes, Known], position: Position) -> list[tuple[str, Known]]:
