@@ -41,8 +41,10 @@ def learn(
 
     Start several to share the shards or to stand by. SIGTERM and Ctrl-C stop it after a last checkpoint.
     """
+    from tdstream.cli.isolation import user_code_apart
+
     output.log_to_stderr()
-    with processes.stop_on_signal() as stop, ExitStack() as stack:
+    with processes.stop_on_signal() as stop, user_code_apart(), ExitStack() as stack:
         learner = tdstream.Learner(client, name, threads=threads)
         if metrics_port:
             from tdstream.web.app import serving_metrics

@@ -64,13 +64,16 @@ def serve(
     It creates the stream if need be, and runs until SIGTERM or Ctrl-C. The learner is a process of its own, so it
     cannot hold up queries, and it is started again if it ends or hangs.
     """
+    from tdstream.cli.isolation import user_code_apart
     from tdstream.web.app import serving
     from tdstream.web.server import listen
+    from tdstream.web.watch import USER_CODE_SECONDS
 
     output.log_to_stderr()
     spec = tdstream.load_spec(spec_file)
     with (
         processes.stop_on_signal() as stop,
+        user_code_apart(USER_CODE_SECONDS),
         listen(host, port, token) as listener,
         tdstream.connect(url, cluster=cluster) as client,
     ):
@@ -109,7 +112,7 @@ def _keep_learning(client: Client, name: str, stop: threading.Event) -> None:
         started = time.monotonic()
         with child(client, arguments) as learner:
             if _hangs(learner, client, name, stop, patience):
-                log.error("the learner has stopped responding, and is killed; a model's function may hang in C code")
+                log.error("the learner has stopped responding, and is killed")
                 learner.kill()
                 patience *= 2  # it may have been one long step, which the next learner must be able to finish
         if stop.is_set():

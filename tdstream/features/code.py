@@ -80,10 +80,19 @@ class UserFunction:
 
 
 def run_user_code(name: str, function: Callable[[Any], Any], states: Any) -> Any:
+    """Only what was allowed by its name can be found again by another process."""
+    is_importable = name in _allowed and _allowed[name] is None
+    return (run if is_importable else run_here)(name, function, states)
+
+
+def run_here(name: str, function: Callable[[Any], Any], states: Any) -> Any:
     try:
         return function(states)
     except Exception as error:
         raise UserCodeError(f"{name} raised {type(error).__name__}: {error}") from error
+
+
+run = run_here  # the commands that run for long put the user's code in other processes
 
 
 def allowed_names() -> list[str]:

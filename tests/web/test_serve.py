@@ -155,28 +155,75 @@ def test_a_port_in_use_is_one_line_and_creates_nothing(client, spec_file, name):
     assert name not in client.names()
 
 
-def test_a_learner_that_holds_the_interpreter_lock_is_replaced_and_does_not_delay_a_stop(client, name, tmp_path, hasty):
-    (tmp_path / "spin.py").write_text("""
-import pathlib, re, sys
-def once(states):
-    if "learn" in sys.argv and (flag := pathlib.Path(__file__).with_name("flag")).exists():
-        flag.unlink()
-        re.match("(a+)+$", "a" * 99 + "b")
-    return states
-""")
-    features = '{ kind = "function", function = "spin:once", size = 1 }'
-    (spec := tmp_path / "s.toml").write_text(
-        f'name = "{name}"\nstate_size = 1\n[models.lstd]\ngamma = 0.5\nfeatures = {features}'
-    )
-    with serve_process(spec, "--url", client.url, **hasty) as (process, http):
-        stream, flag = client.open(name), tmp_path / "flag"
-        flag.touch()
+def test_a_learner_that_is_frozen_is_replaced_and_does_not_delay_a_stop(client, name, spec_file, hasty):
+    with serve_process(spec_file, "--url", client.url, **hasty) as (process, http):
+        stream = client.open(name)
         post(http, name, **ending(1, 3))
-        eventually(lambda: not flag.exists())
-        eventually(lambda: "the learner has died or hangs" in str(stream.stale_reason()))
-        eventually(lambda: stream.status().models[0].transitions == 1)
-        flag.touch()
+        answer(http, name, [1], fresh=True)
+        os.kill(learner_pid(stream), signal.SIGSTOP)
         post(http, name, 2, **ending(1, 3))
-        eventually(lambda: not flag.exists())
+        eventually(lambda: "the learner has died or hangs" in str(stream.stale_reason()))
+        eventually(lambda: stream.status().models[0].transitions == 2)
+        os.kill(eventually(lambda: learner_pid(stream)), signal.SIGSTOP)
         process.terminate()
         assert process.wait(20) == 0
+
+
+RUNAWAY = """
+import os, re
+from tdstream.features import Features, Rows
+def spin(states):
+    if (states == 7).any():
+        re.match("(a+)+$", "a" * 99 + "b")
+    return states
+class Crash(Features):
+    count = state_size = 1
+    def __init__(self, at):
+        self.at = at
+    def rows(self, states):
+        if (states == self.at).any():
+            os._exit(11)
+        return Rows.of(states)
+"""
+RUNAWAY_MODELS = """
+state_size = 1
+models.spin = { gamma = 0.5, features = { kind = "function", function = "runaway:spin", size = 1 } }
+models.crash = { gamma = 0.5, features = { kind = "runaway:Crash", at = 7 } }
+models.lstd = { gamma = 0.5, features = { kind = "tiles", low = [0], high = [9], tilings = 1, tiles = 1 } }
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a function that hangs outlives a killed parent")
+def test_code_that_holds_the_interpreter_lock_or_crashes_stops_only_its_model(client, name, tmp_path):
+    (tmp_path / "runaway.py").write_text(RUNAWAY)
+    (tmp_path / "sitecustomize.py").write_text("""
+import sys
+if "learn" in sys.orig_argv:
+    import tdstream.service.learner.models as models
+    models.HANG_SECONDS = 2
+elif "serve" in sys.orig_argv:
+    import tdstream.web.watch as watch
+    watch.USER_CODE_SECONDS = 3
+""")
+    (spec := tmp_path / "s.toml").write_text(f'name = "{name}"{RUNAWAY_MODELS}')
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    with serve_process(spec, "--url", client.url, PYTHONPATH=path) as (process, http), ThreadPoolExecutor() as pool:
+        stream = client.open(name)
+        post(http, name, **ending(1, 3))
+        for model in "spin", "crash":
+            values = eventually(lambda model=model: ask(http, name, [2], model, fresh=True).json().get("values"))
+            assert values == [pytest.approx(6)]
+        learner, stuck = learner_pid(stream), pool.submit(ask, http, name, [7], "spin")
+        post(http, name, 2, **ending(7, 5))
+        eventually(lambda: [model.health for model in stream.status().models] == ["stopped", "stopped", "ok"])
+        post(http, name, 3, **ending(1, 7))
+        assert answer(http, name, [1], fresh=True)["values"] == [pytest.approx(5)]
+        assert "has not returned" in stream.stale_reason("spin")
+        assert "runaway:Crash ended its process, with status 11" in stream.stale_reason("crash")
+        assert [stuck.result().status_code, ask(http, name, [7], "crash").status_code] == [503, 503]
+        eventually(lambda: http.get("/readyz").status_code == 503)
+        assert learner_pid(stream) == learner
+        os.kill(learner, signal.SIGKILL)
+        process.terminate()
+        process.communicate(timeout=20)  # every process shares its output, so none is left spinning
+        assert process.returncode == 0
