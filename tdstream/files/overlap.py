@@ -5,10 +5,10 @@ pushed. An edition has the sum of its marks, and how far it reached in each of a
 transitions of a later export that lie within that reach are the edition if their marks have the same sum.
 
 Any other two logs are separate only if their dates are, or if they have no *member* in common. A *content* is a digest
-without the time and the trajectory's label, by which a log is known under other labels.
+without the time and the trajectory's label, and an *event* is a content with its date, if it has one. By its events,
+and `excerpts` of them, a log is known under other labels.
 """
 
-import base64
 import json
 import sys
 from collections import Counter, defaultdict
@@ -21,6 +21,7 @@ import numpy as np
 from tdstream.data.digests import added, scrambled
 from tdstream.data.numbers import Array
 from tdstream.errors import FormatError
+from tdstream.files.excerpts import TELLING, Comparison, Imprint, counts_of, imprint_of, packed, unpacked
 from tdstream.files.rows import NamedArrays, count
 
 FORMAT = 2
@@ -29,7 +30,6 @@ _MOST_TIES = 256
 _SAMPLED_MARKS, _SAMPLED_PASSAGES, _SAMPLED_LANES, _AT_EACH_END = 128, 32, 64, 8
 _PASSAGE_DOUBLINGS = 6  # a passage is 64 runs of equal transitions
 MOST_MEMBERS = 1 << 18
-_TELLING = 32  # logs with so many different marks do not agree by chance
 
 # A pass over a log, in chunks that are the same each time. They hold the `mark` and the `content` of each transition,
 # and its key in each of the orders.
@@ -60,7 +60,11 @@ class Sample:
 
     @property
     def words(self) -> Array:
-        return np.union1d(_unpacked(self.least), _unpacked(self.ends))
+        return np.union1d(unpacked(self.least), unpacked(self.ends))
+
+    @property
+    def seldom_recur(self) -> bool:
+        return len(_once(self)) >= 0.9 * len(self.words)
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,7 @@ class LogNote:
     lanes: str = ""  # a sample of its trajectories, if it has dates
     events: Sample = Sample()  # of its contents, with their dates if it has any
     members: Members = Members()
+    imprint: Imprint = field(default_factory=Imprint)  # empty if the members show an overlap under any labels
     forgotten: tuple[float, float] | None = None  # the span of the logs whose notes had been dropped by then
     revision: int = field(default=0, compare=False)
 
@@ -98,7 +103,7 @@ class LogNote:
         editions = [Edition(**_known(Edition, edition)) for edition in fields["editions"]]
         samples = {name: Sample(**_known(Sample, fields[name])) for name in _SAMPLES if name in fields}
         fields |= samples | {"editions": editions, "members": Members(**_known(Members, fields.get("members", {})))}
-        return cls(**_known(cls, fields))
+        return cls(**_known(cls, fields | {"imprint": Imprint(**_known(Imprint, fields.get("imprint", {})))}))
 
     def __str__(self) -> str:
         return json.dumps({"format": FORMAT} | asdict(self), separators=(",", ":"))
@@ -120,24 +125,16 @@ class LogNote:
     @property
     def is_distinctive(self) -> bool:
         """Whether the same transitions, in any order, can only be the same log."""
-        return self.dates is not None or len(_unpacked(self.marks.least)) >= _TELLING
+        return self.dates is not None or len(unpacked(self.marks.least)) >= TELLING
 
     @property
     def is_varied(self) -> bool:
         """Whether the same transitions, in the same order, can only be the same log."""
-        return len(_once(self.passages)) >= _TELLING // 2
+        return len(_once(self.passages)) >= TELLING // 2
 
 
 def _known(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name in kind.__annotations__}
-
-
-def _packed(words: Array) -> str:
-    return base64.b64encode(words.astype("<u8").tobytes()).decode()
-
-
-def _unpacked(text: str) -> Array:
-    return np.frombuffer(base64.b64decode(text), "<u8")
 
 
 def _lanes(chunk: NamedArrays) -> Array:
@@ -178,22 +175,11 @@ class _Sampler:
     def sample(self, counts: Counter[int]) -> Sample:
         once = [word for word in self.words.tolist() if counts[word] == 1]
         flags = np.packbits(np.isin(self.words, np.array(once, np.uint64)))
-        return Sample(_packed(np.array(list(self._least), np.uint64)), _packed(self._ends[0]), flags.tobytes().hex())
+        return Sample(packed(np.array(list(self._least), np.uint64)), packed(self._ends[0]), flags.tobytes().hex())
 
     @property
     def words(self) -> Array:
         return np.union1d(np.array(list(self._least), np.uint64), self._ends[0])
-
-
-def _counts(chunks: Iterable[Array], wanted: Array) -> Counter[int]:
-    """How often each of the wanted words occurs."""
-    counts, sieve = Counter[int](), np.zeros(1 << 20, bool)
-    sieve[wanted & 0xFFFFF] = True
-    for words in chunks:
-        words = words[sieve.take((words & 0xFFFFF).view(np.int64))]
-        values, found = np.unique(words[np.isin(words, wanted)], return_counts=True)
-        counts.update(dict(zip(values.tolist(), found.tolist(), strict=True)))
-    return counts
 
 
 class MarkedLog:
@@ -219,14 +205,22 @@ class MarkedLog:
         self.note = LogNote(
             [self.edition],
             marks.sample(Counter()),
-            passages.sample(_counts(map(_passages, self._all("mark")), passages.words)),
+            passages.sample(counts_of(map(_passages, self._all("mark")), passages.words)),
             source,
             " ".join(key for key in ("time", "trajectory") if key in reach),
             (float(earliest), reach["time"]) if dated else None,
-            _packed(lanes),
-            events.sample(_counts(map(self._events, passes()), events.words)),
+            packed(lanes),
+            events.sample(counts_of(map(self._events, passes()), events.words)),
             self._members(),
         )
+        if "trajectory" in reach and self.note.members.kind != "content":
+            imprint = imprint_of(self._keyed_events, self.note.events.seldom_recur, dated)
+            self.note = replace(self.note, imprint=imprint)
+
+    def _keyed_events(self) -> Iterator[NamedArrays]:
+        for chunk in self._passes():
+            key = chunk["time" if self._dated else "from_top"].astype(np.float64, copy=False)
+            yield {"event": self._events(chunk), "trajectory": chunk["trajectory"], "key": key}
 
     def _all(self, kind: str) -> Iterator[Array]:
         return (_lanes(chunk) if kind == "lane" else chunk[kind] for chunk in self._passes())
@@ -241,13 +235,13 @@ class MarkedLog:
         goes_by_labels = not self._dated and "trajectory" in self.edition.reach
         if words is None or (goes_by_labels and 2 * len(words) <= self.edition.rows):
             kind, words = "lane", _distinct(self._all("lane"))
-        return Members() if words is None else Members(kind, _packed(words))
+        return Members() if words is None else Members(kind, packed(words))
 
     def _ties(self, reach: dict[str, float]) -> str:
         ties = np.empty(0, np.uint64)
         for chunk in self._passes() if "next_time" in reach else ():
             ties = np.append(ties, chunk["mark"][chunk["next_time"] == reach["next_time"]])[: _MOST_TIES + 1]
-        return _packed(ties) if len(ties) <= _MOST_TIES else ""
+        return packed(ties) if len(ties) <= _MOST_TIES else ""
 
     def look_for(self, notes: list[LogNote]) -> None:
         """Counts these notes' words in this log, which the questions below need."""
@@ -256,12 +250,15 @@ class MarkedLog:
             wanted["mark"].append(note.marks.words)
             if self.note.meets(note.span):
                 wanted["event"].append(note.events.words)
-                wanted["lane"].append(_unpacked(note.lanes))
-                wanted[note.members.kind or "mark"].append(_unpacked(note.members.words))
+                wanted["lane"].append(unpacked(note.lanes))
+                wanted[note.members.kind or "mark"].append(unpacked(note.members.words))
         self._found = defaultdict(Counter)
         for kind, words in wanted.items():
             own = map(self._events, self._passes()) if kind == "event" else self._all(kind)
-            self._found[kind] = _counts(own, np.concatenate(words))
+            self._found[kind] = counts_of(own, np.concatenate(words))
+        alike = (note for note in notes if note.keys == self.note.keys and self._has_time_in_common(note))
+        imprints = [(note.imprint, note.editions[-1].rows) for note in alike]
+        self._comparison = Comparison(self._keyed_events, self.note.imprint, imprints)
 
     def _shares(self, kind: str, words: Array) -> bool:
         return not self._found[kind].keys().isdisjoint(words.tolist())
@@ -275,19 +272,26 @@ class MarkedLog:
         if not own.meets(note.span):
             return False
         is_comparable = members.kind and (own.keys, bool(own.dates)) == (note.keys, bool(note.dates))
-        if not is_comparable or self._shares(members.kind, _unpacked(members.words)):
+        if not is_comparable or self._shares(members.kind, unpacked(members.words)):
             return True
-        (first, last), (own_first, own_last) = note.span, own.span
-        is_edited = self._shares("lane", _unpacked(note.lanes))
-        return own_first < last and first < own_last and (is_edited or self._is_relabelled(note.events))
+        is_edited = self._shares("lane", unpacked(note.lanes))
+        return self._has_time_in_common(note) and (is_edited or self._repeats(note))
 
-    def _is_relabelled(self, events: Sample) -> bool:
-        """Whether it has nearly all of that log's unique events, or of those at its start or its end."""
-        once, ends = set(_once(events)), _unpacked(events.ends).tolist()
-        for part in once, once.intersection(ends[:_AT_EACH_END]), once.intersection(ends[-_AT_EACH_END:]):
+    def is_relabelled(self, note: LogNote) -> bool:
+        """Whether it has many of that log's rows, and none of its sampled marks."""
+        return self._has_time_in_common(note) and not self.shares_a_mark(note) and self._repeats(note)
+
+    def _has_time_in_common(self, note: LogNote) -> bool:
+        return self.note.span[0] < note.span[1] and note.span[0] < self.note.span[1]
+
+    def _repeats(self, note: LogNote) -> bool:
+        """Where events seldom recur, it is enough to have nearly all of that log's, or those at its start or end."""
+        once, ends = set(_once(note.events)), unpacked(note.events.ends).tolist()
+        parts = once, once.intersection(ends[:_AT_EACH_END]), once.intersection(ends[-_AT_EACH_END:])
+        for part in parts if note.events.seldom_recur and self.note.events.seldom_recur else ():
             if len(part) >= _AT_EACH_END // 2 and np.mean([self._found["event"][word] > 0 for word in part]) >= 0.9:
                 return True
-        return False
+        return self._comparison.repeats(note.imprint, note.editions[-1].rows)
 
     def find(self, edition: Edition) -> tuple[list[Array], bool] | None:
         """For each chunk, which transitions make up the edition, as packed bits; and whether they are in its order."""
@@ -310,14 +314,14 @@ class MarkedLog:
         if not order:
             yield from (np.ones(count(chunk), bool) for chunk in self._passes())
             return
-        reach, listed = edition.reach[order], Counter(_unpacked(ties).tolist())
+        reach, listed = edition.reach[order], Counter(unpacked(ties).tolist())
         before = sum(int(np.count_nonzero((c[order] < reach) & self._in_time(c, edition))) for c in self._passes())
         room = max(0, edition.rows - before)
         for chunk in self._passes():
             in_time = self._in_time(chunk, edition)
             chosen, level = (chunk[order] < reach) & in_time, np.flatnonzero((chunk[order] == reach) & in_time)
             if ties:
-                for place in level[np.isin(chunk["mark"].take(level), _unpacked(ties))]:
+                for place in level[np.isin(chunk["mark"].take(level), unpacked(ties))]:
                     chosen[place] = listed[mark := int(chunk["mark"][place])] > 0
                     listed[mark] -= 1
             else:

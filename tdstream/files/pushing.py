@@ -164,7 +164,7 @@ def _sequel(log: StagedLog, ledger: Any, overlap: Overlap | None, doubt: str | N
         elif not tally.rows and marked.shares_a_mark(note) and marked.find(note.editions[-1]):
             fresh = fresh._replace(key=key)  # it failed, or is only starting: under one key, no row is sent by both
         elif matches or marked.may_overlap(note):
-            doubts.append(_doubt(tally.rows, matches and not sequel))
+            doubts.append(_doubt(tally.rows, matches and not sequel, marked.is_relabelled(note)))
     if any(note.forgotten and marked.note.meets(note.forgotten) for note in notes.values()):
         doubts.append(f"it may share rows with a log from before the last {MOST_NOTES:,}, which are all that are known")
     doubts += [doubt] if doubt and not sequels else []
@@ -201,7 +201,12 @@ def _going_on(log: StagedLog, key: str, note: LogNote, tally: Any, trusting: boo
     return None, bool(found)
 
 
-def _doubt(rows: int, may_have_grown: bool) -> str:
+def _doubt(rows: int, may_have_grown: bool, is_relabelled: bool) -> str:
+    if is_relabelled:
+        return (
+            f"it may share rows with an earlier push of {rows:,} transitions, which it repeats under other trajectory"
+            " labels. Push just the rows that are new, or the whole log with the labels that it had then"
+        )
     if may_have_grown:
         return (
             f"it holds the {rows:,} transitions of an earlier push, but they are so alike that this may be chance. If"

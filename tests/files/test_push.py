@@ -5,6 +5,8 @@ import io
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -13,7 +15,7 @@ import pytest
 import tdstream
 from tdstream import Transitions, files
 from tdstream.errors import ConflictError, InputError, UnavailableError
-from tdstream.files import overlap, pushing
+from tdstream.files import overlap, pushing, staging
 from tests.files.helpers import TABULAR, run, walks
 from tests.service.helpers import failing, key, meddled, raw
 
@@ -227,6 +229,80 @@ def test_a_dated_log_with_its_labels_respelled_asks(create, part):
     files.push(stream, log[:200])
     with pytest.raises(ConflictError, match="may share rows"):
         files.push(stream, log[part].assign(customer=log["customer"].str[1:]))
+
+
+def chains(seed, rows, move=0.5, lanes=4):
+    """Interleaved trajectories that never end."""
+    random = np.random.default_rng(seed)
+    steps = random.integers(1, 5, (rows // lanes, lanes)) * (random.random((rows // lanes, lanes)) < move)
+    return pd.DataFrame({"episode": np.arange(rows) % lanes, "state": steps.cumsum(0).ravel() % 5, "reward": 1.0})
+
+
+def months(seed, rows):
+    """So many customers at each date that every event recurs."""
+    log = chains(seed, rows, 0.3, lanes=rows // 20).rename(columns={"episode": "customer"})
+    return log.assign(date=pd.Timestamp("2024-01-01") + pd.to_timedelta(log.index // (rows // 20) * 30, "D"))
+
+
+def pulls(seed, rows):
+    """Episodes of one step, and of four kinds."""
+    state, reward = np.random.default_rng(seed).integers(2, size=(2, rows))
+    return pd.DataFrame({"episode": range(rows), "state": state, "reward": reward, "terminated": True})
+
+
+def relabelled(log, seed=0, sort=False):
+    column = "customer" if "customer" in log else "episode"
+    codes, labels = pd.factorize(log[column])
+    log = log.assign(**{column: np.random.default_rng(seed).permutation(len(labels))[codes] + (1 + seed) * 10**6})
+    return log.sort_values(column, kind="stable") if sort else log
+
+
+WALKS = walks(2400)
+RECURRING = {"walks": lambda seed, rows: WALKS[seed * 4000 :][:rows], "chains": chains, "months": months}
+LATER = {"same": slice(2000), "grown": slice(None), "moved on": slice(1000, None), "a part": slice(500, 1500)}
+
+
+@pytest.mark.parametrize("process", RECURRING)
+def test_recurring_rows_under_new_labels_ask(create, monkeypatch, process):
+    monkeypatch.setattr(staging, "chunk_rows", lambda _: 700)
+    log = RECURRING[process](0, 4000)
+    stream = create(DATED if "date" in log else None)
+    before = files.push(stream, log[:2000]).sent
+    for part, sort in product(LATER.values(), [False, True]):
+        with pytest.raises(ConflictError, match="repeats under other trajectory labels"):
+            files.push(stream, relabelled(log[part], sort=sort))
+    assert held(stream) == before
+
+
+@pytest.mark.parametrize(
+    ("log", "rows", "later"),
+    [
+        (walks(12), 50, slice(None)),
+        (chains(0, 4000, move=0.02), 1000, slice(None)),
+        (pulls(0, 12_000), 8000, slice(4000, None)),
+    ],
+    ids=["a short log", "little chance", "one step each"],
+)
+def test_trajectories_that_tell_little_are_known_by_their_order(create, log, rows, later):
+    stream = create()
+    files.push(stream, log[:rows])
+    with pytest.raises(ConflictError, match="repeats under other trajectory labels"):
+        files.push(stream, relabelled(log[later]))
+
+
+@pytest.mark.parametrize("process", [*RECURRING.values(), pulls, partial(chains, move=0.02)])
+def test_other_runs_of_a_process_whose_rows_all_recur_raise_no_question(create, process):
+    logs = [relabelled(process(seed, rows), seed) for seed, rows in enumerate([200, 4000, 200, 1000, 4000])]
+    stream = create(DATED if "date" in logs[0] else None)
+    assert [files.push(stream, log).skipped for log in logs] == [0] * len(logs)
+
+
+def test_a_log_too_long_to_list_asks_when_a_part_comes_under_new_labels(create, monkeypatch):
+    monkeypatch.setattr(overlap, "MOST_MEMBERS", 100)
+    stream, log = create(), purchases()
+    files.push(stream, log)
+    with pytest.raises(ConflictError, match="repeats under other trajectory labels"):
+        files.push(stream, relabelled(log[1000:1600]))
 
 
 def test_older_notes_make_room_and_then_cannot_rule_out_an_overlap(create, monkeypatch):
