@@ -23,7 +23,10 @@ from tdstream.features.catalog import from_description
 
 @contextmanager
 def user_code_apart(most_seconds: float | None = None) -> Iterator[None]:
-    """A call that takes longer than `most_seconds` is ended. So is any that outlasts the block, with its thread."""
+    """For a command, all of whose user's code can be imported by name.
+
+    A call that takes longer than `most_seconds` is ended. So is any that outlasts the block, with its thread.
+    """
     idle, everyone, is_over = defaultdict[str, list[_Worker]](list), set[_Worker](), False
 
     def run(name: str, function: Callable[[Any], Any], states: Any) -> Any:

@@ -80,9 +80,7 @@ class UserFunction:
 
 
 def run_user_code(name: str, function: Callable[[Any], Any], states: Any) -> Any:
-    """Only what was allowed by its name can be found again by another process."""
-    is_importable = name in _allowed and _allowed[name] is None
-    return (run if is_importable else run_here)(name, function, states)
+    return run(name, function, states)
 
 
 def run_here(name: str, function: Callable[[Any], Any], states: Any) -> Any:

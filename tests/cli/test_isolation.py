@@ -29,5 +29,4 @@ def test_a_process_outlives_an_error_and_is_replaced_after_a_call_that_is_too_lo
         with pytest.raises(DeadlineError, match="process_id has not returned in 1 s"):
             function(100)
         assert function(0) != first
-        assert UserFunction(lambda _: os.getpid())(0) == os.getpid()
     assert (function(0), multiprocessing.active_children()) == (os.getpid(), others)
