@@ -16,7 +16,7 @@ from tdstream.store.shard import KINDS, Shard, key_of, model_kind, past_kind
 FORMAT = 2
 NAMES_KEY = "tdstream:streams"
 PROBED_SHARDS = 2
-SCANNED_KEYS = 5000
+SCANNED_KEYS, FIRST_SCANS = 5000, 200
 _NEW_IN_FORMAT_2 = ("revision", "revisions", "forgotten", "bounds")
 
 
@@ -62,6 +62,7 @@ class Record:
 class Catalog:
     def __init__(self, server: Server) -> None:
         self.server = server
+        self._scans: dict[str, tuple[int, frozenset[int]]] = {}  # by stream: the cursor, and the logs' numbers
 
     def names(self) -> list[str]:
         listed = sorted(name.decode() for name in self.server.call("SMEMBERS", NAMES_KEY))
@@ -89,16 +90,21 @@ class Catalog:
     def strays(self, name: str, shards: int) -> dict[int, int]:
         """How many entries plain producers have written to each log from number `shards` on, where they have any.
 
-        It looks at the next few numbers, and at as much of the server's keys as one short scan covers.
+        It looks at the next few numbers, and scans the server's keys: up to a million at first, then a few more a call.
         """
         if not re.fullmatch(r"[\w.-]+", name, re.ASCII):  # it is no stream's name, and must not act as a pattern
             return {}
-        numbers = set(range(shards, shards + PROBED_SHARDS))
         before, after = key_of(name, -1, "transitions").rsplit("-1}", 1)
+        scans, (cursor, seen) = 1 if name in self._scans else FIRST_SCANS, self._scans.get(name, (0, frozenset()))
         with suppress(ServiceError):  # the user may not be allowed to scan, or a node that we do not need is down
-            for key in self.server.call("SCAN", 0, "MATCH", f"{before}*}}{after}", "COUNT", SCANNED_KEYS)[1]:
-                if (number := key[len(before) : -len(after) - 1]).isdigit() and int(number) >= shards:
-                    numbers.add(int(number))
+            for _ in range(scans):
+                cursor, keys = self.server.call("SCAN", cursor, "MATCH", f"{before}*}}{after}", "COUNT", SCANNED_KEYS)
+                seen |= {int(number) for key in keys if (number := key[len(before) : -len(after) - 1]).isdigit()}
+                cursor = 0 if self.server.cluster else cursor  # there each node has its own
+                self._scans[name] = cursor, seen
+                if not cursor:
+                    break
+        numbers = {number for number in seen if number >= shards}.union(range(shards, shards + PROBED_SHARDS))
         found = {}
         for index in sorted(numbers):
             with suppress(ServiceError):

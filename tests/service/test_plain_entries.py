@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tdstream import Transitions
+from tdstream.store import catalog
 from tests.estimators.samples import experience
-from tests.service.helpers import LSTD, assert_learned, drain, key, raw, spec, step, walk, write
+from tests.service.helpers import LSTD, assert_learned, drain, eventually, key, raw, spec, step, walk, write
 
 
 def add(client, name, *entries):
@@ -131,6 +132,16 @@ def test_entries_for_a_shard_that_does_not_exist_are_reported(client, name):
     assert status.stray_entries == 3
     client.delete(name)
     assert raw(client).keys(f"*{name}*") == []
+
+
+def test_a_shard_that_does_not_exist_is_found_among_many_other_keys(client, name, monkeypatch):
+    monkeypatch.setattr(catalog, "SCANNED_KEYS", 1 + raw(client).dbsize() // 50)
+    stream, shards = client.create(spec(name)), range(10, 30)
+    for shard in shards:
+        raw(client).xadd(key(name, shard=shard), GOOD)
+    assert stream.status().stray_entries == len(shards)
+    raw(client).xadd(key(name, shard=99), GOOD)
+    eventually(lambda: stream.status().stray_entries == len(shards) + 1)
 
 
 @pytest.mark.parametrize(("given", "kept"), [("[5,6]", [5, 6]), (None, [3, 4]), ("null", [3, 4]), ("[7]", [3, 4])])

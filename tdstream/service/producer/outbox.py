@@ -21,6 +21,7 @@ from tdstream.data.packer import RowPacker
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import DeadlineError, ServiceError, UnavailableError
+from tdstream.jit.interrupts import is_main_thread
 from tdstream.service.entries import wire
 from tdstream.service.producer import exits
 from tdstream.service.producer.delivery import BacklogError, Delivery, Gate
@@ -178,7 +179,7 @@ class Outbox:
         if trouble and not isinstance(trouble, UnavailableError):
             raise trouble
         self._started, self._patience = time.monotonic(), timeout
-        if threading.current_thread() is threading.main_thread() and exits.program_has_ended():
+        if is_main_thread() and exits.program_has_ended():
             return self._send()
         exits.watch(self)  # again, for a forked child or a writer that was opened on another thread
         try:
