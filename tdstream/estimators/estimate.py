@@ -267,10 +267,19 @@ class Estimate:
         """As `sum_of`; and the (n, R) independent parts of the error that comes from which starts were drawn."""
         if (starts := self.starts) is None:
             raise NoValueError("this estimate knows of no start states: it has no rows, or release 0.1 saved it")
-        if doubt := starts.doubt:
+        if doubt := starts.doubt(self._blind_spot):
             raise NoValueError(f"it is not known where episodes start: {doubt}; or name the start states yourself")
         total, values = self._sum(self.checked(starts.states), starts.shares, _STOOD_IN)
         return total, np.sqrt(starts.squares)[:, None] * (values - starts.shares @ values)
+
+    @property
+    def _blind_spot(self) -> str | None:
+        """What keeps a stream's model from seeing where trajectories came from."""
+        if any(self.coverage.get(name) for name in ("missed", "aged_out", "unused")):
+            return "the model did not read all of the stream's rows"
+        if "samples" in self.coverage and self.starts and len(self.starts.states) > 1:
+            return "an lspi model does not follow trajectories from one writer or push to another"
+        return None
 
     def _sum(self, checked: Array, weights: Floats, tolerated: float) -> tuple[Total, Floats]:
         """The total, and each state's value. Up to a `tolerated` share of them may be anything that a value can be."""

@@ -289,7 +289,7 @@ class Model(ABC):
             "gamma": self.options.gamma,
             "transitions": counts.pop("transitions"),
             "state_range": self._observed.state_range,
-            "starts": self._starts.starts(counts["cuts"] + counts["evicted"], self._handovers.count),
+            "starts": self._starts.starts(counts["episodes"], counts["cuts"] + counts["evicted"], self._handovers),
             "checksums": [f"{int(totals[name]) % 2**64:x}" for name in ("row_sum", "group_sum")],
             "diagnostics": about | fields.get("diagnostics", {}) | counts,
         }
@@ -339,6 +339,7 @@ class Model(ABC):
         """Let no later row continue an earlier one."""
         self._catch_up()
         self._lanes.close_idlest(len(self._lanes))
+        self._handovers.end_pieces()
 
     def _catch_up(self) -> None:
         with suppress(DivergedError):  # `stopped` tells of it
@@ -369,8 +370,7 @@ class Model(ABC):
         for chunk in chunks:
             with uninterrupted():
                 self._prepare(len(chunk))
-                if salts is not None:
-                    self._handovers.observe(chunk, salts[chunk.offset :])
+                self._handovers.observe(chunk, salts)
                 try:
                     self._learn_chunk(chunk)
                 except Runaway as runaway:
@@ -481,6 +481,7 @@ class Model(ABC):
         for name in ("_totals", "_stopped_at", "_restarts", "_groups", "_observed", "_sample", "_starts", "_handovers"):
             setattr(twin, name, copy.deepcopy(getattr(self, name)))
         twin._detach()
+        twin._handovers.end_pieces()
         return twin
 
     def __copy__(self) -> Self:

@@ -16,6 +16,7 @@ from tdstream.data.numbers import Array, Floats, read_only
 from tdstream.jit import kernel, leaf
 from tdstream.jit.primitives import unsigned
 from tdstream.numerics.chunk import Chunk
+from tdstream.numerics.handovers import Handovers
 from tdstream.numerics.hashing import scrambled
 from tdstream.numerics.lanes import fingerprint
 from tdstream.numerics.links import Links
@@ -32,21 +33,27 @@ class Starts:
     squares: Floats  # (n,) times a state's squared distance from the mean, its part in the variance of that mean
     episodes: Array  # ()
     breaks: Array  # () the places where an episode may have started unseen, or only seemed to
-    handovers: Array  # () the episodes that only went on under another writer
+    handovers: Array  # () the episodes that only went on under another writer, or in another model
+    unfinished: Array | int = 0  # () the episodes that have no ending
 
-    @property
-    def doubt(self) -> str | None:
-        """Why these may not be where episodes start."""
+    def doubt(self, blind_spot: str | None) -> str | None:
+        """Why these may not be where episodes start. A `blind_spot` hides where those under way came from."""
         tolerated = 2 + _TOLERATED * self.episodes
         if self.handovers > tolerated and len(self.states) > 1:
             return (
                 f"about {self.handovers:,} of the {self.episodes:,} that seem to start go on from where another "
-                "writer or push left the same trajectory. Push the whole log each time that it has grown"
+                "writer or push, or an added model, left the same trajectory. Keep each trajectory to one writer or "
+                "model, push the whole log each time that it has grown, and let no two trajectories share a label"
             )
         if self.breaks > tolerated:
             return (
                 f"beside {self.episodes:,} that seem to, {self.breaks:,} rows do not follow from the row before them. "
                 "Give each trajectory's rows in order with none left out, and mark their endings"
+            )
+        if blind_spot and self.unfinished > tolerated:
+            return (
+                f"{blind_spot}, and {self.unfinished:,} of the {self.episodes:,} episodes are unfinished, so about as "
+                "many may have been under way at what seems their first row"
             )
         return None
 
@@ -90,12 +97,13 @@ class StartTable:
         _merge(self._places, read_only(theirs.states), *weights, int(self._episodes[0]))
         self._episodes += other._episodes
 
-    def starts(self, breaks: int, handovers: int) -> Starts | None:
+    def starts(self, endings: int, breaks: int, handovers: Handovers) -> Starts | None:
         states, marks, weights, squares = self._places
         if not len(used := np.flatnonzero(weights)):
             return None
         used = used[np.argsort(marks[used])]  # an order that two models share
-        total, counts = weights.sum(), map(np.array, (self._episodes[0], breaks, handovers))
+        total, unfinished = weights.sum(), max(0, int(self._episodes[0]) - endings)
+        counts = map(np.array, (self._episodes[0], breaks, handovers.count(unfinished), unfinished))
         return Starts(states[used], weights[used] / total, squares[used] / total / total, *counts)
 
 

@@ -13,6 +13,7 @@ import tdstream
 from benchmarks.decision_problems import mean_queue_length, queue
 from benchmarks.decisions import EPISODES, NEW, OLD
 from tests.cli.helpers import finished
+from tests.decisions.test_starts import MONTHS, START
 from tests.service.helpers import drain, learning, write
 from tests.web.helpers import served
 
@@ -119,28 +120,29 @@ def test_commands_on_a_saved_estimate(cli, tmp_path):
     assert "overwrite" in cli("score", saved, log, "--out", log, status=2).stderr
 
 
-def months_of_members(members=3000, months=6):
-    """All start on trial, and a third move on to pay each month."""
-    rng, plan, ids = np.random.default_rng(0), np.zeros(members, int), np.arange(members)
-    for _ in range(months):
-        then, left = np.maximum(plan, rng.random(len(ids)) < 1 / 3), rng.random(len(ids)) < 0.1
-        yield tdstream.Transitions(plan, 10.0 * plan, then, left, trajectory=ids)
-        plan, ids = then[~left], ids[~left]
-
-
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("shards", [1, 2, 6])
 def test_a_trajectory_that_another_writer_takes_up_is_not_a_new_start(client, name, shards):
     spec = {"states": 2, "shards": shards, "models": {"m": {"gamma": 0.9, "features": "tabular"}}}
     monthly, whole = (client.create(spec | {"name": name + end}) for end in ("", "-whole"))
-    for month in months_of_members():
+    for month in MONTHS:
         write(monthly, month)
-    write(whole, tdstream.Transitions.concatenate(list(months_of_members())))
+    write(whole, tdstream.Transitions.concatenate(MONTHS))
     for stream in (monthly, whole):
         drain(client, stream.name)
     with pytest.raises(tdstream.NoValueError, match="another writer or push"):
         monthly.estimate().start_value()
     _, low, high = whole.estimate().start_value()
-    assert low < 0.27 * 10 / 0.19 / (1 - 0.54) < high < low + 4
+    assert low < START < high < low + 4
+
+
+def test_lspi_gives_no_start_value_where_trajectories_may_have_changed_writers(client, name):
+    model = {"gamma": 0.9, "features": "tabular", "algorithm": "lspi"}
+    stream = client.create({"name": name, "states": 2, "actions": 2, "models": {"m": model}})
+    for month in MONTHS:
+        write(stream, month.replace(action=np.arange(len(month)) % 2))
+    drain(client, name)
+    with pytest.raises(tdstream.NoValueError, match="one writer or push to another"):
+        stream.estimate().start_value()
 
 
 def test_simulators_that_use_the_same_labels_keep_their_start_value(client, name):
