@@ -101,6 +101,11 @@ def _sample_bytes(features: Features) -> int:
     return 2 * (12 * features.active if features.active else 8 * features.count) + 100
 
 
+def _next_caution(start: Policy | None) -> float:
+    last = start.plan.diagnostics["caution"] if start and start.plan else None
+    return CAUTIONS[(CAUTIONS.index(last) + 1) % len(CAUTIONS) if last in CAUTIONS else 0]
+
+
 class LSPI(Model):
     """Keeps each sample's features. A change of policy redoes only the rows whose next action it changes."""
 
@@ -132,8 +137,10 @@ class LSPI(Model):
     def estimate(self, start: Policy | None = None) -> Policy:
         if not self._sums().mass.any():
             raise InputError("there are no samples to improve a policy on")
-        if planned := self._planned(start):
-            return self._evaluated(planned)
+        if isinstance(self.features, Automatic) and self.options.ridge != 0:
+            moves = Motions(*map(np.concatenate, zip(*self._moves, strict=True)))
+            if planned := plan(moves, self.schema, self.features.columns, _next_caution(start)):
+                return self._evaluated(planned, moves.state)
         evaluation = _Evaluation(self._sums().copy(), self._samples)
         first = start.weights if start else self._solved(self._random_policy()).weights.T
         outcome, iterations, solution = self._iterate(evaluation, first, self.options.iterations)
@@ -159,15 +166,7 @@ class LSPI(Model):
         about = {"outcome": outcome, "iterations": iterations, "terminations": int(self._totals[0].terminations)}
         return Policy(**self._described(fields, **about, **({"notes": notes} if notes else {})))
 
-    def _planned(self, start: Policy | None) -> Policy | None:
-        if not isinstance(self.features, Automatic) or self.options.ridge == 0:
-            return None
-        last = start.plan.diagnostics["caution"] if start and start.plan else None
-        caution = CAUTIONS[(CAUTIONS.index(last) + 1) % len(CAUTIONS) if last in CAUTIONS else 0]
-        moves = Motions(*map(np.concatenate, zip(*self._moves, strict=True)))
-        return plan(moves, self.schema, self.features.columns, caution)
-
-    def _evaluated(self, planned: Policy) -> Policy:
+    def _evaluated(self, planned: Policy, states: Floats) -> Policy:
         """With LSTDQ's values of that policy."""
         sums = self._sums().copy()
         for samples, moves in zip(self._samples, self._moves, strict=True):
@@ -176,9 +175,7 @@ class LSPI(Model):
         notes = {"notes": [_EXPLORING]} if planned.outcome == "uninformed" else {}
         policy = Policy(plan=planned, **self._described(self._solved(sums).fields(), outcome=planned.outcome, **notes))
         # The two opinions may agree in a state by chance, so their usual gap is allowed everywhere.
-        states = np.concatenate([moves.state for moves in self._moves])
-        states = states[:: 1 + len(states) // _COMPARED_STATES]
-        gaps = policy.terms(states).optimism
+        gaps = policy.terms(states[:: 1 + len(states) // _COMPARED_STATES]).optimism
         assert policy.support and gaps is not None
         slack = np.sqrt(np.square(gaps).mean(axis=0)) + (0 if policy.support.slack is None else policy.support.slack)
         return policy.replace(support=dataclasses.replace(policy.support, slack=slack))
