@@ -11,7 +11,7 @@ from tdstream.data.numbers import Floats
 from tdstream.errors import InputError
 from tdstream.estimators.estimate import Average, Bounded, Estimate
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
-from tdstream.numerics.totals import margins_of_difference
+from tdstream.numerics.totals import Total, margins_of_difference
 
 
 def difference(
@@ -45,30 +45,63 @@ def difference(
                 "order of the rows: name the states to compare"
             )
         noise = np.linalg.norm(deviations - others, axis=0)
+    pull: Any = 0.0
+    if _are_smoothed_alike(a, b) and one.rows and other.rows:
+        pull, held_back = _smoothing_of_difference(a, b, one, other)
+        one, other, noise = one.unsmoothed(), other.unsmoothed(), np.hypot(noise, held_back)
     margins = margins_of_difference(one, other, level, noise, a.checksums == b.checksums)
-    if one.smoothing.any() and other.smoothing.any():
-        margins = margins - _likeness(a, b) * (one.smoothing + other.smoothing[::-1])
-    return a.with_bounds(one.value - other.value, margins)
+    return a.with_bounds(one.value - other.value, margins + np.maximum([[-1], [1]] * np.atleast_1d(pull), 0))
 
 
-def _likeness(a: Estimate, b: Estimate) -> Any:
-    """(R,) from 0 to 1. One ridge holds back the same of what two sets of weights have in common, so that cancels."""
-    settings = [
-        (each.features.describe(), each.weights.shape, each.gamma, each.diagnostics["lambda"]) for each in (a, b)
-    ]
-    is_audited = any(each.support and each.support.slack is not None for each in (a, b))
-    if settings[0] != settings[1] or is_audited or not a.jackknife or (constant := a.features.constant()) is None:
-        return 0
-    mass, constant = a.jackknife.mass, np.tile(constant, len(a.weights) // len(constant))
-
-    def size(weights: Floats) -> Floats:
-        """Without the constant, which no ridge holds back."""
-        level = (mass * constant) @ weights / (mass @ constant**2 + 1e-300)
-        return np.asarray(np.sqrt(mass @ np.square(weights - np.outer(constant, level))))
-
-    return 1 - np.minimum(
-        size(a.weights - b.weights) / np.maximum(np.minimum(size(a.weights), size(b.weights)), 1e-300), 1
+def _are_smoothed_alike(a: Estimate, b: Estimate) -> bool:
+    """Whether one kind of ridge acts on the same weights in both. They were then probed with the same numbers."""
+    if not all(each.support and each.support.slack is None for each in (a, b)):
+        return False
+    mine, theirs = (
+        (each.features.describe(), each.weights.shape, each.support and each.support.probe_scale is None)
+        for each in (a, b)
     )
+    return mine == theirs and not isinstance(a, Average)
+
+
+def _smoothing_of_difference(a: Estimate, b: Estimate, one: Total, other: Total) -> tuple[Floats, Floats]:
+    """(R,) each: how far the ridge has moved a − b, and the standard deviation of what else it holds back.
+
+    That cancels only so far as the two sums rest on the same weights, and the two models' weights are alike.
+    """
+    (pull, probed), (other_pull, other_probed) = _smoothing(a, one), _smoothing(b, other)
+    shared = _likeness(a, b) * _overlap(one, other, len(a.weights)) if probed.any() else 0
+    variance = (np.square(probed - other_probed) + 2 * (1 - shared) * probed * other_probed).mean(axis=0)
+    return pull - other_pull, np.sqrt(np.maximum(variance, 0))
+
+
+def _smoothing(estimate: Estimate, total: Total) -> tuple[Floats, Floats]:
+    """The ridge's (R,) pull on the total, and (P, R) what it would hold back from it of P random sets of weights."""
+    support, rows, none = estimate.support, total.rows, np.zeros((1, len(total.value)))
+    assert support and rows
+    pull = none if support.pull is None else rows.times(support.pull)
+    is_probed = support.probes is not None and support.probe_scale is not None
+    probed = np.outer(rows.times(support.probes), support.probe_scale) if is_probed else none
+    return total.size * pull[0], total.size * probed
+
+
+def _likeness(a: Estimate, b: Estimate) -> Floats:
+    """(R,) from 0 to 1: how the two sets of weights are correlated, as the ridge measures them."""
+    prior, constant = a.features.prior(), a.features.constant()
+    is_shrunk = 1 if constant is None else constant[:, None] == 0
+
+    def squared_size(weights: Floats) -> Floats:
+        blocks = weights.reshape(-1, a.features.count, weights.shape[1])
+        return np.asarray((blocks * (prior.penalty @ blocks if prior else blocks * is_shrunk)).sum(axis=(0, 1)))
+
+    both = squared_size(a.weights) + squared_size(b.weights)
+    return np.maximum(1 - squared_size(a.weights - b.weights) / np.maximum(both, 1e-300), 0)
+
+
+def _overlap(one: Total, other: Total, size: int) -> float:
+    """The cosine between the two sums' features. It is 0 for policies that never take the same action."""
+    mine, theirs = (each.rows.total(np.ones(1), size) for each in (one, other) if each.rows)
+    return max(0.0, float(mine @ theirs / (np.linalg.norm(mine) * np.linalg.norm(theirs) + 1e-300)))
 
 
 def read_the_same(a: Estimate, b: Estimate) -> bool:

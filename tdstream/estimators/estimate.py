@@ -299,6 +299,9 @@ class Estimate:
             lacking += abs(shares) @ is_lacking
             both = np.stack([sides, smoothing])
             extra += np.einsum("n,ksnr->ksr", abs(shares), np.where(shares[:, None] > 0, both, both[:, ::-1]))
+        if tolerated and self.support and self.support.unseen is not None:
+            # The allowance covers a few features with no data, which would leave the sampling error unbounded.
+            total *= self.visited | (abs(total) @ ~self.visited > tolerated * abs(total).sum())
         used = np.flatnonzero(total)
         rows = Rows(used[None].astype(np.int32), total[None, used]) if len(used) else None
         value = np.where(lacking > tolerated, np.nan, weights @ values)

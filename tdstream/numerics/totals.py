@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +31,9 @@ class Total:
     @property
     def size(self) -> float:
         return float(np.abs(self.weights).sum())
+
+    def unsmoothed(self) -> Total:
+        return replace(self, allowance=self.allowance - self.smoothing, smoothing=np.zeros(self.smoothing.shape))
 
     def margins(self, level: float, noise: Floats | None = None) -> Floats:
         """(2, R). `noise` is the (R,) standard deviation of a further error, which is independent of the model's."""
@@ -66,8 +69,23 @@ def margins_of_difference(a: Total, b: Total, level: float, noise: Floats, are_p
     moves = a.size * a.jackknife.moves(a.rows, groups) - b.size * b.jackknife.moves(b.rows, groups)
     support = np.minimum(a.jackknife.evidence(a.rows)[1], b.jackknife.evidence(b.rows)[1])
     spread = judge.spread(_with_noise(moves @ judge.mixing, noise), support, level)
-    none = np.zeros(spread.shape)
-    return np.asarray(spread[:, 0] + a.around(level, none) + b.around(level, none)[::-1])
+    return _with_allowances(spread[:, 0], a, b, level)
+
+
+def _with_allowances(spread: Floats, a: Total, b: Total, level: float) -> Floats:
+    """What the rows do not show misleads both models alike, or at worst independently, and never in opposite ways.
+
+    So what both allow for adds in squares. What only one of them allows for counts in full.
+    """
+    none = np.zeros((2, 1, spread.shape[1]))
+    one, other = a.around(level, none), b.around(level, none)
+    common = np.nan_to_num(np.minimum(one, other), posinf=0)
+    # Outcomes that have not come up cancel as far as those that have, unless they outweigh them.
+    sampled = [replace(each, allowance=none[:, 0]) for each in (a, b)]
+    rare = np.minimum.reduce([common, *(each.around(level, none) for each in sampled)])
+    alone = np.minimum(*(each.margins(level) for each in sampled))
+    cancelled = rare * np.maximum(1 - (spread + rare).sum(axis=0) / (alone.sum(axis=0) + 1e-300), 0)
+    return np.asarray(np.hypot(spread, np.hypot(*(common - cancelled))) + (one - common) + (other - common)[::-1])
 
 
 def _with_noise(parts: Floats, noise: Floats) -> Floats:

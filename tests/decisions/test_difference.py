@@ -97,6 +97,13 @@ def test_what_a_ridge_holds_back_from_both_cancels():
     assert 0 < low < true < high < low + 2
 
 
+def test_differences_on_tiles_are_bounded_and_no_wider_than_their_errors_ask():
+    trial = decisions.TRIALS["LSTDQ on tiles, with the default ridge"]
+    low, high, true = np.array([trial(seed) for seed in range(1000, 1060)]).T
+    assert np.isfinite(high - low).all() and np.mean((low < true) & (true < high)) >= 0.9
+    assert np.mean(high - low) / 2 < 2.7 * np.std((low + high) / 2 - true)  # Student's t for 8 groups is 2.4
+
+
 def test_lspi_beats_the_logged_policy():
     low, high, true = decisions.improvement(0)
     assert 0 < low < true < high
