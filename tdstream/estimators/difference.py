@@ -80,8 +80,8 @@ def _smoothing(estimate: Estimate, total: Total) -> tuple[Floats, Floats]:
     support, rows, none = estimate.support, total.rows, np.zeros((1, len(total.value)))
     assert support and rows
     pull = none if support.pull is None else rows.times(support.pull)
-    is_probed = support.probes is not None and support.probe_scale is not None
-    probed = np.outer(rows.times(support.probes), support.probe_scale) if is_probed else none
+    probes, scale = support.probes, support.probe_scale
+    probed = none if probes is None or scale is None else np.outer(rows.times(probes), scale)
     return total.size * pull[0], total.size * probed
 
 

@@ -270,7 +270,9 @@ class Estimate:
         if doubt := starts.doubt(self._blind_spot):
             raise NoValueError(f"it is not known where episodes start: {doubt}; or name the start states yourself")
         total, values = self._sum(self.checked(starts.states), starts.shares, _STOOD_IN)
-        return total, np.sqrt(starts.squares)[:, None] * (values - starts.shares @ values)
+        deviations = values - starts.shares @ values
+        allowance = total.allowance + starts.unsure_share(self._blind_spot) * abs(deviations).max(axis=0)
+        return dataclasses.replace(total, allowance=allowance), np.sqrt(starts.squares)[:, None] * deviations
 
     @property
     def _blind_spot(self) -> str | None:

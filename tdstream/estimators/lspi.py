@@ -26,7 +26,7 @@ from tdstream.estimators.estimate import Policy
 from tdstream.estimators.lstdq import Samples, add_following, add_taken
 from tdstream.estimators.model import Model
 from tdstream.estimators.options import MOST_ACTIONS, Options
-from tdstream.estimators.planning import CAUTIONS, Motions, plan
+from tdstream.estimators.planning import CAUTIONS, Motion, Motions, plan
 from tdstream.features import Features
 from tdstream.features.arguments import whole
 from tdstream.features.automatic import Automatic
@@ -48,6 +48,10 @@ _VALUE_ITERATIONS, _SETTLED = 1000, 1e-6
 _EXPLORING = (
     "nothing was learned, since every reward is the same and no episode has ended: the greedy actions head for states "
     "unlike those seen"
+)
+_UNCHECKED = (
+    "the intervals are unbounded: the states move so little that policy iteration may have followed the features' own "
+    "error, and a few of their moves are too abrupt to plan with. Judge the policy by a trial"
 )
 
 
@@ -137,9 +141,11 @@ class LSPI(Model):
     def estimate(self, start: Policy | None = None) -> Policy:
         if not self._sums().mass.any():
             raise InputError("there are no samples to improve a policy on")
+        planned: Policy | Motion = Motion.OTHER
         if isinstance(self.features, Automatic) and self.options.ridge != 0:
             moves = Motions(*map(np.concatenate, zip(*self._moves, strict=True)))
-            if planned := plan(moves, self.schema, self.features.columns, _next_caution(start)):
+            planned = plan(moves, self.schema, self.features.columns, _next_caution(start))
+            if isinstance(planned, Policy):
                 return self._evaluated(planned, moves.state)
         evaluation = _Evaluation(self._sums().copy(), self._samples)
         first = start.weights if start else self._solved(self._random_policy()).weights.T
@@ -161,6 +167,9 @@ class LSPI(Model):
             notes = [
                 f"nothing was learned, so the greedy actions are arbitrary: all actions have the same value{cause}"
             ]
+        if planned is Motion.PREDICTABLE_BUT_FOR_JOLTS:
+            fields["support"] = replace(fields["support"], slack=np.full(1, np.inf))
+            notes.append(_UNCHECKED)
         if fields["jackknife"] and fields["jackknife"].is_known:
             fields["cross_fit"] = self._cross_fit(evaluation, solution.visited)
         about = {"outcome": outcome, "iterations": iterations, "terminations": int(self._totals[0].terminations)}

@@ -11,6 +11,7 @@ and give a second opinion on the policy's values.
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ _POWER, _FLOOR = 0.3, 0.003  # of the gradients' outer product
 _ACTION_RIDGE, _VALUE_RIDGE, _MOVE_RIDGE, _REWARD_RIDGES = 1.0, 0.03, 0.1, 0.1 * 4.0 ** np.arange(8)
 _HORIZONS, _FEWEST_STEPS, _MOST_STEPS = 3, 20, 600
 _LITTLE, _UNEXPLAINED = 0.5, 0.25  # of the variance of an input, and of its change in a step
+_JOLTS = 0.1  # of the steps
 _BLOCK_ROWS = 4096
 
 
@@ -45,25 +47,32 @@ class Motions(NamedTuple):
         return Motions(*(column[rows] for column in self))
 
 
-def plan(moves: Motions, schema: Schema, columns: list[str], caution: float) -> Policy | None:
-    """None unless the states move a little and predictably.
+class Motion(Enum):
+    OTHER = auto()
+    PREDICTABLE = auto()
+    PREDICTABLE_BUT_FOR_JOLTS = auto()  # as when a car hits a wall
+
+
+def plan(moves: Motions, schema: Schema, columns: list[str], caution: float) -> Policy | Motion:
+    """A policy if the states move a little and predictably; otherwise, how they do move.
 
     While nothing tells the actions apart, the policy heads for the states least like those seen, and is "uninformed".
     """
     random, actions = np.random.default_rng(0), schema.actions or 1
     moves = moves.take(random.permutation(np.flatnonzero(moves.weight))[:_MOST_ROWS])
     if np.count_nonzero(moves.discount) < _FEWEST_ROWS or not np.bincount(moves.action, minlength=actions).all():
-        return None
+        return Motion.OTHER
     inputs = inputs_of(moves.state, schema.named.label_places if schema.named else [], [], actions)
     if not 0 < inputs.numeric <= len(inputs) <= _MOST_INPUTS:
-        return None
+        return Motion.OTHER
     ahead = np.where(moves.discount[:, None] > 0, moves.next_state, moves.state)
     weight = moves.weight / moves.weight.mean()
     moves = moves._replace(state=inputs(moves.state), next_state=inputs(ahead), weight=weight)
     first, probes = moves.take(slice(_FIRST_ROWS)), moves.state[: 2 * _PROBES]
     basis = _bumps(probes, np.eye(len(inputs)), random)
-    if not _is_predictable(first.take(np.flatnonzero(first.discount)[:_PROBES]), basis, inputs.numeric):
-        return None
+    motion = _motion(first.take(np.flatnonzero(first.discount)[:_PROBES]), basis, inputs.numeric)
+    if motion is not Motion.PREDICTABLE:
+        return motion
     is_uninformed = bool(moves.discount.all() and not np.ptp(moves.reward))
     if is_uninformed:
         distance = np.square(moves.next_state - moves.state.mean(axis=0)).sum(axis=1)
@@ -101,18 +110,23 @@ def _metric(basis: Basis, weights: Floats, x: Floats) -> Floats:
     return np.asarray(directions * (sizes / (sizes.max() or 1) + _FLOOR) ** _POWER)
 
 
-def _is_predictable(moves: Motions, basis: Basis, numbers: int) -> bool:
+def _motion(moves: Motions, basis: Basis, numbers: int) -> Motion:
     """Whether most numbers change little in a step, by an amount that the state and the action tell."""
     x, change = moves.state[:, :numbers], (moves.next_state - moves.state)[:, :numbers]
     moving = change.var(axis=0) > 0
     if not moving.any() or np.median(change.var(axis=0)[moving] / x.var(axis=0)[moving].clip(1e-300)) > _LITTLE:
-        return False
-    errors, penalty = np.zeros(numbers), _MOVE_RIDGE * _roughness(basis)
+        return Motion.OTHER
+    squares, penalty = [], _MOVE_RIDGE * _roughness(basis)
     for action in np.unique(moves.action):
         phi, wanted = basis(moves.state[moves.action == action]), change[moves.action == action]
         weights = np.linalg.solve(phi[::2].T @ phi[::2] + penalty, phi[::2].T @ wanted[::2])
-        errors += np.square(wanted[1::2] - phi[1::2] @ weights).sum(axis=0) / (len(x) / 2)
-    return bool(np.median(errors[moving] / change.var(axis=0)[moving]) < _UNEXPLAINED)
+        squares.append(np.square(wanted[1::2] - phi[1::2] @ weights))
+    errors, change = np.concatenate(squares)[:, moving], change[:, moving]
+    if np.median(errors.sum(axis=0) / (len(x) / 2) / change.var(axis=0)) < _UNEXPLAINED:
+        return Motion.PREDICTABLE
+    usual = np.square(np.ptp(np.quantile(change, [0.25, 0.75], axis=0), axis=0) / 2)
+    is_mostly_told = np.quantile(errors, 1 - _JOLTS, axis=0) < _UNEXPLAINED * usual
+    return Motion.PREDICTABLE_BUT_FOR_JOLTS if is_mostly_told.mean() > 0.5 else Motion.OTHER
 
 
 def _roughness(basis: Basis) -> Floats:

@@ -45,7 +45,7 @@ class Handovers:
         leads &= ~np.eye(_PIECES, dtype=bool)
         most = np.count_nonzero(pieces["turn"], axis=1) - 1
         matched = np.minimum.reduce([leads.any(axis=1).sum(axis=1), leads.any(axis=2).sum(axis=1), most]).sum()
-        sampled = np.where(self._ranks > 0, self._ranks / 2.0**64, 1).mean()
+        sampled = float(np.where(self._ranks > 0, self._ranks / 2.0**64, 1).mean())
         # The second counts the pieces that found no room, too.
         return int(matched * max(1 / sampled, unfinished / max(1, np.count_nonzero(self._pieces["last"]))))
 

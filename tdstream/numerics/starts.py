@@ -57,6 +57,13 @@ class Starts:
             )
         return None
 
+    def unsure_share(self, blind_spot: str | None) -> float:
+        """Of the starts, those that may be false or missing, though they are too few to `doubt` the rest."""
+        return float(
+            (self.breaks + max(int(self.handovers), int(self.unfinished) if blind_spot else 0))
+            / max(1, int(self.episodes))
+        )
+
     def arrays(self) -> Arrays:
         return dict(vars(self))
 

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import tdstream
 from benchmarks.decision_problems import mean_queue_length, queue
 from benchmarks.decisions import EPISODES, NEW, OLD
+from tdstream import files
 from tests.cli.helpers import finished
 from tests.decisions.test_starts import MONTHS, START
 from tests.service.helpers import drain, learning, write
@@ -133,6 +134,19 @@ def test_a_trajectory_that_another_writer_takes_up_is_not_a_new_start(client, na
         monthly.estimate().start_value()
     _, low, high = whole.estimate().start_value()
     assert low < START < high < low + 4
+
+
+def test_files_with_no_next_states_that_are_pushed_alone_give_no_start_value(client, name):
+    features = {"kind": "polynomial", "degree": 1}
+    spec = {"name": name, "shards": 2, "state": {"x": {"low": -20, "high": 40}}}
+    stream = client.create(spec | {"models": {"m": {"gamma": 0.5, "features": features}}})
+    x = np.random.default_rng(0).normal(1, 1, (500, 6)).cumsum(axis=1)
+    for days in np.hsplit(x, 2):
+        log = pd.DataFrame({"episode": np.arange(500).repeat(3), "x": days.ravel(), "reward": days.ravel()})
+        files.push(stream, log.assign(terminated=False), overlap="new")
+    drain(client, name)
+    with pytest.raises(tdstream.NoValueError, match="another writer or push"):
+        stream.estimate().start_value()
 
 
 def test_lspi_gives_no_start_value_where_trajectories_may_have_changed_writers(client, name):

@@ -89,4 +89,14 @@ def test_a_model_that_did_not_read_the_first_rows(coverage):
     with pytest.raises(NoValueError, match="did not read all"):
         late.start_value()
     one_lane = learned(EPISODES.log(2000, 0), Tabular(6), 1.0).estimate()
-    assert one_lane.replace(coverage=coverage).start_value() == one_lane.start_value()
+    assert one_lane.replace(coverage=coverage).start_value() == pytest.approx(one_lane.start_value(), abs=0.01)
+
+
+def test_false_starts_that_are_too_few_to_withhold_it_widen_the_interval():
+    """One member in a hundred has a second row, in a state worth 100, which another model reads."""
+    ids, noise = np.arange(50_000), np.random.default_rng(0).normal(size=50_000)
+    goes_on = ids % 100 == 0
+    first = Transitions(0 * ids, noise, 1 + 0 * ids, ~goes_on, trajectory=ids)
+    second = Transitions(1 + 0 * ids, 100.0, None, True, trajectory=ids)[goes_on]
+    _, low, high = (learned(first, gamma=0.1) + learned(second, gamma=0.1)).estimate().start_value()
+    assert low < 0.1 < high < 4
