@@ -16,6 +16,7 @@ from tdstream.jit.primitives import record_type
 from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.hashing import scrambled
 from tdstream.numerics.lanes import fingerprint
+from tdstream.numerics.layout import DEFAULT_LANES
 from tdstream.numerics.links import Links
 
 _PLACES, _PIECES = 256, 8
@@ -24,6 +25,8 @@ _PIECE = record_type(
     first="<u8",  # the fingerprint of its first state
     last="<u8",  # and of the state at which it was left; 0 if it terminated
     turn="u1",  # counts the label's pieces on its shard; 0 for no piece
+    resumed="<u4",  # how often a later chunk went on from where it was truncated
+    is_truncated="?",
     is_endless="?",  # it has a label of the user's, and no ending so far
 )
 _ONE, _PLACE_BITS = np.uint64(1), np.uint64(8)
@@ -37,6 +40,14 @@ class Handovers:
 
     def count(self, unfinished: int) -> int:
         """About how many pieces go on from another, where `unfinished` episodes have no ending."""
+        sampled = float(np.where(self._ranks > 0, self._ranks / 2.0**64, 1).mean())
+        # A push truncates the trajectories where its log stops, if there are too many to stay open.
+        resumed = self._pieces["resumed"].sum() if _PLACES / sampled > DEFAULT_LANES / 2 else 0
+        # The second factor counts the pieces that found no room, too.
+        factor = max(1 / sampled, unfinished / max(1, int(np.count_nonzero(self._pieces["last"]))))
+        return int(self._matched() * factor + resumed / sampled)
+
+    def _matched(self) -> int:
         if not len(pieces := self._pieces[self._pieces["turn"][:, 1] > 0]):
             return 0
         early, late = pieces[:, :, None], pieces[:, None]
@@ -44,10 +55,7 @@ class Handovers:
         leads = ((early["last"] == late["first"]) | early["is_endless"]) & (late["turn"] > 0)
         leads &= ~np.eye(_PIECES, dtype=bool)
         most = np.count_nonzero(pieces["turn"], axis=1) - 1
-        matched = np.minimum.reduce([leads.any(axis=1).sum(axis=1), leads.any(axis=2).sum(axis=1), most]).sum()
-        sampled = float(np.where(self._ranks > 0, self._ranks / 2.0**64, 1).mean())
-        # The second counts the pieces that found no room, too.
-        return int(matched * max(1 / sampled, unfinished / max(1, np.count_nonzero(self._pieces["last"]))))
+        return int(np.minimum.reduce([leads.any(axis=1).sum(axis=1), leads.any(axis=2).sum(axis=1), most]).sum())
 
     def arrays(self) -> Arrays:
         return within("handovers", {"ranks": self._ranks, "pieces": self._pieces})
@@ -85,13 +93,17 @@ def _follow(
             ranks[place] = rank
             for turn in range(_PIECES):
                 piece = pieces[place, turn]
-                piece.writer, piece.first, piece.last, piece.turn, piece.is_endless = 0, 0, 0, 0, False
+                piece.writer, piece.first, piece.last, piece.turn, piece.resumed = 0, 0, 0, 0, 0
+                piece.is_truncated, piece.is_endless = False, False
         for turn in range(_PIECES if rank == ranks[place] else 0):
             piece = pieces[place, turn]
             if piece.turn == 0:
                 piece.writer, piece.turn, piece.is_endless = writer, turn + 1, label != 0
                 piece.first = fingerprint(states, first) | _ONE
             if piece.writer == writer:
+                if piece.is_truncated and piece.last == fingerprint(states, first) | _ONE:
+                    piece.resumed += 1
+                piece.is_truncated = links.ends[last] and not terminated[last]
                 piece.last = np.uint64(0) if terminated[last] else fingerprint(next_states, last) | _ONE
                 row = first
                 while piece.is_endless and row >= 0:

@@ -19,6 +19,7 @@ from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.handovers import Handovers
 from tdstream.numerics.hashing import scrambled
 from tdstream.numerics.lanes import fingerprint
+from tdstream.numerics.layout import DEFAULT_LANES
 from tdstream.numerics.links import Links
 
 _PROBES = 16
@@ -42,8 +43,9 @@ class Starts:
         if self.handovers > tolerated and len(self.states) > 1:
             return (
                 f"about {self.handovers:,} of the {self.episodes:,} that seem to start go on from where another "
-                "writer or push, or an added model, left the same trajectory. Keep each trajectory to one writer or "
-                "model, push the whole log each time that it has grown, and let no two trajectories share a label"
+                "writer or push, or an added model, left the same trajectory. Give each its own label and keep it to "
+                f"one writer or model. Push the whole log each time that it has grown, or with over {DEFAULT_LANES:,} "
+                "trajectories under way, fit it"
             )
         if self.breaks > tolerated:
             return (

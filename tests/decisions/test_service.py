@@ -149,6 +149,18 @@ def test_files_with_no_next_states_that_are_pushed_alone_give_no_start_value(cli
         stream.estimate().start_value()
 
 
+def test_a_growing_log_with_more_trajectories_than_stay_open(client, name):
+    stream = client.create({"name": name, "states": 2, "models": {"m": {"gamma": 0.9, "features": "tabular"}}})
+    plans = np.random.default_rng(0).integers(2, size=(3, 33_000)) * [[0], [1], [1]]
+    log = pd.DataFrame({"episode": np.tile(range(33_000), 3), "time": np.arange(3).repeat(33_000)})
+    log = log.assign(state=plans.ravel(), reward=1.0, terminated=False)
+    files.push(stream, log[log.time < 2])
+    files.push(stream, log)
+    drain(client, name)
+    with pytest.raises(tdstream.NoValueError, match="another writer or push"):
+        stream.estimate().start_value()
+
+
 def test_lspi_gives_no_start_value_where_trajectories_may_have_changed_writers(client, name):
     model = {"gamma": 0.9, "features": "tabular", "algorithm": "lspi"}
     stream = client.create({"name": name, "states": 2, "actions": 2, "models": {"m": model}})
