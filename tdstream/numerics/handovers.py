@@ -63,7 +63,8 @@ class Handovers:
     def observe(self, chunk: Chunk, salts: Array | None) -> None:
         """`salts` are what was added to the label of each row of the batch, to make the lane its writer's own."""
         salts = read_only(_NO_SALTS if salts is None else salts[chunk.offset :])
-        _follow(self._ranks, self._pieces, chunk.states, chunk.next_states, chunk.terminated, salts, chunk.links)
+        rows = chunk.states, chunk.next_states, chunk.terminated, salts, chunk.links
+        _follow(self._ranks, self._pieces, *rows, bool(chunk.links.ends.any()))
 
     def end_pieces(self) -> None:
         self._pieces["writer"] = 0
@@ -81,8 +82,9 @@ class Handovers:
 
 @kernel
 def _follow(
-    ranks: Array, pieces: Array, states: Floats, next_states: Floats, terminated: Array, salts: Array, links: Links
-) -> None:
+    ranks: Array, pieces: Array, states: Floats, next_states: Floats, terminated: Array, salts: Array, links: Links,
+    has_endings: bool,
+) -> None:  # fmt: skip
     for lane in range(len(links.labels)):
         first, last = links.first[lane], links.last[lane]
         salt = np.uint64(salts[first] if len(salts) else 0)
@@ -106,6 +108,6 @@ def _follow(
                 piece.is_truncated = links.ends[last] and not terminated[last]
                 piece.last = np.uint64(0) if terminated[last] else fingerprint(next_states, last) | _ONE
                 row = first
-                while piece.is_endless and row >= 0:
+                while has_endings and piece.is_endless and row >= 0:
                     piece.is_endless, row = not links.ends[row], links.after[row]
                 break
