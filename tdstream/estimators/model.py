@@ -359,7 +359,7 @@ class Model(ABC):
         tiers.expect(len(checked) * self._steps_a_row)
         policy, size = self.options.policy and self.options.policy.shares, self._chunk_rows
         chunks: Iterable[Chunk] = (
-            Chunk(checked[start : start + size], self.features, start, policy) for start in range(0, len(checked), size)
+            Chunk(checked, slice(start, start + size), self.features, policy) for start in range(0, len(checked), size)
         )
         if self._fallible:  # the user's code can fail on any row, so it runs on all before the first is learned
             chunks = list(chunks)
@@ -448,10 +448,11 @@ class Model(ABC):
         clipped = self._observed.observe(chunk, steps, weights, clock)
         if self._layout.groups > 1:
             self._groups.deal(lanes.records, links, steps, resumes)
+        self._update(chunk, steps)
+        # These come last, since they jump about in rows that the update has then brought into the cache.
         note_rows(self._totals, chunk.states, chunk.rewards, chunk.terminated, steps.group, self._layout.groups)
         if self._sample:
             self._sample.observe(chunk, steps, weights, clock, len(lanes.records))
-        self._update(chunk, steps)
         evicted = lanes.leave(links, slots, chunk.next_states, clock + len(chunk))
         for name, count in (
             ("cuts", cuts),

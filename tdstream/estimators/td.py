@@ -96,7 +96,7 @@ class TD(Model):
         rule = StepRule(*given, options.gamma, options.lam, active, options.update == "episode", unit, averages)
         while rows:
             # At fixed clocks the estimate is put aside, for the rows after it to score. Only the last two are kept.
-            since = max(clock + rows.start, (clock + rows.stop) // 2, _FIRST_PUT_ASIDE)
+            since = max(clock + rows.start, (self._clock + chunk.rows_after) // 2, _FIRST_PUT_ASIDE)
             due = ceil(2 ** (int(2 * log2(since) + 1) / 2))
             part, rows = rows[: due - clock - rows.start], rows[due - clock - rows.start :]
             learn(update, self._trace, self._state, self._lanes, rule, chunk, steps, part, clock)

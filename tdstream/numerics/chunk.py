@@ -20,15 +20,16 @@ _ABSENT: dict[type, Array] = {kind: read_only(np.empty(0, kind)) for kind in (np
 
 
 class Chunk:
-    """Making one changes no model, so whatever can still fail fails here. `offset` is its first row in the batch.
+    """The `rows` of a batch. Making one changes no model, so whatever can still fail fails here.
 
     `policy` gives the probability of each action in each of some states.
     """
 
     def __init__(
-        self, batch: Transitions, features: Features, offset: int, policy: Callable[[Array], Floats] | None
+        self, whole: Transitions, rows: slice, features: Features, policy: Callable[[Array], Floats] | None
     ) -> None:
-        self.batch, self.offset = batch, offset
+        self.batch = batch = whole[rows]
+        self.offset, self.rows_after = rows.start, max(0, len(whole) - rows.stop)
         shifted = is_shifted(batch.state, batch.next_state)
         self.states, self.next_states = map(read_only, _tables(batch.state, batch.next_state, shifted))
         self.rewards = read_only(as_table(batch.reward))

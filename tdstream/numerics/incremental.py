@@ -272,8 +272,8 @@ def _mark_seen(seen: Array, phi: Rows, start: int, end: int) -> int:
     for row in range(start, end):
         for place in range(phi.indices.shape[1]):
             k = phi.indices[unsigned(row), place]
-            if not seen[k] and value_at(phi, row, place) != 0:
-                seen[k], new = True, new + 1
+            was_seen, is_used = seen[k], value_at(phi, row, place) != 0
+            seen[k], new = was_seen | is_used, new + int(is_used > was_seen)
         for k in range(0 if phi.indices.shape[1] else len(seen)):
             is_new = not seen[k] and phi.values[unsigned(row), k] != 0
             seen[k], new = seen[k] | is_new, new + int(is_new)

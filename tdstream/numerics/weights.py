@@ -46,8 +46,9 @@ class Weights:
             raise SpecError(f"initial: expected one weight, or {size}; got {len(initial)}")
         self.signals, self.is_sound, self.has_unit = signals, True, is_automatic and not initial
         self.w, self.h, self.average = (aligned_zeros(padded(signals), size) for _ in range(3))
-        self.w[:signals] += initial or 0
-        self.slack = float(np.square(self.w[0]).sum())
+        if initial:
+            self.w[:signals] = initial
+        self.slack = float(np.square(self.w[0]).sum()) if initial else 0.0
         self.seen, self.tally, self.upkeep = np.zeros(size, np.bool_), np.zeros(1, TALLY), np.zeros(1, UPKEEP)
         self.moments, self.anchor = new_moments(size * (is_automatic and scaled)), np.zeros(1, ANCHOR)
         self.visited_values = np.zeros(len(self.w))  # each signal's values summed over the visits, later ones more
