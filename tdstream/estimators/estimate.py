@@ -29,7 +29,7 @@ from tdstream.features import Features, from_description
 from tdstream.features.base import Novelty, Rows
 from tdstream.numerics.jackknife import DEFAULT_LEVEL, Jackknife
 from tdstream.numerics.starts import Starts
-from tdstream.numerics.support import REFUTED, Support
+from tdstream.numerics.support import CHANCY, REFUTED, Support
 from tdstream.numerics.totals import Total, check_level
 
 FORMAT_VERSION = 2
@@ -391,7 +391,7 @@ class Estimate:
                 )
                 reasons[row] = f"{shares[row]:.0%} of its value rests on {lacking}"
             elif self.support and self.support.refuted is not None:
-                reasons[row] = REFUTED
+                reasons[row] = REFUTED if self.support.chancy is None else CHANCY
             else:
                 reasons[row] = "the fit there is far outside what the rewards could add up to"
         return reasons

@@ -57,7 +57,7 @@ class LSTD(Model):
         sums, traces = self._state, self._lanes.traces
         rows = chunk.rewards, chunk.links, steps
         if self._observed.may_be_a_table:
-            sums.note_endings(chunk.phi, chunk.terminated)
+            sums.note_endings(chunk.phi, chunk.terminated & (steps.gain > 0))
         if len(chunk.column("ratio")):
             add_shortfall(sums.shortfall, chunk.phi, steps.interest, steps.gain)
         if chunk.phi.dense:

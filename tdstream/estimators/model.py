@@ -244,7 +244,8 @@ class Model(ABC):
         from tdstream.numerics.fixed_point import Setting
 
         background, options = self._background(), self.options
-        return Setting(background, options.ridge, self._newest_weight, options.half_life, self.features.count)
+        ages = self._newest_weight, options.half_life
+        return Setting(background, options.ridge, *ages, self.features.count, options.gamma, options.lam)
 
     def _probes(self, fields: dict[str, Any]) -> Probes | None:
         """The sampled steps, with the rewards that the values in `fields` add up."""

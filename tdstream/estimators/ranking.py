@@ -28,6 +28,7 @@ from tdstream.numerics.jackknife import mixing_of
 _REAL = 2.36  # standard errors: Student's t at 95% for the parts that models share
 _REFUTED = 4.0
 _COMPARED_ROWS = 4096
+_ROWS_A_WEIGHT = 4
 _NEAR = 0.1
 _DRAWS = 400
 
@@ -100,21 +101,43 @@ def rank(models: Mapping[str, Model], estimates: Mapping[str, Estimate] | None =
 def _ranked(entries: dict[str, _Entry]) -> Ranking:
     names, listed = list(entries), list(entries.values())
     errors, weights = _errors_on_shared_rows(listed)
-    losses, doubts = mean_and_error(errors - errors[:, [errors.sum(axis=0).argmin()]], weights)
-    is_refuted, is_favourite = np.zeros((2, len(names)), bool)
-    if all(entry.estimate.jackknife for entry in listed):  # TD has none, and is ranked by held-out error alone
-        comparison = _Comparison(listed)
+    losses = errors.sum(axis=0)
+    is_refuted, is_tied = np.zeros((2, len(names)), bool)
+    # TD has no jackknife, and is held to the returns alone.
+    solved = np.flatnonzero([entry.estimate.jackknife is not None for entry in listed])
+    best, own = int(losses.argmin()), np.full(len(names), np.inf)
+    if len(solved):
+        comparison = _Comparison([listed[place] for place in solved])
         # Real returns have the last word: a model that they show to be biased is neither the reference nor the best.
-        is_refuted = losses - 2 * comparison.variances > _REFUTED * doubts
-        losses, doubts = comparison.losses(comparison.reference(~is_refuted))
-        is_favourite[comparison.favourite(np.where(is_refuted, np.inf, losses))] = True
-    order = np.lexsort((losses, ~is_favourite, is_refuted))
-    best = order[0]
-    is_tied = ~is_refuted & (losses - losses[best] <= _REAL * np.hypot(doubts, doubts[best]))
+        is_refuted[solved] = _are_refuted(errors[:, solved], weights, comparison.variances)
+        own[solved], margins = comparison.losses(comparison.reference(~is_refuted[solved]))
+        favourite = comparison.favourite(np.where(is_refuted, np.inf, own)[solved])
+        is_tied[solved] = own[solved] - own[solved[favourite]] <= _REAL * np.hypot(margins, margins[favourite])
+        best = int(solved[favourite])
+    # Under the same features TD seldom does better than the solve, so it must show that it has.
+    leads, doubts = mean_and_error(errors[:, [best]] - errors, weights)
+    is_ahead = np.isinf(own) & (leads > _quantile(weights) * doubts)
+    is_by_returns = np.isinf(own) | is_ahead.any()
+    best = int(np.where(is_ahead, leads, -np.inf).argmax()) if is_ahead.any() else best
+    lags, doubts = mean_and_error(errors - errors[:, [best]], weights)
+    is_tied = ~is_refuted & np.where(is_by_returns, lags <= _quantile(weights) * doubts, is_tied)
+    order = np.lexsort((losses, own, ~is_tied, is_refuted, np.arange(len(names)) != best))
     ties = [names[place] for place in order[1:] if is_tied[place]]
     schema, held_out = listed[0].model.schema, {name: entry.held_out for name, entry in entries.items()}
     signals = list(schema.signal_names or (f"reward {signal}" for signal in range(schema.signals or 0)))
     return Ranking([names[place] for place in order], ties, held_out, signals if len(signals) > 1 else None)
+
+
+def _are_refuted(errors: Floats, weights: Floats, variances: Floats) -> Array:
+    losses, doubts = mean_and_error(errors - errors[:, [errors.sum(axis=0).argmin()]], weights)
+    return np.asarray(losses - 2 * variances > _REFUTED * doubts)
+
+
+def _quantile(weights: Floats) -> float:
+    """Student's t at 95%. The later rows of one long run lie in only a few of the parts."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(max(1, weights.sum() ** 2 / (weights @ weights) - 1), 0.975))
 
 
 def _errors_on_shared_rows(entries: list[_Entry]) -> tuple[Floats, Floats]:
@@ -158,6 +181,9 @@ class _Comparison:
     def reference(self, eligible: Array) -> int:
         """The richest features have the least bias, at their highest λ. A lower λ is taken if that does better."""
         sizes = np.array([entry.estimate.diagnostics["visited"] for entry in self._entries]) * eligible
+        # With very few rows a weight the jackknife misses much of the variance, which would pass for others' bias.
+        if (supported := sizes * (_ROWS_A_WEIGHT * sizes <= self._entries[0].estimate.transitions)).any():
+            sizes = supported
         richest = sizes == sizes.max()
         highest = np.where(richest, [entry.model.options.lam for entry in self._entries], -1).argmax()
         return int(np.where(richest, self.losses(int(highest))[0], np.inf).argmin())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdstream.data.numbers import Floats
+from tdstream.data.numbers import Array, Floats
 from tdstream.features import Features
 from tdstream.numerics.observed import Background
 from tdstream.numerics.returns import Probes
@@ -21,6 +21,7 @@ _FEWEST_ROWS, _ROWS_A_DIRECTION, _MOST_DIRECTIONS = 150, 20, 64
 _AUDITED_NUMBERS = 1 << 20
 _DEPENDENT = 1e-13
 _MATERIAL = 0.15  # of the spread
+_FEWEST_EVENTS, _NOTICEABLE = 10, 0.1  # the second is a share of the values
 
 
 class _Audit(NamedTuple):
@@ -31,6 +32,7 @@ class _Audit(NamedTuple):
     noise: Floats  # the standard error of that change
     spread: Floats  # the standard deviation of r + γ V(s')
     leeway: Floats  # how far λ = 1 lies from λ = 0, as it does with features that cannot represent the values
+    is_chancy: Array  # whether a few of all the rows decide the values
 
 
 def has_many_cuts(totals: Any, background: Background) -> bool:
@@ -60,7 +62,9 @@ def audited(
     excess = found.gap - 2 * found.noise - chance
     if not fields.get("jackknife"):
         refuted = excess > _MATERIAL * found.spread + lam * found.leeway
-        support = replace(support, refuted=refuted if refuted.any() else None)
+        chancy = found.is_chancy | (background.bounds == 0).all(axis=0)
+        if (refuted | chancy).any():
+            support = replace(support, refuted=refuted | chancy, chancy=chancy if chancy.any() else None)
     elif is_wild or (excess > 0).any() or totals.cuts > MANY_CUTS * totals.transitions:
         pull = (0 if support.pull is None else support.pull) + found.correction
         support = replace(support, pull=pull, slack=found.gap + 2 * chance)
@@ -104,7 +108,16 @@ def _audit(
     variance = leverage @ np.square(targets - values) + np.square(surprise * background.horizon / count)
     spread = np.sqrt(gain @ np.square(targets - gain @ targets))
     gap, leeway = (np.linalg.norm(each, axis=0) for each in (change, by_returns - change))
-    return _Audit(directions @ (whitening @ change), gap, np.sqrt(variance), spread, leeway)
+    # Each row's part in the variance of the values.
+    parts, sampled = (
+        leverage[:, None] * np.square(targets - values),
+        min(1, len(probes.weight.nonzero()[0]) / background.rows),
+    )
+    total = parts.sum(axis=0)
+    is_material = total * sampled > _NOTICEABLE**2 * (gain @ np.square(values + along @ change))
+    concentration = np.square(parts / np.where(total > 0, total, 1)).sum(axis=0) * sampled
+    is_chancy = is_material & (concentration > 1 / _FEWEST_EVENTS)
+    return _Audit(directions @ (whitening @ change), gap, np.sqrt(variance), spread, leeway, is_chancy)
 
 
 def _directions(weights: Floats, background: Background, most: int) -> Floats:

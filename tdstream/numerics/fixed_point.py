@@ -7,7 +7,7 @@ nothing else. τ is the mean of the solution, which is linear in τ, so one more
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ from tdstream.data.numbers import Array, Floats
 from tdstream.errors import NoValueError
 from tdstream.numerics.groups import FEWEST_GROUPS
 from tdstream.numerics.jackknife import FEWEST_SUPPORT, Jackknife
+from tdstream.numerics.layout import DENSE_UP_TO
 from tdstream.numerics.observed import Background
 from tdstream.numerics.solve import NO_VALUE, System
 from tdstream.numerics.sums import Sums
@@ -25,7 +26,8 @@ from tdstream.numerics.traps import never_seen_to_end, sort_out
 
 _RIDGE, _RIDGE_OF_MANY_TILES, _MANY = 0.1, 1.0, 2048  # many tiles are thinly visited, and are solved iteratively
 _FEWEST_ROWS = 150  # with fewer, an outcome of one row in fifty may well not have come up
-_PROBES = 8
+_PROBES, _SWAYS = 8, 32
+_STILL, _SELDOM = 1.5, 0.3  # features change at most so many times as fast as values fade, which is this slow
 _UNSHRUNK = 2.5  # the ridge shrinks the very weights that show how far it may pull
 _OUTSIDE_THE_DATA = 5e5  # a state has no value once a millionth of its squared length lies where no data does
 _SIGNIFICANT = 4.0
@@ -42,6 +44,8 @@ class Setting:
     unit: float  # what the newest row weighs
     half_life: float | None
     block: int  # features for each action
+    gamma: float
+    lam: float
 
 
 class FixedPoint:
@@ -158,9 +162,30 @@ class FixedPoint:
         rows = min(background.rows, (self._setting.half_life or np.inf) / np.log(2))
         leverage = np.array([background.horizon, background.horizon**2]) / rows
         may_end = not background.has_endings and background.latest_block is None
-        return Jackknife.of(
+        known = Jackknife.of(
             shifts, visits, self._stays, background.extremes, leverage, may_end, background.latest_block
         )
+        return replace(known, sway=self._sway(rows))
+
+    def _sway(self, rows: float) -> Floats | None:
+        """As `Jackknife.sway`. Where states hardly change before they end, each rests on the endings seen near it.
+
+        A is then nearly symmetric, and one row moves its own value by φᵀA⁻¹φ times the length of its trace.
+        """
+        background, kept = self._setting.background, np.flatnonzero(self._known)
+        is_local = (background.is_partition or self._shrinks) and not background.is_table
+        if not (is_local and background.has_endings and self._constant.any() and 0 < len(kept) <= DENSE_UP_TO):
+            return None
+        leaving = self._constant @ (self._matrix @ self._constant) / (rows * self._row_weight)
+        if not self._matrix.diagonal().sum() / self._mass.sum() < _STILL * leaving < _SELDOM:
+            return None
+        matrix = self._matrix[kept][:, kept]
+        matrix = (matrix if isinstance(matrix, np.ndarray) else matrix.toarray()) + np.diag(self._ridge[kept])
+        sizes, axes = np.linalg.eigh(matrix + matrix.T)
+        scales = np.sqrt(2 * self._row_weight * leaving * background.horizon / sizes.clip(1e-9 * sizes.max()))
+        sway, mixed = np.zeros((len(self._mass), _SWAYS)), np.random.default_rng(0).normal(size=(len(kept), _SWAYS))
+        sway[kept] = axes * scales @ (axes.T @ mixed) / np.sqrt(_SWAYS)
+        return sway
 
     def _support(self, trapped: Array, rank: int | None) -> Support:
         background, has_intervals = self._setting.background, len(self._sums.table) > 1
@@ -185,11 +210,15 @@ class FixedPoint:
 
     def _doubts_about_endings(self, trapped: Array) -> dict[str, Floats]:
         """In a log that has endings, what a value leads to may have been seen too little to show how it ends."""
-        ended, bounds = self._sums.ended | ~self.visited, self._setting.background.bounds[:, :, None]
-        visits = never_seen_to_end(self._matrix, self._mass / self._row_weight, self.visited, ended)
+        background = self._setting.background
+        ended, bounds = self._sums.ended | ~self.visited, background.bounds[:, :, None]
+        # Large ratios, or an emphasis, make few rows look like many.
+        emphasis = max(1.0, self._mass @ self._constant**2 / (self._row_weight * background.rows))
+        rows = self._mass / (self._setting.unit * background.telling_weight * emphasis)
+        visits = never_seen_to_end(self._matrix, rows, self.visited, ended)
         # With no discount, any chance of a way out changes everything.
         closed = self._constant * (trapped | (self._endings & (visits < _SURELY_ABSORBING)))
-        exits = np.divide(_UNSEEN_EVENTS * self._mass, visits, out=np.zeros(len(visits)), where=visits > 0)
+        exits = np.divide(_UNSEEN_EVENTS * self._traced(), visits, out=np.zeros(len(visits)), where=visits > 0)
         reaching, odds = self._system.solve(np.stack([-(self._matrix @ closed), exits * self._constant]))
         exits /= 1 + abs(odds) / max(self._constant.max(), 1e-300)
         moves = exits * abs(np.where(np.isfinite(bounds), bounds, 0) * self._constant - self.weights)
@@ -201,16 +230,25 @@ class FixedPoint:
         falls, rises = (self._system.solve(side).T for side in moves)
         return {"closed": closed + reaching, "falls": falls, "rises": rises}
 
-    def _groups_with_way_out(self) -> Floats:
-        """With no discount, a state of many visits may yet rest on the one or two episodes that went on to end.
+    def _traced(self) -> Floats:
+        """Σ z of a table's states that never end. An ending would reach back along the trace."""
+        gamma, lam = self._setting.gamma, self._setting.lam
+        if not (lam and gamma < 1):
+            return np.asarray(self._mass)
+        return np.asarray(
+            np.clip(self._matrix @ np.ones(len(self._mass)) / (1 - gamma), self._mass, self._mass / (1 - gamma * lam))
+        )
 
-        A⁻¹ A_g c is the share of each state's endings that group g has. This is how many groups they are in, in effect.
+    def _groups_with_way_out(self) -> Floats:
+        """With no discount, a state of many visits may yet rest on the one or two episodes that left it, or that ended.
+
+        This is how many groups those are in, in effect. A⁻¹ A_g c is group g's share of each state's endings.
         """
         if not (self._setting.background.is_undiscounted and self._constant.any()):
             return np.zeros(len(self._mass))
         ones = np.broadcast_to(self._constant * self._known, self._sums.b.shape)
-        squares = np.square(self._system.solve(self._by_group(np.ascontiguousarray(ones))[:, 0])).sum(axis=0)
-        return np.asarray(np.square(self._constant) / np.where(squares > 0, squares, np.inf))
+        endings = self._system.solve(self._by_group(np.ascontiguousarray(ones))[:, 0])
+        return np.asarray(np.minimum(_in_effect(endings), _in_effect(self._sums.diagonals())) * self._known)
 
     def _untaken(self) -> Floats:
         """Ratios average 1 in a state where the log has every action that the policy takes."""
@@ -235,6 +273,12 @@ class FixedPoint:
         if background.is_table or not background.is_partition:
             low, high = np.minimum(low, 0), np.maximum(high, 0)
         return np.maximum([self._typical - low, high - self._typical], 0)
+
+
+def _in_effect(parts: Floats) -> Floats:
+    """Over how many rows each column's sum is spread."""
+    squares = np.square(parts).sum(axis=0)
+    return np.asarray(np.square(parts.sum(axis=0)) / np.where(squares > 0, squares, np.inf))
 
 
 def has_data(mass: Floats, setting: Setting) -> Array:

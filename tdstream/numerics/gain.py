@@ -104,7 +104,7 @@ class LongRun:
             notes += [f"the intervals are unbounded, since {doubt}"] * jackknife.is_known
             jackknife, own = (Jackknife.unknown(each.shifts, each.mass) for each in (jackknife, own))
         elif jackknife:
-            jackknife = replace(jackknife, shifts=self._shifts(jackknife, weights), may_end=None)
+            jackknife = replace(jackknife, shifts=self._shifts(jackknife, weights), may_end=None, sway=None)
         gain = self._plain + self._anchor @ solved / self._step
         rate = Total.of_one(gain, self._allowance(support) / self._step, own, 1 / self._step)
         changes = {"weights": weights, "jackknife": jackknife, "support": self._support(support), "rate": rate}

@@ -36,6 +36,7 @@ class Jackknife:
     extremes: Floats  # (2, R) how far the rewards have been below and above their mean; 0 if there is no telling
     leverage: Floats  # (2,) H / n and H² / n: what one of n rows adds to a value over a horizon H, and to its variance
     may_end: Array | None = None  # () whether the rows are of many trajectories, none of which has ended yet
+    sway: Floats | None = None  # (K, P) ‖φ·sway‖² is the share of its value that one ending at a state takes away
 
     @staticmethod
     def of(
@@ -105,6 +106,9 @@ class Jackknife:
             extremes, deviation = self.extremes[:, None], errors / np.sqrt(variance)
             sides += chance * sum(np.maximum(extremes - usual * deviation, 0) for usual in (_ORDINARY, _LONG_TAILED))
             if self.may_end:
+                sides = np.maximum(sides, _SIDES * -values * chance / (1 + chance))
+            if self.sway is not None:
+                chance = -np.log((1 - level) / 2) * net * np.square(terms.times(self.sway)).sum(axis=1, keepdims=True)
                 sides = np.maximum(sides, _SIDES * -values * chance / (1 + chance))
         known = (support >= FEWEST_SUPPORT - 1e-9) & (visits >= _FEWEST_VISITS)
         return np.where(known & ((errors > rounding) | self.extremes.any(axis=0)), sides, np.inf)

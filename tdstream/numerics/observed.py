@@ -45,6 +45,7 @@ class Background:
     rows: int
     horizon: float  # the mean number of steps that a value adds up
     mean_weight: float
+    telling_weight: float  # weight × ratio, as a mean over the rows in proportion to itself
     bounds: Floats  # (2, R) the least and the most that the rewards could add up to
     extremes: Floats  # (2, R) how far the rewards have been below and above their mean
     latest_block: int | None
@@ -111,6 +112,7 @@ class Observed:
         least, most, low, high = self._rewards.T
         if totals.terminations:  # an ending is worth 0
             low, high = np.minimum(low, 0), np.maximum(high, 0)
+        mean_weight = notes.weight / notes.weighed if notes.weighed else 1.0
         mean = self._reward_sums / max(1, notes.weighed)
         # Rewards that have never varied might yet, by about their own size.
         extremes = np.where(least < most, [mean - least, most - mean], np.where(least == most, abs(most), 0))
@@ -125,7 +127,10 @@ class Observed:
             has_endings=bool(totals.terminations),
             horizon=notes.weighed / max(notes.leaving, 1),
             rows=int(totals.transitions),
-            mean_weight=notes.weight / notes.weighed if notes.weighed else 1.0,
+            mean_weight=mean_weight,
+            telling_weight=totals.ratio_square_sum / totals.ratio_sum
+            if totals.off_policy and totals.ratio_sum
+            else mean_weight,
             bounds=np.where(low <= high, [low, high], [[-np.inf], [np.inf]]),
             extremes=np.maximum(extremes, 0),
             latest_block=latest_block,

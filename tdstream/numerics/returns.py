@@ -177,6 +177,6 @@ def _extend(probes: Probes, runs: Runs, next_states: Floats, lane_in: Array, lin
 
 
 @disjoint
-def _copy_row(target: Floats, place: int, source: Floats, row: int) -> None:
+def _copy_row(target: Floats, place: int | np.int64, source: Floats, row: int) -> None:
     for index in range(source.shape[1]):
         target[unsigned(place), index] = source[unsigned(row), index]

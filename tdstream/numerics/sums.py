@@ -113,6 +113,15 @@ class Sums:
 
         return sparse.csr_array((values, (rows, columns)), (size, size)), multiply
 
+    def diagonals(self) -> Floats:
+        """(G, K) each group's part of the diagonal of A."""
+        if self.dense:
+            return self.table[:, : self._b_starts].diagonal(axis1=1, axis2=2)
+        groups, rows, columns, values = self.sparse.entries()
+        diagonals, own = np.zeros(self.mass.shape), rows == columns
+        np.add.at(diagonals, (groups[own], rows[own]), values[own])
+        return diagonals
+
     def sparse_table(self, phi: Rows) -> Buffers:
         """The hash table, grown for what such rows add at the least."""
         if not self.dense:

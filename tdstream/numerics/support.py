@@ -16,6 +16,10 @@ REFUTED = (
     "the weights are far from fitting a sample of all the rows: the rows are out of order, the world has changed, "
     "or these features take more data to learn a row at a time. LSTD with lambda 0 has none of those troubles"
 )
+CHANCY = (
+    "too few rows decide the values, as when rewards are rare or have all been 0, or a few ratios are large. TD has no "
+    "interval to show that, and LSTD has"
+)
 _NOTICEABLE = 0.01
 _NEGLIGIBLE = 1e-9
 
@@ -40,7 +44,10 @@ class Support:
     probe_scale: Floats | None = None  # (R,) the size of the real weights, beside the random ones
     pull: Floats | None = None  # (K, R) how far the ridge has moved the weights
     slack: Floats | None = None  # (R,) what every interval adds for the order of the rows
-    refuted: Array | None = None  # (R,) the signals whose weights are far from fitting a sample of the rows
+    refuted: Array | None = (
+        None  # (R,) the signals whose weights are far from fitting a sample of the rows, or `chancy`
+    )
+    chancy: Array | None = None  # (R,) those whose values a few rows decide
 
     def arrays(self) -> Arrays:
         return {name: array for name in self.__dataclass_fields__ if (array := getattr(self, name)) is not None}

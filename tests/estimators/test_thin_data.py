@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.coverage import customers
-from tdstream import LSTD, LSTDQ, TD, EmphaticTD, Estimate, Transitions, lspi, sim
+from tdstream import LSTD, LSTDQ, TD, EmphaticLSTD, EmphaticTD, Estimate, Transitions, lspi, sim
 from tdstream.errors import NoValueError
 from tdstream.features import RBF, Fourier, Identity, Interpolated, Polynomial, Sparse, Tabular, Tiles
 from tdstream.sim.finite import FiniteProblem
@@ -373,3 +373,46 @@ def test_the_quick_look_withholds_what_the_whole_check_does(build, features):
     assert_allclose(singly, estimate.value(states))
     assert np.isnan(singly[estimate.unsupported(states) > estimate.support.tolerated]).all()
     assert np.isfinite(singly[:25]).all()
+
+
+@pytest.mark.parametrize("features", [Interpolated(range(8)), Tiles([0], [7], 4, 12), Fourier([0], [7], 7)])
+def test_members_who_never_change_may_leave_where_none_has_left_yet(features):
+    rng, states = np.random.default_rng(0), np.repeat(np.arange(8.0), [1000] * 7 + [40])[:, None]
+    ends = (rng.random(len(states)) < 0.005) & (states[:, 0] < 7)
+    batch = Transitions(states, 100.0, states, ends)[rng.permutation(len(states))]
+    estimate = Estimate.from_bytes(learned(LSTD(features, 0.99), batch).estimate().to_bytes())
+    assert estimate.value([[7]]) > 9000
+    assert_covered(estimate, [[7]], 100 / (1 - 0.99 * 0.995))
+    assert estimate.interval([[7]])[0] > 0
+
+
+@pytest.mark.parametrize(("estimator", "lam"), [(LSTD, 0), (LSTD, 0.8), (LSTD, 1), (EmphaticLSTD, 0)])
+def test_endings_by_an_action_that_the_target_never_takes_show_nothing(estimator, lam):
+    """The target's action ends one time in 200, which has not come up. The other always ends."""
+    taken = np.random.default_rng(0).random(400) < 0.3
+    batch = Transitions(np.zeros(400, int), 2.0, np.zeros(400, int), ~taken, ratio=taken / 0.3)
+    assert_covered(learned(estimator(Tabular(1), 0.99, lam), batch).estimate(), [0], 2 / (1 - 0.99 * 0.995))
+
+
+def test_a_dormant_state_that_one_customer_has_left_covers_with_traces():
+    covered = []
+    for seed in range(60):
+        batch = customers([[0.8, 0.1], [0.001, 0.999]], [10, 0], [0] * 100, 40, seed)
+        if np.count_nonzero((batch.state == 1) & (batch.next_state == 0)) == 1:
+            low, high = learned(LSTD(Tabular(2), 1.0, 0.8), batch).estimate().interval([0, 1])
+            covered.append(((low < 100) & (high > 100)).all())
+    assert len(covered) > 15
+    assert np.mean(covered) >= 0.9
+
+
+@pytest.mark.parametrize("estimator", [TD, EmphaticTD])
+@pytest.mark.parametrize(("payments", "is_given"), [(0, False), (3, False), (300, True)])
+def test_td_gives_no_value_that_a_few_payments_decide(estimator, payments, is_given):
+    rewards = np.random.default_rng(0).permutation(3000) < payments
+    batch = Transitions(np.zeros(3000, int), rewards, None, terminated=True)
+    estimate = learned(estimator(Tabular(1), 0.9), batch).estimate()
+    if is_given:
+        assert estimate.value([0]) == pytest.approx(0.1, rel=0.5)
+    else:
+        assert np.isnan(estimate.value([0]))
+        assert "too few rows decide" in estimate.reasons([0])[0]

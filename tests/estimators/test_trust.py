@@ -171,6 +171,23 @@ def test_tds_held_out_error_is_not_fooled_by_memorising():
     assert score.worse_than_baseline
 
 
+def hopping(seed, count=3000):
+    """One long run that stays put half of the time, with a smooth value and noisy rewards."""
+    rng = np.random.default_rng(seed)
+    moved_at = np.maximum.accumulate(np.arange(count + 1) * (rng.random(count + 1) < 0.5))
+    path = rng.random((count + 1, 1))[moved_at]
+    return Transitions(path[:-1], np.sin(5 * path[:-1, 0]) + rng.normal(size=count), path[1:])
+
+
+@pytest.mark.parametrize("rival", [TD(Fourier([0], [1], 8), 0.9), LSTD(Tiles([0], [1], 8, 400), 0.9)])
+def test_a_noisy_rival_seldom_comes_first_by_luck(rival):
+    winners = []
+    for seed in range(8):
+        models = {"line": LSTD(Polynomial(1, 1), 0.9), "curve": LSTD(Polynomial(1, 5), 0.9), "rival": rival.copy()}
+        winners += [each.best for each in rank({name: learned(model, hopping(seed)) for name, model in models.items()})]
+    assert winners.count("curve") == 8
+
+
 def test_a_ranking_says_which_gaps_are_real():
     batch = sim.long_walk().episodes(2000, 0)
     families = {
