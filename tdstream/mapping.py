@@ -2,6 +2,7 @@
 
 from datetime import date, datetime
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from zoneinfo import available_timezones
 
 from pydantic import (
     AfterValidator,
@@ -42,6 +43,12 @@ def _text_codec(name: str) -> str:
     except LookupError:
         raise ValueError(f"expected an encoding such as utf-8, utf-16 or cp1252, got {name!r:.60}") from None
     return name
+
+
+def _zone(zone: float | str) -> float | str:
+    if not (zone in available_timezones() - {"localtime"} if isinstance(zone, str) else abs(zone) <= 24):
+        raise ValueError(f"expected hours from -24 to 24, or a zone such as Europe/Berlin, got {zone!r:.60}")
+    return zone
 
 
 Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
@@ -114,7 +121,7 @@ class ColumnMapping(_RoleKeys):
     padding: Literal["skip", "real"] | None = None
     placeholder_dates: Literal["skip", "real"] | None = None
     time_format: str | None = None
-    time_zones: dict[str, Annotated[float, Field(ge=-24, le=24)]] | None = None
+    time_zones: dict[str, Annotated[float | str, AfterValidator(_zone)]] | None = None
     decimal: Literal[".", ","] | None = None
     similar_labels: Literal["same", "different"] | None = None
 
@@ -157,6 +164,8 @@ class ColumnMapping(_RoleKeys):
     def _consistent(self) -> Self:
         if not self.time and (self.time_unit or self.time_format or self.time_zones):
             raise ValueError("time_unit, time_format and time_zones describe the time column: name it with time")
+        if any(isinstance(zone, str) and name.upper() != "LOCAL" for name, zone in (self.time_zones or {}).items()):
+            raise ValueError("in time_zones, only LOCAL takes a zone's name: give the others in hours ahead of UTC")
         if self.time_unit and self.duration:
             raise ValueError("time_unit takes durations from time, and duration from a column: give one of them")
         if self.silence and not self.time_unit:

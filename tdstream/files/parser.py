@@ -224,7 +224,10 @@ class RowParser:
             return _read(self._actions, self.roles[role][0], chunk)
         if role == "time":
             date, *hours = self.roles[role]
-            return sum((_read(times_of_day, name, chunk) for name in hours), _read(self.clock, date, chunk))
+            since_midnight = _read(times_of_day, hours[0], chunk) if hours else None
+            with cell_of(date, chunk.rows):
+                self.clock.check_precision(chunk.cells[date])
+                return self.clock(chunk.cells[date], since_midnight)
         return self._read_numbers(role, chunk, [1])[:, 0]
 
     def _read_next_states(self, chunk: CellChunk, terminated: Array) -> Array:

@@ -23,6 +23,7 @@ from tdstream.files.episodes import (
     with_counted_states,
     with_endings,
 )
+from tdstream.files.filler import questioning_filler
 from tdstream.files.horizon import Horizon, StrayCuts, are_material, find_horizon, held_back
 from tdstream.files.order import AS_STORED, FirstLook, RowOrder, check_file_order, is_chronological, unknown_file_order
 from tdstream.files.parser import RowParser
@@ -250,10 +251,9 @@ class SourceReader:
 
     @property
     def _may_be_padded(self) -> bool:
-        """Text is not padded with zeros, and a blank that is left out becomes one."""
-        has_text = self.schema.labels or (self.schema.named and self.schema.is_discrete)
+        """A blank that is left out becomes a zero."""
         is_said = self.columns.padding == "real" or self._has_gaps or self.columns is _OF_EXPORTS
-        return "state" in self.roles and not (has_text or is_said)
+        return "state" in self.roles and not is_said
 
     @property
     def _has_gaps(self) -> bool:
@@ -276,8 +276,7 @@ class SourceReader:
         self.interleaved = ordered.interleaved
         rows = self._unused.checking_order(ordered.arranged(scan(None)), ordered.reverses_ties)
         if self._may_be_padded:
-            is_bare = self.roles.keys().isdisjoint({"trajectory", "time", "next_state"}) and self.schema.states != 1
-            rows = questioning_zeros(rows, is_bare, self.schema.width)
+            rows = self._questioning_padding(rows)
         if self._has_only_flags_in_doubt:
             rows = (chunk | {"flagged": chunk["truncated"]} for chunk in rows)
         rows = with_endings(rows, ordered.restarts, self.roles, columns)
@@ -304,6 +303,13 @@ class SourceReader:
         if self.forgets and not ordered.restarts and (silence or not is_chronological(scan(["time"]))):
             rows = sort(rows, ["time"])
         return rows
+
+    def _questioning_padding(self, rows: Iterator[NamedArrays]) -> Iterator[NamedArrays]:
+        schema = self.schema
+        if not (schema.labels or (schema.named and schema.is_discrete)):  # text is not padded with zeros
+            is_bare = self.roles.keys().isdisjoint({"trajectory", "time", "next_state"}) and schema.states != 1
+            rows = questioning_zeros(rows, is_bare, schema.width)
+        return questioning_filler(rows, schema.width, self.columns.last_row == "terminated")
 
     def _has_cuts_within(self, restarts: bool) -> bool:
         return bool(self.columns.time_limit or restarts or self.roles.keys() & {"truncated", "done", "start"})

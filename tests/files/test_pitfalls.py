@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
 
-from tdstream.errors import InputError
+from tdstream.errors import InputError, SpecError
 from tdstream.files.sources import records
 from tests.files.helpers import by_lane, read_all, spec_of
 
@@ -227,6 +227,13 @@ def test_a_buffer_says_how_far_it_is_filled(tmp_path, small_chunks, full, stores
     assert read_all(only_pos, spec_of()).state.tolist() == list(expected)
 
 
+@pytest.mark.parametrize("flags", [["terminals"], ["terminated", "truncated"], ["Done", "timeouts"], []])
+def test_a_position_counts_whatever_the_flags_are_named(flags):
+    log = {"observations": [6, 7, 2, 3, 4, 5], "rewards": np.ones(6)} | dict.fromkeys(flags, np.zeros(6, bool))
+    assert read_all(log | {"pos": 2, "full": True}, spec_of()).state.tolist() == [2, 3, 4, 5, 6]
+    assert read_all(log | {"pos": 2, "full": False}, spec_of()).state.tolist() == [6]
+
+
 def test_parts_that_databricks_has_withdrawn(tmp_path, saved):
     parts = [saved(f"state,reward,terminated\n0,{n},1\n", f"day=1/part-0-tid-{n}-c000.csv") for n in (1, 2, 3)]
     saved(json.dumps({"added": [parts[1].name], "removed": [parts[0].name]}), "day=1/_committed_2")
@@ -283,7 +290,7 @@ def test_a_little_padding_in_a_buffer_with_no_position(tmp_path, small_chunks, p
 def test_last_steps_of_zeros_that_are_like_earlier_ones_are_real():
     path = [0, 0, 0, 1, 0, 0, 0]
     assert read_all(replay(path[:-1], path[1:]), spec_of()).next_state.tolist() == path[1:]
-    assert len(answered(replay(path[:-1], path[1:], 1), "all zeros", {"padding": "real"})) == 7
+    assert len(answered(replay(path[:-1], path[1:], 7), "all zeros", {"padding": "real"})) == 13
     assert read_all({"state": [2, 1, 0], "reward": [1, 1, 0], "terminated": [0] * 3}, spec_of()).state.tolist() == [
         2,
         1,
@@ -467,12 +474,61 @@ def on_the_clock(start, zone, every="30min", rows=12):
         on_the_clock("2024-10-27", "Europe/London", "h"),
         on_the_clock("2024-11-03 01:40", None, "-30min", 2).insert(0, pd.Timestamp("2024-11-01")),
         on_the_clock("2023-06-01", "Australia/Sydney", "h", 9000),
+        on_the_clock("2024-04-25 22:00", "Africa/Cairo"),
+        on_the_clock("2024-03-09 22:00", "America/Havana"),
+        on_the_clock("2024-03-23 22:00", "America/Asuncion", "h"),
     ],
 )
 def test_local_times_across_a_change_of_the_clocks(times, spelled):
     keys = {"time": "when", "time_unit": "hours"}
     log = timed(spelled(times)).assign(state=0)
     assert len(answered(log, "column when: .*daylight", {"time_zones": {"LOCAL": 0}}, **keys)) == len(times) - 1
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        lambda times: {"when": times},
+        lambda times: {"when": times.astype(str)},
+        lambda times: {"when": times.strftime("%d %b %Y %H:%M")},
+        lambda times: {"when": [*times[:2].astype(str), "2024-10-27T11:00Z"]},
+        lambda times: {"when": times.tz_localize("Europe/Berlin").tz_convert("Asia/Tokyo")},
+        lambda times: {"when": times.date, "hour": times.strftime("%H:%M")},
+    ],
+)
+def test_local_times_in_a_named_zone(columns):
+    log = columns(pd.to_datetime(["2024-03-30 12:00", "2024-03-31 12:00", "2024-10-27 12:00"]))
+    keys = {"time": [*log] if len(log) > 1 else "when", "time_unit": "hours", "time_zones": {"LOCAL": "Europe/Berlin"}}
+    batch = read_all(pd.DataFrame(log | {"state": 0, "reward": 1}), spec_of(keys))
+    assert batch.duration.tolist() == [23, 210 * 24 + 1]
+
+
+@pytest.mark.parametrize(("day", "problem"), [("2024-03-31", "never came"), ("2024-10-27", "came twice")])
+def test_a_time_that_its_zone_skipped_or_repeated(day, problem):
+    with pytest.raises(InputError, match=f"row 1, column when: in Europe/Berlin, {day}T02:30:00 {problem}"):
+        durations(timed([f"{day} 01:30", f"{day} 02:30"]), time_zones={"LOCAL": "Europe/Berlin"})
+
+
+@pytest.mark.parametrize("zones", [{"LOCAL": "Europe/Bonn"}, {"LOCAL": 25}, {"CST": "America/Chicago"}])
+def test_a_zone_that_cannot_be_used(zones):
+    with pytest.raises(SpecError, match="time_zones"):
+        durations(timed(["2024-01-01", "2024-01-02"]), time_zones=zones)
+
+
+def test_an_outage_in_an_hour_that_a_zone_skipped_in_only_one_of_the_years():
+    times = on_the_clock("2023-01-01", "UTC", "h", 17_000).drop(pd.Timestamp("2024-04-26"))
+    assert max(durations(timed(times).assign(state=0), "hours")) == 2
+
+
+def test_times_that_float32_has_rounded():
+    log = timed(1.7e9 + 37 * np.arange(9))
+    assert set(durations(log, "seconds", time_format="unix")) == {37}
+    for keys in {}, {"time_unit": "seconds", "time_format": "unix"}:
+        with pytest.raises(InputError, match=r"row 0, column when: .*float32.* multiples of 128"):
+            read_all(log.astype({"when": "f4"}), spec_of({"time": "when"} | keys))
+    with pytest.raises(InputError, match=r"row 1, column when: .*float32"):
+        durations(timed(np.float32([45_000, 45_000.01])), time_format="spreadsheet")
+    assert set(durations(timed(np.float32([0.5, 2, 3.5])))) == {1.5}
 
 
 def test_the_repeated_hour_is_not_sorted():

@@ -14,8 +14,9 @@ from tdstream.data.numbers import Array
 from tdstream.errors import InputError, SpecError
 from tdstream.files import database
 from tdstream.files.buffers import as_float64
+from tdstream.files.cells.daylight import from_zone
 from tdstream.files.cells.numbers import Numbers
-from tdstream.files.cells.text import as_numpy, by_distinct, is_blank, is_text, plain, refuse, trimmed
+from tdstream.files.cells.text import EXACT_BELOW, as_numpy, by_distinct, is_blank, is_text, plain, refuse, trimmed
 from tdstream.files.sources.table import Cells
 from tdstream.mapping import ABOVE, SKIP, ColumnMapping
 
@@ -81,14 +82,16 @@ class Clock:
 
     def __init__(self, columns: ColumnMapping, spelling: str = _NUMBER, marks: str = ".") -> None:
         self._columns, self._spelling, self._numbers = columns, re.sub(" ?%Z", "", spelling), Numbers(marks)
-        self._zones = _ZONES | {name.upper(): hours for name, hours in (columns.time_zones or {}).items()}
+        given = {name.upper(): zone for name, zone in (columns.time_zones or {}).items()}
+        self._zones = _ZONES | {name: 0 if isinstance(zone, str) else zone for name, zone in given.items()}
+        self._local_zone = zone if isinstance(zone := given.get(_LOCAL), str) else None
         self._zones_seen: set[str] = set()
         self._is_zoned = False  # by the column's type
         self._is_relative = False  # a count has been seen that is no recent date in any unit
         self.is_dated = spelling != _NUMBER
         self.ticks_in_unit = _SECONDS[columns.time_unit] * 1e6 if self.is_dated and columns.time_unit else 1
 
-    def __call__(self, cells: Cells) -> Array:
+    def __call__(self, cells: Cells, since_midnight: Array | None = None) -> Array:
         times = self.or_nan(cells := plain(cells))
         if (wrong := ~np.isfinite(times)).any():
             like = {_NUMBER: "a number", _ISO: "a date such as 2024-01-31"}.get(
@@ -98,7 +101,29 @@ class Clock:
                 f'add blank = {{ time = "{SKIP}" }} to [columns] to leave out such rows, or "{ABOVE}" for merged cells'
             )
             refuse(wrong, cells, like, cure if is_blank(cells)[wrong.argmax()] else "")
+        times = times if since_midnight is None else times + since_midnight
+        if self._local_zone and (local := self._have_no_zone(cells)).any():
+            times = np.where(local, from_zone(np.where(local, times, 0), self._local_zone), times)
         return _by_calendar(times) if self._goes_by_calendar else times
+
+    def check_precision(self, cells: Cells) -> None:
+        if cells.type in (pa.float16(), pa.float32()):
+            counts = as_numpy(cells)
+            rounded = np.abs(counts) >= EXACT_BELOW[cells.type]
+            rounded |= counts % 1 != 0 if self._spelling == "spreadsheet" else False
+            if rounded.any():
+                count = counts[row := int(rounded.argmax())]
+                raise InputError(
+                    f"{count:.15g} is stored as {counts.dtype}, which rounds such times to multiples of"
+                    f" {abs(np.spacing(count)):g}: save the original times as float64, whole numbers or dates",
+                    row=row,
+                )
+
+    def _have_no_zone(self, cells: Cells) -> Array:
+        if is_text(cells) and self._zones_seen - {_LOCAL}:
+            return by_distinct(cells, lambda text: as_numpy(pc.equal(_zone_names(_as_text(text)), _LOCAL))) == 1
+        is_absolute = self._spelling.startswith("unix") or pa.types.is_duration(cells.type)
+        return np.full(len(cells), self.is_dated and not (is_absolute or getattr(cells.type, "tz", None)))
 
     @property
     def _goes_by_calendar(self) -> bool:
@@ -158,8 +183,7 @@ class Clock:
     def _in_utc(self, cells: Cells) -> Array:
         times = _dates(cells, self._spelling)
         text = pc.if_else(np.isnan(times), None, _as_text(cells))  # what is no date has no zone either
-        unnamed = pc.if_else(pc.match_substring_regex(text, _OFFSET), "UTC", _LOCAL)
-        in_utc: Array = times - self._zone_offsets(pc.coalesce(pc.utf8_upper(_zone_parts(text)[1]), unnamed))
+        in_utc: Array = times - self._zone_offsets(_zone_names(text))
         return in_utc
 
     def _zone_offsets(self, zones: Cells) -> Array:
@@ -167,6 +191,7 @@ class Clock:
         self._zones_seen |= set(pc.unique(zones.drop_null()).to_pylist())
         if len(self._zones_seen) > 1 and (unknown := sorted(self._zones_seen - self._zones.keys())):
             cure = f"add time_zones = {{ {unknown[0]} = HOURS }} to [columns], with the hours that it is ahead of UTC"
+            cure += ', or a name such as "Europe/Berlin"' * (unknown[0] == _LOCAL)
             problem = f"{unknown[0]} may stand for several time zones"
             problem = "only some times have a zone or an offset" if unknown[0] == _LOCAL else problem
             raise InputError(f"{problem}: {cure}", row=max(0, pc.index(zones, unknown[0]).as_py()))
@@ -256,6 +281,11 @@ def _zone_parts(text: Cells) -> tuple[Cells, Cells]:
     """Each time without the name of its zone, which DuckDB would guess at, and that name."""
     text = pc.replace_substring_regex(text, _NAME_AFTER_OFFSET, r"\1\2")
     return pc.replace_substring_regex(text, _ZONE, r"\1\3"), pc.struct_field(pc.extract_regex(text, _ZONE), 1)
+
+
+def _zone_names(text: Cells) -> Cells:
+    unnamed = pc.if_else(pc.match_substring_regex(text, _OFFSET), "UTC", _LOCAL)
+    return pc.coalesce(pc.utf8_upper(_zone_parts(text)[1]), unnamed)
 
 
 def _microseconds(cells: Cells) -> Array:

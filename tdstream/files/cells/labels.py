@@ -16,7 +16,17 @@ from tdstream.data.named import Field
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import lane_id
 from tdstream.errors import InputError
-from tdstream.files.cells.text import MISSING_WORDS, as_numpy, by_distinct, is_text, plain, refuse, trimmed, without
+from tdstream.files.cells.text import (
+    EXACT_BELOW,
+    MISSING_WORDS,
+    as_numpy,
+    by_distinct,
+    is_text,
+    plain,
+    refuse,
+    trimmed,
+    without,
+)
 from tdstream.files.sources.table import Cells, fold
 from tdstream.mapping import ABOVE, SKIP, ColumnMapping
 
@@ -27,7 +37,6 @@ _DECIMAL = re.compile(
 )  # a whole number, once it has been a float
 _ROUNDED = r"^\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)$"  # as a spreadsheet shows a long number
 _AS_FLOAT = r"^-?(\d{16,}\.0+|\d(\.\d+[eE]\+?|[eE]\+)\d\d)$"
-_EXACT_BELOW = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}
 _SPREADSHEET_DIGITS = 15
 # Only programs write these. NA, N/A and None may well be a region, a town or a plan, so they are labels.
 _NO_LABEL = frozenset(("null", "NULL", "(null)", "\\N", "<NA>", "#N/A", "nan", "NaN", "NaT", "undefined"))
@@ -46,7 +55,7 @@ def _may_be_rounded(floats: Cells) -> Array:
     """Too large for its type to tell from the next, or cut to a spreadsheet's digits like all that are so long."""
     sizes = np.abs(as_numpy(floats).astype(np.float64))
     long = sizes >= 10**_SPREADSHEET_DIGITS
-    rounded: Array = sizes >= _EXACT_BELOW[floats.type]
+    rounded: Array = sizes >= EXACT_BELOW[floats.type]
     return rounded if rounded.any() or np.any(sizes[long] % 10) else long
 
 
@@ -131,7 +140,7 @@ class FieldLabels:
 
     def _distinct_codes(self, cells: Cells) -> Array:
         refuse([pa.types.is_nested(cells.type)], cells, "a label")
-        if self._similar is None and cells.type in _EXACT_BELOW:
+        if self._similar is None and cells.type in EXACT_BELOW:
             refuse(_may_be_rounded(cells), cells, "a label with all its digits", "save the column as text")
         if pa.types.is_floating(cells.type):
             cells = pc.if_else(pc.is_nan(cells), None, cells)
@@ -210,7 +219,7 @@ class TrajectoryLabels:
     def _distinct_lanes(self, cells: Cells) -> Array:
         if pa.types.is_fixed_size_binary(cells.type):  # UUIDs
             cells = pa.array([value.hex() for value in cells.to_pylist()], pa.string())
-        if self._similar is None and cells.type in _EXACT_BELOW:
+        if self._similar is None and cells.type in EXACT_BELOW:
             cure = f"a float or a spreadsheet may have rounded it, {_UNROUNDING}"
             refuse(_may_be_rounded(cells), cells, "a label with all its digits", cure)
         with suppress(pa.ArrowException):

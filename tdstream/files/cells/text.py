@@ -12,6 +12,7 @@ from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.table import Cells
 
+EXACT_BELOW = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}  # for whole numbers
 # As databases, R, pandas and spreadsheets write them, in lower case.
 MISSING_WORDS = ("null", "(null)", "\\n", "na", "<na>", "n/a", "#n/a", "nan", "nat", "none", "undefined")
 _PADDING = ' \t\r\n\xa0\u202f\u3000\ufeff\u200b"'  # a quote is left over where a space follows the separator

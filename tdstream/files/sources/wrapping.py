@@ -8,16 +8,16 @@ import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.sources.padding import FLAG, by_step, filled_length, zero_steps
+from tdstream.files.sources.padding import FLAG, by_step, filled_length, step_count, zero_steps
 from tdstream.files.sources.table import TableRequest, chunk_rows
 
 
 def spans_by_position(arrays: Mapping[str, Any]) -> list[range] | None:
     """A buffer's steps, oldest first, if it says how far it is filled. A full one has wrapped around at `pos`."""
-    flags = [arrays[name] for name in ("dones", "episode_starts") if name in arrays and arrays[name].shape]
-    if not flags or "pos" not in arrays or any(arrays[name].shape for name in ("pos", "full") if name in arrays):
+    marks = [arrays[name] for name in ("pos", "full") if name in arrays]
+    if "pos" not in arrays or any(mark.shape or mark.dtype.kind not in "biuf" for mark in marks):
         return None
-    length = flags[0].shape[0]
+    length = step_count(arrays)
     position = min(int(arrays["pos"][()]), length)
     overwritten = _shares_states(arrays)  # the newest next state has then taken the oldest state's place
     full = arrays["full"][()] if "full" in arrays else filled_length(zero_steps(arrays)) > position + overwritten
