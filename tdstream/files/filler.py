@@ -73,14 +73,15 @@ def _after_endings(endings: Array, run_ends: Array, lane_ends: Array) -> Array:
     if np.count_nonzero(runs > 2) < _MANY:
         return endings[:0]
     counts = endings - np.append(-1, lane_ends)[lanes]
-    endings, counts, runs = (each[runs < rest] for each in (endings, counts, runs))
+    within = runs < rest
+    endings, counts, runs = np.compress(within, endings), counts[within], runs[within]
     lengths = np.arange(4, lane_ends[-1] // _MANY + 2)
     for some in np.argsort(runs)[:4], slice(None):  # a few short runs rule out nearly every length
         lengths = lengths[(-counts[some, None] % lengths <= runs[some, None]).all(axis=0)]
     for length in lengths:
         padded = (fill := -counts % length) > 2
         if padded.sum() >= _MANY and _explains(fill[padded], runs[padded], length):
-            return endings[padded] + 1
+            return np.compress(padded, endings + 1)
     return endings[:0]
 
 
@@ -93,7 +94,7 @@ def _explains(fill: Array, runs: Array, length: int) -> bool:
 def _before_episodes(rows: NamedArrays, run_ends: Array, lane_ends: Array, last_row_ends: bool) -> Array:
     """Trajectories terminate at one length, and wait in their first row far longer than in that row elsewhere."""
     lengths = np.diff(lane_ends, prepend=-1)
-    firsts = lane_ends - lengths + 1
+    firsts: Array = lane_ends - lengths + 1
     waits = run_ends[np.searchsorted(run_ends, firsts)] - firsts + 1
     rewards, states = (rows[role][firsts].reshape(len(firsts), -1)[:, 0] for role in ("reward", "state"))
     padded = (rows["terminated"][lane_ends] | last_row_ends) & (waits > 1) & (waits < lengths - 1)
@@ -106,4 +107,4 @@ def _before_episodes(rows: NamedArrays, run_ends: Array, lane_ends: Array, last_
     # How often it would be left elsewhere, at the rate at which it is left at the start.
     expected = again.sum() * np.count_nonzero(waits < lengths) / waits.sum()
     is_unlike = again[run_ends].sum() > 2 * expected + _SEVERAL if again.any() else padded.mean() > 0.5
-    return firsts[padded & is_unlike]
+    return np.compress(padded & is_unlike, firsts)

@@ -55,10 +55,9 @@ class RowParser:
             if role in roles
         }
         self.clock = self._find_clock(roles["time"][0], marks) if "time" in roles else Clock(columns)
-        if len(roles.get("time", ())) > 1 and not self.clock.is_dated:
-            raise InputError(
-                "beside a time of day it must be a date: add time_format to [columns]", column=roles["time"][0]
-            )
+        if not self.clock.is_dated and (len(roles.get("time", ())) > 1 or self.clock.local_zone) and "time" in roles:
+            problem = 'beside a time of day or a zone it must be a date: add to [columns] time_format = "spreadsheet"'
+            raise InputError(f"{problem}, or the format that it has", column=roles["time"][0])
 
     def scan(
         self, wanted: Collection[str] | None = None, unused: UnusedColumns | None = None, indexing: bool = False

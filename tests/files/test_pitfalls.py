@@ -509,6 +509,12 @@ def test_a_time_that_its_zone_skipped_or_repeated(day, problem):
         durations(timed([f"{day} 01:30", f"{day} 02:30"]), time_zones={"LOCAL": "Europe/Berlin"})
 
 
+def test_spreadsheet_dates_in_a_named_zone():
+    keys = {"time": "when", "time_unit": "days", "time_zones": {"LOCAL": "Europe/Berlin"}}
+    batch = answered(timed([45_381.5, 45_382.5]), "must be a date", {"time_format": "spreadsheet"}, **keys)
+    assert batch.duration.tolist() == [23 / 24]
+
+
 @pytest.mark.parametrize("zones", [{"LOCAL": "Europe/Bonn"}, {"LOCAL": 25}, {"CST": "America/Chicago"}])
 def test_a_zone_that_cannot_be_used(zones):
     with pytest.raises(SpecError, match="time_zones"):

@@ -84,7 +84,7 @@ class Clock:
         self._columns, self._spelling, self._numbers = columns, re.sub(" ?%Z", "", spelling), Numbers(marks)
         given = {name.upper(): zone for name, zone in (columns.time_zones or {}).items()}
         self._zones = _ZONES | {name: 0 if isinstance(zone, str) else zone for name, zone in given.items()}
-        self._local_zone = zone if isinstance(zone := given.get(_LOCAL), str) else None
+        self.local_zone = zone if isinstance(zone := given.get(_LOCAL), str) else None
         self._zones_seen: set[str] = set()
         self._is_zoned = False  # by the column's type
         self._is_relative = False  # a count has been seen that is no recent date in any unit
@@ -102,8 +102,8 @@ class Clock:
             )
             refuse(wrong, cells, like, cure if is_blank(cells)[wrong.argmax()] else "")
         times = times if since_midnight is None else times + since_midnight
-        if self._local_zone and (local := self._have_no_zone(cells)).any():
-            times = np.where(local, from_zone(np.where(local, times, 0), self._local_zone), times)
+        if self.local_zone and (local := self._have_no_zone(cells)).any():
+            times = np.where(local, from_zone(np.where(local, times, 0), self.local_zone), times)
         return _by_calendar(times) if self._goes_by_calendar else times
 
     def check_precision(self, cells: Cells) -> None:
@@ -121,7 +121,7 @@ class Clock:
 
     def _have_no_zone(self, cells: Cells) -> Array:
         if is_text(cells) and self._zones_seen - {_LOCAL}:
-            return by_distinct(cells, lambda text: as_numpy(pc.equal(_zone_names(_as_text(text)), _LOCAL))) == 1
+            return by_distinct(cells, lambda text: as_numpy(pc.equal(_zone_names(_as_text(text)), _LOCAL)))
         is_absolute = self._spelling.startswith("unix") or pa.types.is_duration(cells.type)
         return np.full(len(cells), self.is_dated and not (is_absolute or getattr(cells.type, "tz", None)))
 
