@@ -60,8 +60,10 @@ def test_the_private_server_is_shared_stops_when_unused_and_keeps_its_data(tmp_p
 def test_a_killed_private_server_comes_back_and_goes_with_its_folder(tmp_path):
     share = PrivateServer(tmp_path / "home")
     stream = tdstream.connect(share.url).create(spec("walk"))
+    (unfinished := share.folder / "temp-rewriteaof-123.aof").touch()
     os.kill(server_pid(share.folder), signal.SIGKILL)
     write(stream, walk(0))
+    assert not unfinished.exists()
     os.link(share.folder / "server.lock", tmp_path / "server.lock")
     shutil.rmtree(share.folder)
     eventually(lambda: not is_running(tmp_path))

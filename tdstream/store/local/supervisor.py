@@ -82,6 +82,9 @@ class Supervisor:
             with lock:
                 if self.server:
                     self.server.wait()
+                for unfinished in self.folder.glob("temp-rewriteaof-*.aof"):  # a killed server leaves them for good
+                    with suppress(OSError):
+                        unfinished.unlink()
                 self.server = subprocess.Popen(self.command, pass_fds=[lock.fileno()])
             with suppress(OSError):  # a full disk
                 (self.folder / "server.pid").write_text(str(self.server.pid))
