@@ -12,6 +12,7 @@ from tdstream.cli.moments import MOMENT
 from tdstream.cli.options import json_option, pass_client
 from tdstream.cli.output import cell, counted, note, print_json, print_table, progress
 from tdstream.data.numbers import LARGEST
+from tdstream.errors import UnavailableError
 from tdstream.service.moments import spelled
 
 if TYPE_CHECKING:
@@ -64,8 +65,15 @@ def forget(client: Client, name: str, yes: bool, as_json: bool, **choice: Any) -
     if outcome.rows or choice["force"]:
         if yes or (sys.stdin.isatty() and click.confirm("Forget them? It cannot be undone.", abort=True, err=True)):
             choice["until"] = outcome.until
-            with progress("Rebuilding the models"):
-                outcome = stream.forget(**choice)
+            try:
+                with progress("Rebuilding the models"):
+                    outcome = stream.forget(**choice)
+            except UnavailableError as error:
+                raise UnavailableError(
+                    f"{error}. The forget was recorded in full or not at all: if it was, `tdstream status {name}` "
+                    "lists it under `forgotten`. It is safe to repeat the command; add "
+                    f"--until={spelled(outcome.until)} to spare rows that have come since"
+                ) from error
             later = f" The models answer as before until a learner has rebuilt them; see `tdstream status {name}`."
             note(f"Forgot {counted(outcome.rows, 'row')}.{later * (not outcome.is_done)}")
         else:

@@ -14,7 +14,7 @@ from tdstream import Transitions
 from tdstream.cli.forget import forget
 from tdstream.cli.history import history
 from tdstream.cli.status import status
-from tdstream.errors import ConflictError, InputError
+from tdstream.errors import ConflictError, InputError, UnavailableError
 from tdstream.estimators.design import contest
 from tdstream.features import Tabular
 from tdstream.service.admin import forgetting
@@ -115,6 +115,58 @@ def test_a_writer_ten_minutes_and_one_row_are_pointed_at_and_forgotten_while_the
     shown = stream.status()
     assert ([each.rows for each in shown.forgotten], shown.suspects) == ([1, 1800, 400], [])
     assert (shown.models[0].health, shown.models[0].design, shown.models[0].rebuilding) == ("ok", None, None)
+
+
+@pytest.mark.parametrize("fault", ["writer", "period", None])
+def test_forgetting_some_rows_neither_hides_a_suspect_nor_makes_one(client, name, fault):
+    stream, rng = client.create(retaining(name)), np.random.default_rng(0)
+    for minute, writer in product(range(6), "abc"):
+        is_wrong = {"writer": writer == "c", "period": minute == 3}.get(fault, False)
+        rewards = rng.normal(41 if is_wrong else 1, 1, 200)
+        if (minute, writer) == (3, "c"):
+            rewards[7] = 1e9
+        if (minute, writer) == (5, "b"):
+            rewards += 5
+        put(client, name, DAY + 60 * minute, writer, Transitions([0] * 200, rewards, None, True))
+    (row,) = (each for each in drain(client, name).suspects if each.kind == "row")
+    stream.forget(**row.forget)
+    stream.forget("b", since=DAY + 300)
+    left = {"writer": [{"writer": "c"}], "period": [{"since": DAY + 180, "until": DAY + 180.001}], None: []}
+    assert [each.forget for each in drain(client, name).suspects] == left[fault]
+
+
+def test_sensors_that_failed_together_are_forgotten_together(client, name):
+    stream = client.create({"name": name, "state_size": 2, "models": {"m": LSTD | {"features": {"kind": "identity"}}}})
+    states = np.random.default_rng(0).normal(size=(1001, 2))
+    states[500:520] = -9999
+    send(stream, "sim", Transitions(states[:-1], 1.0, states[1:]))
+    one, _ = drain(client, name).suspects
+    assert (stream.forget(**one.forget).rows, stream.status().suspects) == (21, [])
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_a_forget_that_loses_the_server_says_how_to_tell_and_can_be_repeated(client, name, monkeypatch, is_recorded):
+    stream, words = client.create(retaining(name)), [name, "--writer=bad", "--yes", "--url", client.url]
+    send(stream, "good", walk(0))
+    send(stream, "bad", walk(1))
+    drain(client, name)
+    write = forgetting._Verdict.write
+
+    def dying(verdict, rows):
+        assert not is_recorded or write(verdict, rows)
+        raise UnavailableError("cannot reach the server")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(forgetting._Verdict, "write", dying)
+        message = str(CliRunner().invoke(forget, words).exception)
+    assert f"`tdstream status {name}` lists it under `forgotten`" in message
+    assert len(stream.status().forgotten) == is_recorded
+    time.sleep(0.002)
+    send(stream, "bad", walk(2))
+    for _ in range(2):
+        assert CliRunner().invoke(forget, [*words, re.search(r"--until=\S+", message)[0]]).exit_code == 0
+        assert [each.rows for each in drain(client, name).forgotten] == [120]
+    assert_learned(stream, walk(0), walk(2))
 
 
 def test_every_kind_of_model_forgets_retained_rows_after_older_ones_have_left_the_log(client, name):

@@ -101,6 +101,69 @@ def test_a_writer_with_other_rewards_is_pointed_at(writers, fault):
     assert [each.command for each in suspects] == ["tdstream forget a --writer=1"]
 
 
+def observed(*runs):
+    """Each run is learned at once. It lists entries as (second, writer, states, rewards), with one more state."""
+    schema = Spec(name="a", state_size=1).schema
+    census = Census(schema)
+    for run in runs:
+        batch = Transitions.concatenate([Transitions(x[:-1, None], r, x[1:, None]) for *_, x, r in run])
+        entries, counts = [(b"%d-0" % (1000 * each[0]), []) for each in run], np.array([len(each[3]) for each in run])
+        census.observe(Decoded(schema.check(batch), entries, [each[1] for each in run], counts, np.zeros(len(batch))))
+    return Census(schema, census.packed())
+
+
+def suspects_of(census):
+    return survey("a", [census], sum(each.rows for each in census.writers.values()), 0)[1]
+
+
+@pytest.mark.parametrize("at_once", [True, False])
+@pytest.mark.parametrize(
+    ("strays", "since"),
+    [({200: -9999}, 1), ({0: -9999, 300: -9999}, 1), ({10: -9998, 266: -9999}, 1), ({201: 9999}, 2)],
+)
+def test_the_suggested_forget_begins_at_the_first_row_with_a_stray(strays, since, at_once):
+    x = np.random.default_rng(0).normal(size=401)
+    x[list(strays)] = list(strays.values())
+    entries = [(1, b"w", x[:201], np.ones(200)), (2, b"w", x[200:], np.ones(200))]
+    (suspect,) = suspects_of(observed(*([entries] if at_once else [[each] for each in entries])))
+    assert suspect.forget["since"] == since
+
+
+@pytest.mark.parametrize(("share", "suspects"), [(0.002, 1), (0.04, 1), (0.07, 0), (0.5, 0)])
+@pytest.mark.parametrize("is_scattered", [True, False])
+def test_a_stuck_sensor_is_pointed_at_up_to_a_twentieth_of_the_rows(share, suspects, is_scattered):
+    rng, rows = np.random.default_rng(0), 4000
+    x = rng.normal(size=(4, rows + 1))
+    x.flat[rng.random(x.size) < share if is_scattered else slice(5000, 5000 + int(share * x.size))] = -9999
+    assert len(suspects_of(observed(*([(1, b"w", each, np.ones(rows))] for each in x)))) == suspects
+
+
+def test_flags_and_goals_in_a_hundredth_of_the_rows_are_not_pointed_at():
+    rng = np.random.default_rng(0)
+    runs = [
+        [(1, b"%d" % rows, 1e4 * (rng.random(rows + 1) < 0.01), rng.random(rows) + 1e3 * (rng.random(rows) < 0.01))]
+        for rows in [50] * 40 + [500] * 8 + [5000]
+    ]
+    assert suspects_of(observed(*runs)) == []
+
+
+@pytest.mark.parametrize("places", [[0], [1], [77], range(40, 100, 5)])
+@pytest.mark.parametrize("rows", [1, 100])
+def test_huge_rewards_do_not_hide_a_writer(places, rows):
+    rng, runs = np.random.default_rng(0), []
+    for writer, mean in [(b"good", 1), (b"bug", 41)]:
+        rewards = rng.normal(mean, 1, 100)
+        rewards[places] *= 1e9 if writer == b"bug" else 1
+        runs += [[(1, writer, np.zeros(rows + 1), part)] for part in rewards.reshape(-1, rows)]
+    assert [each.forget for each in suspects_of(observed(*runs)) if each.kind == "writer"] == [{"writer": "bug"}]
+
+
+def test_the_deviation_of_rewards_survives_a_large_offset():
+    rewards = 1e12 + np.random.default_rng(0).normal(size=(5, 100))
+    (sender,), _ = survey("a", [observed(*([(1, b"w", np.zeros(101), each)] for each in rewards))], 500, 0)
+    assert sender.reward_sd == pytest.approx([rewards.std()], rel=1e-4)
+
+
 def test_names_that_come_and_go_leave_the_census_bounded():
     senders, _ = surveyed(lambda rng, rows, _: rng.normal(size=rows), writers=2 * MOST_NAMES, minutes=2, rows=1)
     assert (len(senders), {each.first for each in senders}) == (MOST_NAMES, {None})  # it may have come before

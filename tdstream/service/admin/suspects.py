@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from tdstream.data.numbers import LARGEST
-from tdstream.service.entries.census import EXTREMES, HOUR_MS, Census, Extreme, Tally
+from tdstream.service.entries.census import EXTREMES, FAR, HOUR_MS, RARE, Census, Extreme, Tally
 from tdstream.service.entries.decoder import MINUTE_MS
 from tdstream.service.entries.outliers import merged, moments, out_of_line, signals_of, writers_of
 from tdstream.service.moments import spelled
 from tdstream.store.log import Position
 
 FEWEST_PERIODS, FEWEST_BESIDE_A_ROW = 5, 200
-FAR = 20  # times the range of the other values
-RARE, FEWEST_HITS = 1e-3, 3
+FEWEST_HITS = 3
+STUCK = 0.05  # the share of rows up to which a far value of a continuous state is no part of the data
 MOST_SUSPECTS = 10  # of each kind
 
 
@@ -101,7 +101,10 @@ def _rows(censuses: Sequence[Census], rows: int) -> Iterator[_Finding]:
         (role, _, suffix), sign = columns[side % len(columns)], 1 if side < len(columns) else -1
         known = [(shard, each) for shard, census in enumerate(censuses) for each in census.extremes[side]]
         opposite = (each for census in censuses for each in census.extremes[side - len(columns)])
-        edge = _edge([each for _, each in known], sorted({-each.value for each in opposite})[:EXTREMES], rows)
+        highest, lowest = [each for _, each in known], sorted({-each.value for each in opposite})[:EXTREMES]
+        is_continuous = len({*lowest, *(each.value for each in highest)}) >= 2 * EXTREMES
+        # A large reward in every hundredth row is a goal or a crash.
+        edge = _edge(highest, lowest, rows * (STUCK if is_continuous and role == "state" else RARE))
         if not (
             beyond := sorted(
                 (Position.parse(each.entry), shard, place)
@@ -133,11 +136,11 @@ def _round_between(low: float, high: float) -> float:
     return next((each for each in rounded if abs(each - middle) < (high - low) / 4), middle)
 
 
-def _edge(highest: Sequence[Extreme], lowest: Sequence[float], rows: int) -> float:
+def _edge(highest: Sequence[Extreme], lowest: Sequence[float], most_hits: float) -> float:
     """The highest of the usual values, if there are strays above it."""
     values, edge = sorted({each.value for each in highest}, reverse=True)[:EXTREMES], np.inf
     for value, rest in pairwise(values):
-        if sum(each.hits for each in highest if each.value >= value) > max(FEWEST_HITS, RARE * rows):
+        if sum(each.hits for each in highest if each.value >= value) > max(FEWEST_HITS, most_hits):
             break
         inner = [low for low in lowest if low < rest]  # the other end may have strays too
         if value - rest > FAR * (rest - inner[len(inner) // 2] if inner else max(abs(rest), 1) * 1000):

@@ -6,7 +6,7 @@ import base64
 import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,30 +25,69 @@ MINUTES, HOURS = 180, 168  # how many of each are kept
 HOUR_MS = 60 * MINUTE_MS
 RATE_MS = 10_000
 EXTREMES = 8
+FEWEST_ROWS = 30
+FAR, RARE = 20, 1e-3  # times the other values' range or size, and a share of the rows
+_FEW_HUGE = 64  # more rewards than this are no accident
 _CLASSES = 64  # a batch's rows are dealt to this many classes, and only each class's extremes are looked at
 _NAME_BITS = 2**14
 
 
 @dataclass
 class Tally:
-    """Of some rows. `weighed` counts those behind the rewards' figures, which start again after a `forget`."""
+    """Of some rows. `weighed` counts those behind the rewards' figures, which start again after a `forget`.
+
+    The `sturdy` figures leave out huge rewards and outlast a `forget`, so that neither hides what else is wrong.
+    """
 
     first: int  # this and `last` are milliseconds
     last: int
     rows: int = 0
     weighed: int = 0
-    rewards: list[list[float]] = field(default_factory=list)  # for each signal: Σr, Σ|r|, Σr², the least and the most
+    rewards: list[list[float]] = field(default_factory=list)  # by signal: mean, mean size, Σ(r − mean)², least, most
     rate: float = 0.0  # rows a second, as of `last`
+    sturdy: Tally | None = None  # None while they are the same as these
+    huge: int = 0  # rows that were left out
+    doubted: int = 0  # at most so many of the weighed rows have been forgotten
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> Tally:
+        return replace(Tally(**fields), sturdy=Tally(**sturdy) if (sturdy := fields.get("sturdy")) else None)
 
     def add(self, other: Tally) -> None:
+        if self.sturdy or other.sturdy:
+            self.sturdy = self.sturdy or replace(self)
+            self.sturdy._weigh(theirs := other.sturdy or other)
+            self.sturdy.huge += theirs.huge
+            self.sturdy.doubted += theirs.doubted
+        self._weigh(other)
         last = max(self.last, other.last)
         self.rate = self.rate_at(last) + other.rate_at(last)
-        self.first, self.last = min(self.first, other.first), last
-        self.rows, self.weighed = self.rows + other.rows, self.weighed + other.weighed
+        self.first, self.last, self.rows = min(self.first, other.first), last, self.rows + other.rows
+
+    def _weigh(self, other: Tally) -> None:
+        before, total = self.weighed, self.weighed + other.weighed
+        share = other.weighed / (total or 1)
+        self.weighed = total
         self.rewards = [
-            [a[0] + b[0], a[1] + b[1], a[2] + b[2], min(a[3], b[3]), max(a[4], b[4])]
+            [
+                a[0] + (b[0] - a[0]) * share,
+                a[1] + (b[1] - a[1]) * share,
+                a[2] + b[2] + (b[0] - a[0]) ** 2 * share * before,
+                min(a[3], b[3]),
+                max(a[4], b[4]),
+            ]
             for a, b in zip(self.rewards, other.rewards, strict=False)
         ] or (self.rewards or other.rewards)
+
+    def start_again(self, forgotten_rows: int) -> None:
+        sturdy = self.sturdy or replace(self)
+        sturdy.doubted += forgotten_rows
+        self.weighed, self.rewards, self.sturdy = 0, [], sturdy if 2 * sturdy.doubted < sturdy.weighed else None
+
+    def dwarfs(self, other: Tally) -> bool:
+        """Whether it has a reward that is huge beside all of the other's."""
+        pairs = zip(self.rewards, other.rewards, strict=False)
+        return any(max(a[4], -a[3]) > FAR * max(b[4], -b[3]) for a, b in pairs)
 
     def rate_at(self, moment: float) -> float:
         return self.rate * math.exp(min(0, self.last - moment) / RATE_MS)
@@ -72,8 +111,8 @@ class Census:
         self._schema = schema
         self.blind_through: int = saved.get("blind_through", reached)  # rows until then may not have been counted
         self.revision: int = saved.get("revision", 0)
-        self.writers = {name: Tally(**each) for name, each in saved.get("writers", {}).items()}  # the latest last
-        self.minutes, self.hours = ([Tally(**each) for each in saved.get(key, ())] for key in ("minutes", "hours"))
+        self.writers = {name: Tally.from_json(each) for name, each in saved.get("writers", {}).items()}  # latest last
+        self.minutes, self.hours = (list(map(Tally.from_json, saved.get(key, ()))) for key in ("minutes", "hours"))
         self.columns = numbers_of(schema)
         self.columns = [each for each in self.columns if each[0] == "state" or each[1] < MOST_SIGNALS][:MOST_COLUMNS]
         # The high end of each column, then the low end of each.
@@ -99,27 +138,28 @@ class Census:
         batch = decoded.batch
         rewards = batch.reward.reshape(len(batch), -1)[:, :MOST_SIGNALS]
         for name, (first, last, rows) in decoded.by_writer().items():
-            theirs = rewards[rows]
-            figures = [list(_figures(_as_floats(column))) for column in theirs.T]
-            tally = Tally(first, last, len(theirs), len(theirs), figures, 1000 * len(theirs) / RATE_MS)
-            self._add_writer(name, tally)
+            theirs, known = rewards[rows], self._writer(name, first, last)
+            tally = _tally_of(theirs, first, last)
+            _leave_out_huge(theirs, tally, known)
+            known.add(tally)
             _add_by_time(self.minutes, tally, MINUTE_MS)
         while len(self.minutes) > MINUTES:
             _add_by_time(self.hours, self.minutes.pop(0), HOUR_MS)
             del self.hours[:-HOURS]
-        self._note_extremes(decoded, rewards, 0)
-        if self._state_places:
-            for states, ended in ((batch.state, None), (batch.next_state, batch.terminated)):
-                table = states if len(self._state_places) == states.shape[1] else states[:, self._state_places]
-                self._note_extremes(decoded, table, rewards.shape[1], ended)
+        self._note_extremes(decoded, 0, rewards)
+        if places := self._state_places:
+            tables = batch.state, batch.next_state
+            if len(places) < batch.state.shape[1]:
+                tables = batch.state[:, places], batch.next_state[:, places]
+            self._note_extremes(decoded, rewards.shape[1], *tables)
 
-    def _add_writer(self, name: str, tally: Tally) -> None:
-        known = self.writers.pop(name, None) or Tally(0 if self.may_have_dropped(name) else tally.first, tally.last)
-        known.add(tally)
+    def _writer(self, name: str, first: int, last: int) -> Tally:
+        known = self.writers.pop(name, None) or Tally(0 if self.may_have_dropped(name) else first, last)
         self.writers[name] = known
         if len(self.writers) > MOST_NAMES:
             del self.writers[oldest := next(iter(self.writers))]
             self._dropped_names |= 1 << _bit_of(oldest)
+        return known
 
     def _index_extremes(self) -> None:
         self._values = np.full((len(self.extremes), EXTREMES), -np.inf)
@@ -133,23 +173,30 @@ class Census:
                 each.hits += hits
         self._hits[:] = 0
 
-    def _note_extremes(self, decoded: Decoded, table: Array, start: int, ended: Array | None = None) -> None:
-        """`table` has the columns from number `start` on. Rows that have `ended` do not count."""
-        hits = self._hits if ended is None else self._hits.copy()  # a next state is counted when it comes as a state
-        new, sides = _new_extremes(_as_floats(table), self._values, hits, start)
-        for side in sides.nonzero()[0].tolist():
+    def _note_extremes(self, decoded: Decoded, start: int, table: Array, following: Array | None = None) -> None:
+        """`table` has the columns from number `start` on. For states, `following` has the next states."""
+        has_new = np.zeros(len(self._values), np.bool_)
+        _find_extremes(_as_floats(table), self._values, self._hits, start, has_new, True)
+        if following is not None:  # a next state is counted when it comes as a state
+            _find_extremes(_as_floats(following), self._values, self._hits, start, has_new, False)
+        for side in has_new.nonzero()[0].tolist():
             is_low, place = divmod(side, len(self.columns))
-            column = (-1 if is_low else 1) * table[:, place - start].astype(np.float64)
-            column = column if ended is None else np.where(ended, np.nan, column)
-            self._add_extremes(decoded, side, column, new[side][new[side] > -np.inf])
+            numbers = table[None, :, place - start].astype(np.float64)
+            if following is not None:
+                numbers = np.vstack([numbers, np.where(decoded.batch.terminated, np.nan, following[:, place - start])])
+            self._add_extremes(decoded, side, -numbers if is_low else numbers)
 
-    def _add_extremes(self, decoded: Decoded, side: int, column: Floats, values: Floats) -> None:
-        known = self.extremes[side]
+    def _add_extremes(self, decoded: Decoded, side: int, numbers: Floats) -> None:
+        """`numbers` has a line for the column, and for a state another for the next state."""
+        known, floor, latest = self.extremes[side], self._values[side, -1], numbers[0, -_CLASSES:]
+        if len(passed := np.unique(latest[latest > floor])) > EXTREMES:  # a rising column need not all be sorted
+            floor = passed[-EXTREMES - 1]
         for each, hits in zip(known, self._hits[side].tolist(), strict=False):
             each.hits += hits
-        for value in np.unique(values)[-EXTREMES:].tolist():
-            if len(rows := np.flatnonzero(column == value)):
-                known.append(Extreme(value, len(rows), *decoded.origin_of(int(rows[0]))))
+        for value in set(np.unique(numbers[numbers > floor])[-EXTREMES:].tolist()) - {each.value for each in known}:
+            matches = numbers == value
+            origin = decoded.origin_of(int(matches.any(axis=0).argmax()))
+            known.append(Extreme(value, int(max(map(np.count_nonzero, matches))), *origin))
         known.sort(key=lambda each: -each.value)
         del known[EXTREMES:]
         self._hits[side], self._values[side, : len(known)] = 0, [each.value for each in known]
@@ -177,19 +224,46 @@ class Census:
             is_within = span.first <= Position.parse(extreme.entry) <= span.end
             return is_within and rule.writer in (None, extreme.writer) and rule.row in (None, extreme.row)
 
+        def rows_of(side: int, extreme: Extreme) -> tuple[str, str, int, int]:
+            """Sensors that failed together have the same rows, and a `forget` by one of them takes all."""
+            return self.columns[side % len(self.columns)][0], extreme.entry, extreme.row, extreme.hits
+
         for name, tally in list(self.writers.items()):
             if rule.writer in (None, name) and overlaps(tally):
-                tally.weighed, tally.rewards = 0, []
+                tally.start_again(rule.rows)
                 if rule.row is None and not rule.outside and rule.since <= tally.first and tally.last < rule.until:
                     del self.writers[name]
+        for tally in filter(overlaps, self.minutes + self.hours):
+            tally.start_again(rule.rows)
         self.minutes, self.hours = (
-            [each for each in kept if not overlaps(each)] for kept in (self.minutes, self.hours)
+            [each for each in kept if each.weighed or each.sturdy] for kept in (self.minutes, self.hours)
         )
         self._count_hits()
-        self.extremes = [
-            [each for each in known if not is_forgotten(side, each)] for side, known in enumerate(self.extremes)
-        ]
+        sides = list(enumerate(self.extremes))
+        gone = {rows_of(side, each) for side, known in sides for each in known if is_forgotten(side, each)}
+        self.extremes = [[each for each in known if rows_of(side, each) not in gone] for side, known in sides]
         self._index_extremes()
+
+
+def _tally_of(rewards: Array, first: int, last: int) -> Tally:
+    rows = len(rewards)
+    figures = [list(_figures(_as_floats(column))) for column in rewards.T] if rows else []
+    return Tally(first, last, rows, rows, figures, 1000 * rows / RATE_MS)
+
+
+def _leave_out_huge(rewards: Array, tally: Tally, known: Tally) -> None:
+    """Of the sturdy figures in the `tally` of these `rewards`. `known` has their writer's earlier rows."""
+    usual = known.sturdy or known
+    if known.rows < FEWEST_ROWS or not usual.weighed:
+        sizes = np.sort(abs(rewards[:256]), axis=0)
+        bulk = _tally_of(sizes[: 1 + (len(sizes) - 1) * 3 // 4], 0, 0)
+        if usual.dwarfs(bulk):  # it was the first that were huge
+            usual = known.sturdy = Tally(0, 0, huge=usual.weighed)
+        usual = usual if usual.weighed else replace(bulk, huge=usual.huge)
+    if tally.dwarfs(usual) and usual.huge <= _FEW_HUGE + RARE * usual.weighed:
+        limits = FAR * abs(np.array(usual.rewards)[:, 3:]).max(axis=1)
+        tally.sturdy = _tally_of(rewards[(abs(rewards) <= limits).all(axis=1)], 0, 0)
+        tally.sturdy.huge = tally.rows - tally.sturdy.rows
 
 
 def _as_floats(numbers: Array) -> Array:
@@ -198,25 +272,28 @@ def _as_floats(numbers: Array) -> Array:
 
 
 @kernel
-def _new_extremes(table: Array, known: Floats, hits: Array, start: int) -> tuple[Floats, Array]:
-    """For each side: the extreme of each class if it is new, or else −∞; and whether any is. It counts the others."""
+def _find_extremes(table: Array, known: Floats, hits: Array, start: int, has_new: Array, counts: bool) -> None:
+    """Marks the sides that have a new extreme. If it `counts`, it adds to the hits of the known ones."""
     numbers, width, classes = table.reshape(-1), table.shape[1], min(len(table), _CLASSES)
     high, low = np.full(classes * width, -np.inf, table.dtype), np.full(classes * width, np.inf, table.dtype)
     for first in range(0, len(numbers), len(high)):
         _widen(high, low, numbers[first : first + len(high)])
-    new, sides = np.full((len(known), classes), -np.inf), np.zeros(len(known), np.bool_)
     for place in range(2 * len(high)):
         is_low, at = divmod(place, len(high))
         side, value = start + at % width + is_low * len(known) // 2, np.float64(-low[at] if is_low else high[at])
         if value >= known[side, -1] and value > -np.inf:
-            rank = 0
+            rank, least = 0, known[side, -1]
             while known[side, rank] > value:
                 rank += 1
-            if known[side, rank] == value:
+            if known[side, rank] != value:
+                has_new[side] = True
+            elif counts and start and 0 < FAR * (least + known[side - len(known) // 2, -1]) < value - least:
+                equal, stuck = 0, low[at] if is_low else high[at]  # its share of the rows matters
+                for number in numbers[at :: len(high)]:
+                    equal += number == stuck
+                hits[side, rank] += equal
+            elif counts:
                 hits[side, rank] += 1
-            else:
-                new[side, at // width], sides[side] = value, True
-    return new, sides
 
 
 @disjoint
@@ -231,13 +308,15 @@ def _widen(high: Array, low: Array, numbers: Array) -> None:
 def _figures(rewards: Array) -> tuple[float, float, float, float, float]:
     """As in `Tally.rewards`."""
     total = size = square = 0.0
-    for place in range(len(rewards)):
+    centre, rows = np.float64(rewards[0]), len(rewards)  # squares about 0 would cancel
+    for place in range(rows):
         reward = np.float64(rewards[place])
-        total, size, square = total + reward, size + abs(reward), square + reward * reward
+        total, size, square = total + (reward - centre), size + abs(reward), square + (reward - centre) ** 2
+    mean, square = centre + total / rows, max(square - total * total / rows, 0.0)
     high, low = rewards[:_CLASSES].copy(), rewards[:_CLASSES].copy()
     for start in range(_CLASSES, len(rewards), _CLASSES):
         _widen(high, low, rewards[start : start + _CLASSES])
-    return float(total), float(size), float(square), float(low.min()), float(high.max())
+    return float(mean), float(size / rows), float(square), float(low.min()), float(high.max())
 
 
 def _add_by_time(tallies: list[Tally], tally: Tally, width: int) -> None:
