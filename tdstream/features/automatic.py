@@ -13,9 +13,11 @@ import numpy as np
 from tdstream.data.numbers import Array, Floats
 from tdstream.features.base import NO_INDICES, Features, Novelty, Prior, Rows
 from tdstream.features.inputs import Inputs
-from tdstream.jit import array_kernel
+from tdstream.jit import array_kernel, leaf
+from tdstream.jit.tiers import tiers
 
-_BLOCK_ROWS = 256  # so that each step finds the last one's result in cache
+_BLOCK_NUMBERS = 50_000  # so that each step finds the last one's result in cache
+_NUMBERS_A_STEP = 250  # that NumPy gets through
 _JITTER, _SILENT = 1e-6, 1e9
 _NEGLIGIBLE = 0.002  # a share in the values
 
@@ -52,48 +54,74 @@ class Basis:
         return np.unique(np.r_[self.linear, self.bends[:, 0], self.pairs.ravel(), self.projected]).astype(int)
 
     def __call__(self, x: Floats, out: Floats | None = None) -> Floats:
-        phi = np.empty((len(x), self.count)) if out is None else out
-        bends, pairs = 1 + len(self.linear), self.kernel_start - len(self.pairs)
-        sources = np.r_[self.linear, self.bends[:, 0], self.pairs[:, 0]].astype(int)
-        for start in range(0, len(x), _BLOCK_ROWS):
-            inputs, rows = np.ascontiguousarray(x[start : start + _BLOCK_ROWS].T), phi[start : start + _BLOCK_ROWS]
-            plain = np.empty((self.kernel_start, len(rows)))
-            plain[0], bent = 1, plain[bends:pairs]
-            inputs.take(sources, axis=0, out=plain[1:], mode="clip")  # any other mode would copy
-            np.abs(np.subtract(bent, self.bends[:, 1:], out=bent), out=bent)
-            plain[pairs:] *= inputs[self.pairs[:, 1]]
-            rows[:, : self.kernel_start] = plain.T
-            if len(self.centres):
-                _bumps(self._squared_distances(self.projection.T @ inputs[self.projected]), rows, self.kernel_start)
+        phi, x = np.empty((len(x), self.count)) if out is None else out, np.ascontiguousarray(x)
+        tiers.expect(phi.size // _NUMBERS_A_STEP)
+        finish, step = _finish_rows if tiers.is_compiled else _finish_columns, max(1, _BLOCK_NUMBERS // self.count)
+        points = _extended(x.take(self.projected, axis=1) @ self.projection) if len(self.centres) else None
+        for start in range(0, len(x), step):
+            rows = slice(start, start + step)
+            if points is not None:
+                np.matmul(points[rows], self._extended_centres, out=phi[rows, self.kernel_start :])
+            finish(x[rows], phi[rows], *self._plain)
         return phi
 
-    def _squared_distances(self, points: Floats) -> Floats:
-        """(n, centres), from (dimensions, n) points."""
-        extended = np.ones((len(points) + 2, points.shape[1]))
-        extended[:-2], extended[-2] = points, np.einsum("dn,dn->n", points, points)
-        return np.asarray(extended.T @ self._extended_centres)
+    @cached_property
+    def _plain(self) -> tuple[Array, Array, Floats, Array]:
+        """The features before the bumps, as the kernel takes them."""
+        linear, bent, pairs = (each.astype(np.uint32, "C") for each in (self.linear, self.bends[:, 0], self.pairs))
+        return linear, bent, self.bends[:, 1].copy(), pairs
 
     @cached_property
     def _extended_centres(self) -> Floats:
-        """One product with these gives squared distances."""
-        return np.vstack([-2 * self.centres.T, np.ones(len(self.centres)), np.square(self.centres).sum(axis=1)])
+        """The product of extended points with these is their squared distances."""
+        rows = np.vstack([-2 * self.centres.T, np.ones(len(self.centres)), np.square(self.centres).sum(axis=1)])
+        return np.ascontiguousarray(rows)
 
     def roughness(self) -> Floats:
         """The matrix whose quadratic form in the weights is the squared norm of the function that they make."""
         matrix, start = np.eye(self.count), self.kernel_start
         if len(self.centres):
-            _bumps(self._squared_distances(self.centres.T), matrix[start:], start)
-            matrix[start:, start:] += _JITTER * np.eye(len(self.centres))
+            matrix[start:, start:] *= _JITTER
+            matrix[start:, start:] += _bump(_extended(self.centres) @ self._extended_centres)
         return matrix
 
 
-@array_kernel
-def _bumps(squared_distances: Floats, phi: Floats, start: int) -> None:
+def _extended(points: Floats) -> Floats:
+    return np.column_stack([points, np.einsum("nd,nd->n", points, points), np.ones(len(points))])
+
+
+@leaf
+def _bump(squared_distance: Any) -> Any:
     """(1 + 4r) / (1 + r)⁴: a mixture of Matérn-3/2 kernels of many widths, which needs no exponential."""
-    q = squared_distances.ravel()
-    values = (1 + 4 * np.sqrt(np.abs(q))) / np.square(np.square(1 + np.sqrt(np.abs(q))))
-    for row, bumps in enumerate(values.reshape(squared_distances.shape)):
-        np.positive(bumps, phi[row, start:])
+    r = np.sqrt(np.abs(squared_distance))
+    return (1 + 4 * r) / np.square(np.square(1 + r))
+
+
+@array_kernel
+def _finish_rows(x: Floats, phi: Floats, linear: Array, bent: Array, knots: Floats, pairs: Array) -> None:
+    """Fills `phi`, which has squared distances in the place of the bumps."""
+    for row in range(len(x)):
+        inputs, rest = x[row], phi[row, 1:]
+        phi[row, 0] = 1
+        for k in range(len(linear)):
+            rest[k] = inputs[linear[k]]
+        rest = rest[len(linear) :]
+        for k in range(len(bent)):
+            rest[k] = abs(inputs[bent[k]] - knots[k])
+        rest = rest[len(bent) :]
+        for k in range(len(pairs)):
+            rest[k] = inputs[pairs[k, 0]] * inputs[pairs[k, 1]]
+        rest = rest[len(pairs) :]
+        for k in range(len(rest)):
+            rest[k] = _bump(rest[k])
+
+
+def _finish_columns(x: Floats, phi: Floats, linear: Array, bent: Array, knots: Floats, pairs: Array) -> None:
+    """The same without Numba, where those loops would take a hundred times as long."""
+    _finish_rows(x[:0], phi[:0], linear, bent, knots, pairs)  # so that a live process compiles it ahead
+    plain = np.hstack([x[:, linear], np.abs(x[:, bent] - knots), x[:, pairs[:, 0]] * x[:, pairs[:, 1]]])
+    start = 1 + plain.shape[1]
+    phi[:, 0], phi[:, 1:start], phi[:, start:] = 1, plain, _bump(phi[:, start:])
 
 
 class Automatic(Features):

@@ -2,43 +2,59 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats, as_table
 from tdstream.data.transitions import Transitions
+from tdstream.features.automatic import Basis
 from tdstream.jit import kernel
 from tdstream.jit.tiers import tiers
 
 FOLDS = 8
 _PIECES = 64  # a longer trajectory than this share of the rows is cut, so that the folds come out even
-_BLOCK_ROWS = 512
+_BLOCK_ROWS = 1024
 _STEPS_A_ROW = 300  # that the interpreter would take over a whole search
 _MOST_CUTS = 0.2  # of the rows. A real log has gaps, but with more than this its order is in doubt
+
+
+class Block(NamedTuple):
+    """Successive rows of one fold."""
+
+    fold: int
+    rows: slice
+    states: Array  # theirs, and then the others that they lead to
+    following: Array  # for each row, a place in `states`
 
 
 class Folds:
     """For n rows. `states` has their states, and then those next states that no row starts from."""
 
     def __init__(self, batch: Transitions, gamma: float, actions: int | None, most_rows: int) -> None:
-        batch = batch[_in_folds(batch)[:most_rows]]
+        order = _in_folds(batch)[:most_rows]
+        states, next_states = as_table(batch.state), as_table(batch.next_state)
+        batch = batch.replace(state=np.arange(len(batch)), next_state=np.arange(len(batch)))[order]  # states are large
         self.rows = count = len(batch)
         tiers.expect(count * (actions or 1) * _STEPS_A_ROW)
         self.slices = [slice(*ends) for ends in pairwise(np.linspace(0, count, FOLDS + 1).astype(int))]
         self.parts = [slice(*ends) for ends in pairwise(np.linspace(0, count, 4 * FOLDS + 1).astype(int))]
-        states, next_states = as_table(batch.state), as_table(batch.next_state)
         lanes = batch.filled("trajectory")
         should_go_on = ~(batch.terminated | batch.filled("truncated"))
         should_go_on &= np.append(lanes[1:] == lanes[:-1], False)
-        self.goes_on = should_go_on & (next_states.view(np.int64) == np.roll(states, -1, 0).view(np.int64)).all(axis=1)
+        self.goes_on = should_go_on & _are_joined(states, next_states, order)
         self.is_in_order = self.goes_on.any() and (should_go_on & ~self.goes_on).sum() <= _PIECES + _MOST_CUTS * count
         self.goes_on[[part.stop - 1 for part in self.slices]] = False
         tails = np.flatnonzero(~self.goes_on & ~batch.terminated)
-        self.states, self.following = np.vstack([states, next_states[tails]]), np.arange(count) + self.goes_on
+        self.states, self.following = np.empty((count + len(tails), states.shape[1])), np.arange(count) + self.goes_on
+        states.take(order, axis=0, out=self.states[:count], mode="clip")  # any other mode would copy
+        next_states.take(order[tails], axis=0, out=self.states[count:], mode="clip")
         self.following[tails] = count + np.arange(len(tails))
         self.fold = np.repeat(np.arange(FOLDS), [part.stop - part.start for part in self.slices])
         self.fold = np.append(self.fold, self.fold[tails])
+        self._blocks = list(self._cut_into_blocks())
         self.discount = gamma ** batch.filled("duration").astype(float) * ~batch.terminated
         self.ratio = np.ones(count) if actions else batch.filled("ratio").astype(float)
         self.weight = batch.filled("weight").astype(float)
@@ -48,6 +64,14 @@ class Folds:
         if actions:  # the values are those of the logged behaviour, which takes the typical action after a tail
             taken = np.eye(actions)[batch.action]
             self.shares = np.vstack([taken, np.tile(taken.mean(axis=0), (len(tails), 1))])
+
+    def _cut_into_blocks(self) -> Iterator[Block]:
+        for fold, part in enumerate(self.slices):
+            for start in range(part.start, part.stop, _BLOCK_ROWS):
+                rows = slice(start, min(start + _BLOCK_ROWS, part.stop))
+                own, following = np.arange(rows.start, rows.stop), self.following[rows]
+                states = np.append(own, np.sort(following[following >= rows.stop]))
+                yield Block(fold, rows, states, np.searchsorted(states, following))
 
     def _standardised(self, rewards: Floats) -> Floats:
         """Values lose the best constant, and each signal comes to count the same."""
@@ -59,30 +83,42 @@ class Folds:
         self.scale[self.scale < 1e-12 * size] = 0  # rounding is all that is left
         return np.asarray(rewards / np.where(self.scale > 0, self.scale, 1))
 
-    def by_action(self, phi: Floats) -> Floats:
-        """φ(s, a), which is φ(s) in the action's block."""
-        return phi if self.actions == 1 else (self.shares[:, :, None] * phi[:, None]).reshape(len(phi), -1)
+    def features(self, basis: Basis, x: Floats, states: Array, out: Floats | None = None) -> Floats:
+        """φ(s, a) of some `states`, which is φ(s) in the action's block. `x` has the inputs of all."""
+        phi = basis(x.take(states, axis=0), out)
+        return phi if self.actions == 1 else (self.shares[states, :, None] * phi[:, None]).reshape(len(phi), -1)
 
-    def sums(self, phi: Floats, lam: float) -> Floats:
+    def blocks(self, basis: Basis, x: Floats) -> Iterator[tuple[Block, Floats]]:
+        """Each with its features, which last until the next. Making them anew costs less than holding them all."""
+        memory = np.empty((2 * _BLOCK_ROWS, basis.count))
+        for block in self._blocks:
+            yield block, self.features(basis, x, block.states, memory[: len(block.states)])
+
+    def sums(self, basis: Basis, x: Floats, lam: float) -> Floats:
         """(folds, K, K + R): LSTD's A and b side by side."""
-        size, width = phi.shape[1], phi.shape[1] + self.rewards.shape[1]
+        size = basis.count * self.actions
+        width = size + self.rewards.shape[1]
         sums, carried = np.zeros((FOLDS, size, width)), np.zeros(size)
         traces, right = np.empty((_BLOCK_ROWS, size)), np.empty((_BLOCK_ROWS, width))
-        factors = np.column_stack(
-            [self.ratio * self.weight, self.ratio, self.discount, lam * self.discount * self.goes_on]
-        )
-        for total, part in zip(sums, self.slices, strict=True):
-            for start in range(part.start, part.stop, _BLOCK_ROWS):
-                count = min(_BLOCK_ROWS, part.stop - start)
-                _fill(phi, self.following, factors, self.rewards, start, carried, traces[:count], right[:count])
-                total += traces[:count].T @ right[:count]
+        factors = np.array([self.ratio * self.weight, self.ratio, self.discount, lam * self.discount * self.goes_on])
+        for block, phi in self.blocks(basis, x):
+            count = len(block.following)
+            _fill(phi, block.following, factors, self.rewards, block.rows.start, carried, traces[:count], right[:count])
+            sums[block.fold] += traces[:count].T @ right[:count]
         return sums
 
     def errors(self, values: Floats, lam: float) -> Floats:
         """(n, C, R): λ-returns that bootstrap from each of C sets of values, less those values."""
-        errors = self.rewards[:, None] + self.discount[:, None, None] * values[self.following] - values[: self.rows]
-        _accumulate(errors.reshape(self.rows, -1), self.ratio, lam * self.discount * self.goes_on)
-        return np.asarray(errors)
+        errors, keep = np.empty((self.rows, *values.shape[1:])), lam * self.discount * self.goes_on
+        _errors(np.ascontiguousarray(values), self.following, self.rewards, self.discount, self.ratio, keep, errors)
+        return errors
+
+
+def _are_joined(states: Floats, next_states: Floats, order: Array) -> Array:
+    """Whether each of the rows in `order` leads to the state of the one after it."""
+    parts = (np.array_split(each, 1 + len(order) // _BLOCK_ROWS) for each in (order, np.roll(order, -1)))
+    bits, next_bits = states.view(np.int64), next_states.view(np.int64)
+    return np.concatenate([(next_bits[rows] == bits[after]).all(axis=1) for rows, after in zip(*parts, strict=True)])
 
 
 def _in_folds(batch: Transitions) -> Array:
@@ -103,12 +139,12 @@ def _fill(
     size = phi.shape[1]
     for place in range(len(traces)):
         row = start + place
-        gain, ratio, discount, keep = factors[row, 0], factors[row, 1], factors[row, 2], factors[row, 3]
-        own, ahead, z, difference = phi[row], phi[following[row]], traces[place], right[place]
+        gain, ratio, discount, keep = factors[0, row], factors[1, row], factors[2, row], factors[3, row]
+        own, ahead, z, difference = phi[place], phi[following[place]], traces[place], right[place]
         for k in range(size):
             z[k] = ratio * carried[k] + gain * own[k]
         for k in range(size):
-            carried[k] = keep * z[k] if abs(z[k]) > 1e-15 else 0
+            carried[k] = keep * z[k] if abs(z[k]) > 1e-15 else 0.0
         for k in range(size):
             difference[k] = own[k] - discount * ahead[k]
         for signal in range(rewards.shape[1]):
@@ -116,8 +152,12 @@ def _fill(
 
 
 @kernel
-def _accumulate(errors: Floats, ratio: Floats, keep: Floats) -> None:
+def _errors(
+    values: Floats, following: Array, rewards: Floats, discount: Floats, ratio: Floats, keep: Floats, errors: Floats
+) -> None:
     for row in range(len(errors) - 1, -1, -1):
-        for column in range(errors.shape[1]):
-            later = keep[row] * errors[row + 1, column] if keep[row] else 0.0
-            errors[row, column] = ratio[row] * (errors[row, column] + later)
+        for signal in range(errors.shape[2]):
+            for each in range(errors.shape[1]):
+                target = rewards[row, signal] + discount[row] * values[following[row], each, signal]
+                later = keep[row] * errors[row + 1, each, signal] if keep[row] else 0.0
+                errors[row, each, signal] = ratio[row] * (target - values[row, each, signal] + later)

@@ -54,7 +54,7 @@ class Search:
         self.sampled = folds.rows / seen
         self._trials: list[Trial] = []
         self.hidden = 0.0  # the variance of what labels with little data add to the values
-        self._memory = np.empty(0)
+        self._sums: dict[tuple[Basis, float], Floats] = {}  # of the last trial
 
     def run(self) -> Trial:
         plain = self._with_best_lambda(self._with_pairs(self._with_label_effects(self._additive())))
@@ -86,23 +86,17 @@ class Search:
 
     # Trying candidates
 
-    def _try(self, basis: Basis, lam: float, like: Trial | None = None, phi: Floats | None = None) -> Trial:
+    def _try(self, basis: Basis, lam: float, like: Trial | None = None, sums: Floats | None = None) -> Trial:
         """The search for the ridges starts from those of `like`."""
         keys, usual = self._group_keys(basis), self.folds.weight.mean()
         known = dict(zip(self._group_keys(like.basis), like.ridges, strict=True)) if like else {}
         ridges = np.array([0.0, *(min(known.get(key, usual), 1e3 * usual) for key in keys[1:])])
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         groups = np.array([numbers[key] for key in keys])
-        self._trials.append(attempt(self.folds, basis, self._phi(basis) if phi is None else phi, lam, groups, ridges))
+        self._sums.clear()  # so that the two are never held together
+        sums = self._sums[basis, lam] = self.folds.sums(basis, self._x, lam) if sums is None else sums
+        self._trials.append(attempt(self.folds, basis, self._x, sums, lam, groups, ridges))
         return self._trials[-1]
-
-    def _phi(self, basis: Basis) -> Floats:
-        """In the same memory each time, which costs as much to map as to fill."""
-        size = len(self._x) * basis.count
-        if len(self._memory) < size:
-            del self._memory  # so that the two are never held together
-            self._memory = np.empty(size)
-        return self.folds.by_action(basis(self._x, self._memory[:size].reshape(len(self._x), -1)))
 
     def _group_keys(self, basis: Basis) -> list[tuple[Any, ...]]:
         """A label column's flags share a ridge, as do an input's bends, and the bumps."""
@@ -244,17 +238,20 @@ class Search:
     def _with_half_the_bumps(self, trial: Trial) -> Trial:
         basis = trial.basis
         kernel = basis.projected, basis.projection, basis.centres[: len(basis.centres) // 2]
-        return self._try(Basis(basis.linear, basis.bends, basis.pairs, *kernel), trial.lam, trial)
+        half, sums = Basis(basis.linear, basis.bends, basis.pairs, *kernel), self._sums.get((basis, trial.lam))
+        if sums is not None:  # its sums are among those of all the bumps
+            kept = np.flatnonzero(np.arange(sums.shape[1]) % basis.count < half.count)
+            sums = sums.take(kept, axis=1).take(np.r_[kept, sums.shape[1] : sums.shape[2]], axis=2)
+        return self._try(half, trial.lam, trial, sums)
 
     def _with_best_lambda(self, trial: Trial) -> Trial:
         """λ = 0 has the least noise. It stands unless whole returns show its bias, and then they choose."""
         if self._given_lam is not None or not self.folds.is_in_order:
             return trial
         basis = self._pruned(trial)
-        phi = self._phi(basis)
 
         def at(*lambdas: float) -> list[Trial]:
-            return [trial if lam == trial.lam else self._try(basis, lam, trial, phi) for lam in lambdas]
+            return [trial if lam == trial.lam else self._try(basis, lam, trial) for lam in lambdas]
 
         low, high = at(*_LAMBDAS[:2])
         if not self._beats(high, low, _REFUTED, lam=1.0):

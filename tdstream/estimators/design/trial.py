@@ -26,9 +26,9 @@ class Trial:
     variance: float  # of a value, by the jackknife: the mean over states, summed over signals
 
 
-def attempt(folds: Folds, basis: Basis, phi: Floats, lam: float, groups: Array, ridges: Floats) -> Trial:
+def attempt(folds: Folds, basis: Basis, x: Floats, sums: Floats, lam: float, groups: Array, ridges: Floats) -> Trial:
     """Features of one of `groups` share a ridge. `ridges` is where their search starts."""
-    sums, size, roughness = folds.sums(phi, lam), phi.shape[1], basis.roughness()
+    size, roughness = sums.shape[1], basis.roughness()
     total = sums.sum(axis=0)
     floor = 1e-10 * np.abs(np.diag(total)) + 1e-12
     for _ in range(_ROUNDS):
@@ -37,18 +37,17 @@ def attempt(folds: Folds, basis: Basis, phi: Floats, lam: float, groups: Array, 
         ridges = (ridges * factors[groups]).clip(max=1e9)
     penalty = for_actions(roughness * ridges[:, None], folds.actions)
     weights = np.empty((FOLDS, size, len(_STRENGTHS), total.shape[1] - size))
-    rest = total - sums
     for place, strength in enumerate(_STRENGTHS):
-        weights[:, :, place] = np.linalg.solve(
-            rest[:, :, :size] + (strength * penalty + np.diag(floor)), rest[:, :, size:]
-        )
-    values = _held_out(folds, phi, weights)
+        whole = total[:, :size] + strength * penalty + np.diag(floor)
+        for fold, own in enumerate(sums):
+            weights[fold, :, place] = np.linalg.solve(whole - own[:, :size], total[:, size:] - own[:, size:])
+    values = _held_out(folds, basis, x, weights)
     best = int(losses(folds, values, lam).argmin())
     by_action = weights[:, :, best].mean(axis=0).reshape(folds.actions, basis.count, -1)
-    some = phi[: folds.rows : 1 + folds.rows // _PROBES] @ weights[:, :, best]
+    some = folds.features(basis, x, np.arange(0, folds.rows, 1 + folds.rows // _PROBES)) @ weights[:, :, best]
     variance = float((FOLDS - 1) * some.var(axis=0).mean(axis=0).sum())
     freedom = freedom.reshape(folds.actions, -1).mean(axis=0)
-    return Trial(basis, lam, ridges * _STRENGTHS[best], freedom, by_action, values[:, best], variance)
+    return Trial(basis, lam, ridges * _STRENGTHS[best], freedom, by_action, values[:, best].copy(), variance)
 
 
 def _corrections(sums: Floats, total: Floats, penalty: Floats, floor: Floats, groups: Array) -> tuple[Floats, Floats]:
@@ -82,14 +81,12 @@ def _corrections(sums: Floats, total: Floats, penalty: Floats, floor: Floats, gr
     return np.nan_to_num(factors, nan=1).clip(1 / 20, 20), freedom
 
 
-def _held_out(folds: Folds, phi: Floats, weights: Floats) -> Floats:
-    values = np.empty((len(phi), *weights.shape[2:]))
-    tails = np.searchsorted(folds.fold[folds.rows :], np.arange(FOLDS + 1)) + folds.rows
-    for fold, rows in enumerate(folds.slices):
-        flat = weights[fold].reshape(phi.shape[1], -1)
-        for part in (rows, slice(tails[fold], tails[fold + 1])):
-            values[part] = (phi[part] @ flat).reshape(-1, *weights.shape[2:])
-    return values
+def _held_out(folds: Folds, basis: Basis, x: Floats, weights: Floats) -> Floats:
+    flat = weights.reshape(*weights.shape[:2], -1)
+    values = np.empty((len(x), flat.shape[2]))
+    for block, phi in folds.blocks(basis, x):
+        values[block.states] = phi @ flat[block.fold]
+    return values.reshape(len(x), *weights.shape[2:])
 
 
 def _gaps(folds: Folds, values: Floats, lam: float) -> Floats:
@@ -98,9 +95,12 @@ def _gaps(folds: Folds, values: Floats, lam: float) -> Floats:
     Returns that bootstrap from one candidate would favour it, so each pair is scored on returns from their mean.
     They look about one horizon ahead, or as far as `lam` does.
     """
-    errors = folds.errors(values, max(lam, 1 - 1 / folds.horizon)) * folds.weight[:, None, None]
-    own = values[: folds.rows] - values[: folds.rows].mean(axis=1, keepdims=True)
-    products = np.array([np.tensordot(own[rows], errors[rows], ([0, 2], [0, 2])) for rows in folds.parts])
+    errors = folds.errors(values, max(lam, 1 - 1 / folds.horizon))
+    errors *= folds.weight[:, None, None]
+    apart = (values[rows] - values[rows, :1] for rows in folds.parts)  # what all share would only add rounding
+    products = np.array(
+        [np.tensordot(own, errors[rows], ([0, 2], [0, 2])) for own, rows in zip(apart, folds.parts, strict=True)]
+    )
     each = np.einsum("fcc->fc", products)
     return np.asarray(each[:, None] - each[:, :, None] + products.transpose(0, 2, 1) - products)
 
