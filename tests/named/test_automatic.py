@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -137,6 +138,41 @@ def test_a_few_columns_among_many_that_matter_only_together():
     assert np.std(estimate.value({"v": x}) - x[:, 3] * x[:, 17]) < 0.1
 
 
+def _three_together(x):
+    return x[..., 0], x[..., 1] * x[..., 2] * x[..., 3], KEEP**3
+
+
+def _mixed_into_all(x):
+    one, other = np.moveaxis(x @ np.linalg.qr(np.random.default_rng(1).normal(size=(x.shape[-1], 2)))[0], -1, 0)
+    return one, other**2 - 1, KEEP**2
+
+
+@pytest.mark.parametrize(("terms", "width"), [(_three_together, 60), (_mixed_into_all, 40)])
+def test_what_no_single_sensor_shows_is_found_and_covered(terms, width):
+    rng = np.random.default_rng(0)
+    x = paths(rng, 150 * width, 100).reshape(101, 150, width)
+    raw = ((x + rng.uniform(-30, 30, width)) * 10 ** rng.uniform(-2, 4, width)).reshape(-1, width)
+    plain, hidden, keep = terms(x[:-1])
+    reward, lanes = rng.normal(0.5 * plain + hidden, 0.3).ravel(), np.tile(range(150), 100)
+    batch = Transitions({"v": raw[:-150]}, reward, {"v": raw[150:]}, trajectory=lanes)
+    estimate, some = fitted({"v": {"size": width}}, batch), {"v": raw[:-150:7]}
+    hidden = hidden.ravel()[::7] / (1 - GAMMA * keep)
+    truth, (low, high) = 0.5 * plain.ravel()[::7] / (1 - GAMMA * KEEP) + hidden, estimate.interval(some)
+    assert np.std(estimate.value(some) - truth) < 0.6 * hidden.std()
+    assert np.mean((low <= truth) & (truth <= high)) > 0.85
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_intervals_allow_for_what_labels_add_that_the_noise_hides(seed):
+    rng = np.random.default_rng(seed)
+    worth, shops, x = rng.normal(0, 0.2, 1500), rng.integers(1500, size=3000), rng.normal(size=3000)
+    states, truth = {"shop": np.char.mod("shop %d", shops), "x": x}, x + worth[shops]
+    estimate = fitted({"shop": "label", "x": "number"}, Transitions(states, rng.normal(truth), None, True))
+    low, high = estimate.interval(states)
+    assert np.mean((low <= truth) & (truth <= high)) > 0.85
+    assert np.median(high - low) < 2
+
+
 @pytest.mark.parametrize("state", [{"room": "label"}, {"room": "number"}])
 def test_a_small_discrete_state_gets_the_exact_table(state):
     walk = sim.random_walk(5).episodes(300, seed=0)
@@ -267,6 +303,16 @@ def test_the_sample_is_bounded_and_spread_over_a_sorted_log():
     assert len(kept) == 20_000
     assert np.histogram(kept, 4, (0, 400_000))[0].min() > 2000
     assert np.mean(np.diff(kept) == 1) > 0.99
+
+
+def test_thinning_the_sample_takes_little_more_memory_than_it_holds():
+    sample, part = Sample(spec_with({"v": {"size": 50}}).schema, limit=4000), np.zeros((200, 50))
+    tracemalloc.start()
+    for _ in range(100):
+        sample.add(Transitions(part, 0, part))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.6 * 2 * sample.batch().state.nbytes
 
 
 def test_a_model_that_needs_a_design_says_so():

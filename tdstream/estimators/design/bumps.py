@@ -8,36 +8,86 @@ from __future__ import annotations
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
+from tdstream.estimators.design.folds import Folds
 from tdstream.estimators.design.trial import Trial
 from tdstream.features.automatic import Basis
 
 FEW_INPUTS = 6  # so many are never dropped from the space
-_MOST_INPUTS, _MOST_DIMENSIONS = 48, 16
+_MOST_INPUTS, _MOST_DIMENSIONS = 64, 16
 _PROBES, _CANDIDATES = 1024, 4096
-_POWER = 0.3  # of the gradients' outer product: below a half, so that a weak direction can still prove itself
+# Of the gradients' outer product: below a half, so that a weak direction can still prove itself. Many weak ones
+# together would drown the strong.
+_POWER, _POWER_OF_MANY = 0.3, 0.4
 _FLOOR = 0.003  # of that product, spread over all inputs for the same reason
+_FAINT, _FAINT_TO_BUMPS = 0.001, 0.02  # of the strongest input; bumps have shown what more it could do
+_SUSPECTED, _CURVED = 0.1, 0.3  # of the strongest direction, for those that only the TD errors point to
+_EVEN = 0.2  # of the places for centres are drawn as the rows are, and the rest by the squared TD errors
 _WIDTH = 2.0  # times the typical distance
 
 
-def with_bumps(plain: Basis, trial: Trial, x: Floats, usable: Array, count: int) -> Basis:
+def with_bumps(plain: Basis, trial: Trial, folds: Folds, x: Floats, usable: Array, count: int) -> Basis:
     """`plain` and about `count` bumps, by the gradients of `trial` along the `usable` of the inputs `x`."""
-    random = np.random.default_rng(len(trial.basis.centres))
-    x = x[random.choice(len(x), min(_CANDIDATES, len(x)), replace=False)]
-    gradients = _gradients(trial, x[:_PROBES], usable, random)
-    strength = np.square(gradients).mean(axis=0) * x[:, usable].var(axis=0)
-    order = np.argsort(-strength, kind="stable")[:_MOST_INPUTS]
-    has_bumps, faint = len(trial.basis.centres) > 0, 1e-3 * strength.max(initial=0)
-    is_kept = (strength[order] > faint) | (np.arange(len(order)) < FEW_INPUTS * (1 if has_bumps else 3))
-    kept = np.sort(order[is_kept])
-    if not len(kept):
+    random, has_bumps = np.random.default_rng(len(trial.basis.centres)), len(trial.basis.centres) > 0
+    errors = folds.errors(trial.values[:, None], 0)[:, 0]
+    need = np.square(errors).sum(axis=1) * folds.weight
+    typical = x[random.choice(folds.rows, min(_CANDIDATES, folds.rows), replace=False)]
+    gradients, variances = _gradients(trial, typical[:_PROBES], usable, random), typical.var(axis=0)
+    gradients /= np.sqrt(len(gradients))
+    squares = np.square(gradients).sum(axis=0)
+    suspicion = 0 if has_bumps else _suspicion(folds, x, np.sqrt(need))[usable]
+    unseen = (_SUSPECTED * suspicion * squares.max(initial=0) - squares).clip(0)
+    strongest = np.argsort(-(squares + unseen) * variances[usable], kind="stable")[:_MOST_INPUTS]
+    inputs, outer = usable[strongest], gradients[:, strongest].T @ gradients[:, strongest] + np.diag(unseen[strongest])
+    if len(inputs) > FEW_INPUTS:
+        outer += _CURVED * np.linalg.norm(outer, 2) * _curvature(folds, x, inputs, errors[:, 0] * folds.weight)
+    if not len(kept := _worth_keeping(np.diag(outer) * variances[inputs], has_bumps)):
         return plain
-    outer = gradients[:, kept].T @ gradients[:, kept]
-    outer /= np.trace(outer) or 1
+    inputs, projection = inputs[kept], _projection(outer[np.ix_(kept, kept)])
+    projection /= _WIDTH * np.sqrt(2 * (typical[:, inputs] @ projection).var(axis=0).sum()) or 1
+    chances = (1 - _EVEN) * need + (_EVEN * need.mean() or 1)
+    places = x[random.choice(folds.rows, len(typical), p=chances / chances.sum())][:, inputs] @ projection
+    centres = spread_out(places, min(count, len(places) // 4), random)
+    return Basis(plain.linear, plain.bends, plain.pairs, inputs, projection, centres)
+
+
+def _worth_keeping(strength: Floats, has_bumps: bool) -> Array:
+    faint, fewest = (_FAINT_TO_BUMPS, FEW_INPUTS) if has_bumps else (_FAINT, 3 * FEW_INPUTS)
+    count = max(fewest, np.count_nonzero(strength > faint * strength.max(initial=0)))
+    return np.argsort(-strength, kind="stable")[:count]
+
+
+def _projection(outer: Floats) -> Floats:
+    outer = outer / (np.trace(outer) or 1)
     sizes, directions = np.linalg.eigh(outer + np.diag(0.1 * np.diag(outer) + _FLOOR / len(outer)))
-    projection = (directions * sizes.clip(0) ** _POWER)[:, ::-1][:, :_MOST_DIMENSIONS]
-    projection /= _WIDTH * np.sqrt(2 * (x[:, usable[kept]] @ projection).var(axis=0).sum()) or 1
-    centres = spread_out(x[:, usable[kept]] @ projection, min(count, len(x) // 4), random)
-    return Basis(plain.linear, plain.bends, plain.pairs, usable[kept], projection, centres)
+    power = _POWER if len(outer) <= FEW_INPUTS else _POWER_OF_MANY
+    return np.asarray(directions * sizes.clip(0) ** power)[:, ::-1][:, :_MOST_DIMENSIONS]
+
+
+def _suspicion(folds: Folds, x: Floats, sizes: Floats) -> Floats:
+    """From 0 to 1, how much the `sizes` of the TD errors depend on each input; 0 where chance would explain it.
+
+    An input that acts only together with others has no gradient yet, but it shows here.
+    """
+    parts = folds.moments(x, sizes[:, None])[..., 0]
+    chance = (np.sqrt(2 * np.log(2 * x.shape[1] + 2)) + 1) * parts.std(axis=0, ddof=1) / np.sqrt(len(parts))
+    dependence = np.abs(parts.mean(axis=0))
+    dependence = np.where(dependence > chance, dependence, 0).max(axis=0)
+    return np.asarray(dependence / (dependence.max(initial=0) or 1))
+
+
+def _curvature(folds: Folds, x: Floats, among: Array, errors: Floats) -> Floats:
+    """An outer product of norm 1, or 0, of the mixtures of inputs along which the TD `errors` bend.
+
+    It is the product of two halves' second moments, so that its negative eigenvalues show what chance can do.
+    """
+    halves, errors = np.zeros((2, len(among), len(among))), errors - errors.mean()
+    for number, rows in enumerate(folds.parts):
+        some = x[rows].take(among, axis=1)
+        halves[2 * number // len(folds.parts)] += (some * errors[rows, None]).T @ some
+    square = halves[0] @ halves[1]
+    sizes, directions = np.linalg.eigh(square + square.T)
+    sizes = (sizes + 2 * min(sizes[0], 0)).clip(0)
+    return np.asarray(directions * (sizes / (sizes[-1] or 1)) @ directions.T)
 
 
 def _gradients(trial: Trial, x: Floats, among: Array, random: np.random.Generator) -> Floats:

@@ -86,10 +86,12 @@ def _ids(schema: Schema, batch: Transitions) -> dict[int, str]:
 def _table(sample: Sample, batch: Transitions) -> dict[str, Any] | None:
     """If there are few states, and much data for each. Numbers have an order, so a smooth fit rivals a table sooner."""
     named, columns = sample.schema.named, _columns(sample.schema)
-    states = np.vstack([as_table(batch.state), as_table(batch.next_state[~batch.terminated])])
     rows_a_cell = _ROWS_A_LABELLED_CELL if len(sample.labels) == len(columns) else _ROWS_A_NUMBERED_CELL
     most = min(_LARGEST_TABLE, max(min(_SMALL_TABLE, len(batch) // 2 + 2), sample.seen // rows_a_cell))
-    if _count_distinct(states[: 4 * most]) > most or _count_distinct(states) > most:
+    if _count_distinct(as_table(batch.state[: 4 * most])) > most:
+        return None
+    states = np.vstack([as_table(batch.state), as_table(batch.next_state[~batch.terminated])])
+    if _count_distinct(states) > most:
         return None
     axes: list[Any] = []
     for place, name in enumerate(columns):

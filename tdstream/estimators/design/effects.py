@@ -9,6 +9,7 @@ from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.folds import FOLDS, Folds
 
 _RELIABLE, _MOST_SWEEPS = 0.7, 200
+_REFUTED = 2.0  # standard errors
 
 
 class Effects:
@@ -26,14 +27,13 @@ class Effects:
         cells = folds.fold[: folds.rows] * count + own
         a, b = (np.bincount(cells, each, FOLDS * count).reshape(FOLDS, count).astype(float) for each in (a, b))
         a = a.clip(0)
-        shrinking, self.is_real = _best_ridge(a, b, margin)
+        shrinking, least, self.is_real = _best_ridge(a, b, margin)
         # The whole sample's effects come last, after those without each fold.
         a_without, b_without = (each.sum(axis=0) - np.pad(each, ((0, 1), (0, 0))) for each in (a, b))
         without = b_without / (a_without + shrinking)
         if self.is_real and carrier.min() >= 0:
             without = _carried_back(folds, labels, carrier, without, a_without + shrinking)
-        effects, trust = without[-1], a.sum(axis=0) / (a.sum(axis=0) + shrinking)
-        reliability = float(np.average(trust[own], weights=np.square(here) + 1e-300))
+        effects, reliability = without[-1], _reliability(a, shrinking, own, here)
         size = float(np.sqrt(np.square(effects[own]).mean())) or 1.0
         self.values, self.ridge = effects / size, shrinking * float(np.square(effects / size).sum())
         self.size, self.is_reliable = size, reliability > _RELIABLE
@@ -44,7 +44,17 @@ class Effects:
         # The variance of what the effects still hide: by their shrinking, or by their noise.
         noise = np.bincount(own, np.square(folds.weight * here * self.errors_left), count)
         noise = (noise / np.square(a.sum(axis=0) + shrinking))[own] @ np.square(here) / folds.rows * self.is_real
-        self.hidden = max(noise, np.square(effects[own] * here).mean() * (1 / max(reliability, 0.02) - self.is_real))
+        # Effects that the data cannot show may still be there, so they are taken to be as large as it allows.
+        boldest = np.square((b.sum(axis=0) / (a.sum(axis=0) + least))[own] * here).mean()
+        found = np.square(effects[own] * here).mean()
+        spread = max(found / max(reliability, 0.02), boldest / max(_reliability(a, least, own, here), 0.02))
+        self.hidden = max(noise, spread - found * self.is_real)
+
+
+def _reliability(a: Floats, ridge: float, own: Array, here: Floats) -> float:
+    """The share of a typical row's effect that the data decides."""
+    trust = a.sum(axis=0) / (a.sum(axis=0) + ridge)
+    return float(np.average(trust[own], weights=np.square(here) + 1e-300))
 
 
 def _carried_back(folds: Folds, labels: Array, carrier: Floats, effects: Floats, diagonal: Floats) -> Floats:
@@ -61,12 +71,18 @@ def _carried_back(folds: Folds, labels: Array, carrier: Floats, effects: Floats,
     return solved
 
 
-def _best_ridge(a: Floats, b: Floats, margin: float) -> tuple[float, bool]:
-    """The best on held-out folds, and whether it does better than no effects by `margin` standard errors."""
+def _best_ridge(a: Floats, b: Floats, margin: float) -> tuple[float, float, bool]:
+    """The best on held-out folds, and the least that is not surely worse.
+
+    Also whether the best does better than no effects by `margin` standard errors.
+    """
     ridges = np.geomspace(1e-3, 1e3, 13) * max(a.sum(axis=0).mean(), 1e-300)
     gains, others_a, others_b = np.empty((len(ridges), FOLDS)), a.sum(axis=0) - a, b.sum(axis=0) - b
     for gain, ridge in zip(gains, ridges, strict=True):
         effects = others_b / (others_a + ridge)
         gain[:] = (effects * (2 * b - a * effects)).sum(axis=1)
     best = gains.sum(axis=1).argmax()
-    return float(ridges[best]), bool(gains[best].mean() > margin * gains[best].std() / np.sqrt(FOLDS - 1))
+    losses, root = gains[best] - gains, np.sqrt(FOLDS - 1)
+    refuted = np.flatnonzero((losses.mean(axis=1) > _REFUTED * losses.std(axis=1) / root)[:best])
+    least = ridges[refuted.max(initial=-1) + 1]
+    return float(ridges[best]), float(least), bool(gains[best].mean() > margin * gains[best].std() / root)

@@ -17,6 +17,7 @@ from tdstream.jit.tiers import tiers
 FOLDS = 8
 _PIECES = 64  # a longer trajectory than this share of the rows is cut, so that the folds come out even
 _BLOCK_ROWS = 1024
+_SPREAD_OF_SIZE = 0.6  # the standard deviation of |x|, for a standard normal x
 _STEPS_A_ROW = 300  # that the interpreter would take over a whole search
 _MOST_CUTS = 0.2  # of the rows. A real log has gaps, but with more than this its order is in doubt
 
@@ -106,6 +107,11 @@ class Folds:
             _fill(phi, block.following, factors, self.rewards, block.rows.start, carried, traces[:count], right[:count])
             sums[block.fold] += traces[:count].T @ right[:count]
         return sums
+
+    def moments(self, x: Floats, y: Floats) -> Floats:
+        """(parts, 2, inputs, R): sums of the rows' centred `y` times each input, and times its size."""
+        y = y - y.mean(axis=0)
+        return np.array([[x[rows].T @ y[rows], np.abs(x[rows]).T @ y[rows] / _SPREAD_OF_SIZE] for rows in self.parts])
 
     def errors(self, values: Floats, lam: float) -> Floats:
         """(n, C, R): λ-returns that bootstrap from each of C sets of values, less those values."""

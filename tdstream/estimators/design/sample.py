@@ -12,6 +12,7 @@ from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError
 
 _MOST_ROWS, _MOST_NUMBERS = 120_000, 8_000_000
+_SLACK = 1.25  # times the limit may be held between thinnings
 _RUN = 512  # rows of one trajectory that are kept or left together
 
 
@@ -48,12 +49,14 @@ class Sample:
         self._note(as_table(batch.state), as_table(batch.next_state[~batch.terminated]))
         self.seen += len(batch)
         self._keep(batch, ranks)
-        if self._held > 2 * self.limit:
+        if self._held > _SLACK * self.limit:
             self._thin()
 
     def batch(self) -> Transitions:
         self._thin()
-        return Transitions.concatenate([part for part, _ in self._parts])
+        parts, ranks = zip(*self._parts, strict=True)
+        self._parts = [(Transitions.concatenate(list(parts)), np.concatenate(ranks))]
+        return self._parts[0][0]
 
     def _note(self, *tables: Array) -> None:
         for table in filter(len, tables):
@@ -72,8 +75,13 @@ class Sample:
             self._held += len(kept)
 
     def _thin(self) -> None:
+        """Part by part, so that the rows are never held twice."""
         if self._held > self.limit:
-            batch = Transitions.concatenate([part for part, _ in self._parts])
             ranks = np.concatenate([ranks for _, ranks in self._parts])
-            kept = np.sort(np.argsort(ranks, kind="stable")[: self.limit])  # of the last run, its first rows
-            self._parts, self._held, self._cut = [(batch[kept], ranks[kept])], len(kept), ranks[kept].max()
+            is_kept = np.zeros(len(ranks), bool)
+            is_kept[np.argsort(ranks, kind="stable")[: self.limit]] = True  # of the last run, its first rows
+            self._held, self._cut, start = self.limit, ranks[is_kept].max(), 0
+            for place, (part, ranks) in enumerate(self._parts):
+                kept, start = np.flatnonzero(is_kept[start : start + len(part)]), start + len(part)
+                self._parts[place] = part[kept], ranks[kept]
+            self._parts = [each for each in self._parts if len(each[0])]

@@ -27,6 +27,7 @@ _SURE, _REFUTED, _AMONG_MANY = 1.0, 2.0, 3.0  # standard errors
 _MOST_LINEAR, _MOST_CURVES, _BENDS, _MOST_BENDS = 512, 48, 8, 160
 _MOST_PAIRS, _MOST_PAIRED, _MOST_SLOPES, _FEWEST_FOR_SLOPES = 28, 1024, 6, 8
 _FIRST_BUMPS, _MOST_BUMPS, _BUMPS_A_FREEDOM, _MOST_ROUNDS = 128, 288, 3, 5
+_WORTH_DOUBLING = 3.0  # what the last doubling of the bumps must gain, in sampling variances: the next adds to those
 _MOST_GROWTH = 1.8  # of the bumps, for a log far larger than its sample
 _QUICK_ROWS = 50_000  # with fewer, another round costs too little to spare
 _MOST_CROSSES = 12
@@ -62,11 +63,13 @@ class Search:
         bumps_help = not self._beats(plain, latest)
         latest = self._with_best_lambda(latest) if plain.lam else latest  # bumps can only lessen the bias of λ = 0
         best = latest if bumps_help else plain
-        wants_more = self._beats(latest, self._with_half_the_bumps(latest), _REFUTED) or self._growth > 1
-        wants_more |= self.folds.actions > 1  # a better policy has other values than the logged one
+        lead, doubt = self._lead(latest, self._with_half_the_bumps(latest))
+        is_coarse = lead > _REFUTED * doubt
+        wants_more = is_coarse and lead > _WORTH_DOUBLING * latest.variance * self.folds.weight.sum()
+        wants_more |= self._growth > 1 or self.folds.actions > 1  # a better policy has other values than the logged one
         for done in range(1, _MOST_ROUNDS):
             if len(latest.basis.projected) <= FEW_INPUTS and (
-                done > 1 or not (wants_more or self.folds.rows < _QUICK_ROWS)
+                done > 1 or not (is_coarse or wants_more or self.folds.rows < _QUICK_ROWS)
             ):
                 break  # there is little more to find
             wanted = _BUMPS_A_FREEDOM * latest.freedom[latest.basis.kernel_start :].sum() * wants_more
@@ -122,8 +125,12 @@ class Search:
 
     def _beats(self, one: Trial, other: Trial, margin: float = _SURE, lam: float | None = None) -> bool:
         """Whether its held-out error is lower by `margin` standard errors."""
+        lead, doubt = self._lead(one, other, lam)
+        return lead > margin * doubt
+
+    def _lead(self, one: Trial, other: Trial, lam: float | None = None) -> tuple[float, float]:
         lead, doubt = leads(self.folds, _stacked([other, one]), max(one.lam, other.lam) if lam is None else lam)
-        return bool(lead[1] > margin * doubt[1])
+        return float(lead[1]), float(doubt[1])
 
     def _errors(self, trial: Trial) -> Floats:
         """The held-out TD errors of the first signal."""
@@ -139,10 +146,9 @@ class Search:
     def _additive(self) -> Trial:
         x, numeric = self._x[: self.folds.rows], self.inputs.numeric
         rewards = self.folds.errors(np.zeros((len(self._x), 1, 1)), 0.5)[:, 0]
-        rewards -= rewards.mean(axis=0)
         # With very many numbers, those are kept that best tell the next few rewards, by themselves or by their size.
-        promise = sum(np.square(each.T @ rewards).sum(axis=1) for each in (x[:, :numeric], abs(x[:, :numeric]) / 0.6))
-        order = np.argsort(-np.asarray(promise), kind="stable")
+        promise = np.square(self.folds.moments(x[:, :numeric], rewards).sum(axis=0)).sum(axis=(0, 2))
+        order = np.argsort(-promise, kind="stable")
         crowding = max(1, self.folds.actions // 2)  # each action has its own weights
         curved, order = order[: max(4, _MOST_CURVES // crowding)], order[: _MOST_LINEAR // crowding]
         count = int(np.clip(_MOST_BENDS // crowding // max(1, len(curved)), 3, _BENDS))
@@ -216,10 +222,15 @@ class Search:
         """Adds the products of two inputs that the TD errors still depend on."""
         folds, basis, usable = self.folds, self._pruned(trial), self._usable()
         usable = usable[np.argsort(~np.isin(usable, basis.used), kind="stable")[:_MOST_PAIRED]]
-        x, errors = self._x[: folds.rows].take(usable, axis=1), self._errors(trial) * folds.weight
-        x -= x.mean(axis=0)
-        weighted = x * (errors - errors.mean())[:, None]
-        scores = np.abs(weighted.T @ x) / np.sqrt(np.square(weighted).T @ np.square(x) + 1e-300)
+        errors, mean = self._errors(trial) * folds.weight, self._x[: folds.rows].mean(axis=0)[usable]
+        errors -= errors.mean()
+        products, variances = np.zeros((2, len(usable), len(usable)))
+        for rows in folds.parts:
+            x = self._x[rows].take(usable, axis=1) - mean
+            weighted = x * errors[rows, None]
+            products += weighted.T @ x
+            variances += np.square(weighted).T @ np.square(x)
+        scores = np.abs(products) / np.sqrt(variances + 1e-300)
         scores *= self.inputs.owners[usable, None] < self.inputs.owners[usable]
         chance = np.sqrt(2 * np.log(2 + np.count_nonzero(scores))) + 0.5
         best = np.argsort(-scores, axis=None, kind="stable")[: min(_MOST_PAIRS, np.count_nonzero(scores > chance))]
@@ -232,8 +243,10 @@ class Search:
         return trial if self._beats(trial, paired) else paired
 
     def _with_bumps(self, trial: Trial, count: int) -> Trial:
-        x, count = self._x[: self.folds.rows], max(16, 2 * count // max(2, self.folds.actions))
-        return self._try(with_bumps(self._pruned(trial), trial, x, self._usable(), count), trial.lam, trial)
+        count = max(16, 2 * count // max(2, self.folds.actions))
+        return self._try(
+            with_bumps(self._pruned(trial), trial, self.folds, self._x, self._usable(), count), trial.lam, trial
+        )
 
     def _with_half_the_bumps(self, trial: Trial) -> Trial:
         basis = trial.basis
