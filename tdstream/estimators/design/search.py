@@ -66,11 +66,10 @@ class Search:
         lead, doubt = self._lead(latest, self._with_half_the_bumps(latest))
         is_coarse = lead > _REFUTED * doubt
         wants_more = is_coarse and lead > _WORTH_DOUBLING * latest.variance * self.folds.weight.sum()
-        wants_more |= self._growth > 1 or self.folds.actions > 1  # a better policy has other values than the logged one
+        wants_more |= self.folds.actions > 1  # a better policy has other values than the logged one
+        tries_again = is_coarse or wants_more or self._growth > 1 or self.folds.rows < _QUICK_ROWS
         for done in range(1, _MOST_ROUNDS):
-            if len(latest.basis.projected) <= FEW_INPUTS and (
-                done > 1 or not (is_coarse or wants_more or self.folds.rows < _QUICK_ROWS)
-            ):
+            if len(latest.basis.projected) <= FEW_INPUTS and (done > 1 or not tries_again):
                 break  # there is little more to find
             wanted = _BUMPS_A_FREEDOM * latest.freedom[latest.basis.kernel_start :].sum() * wants_more
             count = int(self._growth * np.clip(wanted, _FIRST_BUMPS, _MOST_BUMPS))
@@ -254,7 +253,7 @@ class Search:
         half, sums = Basis(basis.linear, basis.bends, basis.pairs, *kernel), self._sums.get((basis, trial.lam))
         if sums is not None:  # its sums are among those of all the bumps
             kept = np.flatnonzero(np.arange(sums.shape[1]) % basis.count < half.count)
-            sums = sums.take(kept, axis=1).take(np.r_[kept, sums.shape[1] : sums.shape[2]], axis=2)
+            sums = np.ascontiguousarray(sums[:, kept][:, :, np.r_[kept, sums.shape[1] : sums.shape[2]]])
         return self._try(half, trial.lam, trial, sums)
 
     def _with_best_lambda(self, trial: Trial) -> Trial:
