@@ -96,6 +96,7 @@ def fit(
             spool = cleanup.enter_context(Spool(_sampled(log, batches, sample)))
             for name in undesigned:
                 spec = spec.designed(name, sample)
+            del sample  # learning needs the room
             spec.check_memory()
             batches = _replayed(spool, advance)
         improved = [name for name, model in spec.models.items() if model.estimator.needs_all_samples]
