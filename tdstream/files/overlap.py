@@ -6,7 +6,7 @@ transitions of a later export that lie within that reach are the edition if thei
 
 Any other two logs are separate only if their dates are, or if they have no *member* in common. A *content* is a digest
 without the time and the trajectory's label, and an *event* is a content with its date, if it has one. By its events,
-and `excerpts` of them, a log is known under other labels.
+and `excerpts` of them, a log is known under other labels. A part of it is known by its `rarities`.
 """
 
 import json
@@ -14,6 +14,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +23,7 @@ from tdstream.data.digests import added, scrambled
 from tdstream.data.numbers import Array
 from tdstream.errors import FormatError
 from tdstream.files.excerpts import TELLING, Comparison, Imprint, counts_of, imprint_of, packed, unpacked
+from tdstream.files.rarities import Rarities, rarities_of, shares_rarities
 from tdstream.files.rows import NamedArrays, count
 
 FORMAT = 2
@@ -73,9 +75,11 @@ class Members:
 
     kind: str = ""
     words: str = ""
+    once: str = ""  # with `twice`, its rarities, if the words do not show an overlap under any labels
+    twice: str = ""
 
     def __len__(self) -> int:
-        return len(self.words) * 3 // 32
+        return len(self.words + self.once + self.twice) * 3 // 32
 
 
 @dataclass(frozen=True)
@@ -186,7 +190,7 @@ class MarkedLog:
     """A log that is about to be pushed: its own `note`, and how it stands to the notes of earlier ones."""
 
     def __init__(self, passes: Passes, source: str, dated: bool) -> None:
-        self._passes, self._dated = passes, dated
+        self._passes, self._dated, self._most_rarities = passes, dated, MOST_MEMBERS // 4
         marks, events, passages = _Sampler(_SAMPLED_MARKS), _Sampler(_SAMPLED_PASSAGES), _Sampler(_SAMPLED_PASSAGES)
         lanes = np.empty(0, np.uint64)
         rows, earliest, reach = 0, np.inf, dict[str, float]()
@@ -215,12 +219,22 @@ class MarkedLog:
         )
         if "trajectory" in reach and self.note.members.kind != "content":
             imprint = imprint_of(self._keyed_events, self.note.events.seldom_recur, dated)
-            self.note = replace(self.note, imprint=imprint)
+            once, twice = map(packed, self._rarities[:2])
+            self.note = replace(self.note, imprint=imprint, members=replace(self.note.members, once=once, twice=twice))
+
+    @cached_property
+    def _rarities(self) -> Rarities:
+        return rarities_of(map(self._events, self._passes()), self.edition.rows, self._most_rarities)
 
     def _keyed_events(self) -> Iterator[NamedArrays]:
         for chunk in self._passes():
             key = chunk["time" if self._dated else "from_top"].astype(np.float64, copy=False)
-            yield {"event": self._events(chunk), "trajectory": chunk["trajectory"], "key": key}
+            yield {
+                "event": self._events(chunk),
+                "content": chunk["content"],
+                "trajectory": chunk["trajectory"],
+                "key": key,
+            }
 
     def _all(self, kind: str) -> Iterator[Array]:
         return (_lanes(chunk) if kind == "lane" else chunk[kind] for chunk in self._passes())
@@ -249,7 +263,7 @@ class MarkedLog:
         for note in notes:
             wanted["mark"].append(note.marks.words)
             if self.note.meets(note.span):
-                wanted["event"].append(note.events.words)
+                wanted["event"] += note.events.words, unpacked(note.members.once)
                 wanted["lane"].append(unpacked(note.lanes))
                 wanted[note.members.kind or "mark"].append(unpacked(note.members.words))
         self._found = defaultdict(Counter)
@@ -275,17 +289,23 @@ class MarkedLog:
         if not is_comparable or self._shares(members.kind, unpacked(members.words)):
             return True
         is_edited = self._shares("lane", unpacked(note.lanes))
-        return self._has_time_in_common(note) and (is_edited or self._repeats(note))
+        return (self._has_time_in_common(note) and is_edited) or self._repeats(note)
 
     def is_relabelled(self, note: LogNote) -> bool:
         """Whether it has many of that log's rows, and none of its sampled marks."""
-        return self._has_time_in_common(note) and not self.shares_a_mark(note) and self._repeats(note)
+        return self.note.meets(note.span) and not self.shares_a_mark(note) and self._repeats(note)
 
     def _has_time_in_common(self, note: LogNote) -> bool:
         return self.note.span[0] < note.span[1] and note.span[0] < self.note.span[1]
 
     def _repeats(self, note: LogNote) -> bool:
         """Where events seldom recur, it is enough to have nearly all of that log's, or those at its start or end."""
+        if note.keys == self.note.keys and self._shares("event", unpacked(note.members.once)):
+            rare = Rarities(unpacked(note.members.once), unpacked(note.members.twice), note.editions[-1].rows)
+            if shares_rarities(self._keyed_events, self._rarities, rare, self._most_rarities):
+                return True
+        if not self._has_time_in_common(note):
+            return False
         once, ends = set(_once(note.events)), unpacked(note.events.ends).tolist()
         parts = once, once.intersection(ends[:_AT_EACH_END]), once.intersection(ends[-_AT_EACH_END:])
         for part in parts if note.events.seldom_recur and self.note.events.seldom_recur else ():

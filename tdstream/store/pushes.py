@@ -34,12 +34,11 @@ class Pushes:
         self._call = shard.server.call
         self._key = shard.key("pushes")
 
-    def add(self, load: str, before: LoadTally, after: LoadTally, fields: Fields) -> LoadTally:
-        """Adds an entry of a bulk load if the load stands at `before`. Returns where it stands."""
+    def add(self, load: str, before: LoadTally, after: LoadTally, fields: Fields) -> tuple[LoadTally, bool]:
+        """Adds an entry of a bulk load if the load stands at `before`. Returns where it stands, and if it was added."""
         words = chain.from_iterable(fields.items())
-        return LoadTally.parse(
-            self._shard.run("push", ("transitions", "pushes"), load, str(before), str(after), *words)
-        )
+        tally, is_added = self._shard.run("push", ("transitions", "pushes"), load, str(before), str(after), *words)
+        return LoadTally.parse(tally), bool(is_added)
 
     def tally(self, load: str) -> LoadTally:
         return LoadTally.parse(self._call("HGET", self._key, load))

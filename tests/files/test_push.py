@@ -297,6 +297,31 @@ def test_other_runs_of_a_process_whose_rows_all_recur_raise_no_question(create, 
     assert [files.push(stream, log).skipped for log in logs] == [0] * len(logs)
 
 
+def shop(seed, customers=1000, spending=1.0):
+    """Dated visits, of which the share that is `spending` have an amount in cents."""
+    random = np.random.default_rng(seed)
+    customer = np.repeat(np.arange(customers), random.geometric(0.15, customers))
+    days = pd.Series(random.integers(1, 4, len(customer))).groupby(customer).cumsum()
+    days += random.integers(60, size=customers)[customer]
+    amounts = random.integers(50_000, size=len(days)) / 100 * (random.random(len(days)) < spending)
+    log = {"customer": customer, "date": pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")}
+    return pd.DataFrame(log | {"state": random.integers(5, size=len(days)), "reward": amounts})
+
+
+@pytest.mark.parametrize(("spending", "budget"), [(1, 2**18), (0.2, 2**18), (1, 8000)])
+def test_some_of_a_dated_logs_customers_under_new_labels_ask(create, monkeypatch, spending, budget):
+    monkeypatch.setattr(overlap, "MOST_MEMBERS", budget)
+    stream, log = create(DATED), shop(0, spending=spending)
+    others = shop(1, 500, spending).assign(customer=lambda log: log["customer"] + 1000)
+    files.push(stream, log)
+    half, tenth = (log[log["customer"] % every == 0] for every in (2, 10))
+    one = log[log["customer"] == log["customer"].mode()[0]]
+    for part in half, tenth, pd.concat([half, others]), *[one, pd.concat([one, others])] * (spending == 1):
+        with pytest.raises(ConflictError, match="repeats under other trajectory labels"):
+            files.push(stream, relabelled(part, sort=True))
+    assert files.push(stream, others).sent > 0
+
+
 def test_a_log_too_long_to_list_asks_when_a_part_comes_under_new_labels(create, monkeypatch):
     monkeypatch.setattr(overlap, "MOST_MEMBERS", 100)
     stream, log = create(), purchases()
@@ -323,6 +348,24 @@ def test_rows_that_are_all_alike_ask_whether_the_log_has_grown(create, saved, se
     longer = saved(rows + "0,1,1\n" * 50, "tuesday.csv")
     assert "--overlap grown" in run("push", stream.name, longer, "--url", server_url).output
     assert "Sent 50 " in run("push", stream.name, longer, "--url", server_url, "--overlap", "grown").output
+
+
+def test_rows_that_another_push_sent_first_are_reported_as_skipped(create):
+    stream, batch = create(), Transitions([1, 2], [0, 1], [2, 3])
+
+    def overtaken():
+        assert stream.push("key", [batch]) == (2, 0)
+        yield batch
+
+    assert stream.push("key", overtaken()) == (0, 2)
+
+
+@pytest.mark.parametrize("sequence", [1.5, "3", None, float("nan"), -1])
+def test_a_sequence_that_is_no_whole_number_is_refused(create, sequence):
+    stream, batch = create(), Transitions([1], [0], [2])
+    with pytest.raises(InputError, match="a sequence number is a whole number"):
+        stream.send(batch, "writer", sequence)
+    assert [stream.send(batch, "writer", same) for same in (1.0, np.int64(1), 1)] == [True, False, False]
 
 
 def test_a_key_that_is_reused_with_other_rows_is_refused(create):
@@ -360,9 +403,10 @@ def test_interruptions_at_any_point_while_the_log_grows(client, create, small_ch
 
 def test_pushes_at_the_same_time(client, create, small_chunks):
     stream, log = create(DATED), orders(rows=150)
-    files.push(stream, log[:50])
+    before = files.push(stream, log[:50]).sent
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda _: files.push(stream, log), range(3)))
+        sent = sum(pool.map(lambda _: files.push(stream, log).sent, range(3)))
+    assert before + sent == held(stream)
     assert_holds(client, stream, log)
 
 

@@ -1,8 +1,9 @@
 """Bulk loads. The server tallies a load's rows as it adds them, so no learner has to remember this writer."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 from tdstream.data.digests import added, row_digests
@@ -44,8 +45,8 @@ def push(
                 wanted = stored._replace(rows=rows + frame.rows, checksum=checksum_after)
                 within(timeout, partial(gate.admit, len(frame.data)))
                 fields = {b"writer": load.encode(), b"name": shown, b"batch": frame.data}
-                stored = within(timeout, partial(pushes.add, load, stored, wanted, fields))
-                sent += frame.rows * (stored == wanted)
+                stored, is_ours = _once(timeout, partial(pushes.add, load, stored, wanted, fields))
+                sent += frame.rows * (is_ours and stored == wanted)
             if stored.rows < rows:
                 raise ServiceError("the server lost rows that it had acknowledged; run the same push again")
             known = digests[start : stored.rows - first]
@@ -56,6 +57,13 @@ def push(
     if 0 < rows < stored.rows:
         raise _reused(key, f"it has sent {stored.rows:,} rows, and these are only {rows:,}")
     return Pushed(sent, rows - sent)
+
+
+def _once(timeout: float, add: Callable[[], tuple[LoadTally, bool]]) -> tuple[LoadTally, bool]:
+    """An entry that is there already is another push's, unless a reply to this one was lost."""
+    attempts = count()
+    failures, (tally, is_added) = within(timeout, lambda: (next(attempts), add()))
+    return tally, is_added or failures > 0
 
 
 def _checksum(plan: Plan, log: Log, key: str, stored: LoadTally) -> int:

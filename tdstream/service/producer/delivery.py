@@ -6,6 +6,7 @@ import sys
 import zlib
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral, Real
 
 from tdstream.data.transitions import Transitions
 from tdstream.errors import ConflictError, DeadlineError, InputError, UnavailableError
@@ -92,8 +93,9 @@ def checked_name(name: str) -> bytes:
 
 def send(plan: Plan, batch: Transitions, writer: str, sequence: int, timeout: float) -> bool:
     name = checked_name(writer)
-    if not 0 <= sequence <= LARGEST_SEQUENCE:
-        raise InputError(f"a sequence number lies between 0 and {LARGEST_SEQUENCE}")
+    is_whole = isinstance(sequence, Integral) or (isinstance(sequence, Real) and float(sequence).is_integer())
+    if not is_whole or not 0 <= (sequence := int(sequence)) <= LARGEST_SEQUENCE:
+        raise InputError(f"a sequence number is a whole number between 0 and {LARGEST_SEQUENCE}, got {sequence!r:.60}")
     schema = plan.spec.schema
     batch = schema.check(batch)
     payload = b"".join(frame.data for frame in wire.frames(batch, schema.named))
