@@ -14,7 +14,14 @@ from typing import NamedTuple
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from tdstream.errors import DeadlineError, NoEstimateError, NotFoundError, TdstreamError, UnavailableError
+from tdstream.errors import (
+    DeadlineError,
+    NoEstimateError,
+    NotFoundError,
+    TdstreamError,
+    UnavailableError,
+    UserCodeError,
+)
 from tdstream.estimators.estimate import Estimate
 from tdstream.service.admin.status import ModelStatus
 from tdstream.service.client import Client
@@ -96,6 +103,8 @@ class WatchedModel:
                 return await asyncio.shield(running)
         except TimeoutError:
             raise DeadlineError(f"model {self._name}'s function has not returned in {USER_CODE_SECONDS:g} s") from None
+        except UserCodeError as error:
+            raise UserCodeError(f"model {self._name}: {error}") from error
 
     def load(self) -> Estimate:
         return self._keep(lambda: self._stream.published(self._name))
