@@ -99,6 +99,12 @@ class Comparison:
         return False
 
 
+def trajectories_of(events: Events) -> Iterator[Array]:
+    """A digest of each trajectory, or of each piece of a very long one."""
+    longest = _LENGTHS[-1]
+    return (rows[f"words {longest}"][rows[f"tiles {longest}"]] for rows in _excerpts(events, [longest]))
+
+
 def counts_of(chunks: Iterable[Array], wanted: Array) -> Counter[int]:
     """How often each of the wanted words occurs."""
     counts, sieve = Counter[int](), np.zeros(1 << 20, bool)

@@ -22,8 +22,17 @@ import numpy as np
 from tdstream.data.digests import added, scrambled
 from tdstream.data.numbers import Array
 from tdstream.errors import FormatError
-from tdstream.files.excerpts import TELLING, Comparison, Imprint, counts_of, imprint_of, packed, unpacked
-from tdstream.files.rarities import Rarities, rarities_of, shares_rarities
+from tdstream.files.excerpts import (
+    TELLING,
+    Comparison,
+    Imprint,
+    counts_of,
+    imprint_of,
+    packed,
+    trajectories_of,
+    unpacked,
+)
+from tdstream.files.rarities import Rarities, is_beyond_chance, rarities_of, shares_events
 from tdstream.files.rows import NamedArrays, count
 
 FORMAT = 2
@@ -75,11 +84,12 @@ class Members:
 
     kind: str = ""
     words: str = ""
-    once: str = ""  # with `twice`, its rarities, if the words do not show an overlap under any labels
-    twice: str = ""
+    # If the words do not show an overlap under any labels, its rarities: those that occur once, and twice.
+    rare_events: tuple[str, str] = ("", "")
+    rare_trajectories: tuple[str, str] = ("", "")  # only where events recur
 
     def __len__(self) -> int:
-        return len(self.words + self.once + self.twice) * 3 // 32
+        return sum(map(len, [self.words, *self.rare_events, *self.rare_trajectories])) * 3 // 32
 
 
 @dataclass(frozen=True)
@@ -219,12 +229,18 @@ class MarkedLog:
         )
         if "trajectory" in reach and self.note.members.kind != "content":
             imprint = imprint_of(self._keyed_events, self.note.events.seldom_recur, dated)
-            once, twice = map(packed, self._rarities[:2])
-            self.note = replace(self.note, imprint=imprint, members=replace(self.note.members, once=once, twice=twice))
+            members = replace(self.note.members, rare_events=self._rare_events.stored())
+            if not self.note.events.seldom_recur:
+                members = replace(members, rare_trajectories=self._rare_trajectories.stored())
+            self.note = replace(self.note, imprint=imprint, members=members)
 
     @cached_property
-    def _rarities(self) -> Rarities:
+    def _rare_events(self) -> Rarities:
         return rarities_of(map(self._events, self._passes()), self.edition.rows, self._most_rarities)
+
+    @cached_property
+    def _rare_trajectories(self) -> Rarities:
+        return rarities_of(trajectories_of(self._keyed_events), self.edition.rows, self._most_rarities)
 
     def _keyed_events(self) -> Iterator[NamedArrays]:
         for chunk in self._passes():
@@ -263,7 +279,7 @@ class MarkedLog:
         for note in notes:
             wanted["mark"].append(note.marks.words)
             if self.note.meets(note.span):
-                wanted["event"] += note.events.words, unpacked(note.members.once)
+                wanted["event"] += note.events.words, unpacked(note.members.rare_events[0])
                 wanted["lane"].append(unpacked(note.lanes))
                 wanted[note.members.kind or "mark"].append(unpacked(note.members.words))
         self._found = defaultdict(Counter)
@@ -300,10 +316,8 @@ class MarkedLog:
 
     def _repeats(self, note: LogNote) -> bool:
         """Where events seldom recur, it is enough to have nearly all of that log's, or those at its start or end."""
-        if note.keys == self.note.keys and self._shares("event", unpacked(note.members.once)):
-            rare = Rarities(unpacked(note.members.once), unpacked(note.members.twice), note.editions[-1].rows)
-            if shares_rarities(self._keyed_events, self._rarities, rare, self._most_rarities):
-                return True
+        if note.keys == self.note.keys and self._has_part_of(note.members, note.editions[-1].rows):
+            return True
         if not self._has_time_in_common(note):
             return False
         once, ends = set(_once(note.events)), unpacked(note.events.ends).tolist()
@@ -312,6 +326,13 @@ class MarkedLog:
             if len(part) >= _AT_EACH_END // 2 and np.mean([self._found["event"][word] > 0 for word in part]) >= 0.9:
                 return True
         return self._comparison.repeats(note.imprint, note.editions[-1].rows)
+
+    def _has_part_of(self, members: Members, rows: int) -> bool:
+        events = Rarities.parse(members.rare_events, rows, self._most_rarities)
+        trajectories = Rarities.parse(members.rare_trajectories, rows, self._most_rarities)
+        if self._shares("event", events.once) and shares_events(self._keyed_events, self._rare_events, events):
+            return True
+        return bool(len(trajectories.once)) and is_beyond_chance(self._rare_trajectories, trajectories)
 
     def find(self, edition: Edition) -> tuple[list[Array], bool] | None:
         """For each chunk, which transitions make up the edition, as packed bits; and whether they are in its order."""

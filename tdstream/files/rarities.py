@@ -1,65 +1,82 @@
-"""Knows a part of a log under other trajectory labels, by the events that occur in that log only once.
+"""Knows a part of a log under other trajectory labels, by the events or trajectories that occur in it only once.
 
-Another run of the same process has some of them by chance. How many is told by the events that occur twice: chance
+Another run of the same process has some of them by chance. How many is told by those that occur twice: chance
 splits such a pair between two logs as it would any two rows, and a copy always puts one in each.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from tdstream.data.numbers import Array
-from tdstream.files.excerpts import Events, counts_of
+from tdstream.files.excerpts import Events, counts_of, packed, unpacked
 
 _CHANCE_OF_LOG, _CHANCE_OF_TRAJECTORY = 1e-4, 0.01  # the second is reckoned from above
 _TELLING_MATCHES = 3  # between logs in which no event comes twice
 
 
 class Rarities(NamedTuple):
-    """The words that occur `once` and `twice` in so many `rows`. Of a long log, only those below a ceiling."""
+    """The words that occur `once` and `twice` in so many `rows`. Of a longer log than `most`, only the lowest."""
 
     once: Array
     twice: Array
     rows: int
+    most: int
 
+    @classmethod
+    def parse(cls, texts: tuple[str, str], rows: int, most: int) -> Self:
+        return cls(unpacked(texts[0]), unpacked(texts[1]), rows, most)
 
-def _ceiling(rows: int, most: int) -> np.uint64:
-    return np.uint64((2**64 - 1) * most // max(rows, most))
+    def stored(self) -> tuple[str, str]:
+        return packed(self.once), packed(self.twice)
 
 
 def rarities_of(chunks: Iterable[Array], rows: int, most: int) -> Rarities:
     counted = (np.unique(words[words <= _ceiling(rows, most)], return_counts=True) for words in chunks)
     kept = np.concatenate([words.repeat(np.minimum(counts, 3)) for words, counts in counted])
     words, counts = np.unique(kept, return_counts=True)
-    return Rarities(words[counts == 1], words[counts == 2], rows)
+    return Rarities(words[counts == 1], words[counts == 2], rows, most)
 
 
-def shares_rarities(events: Events, own: Rarities, other: Rarities, most: int) -> bool:
+def is_beyond_chance(own: Rarities, other: Rarities) -> bool:
+    (split, unsplit), share = _pairs(own, other), own.rows / (own.rows + other.rows)
+    return bool(_chance_of(split, split + unsplit, 2 * share * (1 - share)) < _CHANCE_OF_LOG)
+
+
+def shares_events(events: Events, own: Rarities, other: Rarities) -> bool:
     """Whether the log, or one of its trajectories, has more of the other's rare events than chance would give it."""
-    from scipy.special import bdtrc  # the chance of more than k in n
-
-    ceiling, share = _ceiling(max(own.rows, other.rows), most), own.rows / (own.rows + other.rows)
-    split = len(np.intersect1d(own.once, other.once, assume_unique=True))
-    pairs = np.append(own.twice, other.twice)
-    unsplit = np.count_nonzero((pairs <= ceiling) & ~np.isin(pairs, np.append(own.once, other.once)))
-    if split and bdtrc(split - 1, split + unsplit, 2 * share * (1 - share)) < _CHANCE_OF_LOG:
+    if is_beyond_chance(own, other):
         return True
-    if min(len(each.once) / min(each.rows, most) for each in (own, other)) < 0.8:
-        return False  # chance is then far kinder to some trajectories than to others
+    if any(len(each.once) < 0.8 * min(each.rows, each.most) for each in (own, other)):
+        return False  # where events recur, chance is far kinder to some trajectories than to others
+    split, unsplit = _pairs(own, other)
     if split and not unsplit:
-        contents = rarities_of((rows["content"] for rows in events()), own.rows, most)
-        if split >= _TELLING_MATCHES or len(contents.once) == len(own.once):  # or not even at other dates
+        contents = rarities_of((rows["content"] for rows in events()), own.rows, own.most)
+        if split >= _TELLING_MATCHES or len(contents.once) >= len(
+            own.once
+        ):  # nor does a content come again at another date
             return True
-    lanes = [rows["trajectory"][_among(rows["event"], other.once)] for rows in events()]
+    lanes = [rows["trajectory"][np.isin(rows["event"], other.once)] for rows in events()]
     labels, matches = np.unique(np.concatenate(lanes).astype(np.int64), return_counts=True)
     counts = counts_of((rows["trajectory"].astype(np.int64) for rows in events()), labels)
-    lengths, chance = (
-        np.array([counts[label] for label in labels.tolist()], int),
-        (2 * len(other.twice) + 1) / other.rows,
-    )
-    return bool((bdtrc(matches - 1, lengths, chance) * own.rows / lengths < _CHANCE_OF_TRAJECTORY).any())
+    lengths = np.array([counts[label] for label in labels.tolist()], int)
+    chances = _chance_of(matches, lengths, (2 * len(other.twice) + 1) / other.rows)
+    return bool((chances * own.rows / lengths < _CHANCE_OF_TRAJECTORY).any())
 
 
-def _among(words: Array, ordered: Array) -> Array:
-    return np.asarray(ordered.take(np.searchsorted(ordered[:-1], words)) == words)
+def _ceiling(rows: int, most: int) -> np.uint64:
+    return np.uint64((2**64 - 1) * most // max(rows, most))
+
+
+def _pairs(own: Rarities, other: Rarities) -> tuple[int, int]:
+    """How many words occur once in each log, and how many twice in one of them."""
+    twice, ceiling = np.append(own.twice, other.twice), _ceiling(max(own.rows, other.rows), own.most)
+    unsplit = (twice <= ceiling) & ~np.isin(twice, np.append(own.once, other.once))
+    return len(np.intersect1d(own.once, other.once, assume_unique=True)), int(unsplit.sum())
+
+
+def _chance_of(at_least: Array | int, tries: Array | int, each: float) -> Array:
+    from scipy.special import bdtrc
+
+    return np.asarray(bdtrc(at_least - 1, tries, each))

@@ -308,7 +308,7 @@ def shop(seed, customers=1000, spending=1.0):
     return pd.DataFrame(log | {"state": random.integers(5, size=len(days)), "reward": amounts})
 
 
-@pytest.mark.parametrize(("spending", "budget"), [(1, 2**18), (0.2, 2**18), (1, 8000)])
+@pytest.mark.parametrize(("spending", "budget"), [(1, 2**18), (0.2, 2**18), (0, 2**18), (1, 8000)])
 def test_some_of_a_dated_logs_customers_under_new_labels_ask(create, monkeypatch, spending, budget):
     monkeypatch.setattr(overlap, "MOST_MEMBERS", budget)
     stream, log = create(DATED), shop(0, spending=spending)
