@@ -273,6 +273,19 @@ def test_a_policy_is_evaluated_on_what_only_its_actions_show():
     assert values == pytest.approx(np.array([1, 0.5]) + np.sqrt(2 / np.pi), abs=0.1)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_steep_column_does_not_hide_what_two_others_do_together(seed):
+    def worth(x):
+        return x["c"] + np.sin(3 * x["a"]) * np.cos(2 * x["b"])
+
+    rng, rows = np.random.default_rng(seed), 1500
+    now, then = (dict(zip("abc", x.T, strict=True)) for x in rng.normal(size=(2, rows, 3)))
+    batch = Transitions(now, worth(now) + 0.2 * rng.normal(size=rows), then, rng.random(rows) < 0.8)
+    asked = dict(zip("abc", rng.normal(size=(3, 500)), strict=True))
+    low, high = fitted(dict.fromkeys("abc", "number"), batch).interval(asked)
+    assert np.mean((low <= worth(asked)) & (worth(asked) <= high)) > 0.9  # the next state's mean worth is 0
+
+
 @pytest.mark.parametrize("rows", [1, 3, 12, 200])
 @pytest.mark.parametrize("reward", [0.0, 2.0])
 def test_thin_and_flat_data_is_covered(rows, reward):

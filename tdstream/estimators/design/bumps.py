@@ -25,14 +25,14 @@ _EVEN = 0.2  # of the places for centres are drawn as the rows are, and the rest
 _WIDTH = 2.0  # times the typical distance
 
 
-def with_bumps(plain: Basis, trial: Trial, folds: Folds, x: Floats, usable: Array, count: int) -> Basis:
-    """`plain` and about `count` bumps, by the gradients of `trial` along the `usable` of the inputs `x`."""
+def with_bumps(plain: Basis, trial: Trial, folds: Folds, x: Floats, usable: Array, count: int, evenly: bool) -> Basis:
+    """`plain` and about `count` bumps, along the `usable` of the inputs `x`: `evenly`, or by `trial`'s gradients."""
     random, has_bumps = np.random.default_rng(len(trial.basis.centres)), len(trial.basis.centres) > 0
     errors = folds.errors(trial.values[:, None], 0)[:, 0]
     need = np.square(errors).sum(axis=1) * folds.weight
     typical = x[random.choice(folds.rows, min(_CANDIDATES, folds.rows), replace=False)]
     gradients, variances = _gradients(trial, typical[:_PROBES], usable, random), typical.var(axis=0)
-    gradients /= np.sqrt(len(gradients))
+    gradients = np.eye(len(usable)) if evenly else gradients / np.sqrt(len(gradients))
     squares = np.square(gradients).sum(axis=0)
     suspicion = 0 if has_bumps else _suspicion(folds, x, np.sqrt(need))[usable]
     unseen = (_SUSPECTED * suspicion * squares.max(initial=0) - squares).clip(0)

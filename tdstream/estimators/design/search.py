@@ -60,6 +60,10 @@ class Search:
     def run(self) -> Trial:
         plain = self._with_best_lambda(self._with_pairs(self._with_label_effects(self._additive())))
         latest = self._with_bumps(plain, _FIRST_BUMPS)
+        if self.folds.rows < _QUICK_ROWS and 1 < len(self._usable()) <= FEW_INPUTS:
+            # Along the gradients, one steep input may hide what the others do together.
+            even = self._with_bumps(plain, _FIRST_BUMPS, evenly=True)
+            latest = even if self._beats(even, latest) else latest
         bumps_help = not self._beats(plain, latest)
         latest = self._with_best_lambda(latest) if plain.lam else latest  # bumps can only lessen the bias of λ = 0
         best = latest if bumps_help else plain
@@ -241,11 +245,10 @@ class Search:
         )
         return trial if self._beats(trial, paired) else paired
 
-    def _with_bumps(self, trial: Trial, count: int) -> Trial:
+    def _with_bumps(self, trial: Trial, count: int, evenly: bool = False) -> Trial:
         count = max(16, 2 * count // max(2, self.folds.actions))
-        return self._try(
-            with_bumps(self._pruned(trial), trial, self.folds, self._x, self._usable(), count), trial.lam, trial
-        )
+        basis = with_bumps(self._pruned(trial), trial, self.folds, self._x, self._usable(), count, evenly)
+        return self._try(basis, trial.lam, trial)
 
     def _with_half_the_bumps(self, trial: Trial) -> Trial:
         basis = trial.basis
