@@ -286,6 +286,45 @@ def test_a_steep_column_does_not_hide_what_two_others_do_together(seed):
     assert np.mean((low <= worth(asked)) & (worth(asked) <= high)) > 0.9  # the next state's mean worth is 0
 
 
+def subscribers(rng, state, pay):
+    """Each keeps a state, and 30% leave at every step. Returns the values' RMS error, and the share that is covered."""
+    rows = len(pay)
+    batch = Transitions(state, pay + rng.normal(size=rows), state, rng.random(rows) < 0.3)
+    estimate = fitted({name: {"size": x.shape[1]} if x.ndim > 1 else "number" for name, x in state.items()}, batch)
+    asked, truth = {name: x[:2000] for name, x in state.items()}, pay[:2000] / (1 - 0.7 * GAMMA)
+    low, high = estimate.interval(asked)
+    return np.sqrt(np.mean(np.square(estimate.value(asked) - truth))), np.mean((low <= truth) & (truth <= high))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_in_a_wide_vector_is_not_fitted_and_its_faint_slopes_are_covered(seed):
+    rng = np.random.default_rng(seed)
+    embedding = rng.normal(size=(5000, 200))
+    pay = 20 + embedding @ rng.normal(0, 0.2, 200)
+    error, covered = subscribers(rng, {"embedding": embedding}, pay)
+    assert error < 1.15 * pay.std() / (1 - 0.7 * GAMMA)  # which is one constant's
+    assert covered > 0.9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_staircase_too_fine_for_the_td_errors_is_covered(seed):
+    rng = np.random.default_rng(seed)
+    usage, age = rng.uniform(0, 1000, (2, 30_000))
+    assert subscribers(rng, {"usage": usage, "age": age}, 10 + 5 * (usage // 100))[1] > 0.85
+
+
+def test_prices_that_recur_act_as_codes():
+    rng = np.random.default_rng(0)
+    prices, margins, sold = (
+        rng.uniform(5, 100, 200).round(2),
+        rng.uniform(0.1, 0.4, 200),
+        rng.integers(200, size=50_000),
+    )
+    error, covered = subscribers(rng, {"price": prices[sold]}, (prices * margins)[sold])
+    assert error < 5  # a smooth fit's is about 12
+    assert covered > 0.9
+
+
 @pytest.mark.parametrize("rows", [1, 3, 12, 200])
 @pytest.mark.parametrize("reward", [0.0, 2.0])
 def test_thin_and_flat_data_is_covered(rows, reward):

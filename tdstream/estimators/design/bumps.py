@@ -9,10 +9,9 @@ import numpy as np
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.folds import Folds
-from tdstream.estimators.design.trial import Trial
+from tdstream.estimators.design.trial import FEW_INPUTS, Trial
 from tdstream.features.automatic import Basis
 
-FEW_INPUTS = 6  # so many are never dropped from the space
 _MOST_INPUTS, _MOST_DIMENSIONS = 64, 16
 _PROBES, _CANDIDATES = 1024, 4096
 # Of the gradients' outer product: below a half, so that a weak direction can still prove itself. Many weak ones

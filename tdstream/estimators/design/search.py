@@ -15,10 +15,11 @@ import numpy as np
 
 from tdstream.data.labels import cell_codes
 from tdstream.data.numbers import Array, Floats
-from tdstream.estimators.design.bumps import FEW_INPUTS, with_bumps
+from tdstream.estimators.design.bumps import with_bumps
 from tdstream.estimators.design.effects import Effects
 from tdstream.estimators.design.folds import Folds
-from tdstream.estimators.design.trial import Trial, attempt, leads, losses
+from tdstream.estimators.design.trial import FEW_INPUTS, Trial, attempt, leads, losses
+from tdstream.estimators.design.unexplained import unexplained
 from tdstream.features.automatic import Basis
 from tdstream.features.inputs import Inputs
 
@@ -54,7 +55,7 @@ class Search:
         self._x = inputs(folds.states)
         self.sampled = folds.rows / seen
         self._trials: list[Trial] = []
-        self.hidden = 0.0  # the variance of what labels with little data add to the values
+        self.hidden = 0.0  # the variance of what the values hold and no trial shows, such as the effects of rare labels
         self._sums: dict[tuple[Basis, float], Floats] = {}  # of the last trial
 
     def run(self) -> Trial:
@@ -82,7 +83,9 @@ class Search:
             if not self._beats(latest, before, _REFUTED):
                 break
         self._smooth = best
-        return self._with_cell_effects(best)
+        best = self._with_cell_effects(best)
+        self.hidden = max(self.hidden, unexplained(self.folds, best, self._x))
+        return best
 
     def misfit(self) -> float:
         """The mean square by which the best smooth candidate differs from its nearest rival with other bumps."""
@@ -174,11 +177,12 @@ class Search:
         return self._with_effects(trial, tried)
 
     def _with_cell_effects(self, trial: Trial) -> Trial:
-        """What no smooth function finds: whole numbers that are really codes, and combinations of a few labels."""
+        """What no smooth function finds: recurring numbers that act as codes, and combinations of a few labels."""
         states, labelled = self.inputs.with_gaps(self.folds.states), [column["place"] for column in self.inputs.labels]
         some = states[:: 1 + len(states) // 2048]
-        whole = np.flatnonzero(((some == some.round()) | np.isnan(some)).all(axis=0)).tolist()
-        counts = {place: len(np.unique(some[:, place])) for place in whole if place in self.inputs.owners}
+        is_whole = ((some == some.round()) | np.isnan(some)).all(axis=0)
+        counts = {place: len(np.unique(some[:, place])) for place in np.unique(self.inputs.owners).tolist()}
+        counts = {place: count for place, count in counts.items() if is_whole[place] or count < len(some) // 2}
         discrete = sorted((place for place in counts if counts[place] > 1), key=lambda place: counts[place])
         crosses = [[place] for place in discrete if place not in labelled and counts[place] > _BENDS][:_MOST_CROSSES]
         pairs = (list(pair) for pair in combinations(labelled[:_MOST_CROSSES], 2))

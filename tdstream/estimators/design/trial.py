@@ -13,6 +13,10 @@ from tdstream.features.base import for_actions
 
 _ROUNDS, _PROBES = 5, 2048
 _STRENGTHS = 1.0, 0.2, 5.0, 25.0  # multiples of the ridges, among which held-out error chooses
+# The ridges and the bumps' space are chosen on all folds, so noise that they have fitted looks real when held out too.
+_SURELY_WEAKER = 2.0  # standard errors, at most
+_FEW_GROUPS, _FOR_MORE_GROUPS, _FOR_A_PICKED_INPUT = 8, 3.0, 2.0
+FEW_INPUTS = 6  # so many are never dropped from the bumps' space
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,10 @@ def attempt(folds: Folds, basis: Basis, x: Floats, sums: Floats, lam: float, gro
     size, roughness = sums.shape[1], basis.roughness()
     total = sums.sum(axis=0)
     floor = 1e-10 * np.abs(np.diag(total)) + 1e-12
+    chance = _chance(basis, groups.max() + 1)
     for _ in range(_ROUNDS):
         penalty = for_actions(roughness * ridges[:, None], folds.actions)
-        factors, freedom = _corrections(sums, total, penalty, floor, np.tile(groups, folds.actions))
+        factors, freedom = _corrections(sums, total, penalty, floor, np.tile(groups, folds.actions), chance)
         ridges = (ridges * factors[groups]).clip(max=1e9)
     penalty = for_actions(roughness * ridges[:, None], folds.actions)
     weights = np.empty((FOLDS, size, len(_STRENGTHS), total.shape[1] - size))
@@ -42,7 +47,7 @@ def attempt(folds: Folds, basis: Basis, x: Floats, sums: Floats, lam: float, gro
         for fold, own in enumerate(sums):
             weights[fold, :, place] = np.linalg.solve(whole - own[:, :size], total[:, size:] - own[:, size:])
     values = _held_out(folds, basis, x, weights)
-    best = int(losses(folds, values, lam).argmin())
+    best = _best_strength(folds, values, lam, min(_SURELY_WEAKER, chance.max() - 1))
     by_action = weights[:, :, best].mean(axis=0).reshape(folds.actions, basis.count, -1)
     some = folds.features(basis, x, np.arange(0, folds.rows, 1 + folds.rows // _PROBES)) @ weights[:, :, best]
     variance = float((FOLDS - 1) * some.var(axis=0).mean(axis=0).sum())
@@ -50,7 +55,23 @@ def attempt(folds: Folds, basis: Basis, x: Floats, sums: Floats, lam: float, gro
     return Trial(basis, lam, ridges * _STRENGTHS[best], freedom, by_action, values[:, best].copy(), variance)
 
 
-def _corrections(sums: Floats, total: Floats, penalty: Floats, floor: Floats, groups: Array) -> tuple[Floats, Floats]:
+def _chance(basis: Basis, groups: int) -> Floats:
+    """How many weights' worth of noise each group may hold for having been picked among many. The bumps are last."""
+    chance = np.full(groups, max(1, _FOR_MORE_GROUPS * np.log(groups / _FEW_GROUPS)))
+    chance[-1] += _FOR_A_PICKED_INPUT * len(basis.projected) * (len(basis.projected) > FEW_INPUTS)
+    return chance
+
+
+def _best_strength(folds: Folds, values: Floats, lam: float, margin: float) -> int:
+    """A weaker ridge must lead by `margin` standard errors."""
+    gaps = _gaps(folds, values, lam)
+    worst, (lead, doubt) = _worst(gaps), _leads(gaps)
+    return int(np.where((np.array(_STRENGTHS) < 1) & (lead <= margin * doubt), np.inf, worst).argmin())
+
+
+def _corrections(
+    sums: Floats, total: Floats, penalty: Floats, floor: Floats, groups: Array, chance: Floats
+) -> tuple[Floats, Floats]:
     """By what factor each group's ridge is off; and each feature's freedom.
 
     If the data decides a share s of a weight and the ridge is right, then 1 − s of the weight's square is noise. The
@@ -71,13 +92,7 @@ def _corrections(sums: Floats, total: Floats, penalty: Floats, floor: Floats, gr
             np.diag(held) - (held * held.T).sum(axis=1),
         )
     )
-    # Chance alone often makes one weight look real, so a group with few must do better than that.
-    factors = (
-        noise
-        / squares
-        * (1 + max(1, np.log(len(noise)) / 2) / np.maximum(decided, 1))
-        / (expected / decided).clip(1e-6, 1)
-    )
+    factors = noise / squares * (1 + chance / np.maximum(decided, 1)) / (expected / decided).clip(1e-6, 1)
     return np.nan_to_num(factors, nan=1).clip(1 / 20, 20), freedom
 
 
@@ -105,12 +120,19 @@ def _gaps(folds: Folds, values: Floats, lam: float) -> Floats:
     return np.asarray(each[:, None] - each[:, :, None] + products.transpose(0, 2, 1) - products)
 
 
+def _worst(gaps: Floats) -> Floats:
+    return np.asarray(gaps.sum(axis=0).max(axis=1))
+
+
+def _leads(gaps: Floats) -> tuple[Floats, Floats]:
+    return gaps[:, 0].sum(axis=0), gaps[:, 0].std(axis=0, ddof=1) * np.sqrt(len(gaps))
+
+
 def losses(folds: Folds, values: Floats, lam: float) -> Floats:
     """For each candidate, its worst gap."""
-    return np.asarray(_gaps(folds, values, lam).sum(axis=0).max(axis=1))
+    return _worst(_gaps(folds, values, lam))
 
 
 def leads(folds: Folds, values: Floats, lam: float) -> tuple[Floats, Floats]:
     """How much better each candidate is than the first, and the standard error of that."""
-    parts = _gaps(folds, values, lam)[:, 0]
-    return parts.sum(axis=0), parts.std(axis=0, ddof=1) * np.sqrt(len(parts))
+    return _leads(_gaps(folds, values, lam))
