@@ -53,6 +53,10 @@ class Record(Steps):
         super().__init__(env, policy, self._put_first)
         self.writer = stream.writer(name=name) if self._owns_writer else stream
         self._ratio_of, self._build = ratio, self._accepted
+        self._amended: dict[int, RawStep] = {}  # by the id of a step that waits to be sent, what to send in its place
+        self._taken: RawStep = ()  # the last step that the writer's thread has begun on
+        models = stream.spec.models.values() if self._owns_writer else ()
+        self._may_leave_lanes = all(model.options.update != "episode" for model in models)  # or its updates are lost
         if not self._owns_writer:
             self._renumber(np.ones(np.size(self._lanes), bool))
 
@@ -78,6 +82,9 @@ class Record(Steps):
 
     def _accepted(self, steps: list[RawStep]) -> Transitions:
         """A bad row takes no other with it."""
+        self._taken = steps[-1]
+        if self._amended:
+            steps = [self._amended.pop(id(step), step) for step in steps]
         parts = [part for batch in self._sift(self.batch, steps) for part in self._sift(self.writer.check, batch)]
         return Transitions.concatenate(parts) if parts else Transitions([], [], [])
 
@@ -94,9 +101,13 @@ class Record(Steps):
             return []
 
     def _cut(self, lanes: Array, look_alike: Array) -> None:
-        """A trace ends where the state jumps. Where it does not, only a new lane keeps the two episodes apart."""
+        """Truncates the last step. If that has left, or the next would seem to resume it, a new lane starts."""
         super()._cut(lanes, look_alike)
-        self._renumber(look_alike)
+        key = id(self._last)
+        self._amended[key] = self.truncated(self._amended.get(key, self._last), lanes)
+        if is_late := self._taken is self._last:  # asked second, so that no lock is needed
+            self._amended.pop(key, None)
+        self._renumber(lanes if is_late and self._may_leave_lanes else look_alike)
 
     def _renumber(self, lanes: Array) -> None:
         numbers = np.array(self._lanes, ndmin=1)

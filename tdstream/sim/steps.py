@@ -33,6 +33,7 @@ class Steps:
 
     env: Any
     batch: Callable[[list[RawStep]], Transitions]
+    truncated: Callable[[RawStep, Array], RawStep]  # a step, had it ended these lanes' episodes
 
     def __init__(self, env: Any, policy: Any, put: Callable[[RawStep], None]) -> None:
         super().__init__(env)  # type: ignore[call-arg]  # Gymnasium's wrapper comes next
@@ -46,6 +47,7 @@ class Steps:
         self._ratio_of: Callable[[Any, Any], Any] | None = None
         self._shown: Any = None  # the latest observation, as the user got it
         self._lanes: Any = 0
+        self._last: RawStep = ()
         self._refusal: InputError | None = None
         self._has_warned = False
 
@@ -109,7 +111,8 @@ class SingleSteps(Steps, gymnasium.Wrapper[Any, Any, Any, Any]):
         if ending:
             self._is_over = bool(terminated or self._resets_itself)
         reward = reward if type(reward) is float else np.array(reward).tolist()
-        self._put((self._build, 1, state, reward, after, ending, choice, self._lanes, ratio))
+        self._last = step = self._build, 1, state, reward, after, ending, choice, self._lanes, ratio
+        self._put(step)
         if self._observe:
             self._observe(np.array([reward], float), np.array([ending], bool))
         return result
@@ -124,6 +127,11 @@ class SingleSteps(Steps, gymnasium.Wrapper[Any, Any, Any, Any]):
             np.array(lanes) if any(lanes) else None,
             self._ratio_of and np.array(ratios),
         )
+
+    @staticmethod
+    def truncated(step: RawStep, _lanes: Array) -> RawStep:
+        *earlier, _, choice, lane, ratio = step
+        return *earlier, _TRUNCATED, choice, lane, ratio
 
     def _pass_over(self) -> None:
         self._is_over = not self._resets_itself
@@ -184,7 +192,8 @@ class VectorSteps(Steps, VectorWrapper):
             after[lanes] = self.observations.stacked([*map(self.observations.one, finals)])
             kept = real if self._trusts_finals else ~self._overwritten(after, truncated > terminated)
         cells = states, rewards, after, terminated, truncated, choices, self._lanes, ratios
-        self._put((self._build, int(np.count_nonzero(kept)), kept, *cells))
+        self._last = step = self._build, int(np.count_nonzero(kept)), kept, *cells
+        self._put(step)
         if self._observe:
             self._observe(np.where(real, rewards.T, 0).T, ended.copy())
         return result
@@ -196,6 +205,11 @@ class VectorSteps(Steps, VectorWrapper):
             None if arrays[0] is None else lane_by_lane(arrays).take(rows, axis=0) for arrays in cells
         )
         return self._transitions(columns, actions, lanes, ratios)
+
+    @staticmethod
+    def truncated(step: RawStep, lanes: Array) -> RawStep:
+        *earlier, truncated, choices, numbers, ratios = step
+        return *earlier, truncated | lanes, choices, numbers, ratios
 
     def _overwritten(self, next_states: Array, truncated: Array) -> Array:
         """Lanes whose last observation may be the next episode's first. One that differs clears the environment."""

@@ -17,6 +17,8 @@ class Counter(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        if self.steps and not self.steps[-1][3]:
+            self.steps[-1] = (*self.steps[-1][:4], True)  # a reset truncates
         self.episode += 1
         self.position = self.position if self.reuses_on_reset else np.zeros(1)
         self.position[0] = self.stride * self.episode

@@ -24,6 +24,12 @@ def stream(client, name):
     return client.create(spec_for(Counter(), gamma=0.9, name=name))
 
 
+@pytest.fixture
+def lingering(monkeypatch):
+    """No step leaves before a flush, so a reset always finds the one before it."""
+    monkeypatch.setattr("tdstream.service.producer.outbox.LINGER_SECONDS", 60)
+
+
 def written(stream):
     return Transitions.concatenate(list(stream.retained()))
 
@@ -49,14 +55,14 @@ class Listener:
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("kind", ["sync", "async", "async by pipe"])
-def test_a_loop_that_resets_at_any_time_writes_what_its_lanes_did(stream, kind, mode):
+def test_a_loop_that_resets_at_any_time_writes_what_its_lanes_did(stream, lingering, kind, mode):
     reuses = kind == "sync" or mode is not SAME
     makers = [partial(Counter, 2 + lane, lane != 0, lane != 1, reuses_on_reset=reuses) for lane in range(3)]
     vector = SyncVectorEnv if kind == "sync" else partial(AsyncVectorEnv, shared_memory=kind == "async")
     env, rng = sim.Record(vector(makers, autoreset_mode=mode, copy=False), stream), np.random.default_rng(0)
     assert isinstance(env, gym.vector.VectorWrapper)
     env.reset()
-    actions = np.zeros(3, int)
+    env.step(actions := np.full(3, 5))
     for _ in range(150):
         actions[:] = rng.integers(5, 7, 3)
         _, _, terminated, truncated, _ = env.step(actions)
@@ -74,12 +80,13 @@ def test_a_loop_that_resets_at_any_time_writes_what_its_lanes_did(stream, kind, 
 
 
 @pytest.mark.parametrize("resets_itself", [False, True])
-def test_a_single_environment_writes_what_it_did(stream, resets_itself):
+def test_a_single_environment_writes_what_it_did(stream, lingering, resets_itself):
     inner, rng = Counter(3, False, True), np.random.default_rng(0)
     with sim.Record(gym.wrappers.Autoreset(inner) if resets_itself else inner, stream) as env:
         assert isinstance(env, gym.Wrapper)
         assert isinstance(env, sim.Record)
         env.reset()
+        env.step(5)
         for _ in range(200):
             truncated = env.step(rng.integers(5, 7))[3]
             if rng.random() < 0.1 or (truncated and not resets_itself):
@@ -87,6 +94,27 @@ def test_a_single_environment_writes_what_it_did(stream, resets_itself):
     assert as_steps(written(stream)) == inner.steps
     with pytest.raises(ServiceError, match="closed"):
         [env.step(5) for _ in range(2)]
+
+
+@pytest.mark.parametrize("has_left", [False, True])
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_a_loop_with_its_own_cap_has_a_start_value(client, name, lingering, is_vector, has_left):
+    """Whether or not the last step has left by the time of the reset."""
+    spec = {"name": name, "states": 16, "actions": 4, "models": {"m": {"gamma": 0.9, "features": "tabular"}}}
+    env = gym.make_vec("FrozenLake-v1", 3, "sync") if is_vector else gym.make("FrozenLake-v1")
+    with sim.Record(env, stream := client.create(spec)) as env:
+        for episode in range(40):
+            env.reset(seed=3 * episode)
+            env.step([1] * 3 if is_vector else 1)
+            env.step([3] * 3 if is_vector else 3)
+            if has_left:
+                env.writer.flush()
+    tdstream.Learner(client, name).run(burst=True)
+    estimate = stream.estimate()
+    assert estimate.diagnostics["cuts"] == 0
+    assert estimate.starts.episodes == (120 if is_vector else 40)
+    assert estimate.starts.states.tolist() == [[0]]
+    estimate.start_value()
 
 
 def test_a_vector_environment_that_ignores_the_mask_joins_nothing(client, name):
