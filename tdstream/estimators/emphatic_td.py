@@ -7,6 +7,8 @@ Sutton, Mahmood and White (2016), "An emphatic approach to the problem of off-po
 
 from __future__ import annotations
 
+import numpy as np
+
 from tdstream.estimators.emphatic_lstd import emphasised
 from tdstream.estimators.td import TD, learn_td
 from tdstream.numerics.chunk import Chunk
@@ -25,5 +27,7 @@ class EmphaticTD(TD):
     lane_numbers = 1
 
     def _update(self, chunk: Chunk, steps: Steps) -> None:
-        steps = emphasised(self._lanes.carried, self.options.lam, chunk.column("ratio"), chunk.links, steps)
-        self._learn_rows(learn_td, chunk, steps, range(len(chunk)))
+        emphatic = emphasised(self._lanes.carried, self.options.lam, chunk.column("ratio"), chunk.links, steps)
+        self._learn_rows(learn_td, chunk, emphatic, range(len(chunk)))
+        # Inexact features fit where the emphasis lies, so the audit's sample must weigh its rows by that too.
+        chunk.batch = chunk.batch.replace(ratio=emphatic.gain / np.where(steps.interest > 0, steps.interest, 1))

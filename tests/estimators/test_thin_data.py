@@ -338,6 +338,13 @@ def test_a_log_sorted_by_outcome(order, subscriptions):
         assert any("out of order" in reason for reason in estimate.reasons(range(3)))
 
 
+def test_emphatic_td_is_audited_against_its_own_fixed_point():
+    batch = sim.chain_walk(6).path(100_000, seed=0)
+    batch = batch.replace(ratio=np.where(batch.action == 1, 1.4, 0.6))
+    found, exact = (learned(each(Interpolated([0, 5]), 0.7), batch).estimate() for each in (EmphaticTD, EmphaticLSTD))
+    assert_allclose(found.value([0, 5]), exact.value([0, 5]), atol=0.05)
+
+
 def test_with_no_interval_to_widen_lstd_withholds(subscriptions):
     batch = subscriptions[np.argsort(subscriptions.next_state, kind="stable")].replace(trajectory=0)
     estimate = learned(LSTD(Tabular(3), 0.95, 0.8, intervals=False), batch).estimate()
