@@ -14,13 +14,13 @@ def mean_queue_length(arrivals: float = ARRIVALS) -> float:
     return float(np.arange(PLACES + 1) @ chances / chances.sum())
 
 
-def queue(events: int, seed: int, arrivals: float = ARRIVALS) -> Transitions:
+def queue(events: int, seed: int, arrivals: float = ARRIVALS, places: float = PLACES) -> Transitions:
     """From empty. A row is the wait for the next event, and its reward is the customer-time that passes."""
     rng, path = np.random.default_rng(seed), [0]
     for is_arrival in (rng.random(events) < arrivals / (arrivals + SERVICES)).tolist():
-        path.append(path[-1] + (1 if path[-1] == 0 or (is_arrival and path[-1] < PLACES) else -1))
+        path.append(path[-1] + (1 if path[-1] == 0 or (is_arrival and path[-1] < places) else -1))
     lengths = np.array(path)
-    waits = rng.exponential(1 / (arrivals * (lengths[:-1] < PLACES) + SERVICES * (lengths[:-1] > 0)))
+    waits = rng.exponential(1 / (arrivals * (lengths[:-1] < places) + SERVICES * (lengths[:-1] > 0)))
     return Transitions(lengths[:-1], lengths[:-1] * waits, lengths[1:], duration=waits)
 
 

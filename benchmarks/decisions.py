@@ -124,6 +124,11 @@ def queues(events: int, **options) -> Trial:
     return trial
 
 
+def busy_queue(seed: int) -> tuple:
+    """M/M/1 at 90% load, whose mean length is 9."""
+    return (*fitted(AverageLSTD(Tabular(200)), queue(2 * ROWS, seed, 0.9, np.inf)).gain_interval(), 9)
+
+
 TRIALS: dict[str, Trial] = {
     "Credit by state and action": credits(True),
     "Credit by player, without the endings": credits(False),
@@ -139,6 +144,7 @@ TRIALS: dict[str, Trial] = {
     "Gain of an M/M/1/10 queue, 20,000 events": queues(20_000),
     "The same, with λ = 0.7 and a half-life of 5,000": queues(20_000, lam=0.7, half_life=5000),
     "The same queue, 2,000 events": queues(2000),
+    "Gain of an M/M/1 queue at 90% load, 20,000 events": busy_queue,
     "Gain of a linear system with a squared cost, 20,000 rows": lambda seed: (
         *fitted(AverageLSTD(Polynomial(1, 2)), drifting(2 * ROWS, seed)).gain_interval(),
         1 / 0.19,

@@ -269,6 +269,8 @@ class Spec(_Section):
         if "policy" in options:
             description = options["policy"] if isinstance(options["policy"], dict) else {"table": options["policy"]}
             options["policy"] = TargetPolicy.from_description(description, self.schema, Estimate.from_bytes)
+        if options.get("censored", False) is None:
+            options["censored"] = bool(self.columns.time_unit and not (self.columns.silence or self.columns.last_row))
         return options
 
     def build(self, name: str) -> Model:

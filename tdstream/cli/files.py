@@ -113,7 +113,7 @@ def _print_fit(result: Fit) -> None:
         *result.rankings,
         *gains,
         *chosen,
-        *(f"{name}: {text}" for name in result for text in result[name].notes),
+        *(f"{name}: {text}" for name in result for text in result[name].notes if text != result.summary.caution),
     ]:
         click.echo(cell(str(remark)))
     name, estimate = next(iter(result.items()))

@@ -36,7 +36,7 @@ class AverageLSTD(LSTD):
     """
 
     algorithm = "average"
-    takes: ClassVar[tuple[str, ...]] = ("lam", "half_life", "intervals", "lanes", "autoresets")
+    takes: ClassVar[tuple[str, ...]] = ("lam", "half_life", "intervals", "lanes", "autoresets", "censored")
     is_discounted = False
 
     def __init__(self, features: Features, lam: float = 0.0, *, schema: Schema | None = None, **options: Any) -> None:
@@ -80,7 +80,8 @@ class AverageLSTD(LSTD):
             doubt = "products of the ratios vary without bound: lower lambda"
         elif lam and has_many_cuts(totals, self._background()):
             doubt = "many traces were cut: put the rows in order, or use lambda 0"
-        fields, notes = LongRun(sums, self._setting(), self._sample.probes, self.features, self._solved).fields(doubt)
+        long_run = LongRun(sums, self._setting(), self._sample.probes, self.features, self._solved)
+        fields, notes = long_run.fields(doubt, self._starts.episodes / self.transitions if self.options.censored else 0)
         return Average(**self._described(fields, **({"notes": notes} if notes else {})))
 
     @property

@@ -48,6 +48,8 @@ class Options:
     initial: tuple[float, ...] | None = _option(lambda name, value: tuple(numbers(name, value).ravel().tolist()), None)
     policy: Any = field(default=None, metadata={"check": lambda _, value: value})  # `TargetPolicy` checks it
     autoresets: bool = _option(_one_of((True, False)), True)
+    # It changes no sums, so models that differ in it still add.
+    censored: bool | None = field(default=None, compare=False, metadata={"check": _one_of((True, False))})
     iterations: int = _option(partial(whole, most=100_000), 100)
     samples: int | None = _option(partial(whole, most=2**62), None)
 

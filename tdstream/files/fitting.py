@@ -112,6 +112,9 @@ def fit(
             starts = estimate.starts and replace(
                 estimate.starts, breaks=estimate.starts.breaks + log.summary.steps_left_out
             )
+            if log.summary.caution and spec.models[name].estimator.is_discounted:  # a gain allows for it
+                notes = [*estimate.notes, log.summary.caution]
+                estimate = estimate.replace(diagnostics=estimate.diagnostics | {"notes": notes})
             result.estimates[name] = estimate.replace(columns=columns or None, starts=starts)
         except (NoValueError, DivergedError) as error:
             result.failures[name] = error

@@ -18,7 +18,7 @@ from tdstream.data.numbers import Array, Floats
 from tdstream.errors import NoValueError
 from tdstream.features import Features
 from tdstream.numerics.fixed_point import FixedPoint, Setting
-from tdstream.numerics.jackknife import Jackknife
+from tdstream.numerics.jackknife import DEFAULT_LEVEL, Jackknife
 from tdstream.numerics.returns import Probes
 from tdstream.numerics.sums import Sums
 from tdstream.numerics.support import Support
@@ -28,6 +28,16 @@ from tdstream.numerics.traps import recurrent_classes
 _PROBED_NUMBERS = 1 << 21
 _MOST_ASTRAY = 0.1  # of the rows
 _SOME_SWEEPS, _ENOUGH_SWEEPS = 0.5, 15
+_TILT = 2.0  # the error's skew over that of a mean of independent values; set on queues
+_LOST_STEPS = 3.0  # allowed for at each end, since traces weigh the last step most and the longest go unseen
+_NOTICEABLE = 0.25  # of the sampling margin
+_MOST_UNSEEN = 0.05  # of the time
+_CENSORED = (
+    "there is no gain, since the time after each trajectory's last row counts for nothing, and with so few rows at "
+    "uneven times that decides it. If that time was observed, as in a log of repairs or purchases, add "
+    "[columns.silence], or a `duration` column in place of time_unit. If observation stopped at the last row, add "
+    'last_row = "truncated" to [columns]'
+)
 _UNMIXED = (
     "no single gain fits this data: {}. If they never mix, as with servers of different kinds, fit each by itself, or "
     "leave what tells them apart out of the state. If they do, it takes more data"
@@ -87,19 +97,25 @@ class LongRun:
         except NoValueError:
             raise NoValueError(_UNMIXED.format("some states never lead to the others")) from None
 
-    def fields(self, doubt: str | None) -> tuple[dict[str, Any], list[str]]:
-        """Those of an estimate, and its notes. A `doubt` is a reason to leave the intervals unbounded."""
+    def fields(self, doubt: str | None, censored: float) -> tuple[dict[str, Any], list[str]]:
+        """Those of an estimate, and its notes. A `doubt` is a reason to leave the intervals unbounded.
+
+        After a `censored` share of the rows, observation stopped during a step, which is therefore missing.
+        """
         solved, jackknife, support = (self._fields[name] for name in ("weights", "jackknife", "support"))
         weights, notes = self._centred(solved), []
-        if (sweeps := self._sweeps(weights)) < _SOME_SWEEPS:
+        values, following = (
+            self._features.compute(each).times(weights) for each in (self._probes.states, self._probes.next_states)
+        )
+        if (sweeps := self._sweeps(weights, values, following)).min() < _SOME_SWEEPS:
             raise NoValueError(_UNMIXED.format("the rows stay among states of high reward, or among those of low"))
-        if sweeps < _ENOUGH_SWEEPS:
+        if sweeps.min() < _ENOUGH_SWEEPS:
             doubt = "the rows have too seldom gone between states of high and of low value"
         if support.untaken is not None:
             doubt = "the policy takes actions that the log lacks"
         if astray := np.count_nonzero(self._mass * ~self._known):
             notes.append(f"{astray:,} states have no value, since the data shows no way from them to those that recur")
-        own = jackknife and self._of_gain(jackknife)
+        own = jackknife and replace(self._of_gain(jackknife), tilt=_tilt(values, sweeps))
         if jackknife and doubt:
             notes += [f"the intervals are unbounded, since {doubt}"] * jackknife.is_known
             jackknife, own = (Jackknife.unknown(each.shifts, each.mass) for each in (jackknife, own))
@@ -107,6 +123,12 @@ class LongRun:
             jackknife = replace(jackknife, shifts=self._shifts(jackknife, weights), may_end=None, sway=None)
         gain = self._plain + self._anchor @ solved / self._step
         rate = Total.of_one(gain, self._allowance(support) / self._step, own, 1 / self._step)
+        if censored and (allowance := self._for_lost_steps(rate, following - values, censored)).any():
+            rate = replace(rate, allowance=rate.allowance + allowance)
+            notes.append(
+                "the gain's interval allows for the time after each trajectory's last row, which counts for nothing. "
+                'If it was observed, add [columns.silence]; if not, add last_row = "truncated" to [columns]'
+            )
         changes = {"weights": weights, "jackknife": jackknife, "support": self._support(support), "rate": rate}
         return self._fields | changes, notes
 
@@ -154,21 +176,44 @@ class LongRun:
             sides + (0 if support.pull is None else np.outer([-1, 1], self._anchor @ support.pull).clip(0))
         )
 
+    def _for_lost_steps(self, rate: Total, rises: Floats, censored: float) -> Floats:
+        """(2, R): how far the missing steps may have moved the gain, if that is noticeable.
+
+        The step under way when observation stops is drawn in proportion to its duration. So leaving it out does harm
+        as far as r − g d + h' − h goes together with d, and none on a regular clock.
+        """
+        probes = self._probes
+        rewards, durations = np.hsplit(probes.rewards, [-1])
+        shares = probes.weight * probes.ratio / (probes.weight @ probes.ratio)
+        if not np.ptp(durations):
+            return np.zeros(rate.allowance.shape)
+        mean = shares @ durations
+        excess = censored * shares * (durations[:, 0] - mean) / mean**2
+        shift = _LOST_STEPS * excess @ (rewards - rate.value * durations + rises)
+        margin = rate.margins(DEFAULT_LEVEL).min(axis=0)
+        is_decisive = abs(shift) > np.where(np.isfinite(margin), margin, _MOST_UNSEEN * abs(rate.value))
+        if excess @ durations[:, 0] > _MOST_UNSEEN and is_decisive.any():
+            raise NoValueError(_CENSORED)
+        return np.asarray(np.outer([-1, 1], shift).clip(0) * (abs(shift) > _NOTICEABLE * margin))
+
     def _support(self, support: Support) -> Support:
         moved = {
             name: self._centred(each) for name in ("unseen", "pull") if (each := getattr(support, name)) is not None
         }
         return replace(support, **moved)
 
-    def _sweeps(self, weights: Floats) -> float:
-        """About how many independent looks the rows have had at the values: Σ (h' − h)² / 2 over the variance of h."""
-        probes = self._probes
-        values, following = (
-            self._features.compute(each).times(weights) for each in (probes.states, probes.next_states)
-        )
+    def _sweeps(self, weights: Floats, values: Floats, following: Floats) -> Floats:
+        """(R,) about how many independent looks the rows have had at h: Σ (h' − h)² / 2 over the variance of h."""
         # The sample may lack a rare leap, and the sums have a term for each end of a run.
         sampled = self._rows * np.square(following - values).mean(axis=0) / 2
         summed = np.einsum("kr,kr->r", weights, self._matrix @ weights) / self._row_weight
         variance = values.var(axis=0)
-        is_flat = variance <= 1e-12 * np.square(probes.rewards[:, :-1]).mean(axis=0)
-        return float(np.where(is_flat, np.inf, np.maximum(sampled, summed) / np.where(is_flat, 1, variance)).min())
+        is_flat = variance <= 1e-12 * np.square(self._probes.rewards[:, :-1]).mean(axis=0)
+        return np.where(is_flat, np.inf, np.maximum(sampled, summed) / np.where(is_flat, 1, variance))
+
+
+def _tilt(values: Floats, sweeps: Floats) -> Floats:
+    """(R,) the skew of the gain's error. A run that lacks a long excursion shows too small a spread as well."""
+    deviations = values - values.mean(axis=0)
+    scores = deviations / np.maximum(deviations.std(axis=0), 1e-300)
+    return np.asarray(_TILT * (scores**3).mean(axis=0) / np.sqrt(sweeps))

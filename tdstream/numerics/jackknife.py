@@ -37,6 +37,7 @@ class Jackknife:
     leverage: Floats  # (2,) H / n and H² / n: what one of n rows adds to a value over a horizon H, and to its variance
     may_end: Array | None = None  # () whether the rows are of many trajectories, none of which has ended yet
     sway: Floats | None = None  # (K, P) ‖φ·sway‖² is the share of its value that one ending at a state takes away
+    tilt: Floats | None = None  # (R,) a skew of every error that is known, though the groups are too few to show it
 
     @staticmethod
     def of(
@@ -97,7 +98,9 @@ class Jackknife:
         parts = self.parts(terms)
         errors, rounding = np.sqrt(np.vecdot(parts, parts)), _ROUNDING * abs(values)
         visits, support, *own_leverage = (each[:, None] for each in self.evidence(terms))
-        sides = np.maximum(self._spread(parts, errors, support, level) if spread is None else spread, rounding)
+        if spread is None:
+            spread = self._spread(parts, errors, support, level, self.tilt)
+        sides = np.maximum(spread, rounding)
         with np.errstate(all="ignore"):
             # Rare rewards and long tails are mostly missing from a sample. An outcome like the most extreme one so far
             # may have a chance of −ln((1 − level) / 2) / n, and yet not come up in n visits. So may an ending.
@@ -117,7 +120,9 @@ class Jackknife:
         """(2, n, R): how far errors with these independent parts reach, if (n,) `support` groups stand behind them."""
         return self._spread(parts, np.linalg.norm(parts, axis=2), support[:, None], level)
 
-    def _spread(self, parts: Floats, errors: Floats, support: Floats, level: float) -> Floats:
+    def _spread(
+        self, parts: Floats, errors: Floats, support: Floats, level: float, tilt: Floats | None = None
+    ) -> Floats:
         quantiles = self.quantiles if level == DEFAULT_LEVEL else _quantiles(level, self.mixing.shape[1])
         quantile = np.interp(support, np.arange(2, len(quantiles) + 2), quantiles)
         with np.errstate(all="ignore"):
@@ -125,6 +130,8 @@ class Jackknife:
             # then that of a score interval, as for a count.
             skew = np.vecdot(parts * parts, parts) / (errors * errors * errors)
             lean = quantile / 2 * np.fmax(_SIDES * skew - _CHANCE_SKEW / np.minimum(support, self.mixing.shape[1]), 0)
+            if tilt is not None:
+                lean += quantile / 2 * np.maximum(_SIDES * tilt, 0)
             return np.asarray(errors * quantile * (lean + np.sqrt(lean * lean + 1)))
 
     def parts(self, terms: Rows) -> Floats:

@@ -86,6 +86,10 @@ class StartTable:
         self._places = _Places(np.zeros((size, width)), np.zeros(size, np.uint64), np.zeros(size), np.zeros(size))
         self._episodes = np.zeros(1, np.int64)
 
+    @property
+    def episodes(self) -> int:
+        return int(self._episodes[0])
+
     def arrays(self) -> Arrays:
         return within("starts", self._places._asdict() | {"episodes": self._episodes})
 
@@ -103,7 +107,7 @@ class StartTable:
     def merge(self, other: StartTable, factor: float) -> None:
         theirs = other._places
         weights = theirs.weights * factor, theirs.squares * factor**2
-        _merge(self._places, read_only(theirs.states), *weights, int(self._episodes[0]))
+        _merge(self._places, read_only(theirs.states), *weights, self.episodes)
         self._episodes += other._episodes
 
     def starts(self, endings: int, breaks: int, handovers: Handovers) -> Starts | None:
@@ -111,7 +115,7 @@ class StartTable:
         if not len(used := np.flatnonzero(weights)):
             return None
         used = used[np.argsort(marks[used])]  # an order that two models share
-        total, unfinished = weights.sum(), max(0, int(self._episodes[0]) - endings)
+        total, unfinished = weights.sum(), max(0, self.episodes - endings)
         counts = map(np.array, (self._episodes[0], breaks, handovers.count(unfinished), unfinished))
         return Starts(states[used], weights[used] / total, squares[used] / total / total, *counts)
 

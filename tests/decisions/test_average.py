@@ -157,3 +157,52 @@ def test_a_named_state_with_automatic_features():
 def test_gain_intervals_cover():
     low, high, true = np.array([decisions.queues(3000)(seed) for seed in range(60)]).T
     assert np.mean((low < true) & (true < high)) >= 0.88 and np.mean(high - low) < 1.6
+
+
+def repairs(a_year, machines):
+    """Each costs 100, and the machines are watched for a year."""
+    rng = np.random.default_rng(0)
+    machine = np.repeat(np.arange(machines), rng.poisson(a_year, machines))
+    days, faults = rng.uniform(0, 365, len(machine)), rng.integers(2, size=len(machine))
+    return pd.DataFrame({"machine": machine, "time": days, "state": faults, "reward": 100.0}).sort_values("time")
+
+
+def repair_spec(model=None, **columns):
+    columns |= {"trajectory": "machine", "time": "time", "time_unit": "days"}
+    return {"name": "m", "states": 3, "models": {"m": model or {"algorithm": "average"}}, "columns": columns}
+
+
+def test_a_few_events_at_uneven_times_have_no_gain_until_it_is_said_what_came_after():
+    log = repairs(5, 1000)
+    with pytest.raises(NoValueError, match=r"columns.silence.*last_row"):
+        tdstream.fit(repair_spec(), log)
+    low, high = tdstream.fit(repair_spec(silence={"every": 7, "states": [2]}), log)["m"].gain_interval()
+    assert low < 500 / 365 < high < low + 0.15
+    assert not tdstream.fit(repair_spec(last_row="truncated"), log)["m"].notes
+    discounted = tdstream.fit(repair_spec({"gamma": 0.99}), log)
+    assert discounted["m"].notes == [discounted.summary.caution]
+
+
+@pytest.mark.parametrize("lam", [0, 0.95])
+def test_with_more_events_the_interval_allows_for_the_time_after_the_last(lam):
+    spec = tdstream.load_spec(repair_spec({"algorithm": "average", "lambda": lam}))
+    estimate = tdstream.fit(spec, repairs(50, 1000))["m"]
+    low, high = estimate.gain_interval()
+    assert low < 5000 / 365 < high < low * 1.1
+    assert "last row" in estimate.notes[0]
+
+
+@pytest.mark.parametrize("is_regular", [False, True])
+def test_regular_clocks_and_long_trajectories_need_no_allowance(is_regular):
+    log = repairs(5, 1000) if is_regular else repairs(3000, 10)
+    if is_regular:
+        log = log.assign(time=0.1 * log.groupby("machine").cumcount(), reward=log.state * 1.0)
+    usual, said = (tdstream.fit(repair_spec(**each), log)["m"] for each in ({}, {"last_row": "truncated"}))
+    assert usual.gain_interval() == said.gain_interval()
+    assert not usual.notes
+
+
+def test_a_busy_queue_is_covered_though_most_runs_lack_its_longest_excursions():
+    low, high, true = np.array([decisions.busy_queue(seed) for seed in range(150)]).T
+    assert np.mean((low <= true) & (true <= high)) >= 0.92
+    assert np.isinf(high).mean() < 0.05
