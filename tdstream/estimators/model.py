@@ -262,6 +262,8 @@ class Model(ABC):
         del counts["lanes"]
         if totals.off_policy:
             diagnostics["effective_samples"] = float(totals.ratio_sum**2 / max(totals.ratio_square_sum, 1e-300))
+        if not self.options.autoresets:
+            diagnostics["learns_autoresets"] = True  # so `score` does too
         if counts["autoresets"]:
             note = (
                 f"{counts['autoresets']:,} rows were left out as the steps in which a Gymnasium vector environment "

@@ -23,7 +23,7 @@ from tdstream.files.cells.text import as_numpy, is_blank, is_text, plain, trimme
 from tdstream.files.parser import cell_of
 from tdstream.files.reader import OnProgress, SourceReader
 from tdstream.files.rows import NamedArrays, take
-from tdstream.files.scoring import RowStore, moves_of, reader_for
+from tdstream.files.scoring import RowStore, every_row, moves_of, reader_for
 from tdstream.files.sources.table import Cells, Table
 from tdstream.files.spill import Spool
 from tdstream.files.verbatim import Numbering, conformed, found_in, settled
@@ -164,7 +164,7 @@ def _read_as(cells: Cells, word: str, is_flag: bool) -> Array:
 
 
 def _steps(estimate: Estimate, reader: SourceReader, groups: Array) -> Iterator[NamedArrays]:
-    for rows in reader.every_row(False):
+    for rows in every_row(estimate, reader):
         group = groups[rows["index"]]
         kept = np.flatnonzero((group >= 0) & ~(rows["idle"] | rows.get("silent", False)))
         if len(kept):

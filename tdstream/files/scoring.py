@@ -69,7 +69,7 @@ def score(
             own_columns = cleanup.enter_context(ThreadPoolExecutor(1, "tdstream-read")).submit(own_columns).result
         # BLAS's own threads would only compete with these.
         with cores.from_blas(threads if reader.table.length > _FEW_ROWS else 1):
-            for index, columns in in_parallel(work, reader.every_row(latest), threads):
+            for index, columns in in_parallel(work, every_row(estimate, reader, latest), threads):
                 store.put(index, columns)
 
         def answers(start: int, stop: int) -> tuple[Array | None, Columns]:
@@ -111,6 +111,17 @@ def _agreed(own: Schema, given: Schema) -> Schema:
     if not is_alike or own.signals != given.signals or own.signal_names not in (None, given.signal_names):
         raise SpecError("this spec has other states or rewards than the estimate")
     return agreed
+
+
+def every_row(estimate: Estimate, reader: SourceReader, latest: bool = False) -> Iterator[NamedArrays]:
+    """As the reader gives them, but a row that the model would leave out makes no step."""
+    rows, are_known = reader.every_row(latest), bool(estimate.diagnostics.get("autoresets"))
+    # Only a logged next state can show where an episode ended, which is where a reset starts.
+    if latest or estimate.diagnostics.get("learns_autoresets") or not (are_known or "next_state" in reader.roles):
+        return rows
+    from tdstream.files.autoresets import Autoresets
+
+    return map(Autoresets(reader.schema, are_known), rows)
 
 
 def moves_of(estimate: Estimate, reader: SourceReader, rows: NamedArrays) -> Moves:

@@ -349,3 +349,30 @@ def test_plots_of_named_states():
     assert_allclose(result["plane"].to_frame(log[:3]).value, log.reward[:3])
     with pytest.raises(InputError, match="not a table"):
         result["plane"].to_frame()
+
+
+def with_resets(steps=400, lanes=4):
+    """A vector environment's loop: each lane walks right until it ends, and spends a step on going back."""
+    random, rows = np.random.default_rng(0), []
+    places, ended = random.random(lanes), np.zeros(lanes, bool)
+    for _ in range(steps):
+        reached = np.where(ended, random.random(lanes), places + random.random(lanes))
+        rows += zip(range(lanes), places, reached, 1.0 * ~ended, reached > 5, ended, strict=True)
+        places, ended = reached, reached > 5
+    return pd.DataFrame(rows, columns=["trajectory", "x", "next_x", "reward", "terminated", "is_reset"])
+
+
+@pytest.mark.parametrize("chunk", [1 << 17, 500])
+def test_autoresets_are_scored_only_by_a_model_that_learns_them(chunk, monkeypatch):
+    monkeypatch.setattr("tdstream.files.sources.table._CHUNK_ROWS", chunk)
+    log, models = with_resets(), {"a": {"gamma": 0.9}, "all": {"gamma": 0.9, "autoresets": False}}
+    spec = {"name": "walk", "state": {"x": "number"}, "models": models, "columns": {"ignore": ["is_reset"]}}
+    estimate, learns_all = tdstream.fit(spec, log).values()
+    for part in (log, log[:80]):  # the second is too short to prove anything by itself
+        assert part.is_reset.any()
+        assert_array_equal(score(estimate, part).added.isna(), part.is_reset)
+    found, clean = (credit(estimate, each, by="trajectory") for each in (log, log[~log.is_reset]))
+    assert_allclose(found[["count", "added", "low", "high"]], clean[["count", "added", "low", "high"]])
+    assert found.unscored.sum() == log.is_reset.sum() == estimate.diagnostics["autoresets"]
+    assert_array_equal(score(tdstream.fit(spec, log[~log.is_reset])["a"], log).added.isna(), log.is_reset)
+    assert score(learns_all, log).added.notna().all()
