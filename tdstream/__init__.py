@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tdstream.errors import TdstreamError as TdstreamError
     from tdstream.estimators.average import AverageLSTD as AverageLSTD
     from tdstream.estimators.difference import difference as difference
+    from tdstream.estimators.emphatic_lstd import EmphaticLSTD as EmphaticLSTD
+    from tdstream.estimators.emphatic_td import EmphaticTD as EmphaticTD
     from tdstream.estimators.estimate import Estimate as Estimate
     from tdstream.estimators.estimate import Policy as Policy
     from tdstream.estimators.lspi import lspi as lspi
@@ -59,7 +61,10 @@ _HOMES = {
     "score": "files",
     "spec_for": "drafts",
 }
-__all__ = list(_HOMES)
+
+
+def _estimators() -> dict[str, Any]:
+    return {each.__name__: each for each in import_module("tdstream.estimators.registry").ESTIMATORS.values()}
 
 
 def __getattr__(name: str) -> Any:
@@ -67,12 +72,14 @@ def __getattr__(name: str) -> Any:
         return getattr(import_module(f"tdstream.{_HOMES[name]}"), name)
     if name.endswith("Error"):
         return getattr(import_module("tdstream.errors"), name)
-    if name[:1].isupper():
-        for estimator in import_module("tdstream.estimators.registry").ESTIMATORS.values():
-            if estimator.__name__ == name:
-                return estimator
+    if name == "__all__":
+        return __dir__()
+    if name[:1].isupper() and name in (estimators := _estimators()):
+        return estimators[name]
     raise AttributeError(f"module 'tdstream' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    with suppress(ImportError):  # a worker lacks what the estimators need
+        return sorted({*_HOMES, *_estimators()})
+    return sorted(_HOMES)

@@ -218,3 +218,8 @@ def test_mixed_lane_labels_mean_the_same_in_every_batch():
     model.learn_one(2, 1, None, terminated=True, trajectory=1)
     model.learn_one(2, 0, None, terminated=True, trajectory="a")
     assert_array_equal(model.b[:3], [1, 0, 1])
+
+
+def test_every_estimator_is_listed_by_the_package():
+    names = {estimator.__name__ for estimator in ESTIMATORS.values()} | {"fit"}
+    assert names <= set(tdstream.__all__) == set(dir(tdstream))
