@@ -29,6 +29,8 @@ _SINGLES = {
     "action": "The action's column.",
     "time": "The column that orders the rows.",
     "time_unit": "Such as days: gamma is then per unit of time.",
+    "duration": "The column with each step's length, or false if none has it.",
+    "ratio": "The column of importance ratios, or false if none has them.",
     "last_row": "terminated, if each trajectory ends with its last row.",
 }
 

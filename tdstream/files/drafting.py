@@ -32,6 +32,10 @@ from tdstream.state_table import named_state
 _UNUSABLE = {"empty": "empty", "time": "times", "text": "neither numbers nor labels"}
 _PART = re.compile(r"(.+)(_0|\[0\])")
 _LATER = "what comes after the step"
+_MEANINGS = {
+    "duration": "the length of each step, so that gamma is per unit of it",
+    "ratio": "the importance ratio of each step's action",
+}
 _STATES = ("state", "next_state")
 
 
@@ -110,8 +114,20 @@ class _Draft:
                 )
         if len(columns.next_state or ()) > 1 and "state" not in self._roles:
             questions.append("Which columns are the state? Give state=[...], in the order of the next state's")
+        for role in self._roles_in_doubt():
+            name = self._roles[role][0]
+            questions.append(
+                f'Is {name} {_MEANINGS[role]}? Give {role}="{name}" if so, or {role}=False if it is an ordinary column'
+            )
         if questions:
             raise InputError(". ".join(questions))
+
+    def _roles_in_doubt(self) -> list[str]:
+        """Those that change every value, and were taken by an everyday name from what might be part of the state."""
+        state = self._roles.get("state", [])
+        if EXPORT_MARK in self.header.names or (state and self._is_whole_state()):
+            return []
+        return [role for role in _MEANINGS if role in self._roles and role not in self._columns.named()]
 
     def _is_quantity(self, name: str) -> bool:
         try:
@@ -168,10 +184,14 @@ class _Draft:
             sources |= {name.partition("/")[2]: [name] for name in found} if is_object else {wanted: found}
         return sources
 
-    def _inferred_sources(self) -> dict[str, list[str]]:
+    def _is_whole_state(self) -> bool:
+        """Whether the columns with a state's usual names are all of it."""
         known = self._roles.get("state", [])
         has_parts = len(known) > 1 or any("/" in name or isinstance(self._kinds.kind(name), dict) for name in known)
-        is_whole_state = has_parts or (known and "next_state" in self._roles)
+        return bool(has_parts or (known and "next_state" in self._roles))
+
+    def _inferred_sources(self) -> dict[str, list[str]]:
+        known, is_whole_state = self._roles.get("state", []), self._is_whole_state()
         if is_whole_state:
             self.left_out = dict.fromkeys((name for name in self._free if name not in known), "no part of the state")
         else:
