@@ -123,6 +123,7 @@ class ColumnMapping(_RoleKeys):
     time_format: str | None = None
     time_zones: dict[str, Annotated[float | str, AfterValidator(_zone)]] | None = None
     decimal: Literal[".", ","] | None = None
+    likely_decimal: Literal[".", ","] | None = None
     similar_labels: Literal["same", "different"] | None = None
 
     header: Names | None = None

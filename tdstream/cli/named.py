@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from tdstream.data.numbers import Array
     from tdstream.estimators.estimate import Estimate
 
-_OF_CELLS = ("missing", "blank", "decimal", "similar_labels")  # the keys of [columns] that say what a cell means
+# The keys of [columns] that say what a cell means.
+_OF_CELLS = ("missing", "blank", "decimal", "likely_decimal", "similar_labels")
 _GAP_IN_LIST = r"(?<![^,])\s*(?![^,])"
 
 
@@ -49,7 +50,7 @@ def typed_states(words: Sequence[str], estimate: Estimate, named: NamedState) ->
             states.append(pairs := {})
         pairs[field.name] = _typed(field, text.strip(), estimate)
     try:
-        return estimate.schema.check_states(states)
+        return estimate.checked(states)
     except InputError as error:
         problem = error.problem.replace("give None for", "put nothing after = or null in JSON for")
         raise InputError(f"state {(error.row or 0) + 1}: {problem}", column=(error.column or "")[6:]) from None

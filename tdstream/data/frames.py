@@ -36,6 +36,8 @@ def column_in(frame: Any, name: str, role: str) -> Array:
 def _array(values: Any) -> Array:
     if type(values).__name__ == "MaskedArray":  # by name, to spare importing numpy.ma
         values = values.tolist()
+    elif type(getattr(values, "dtype", None)).__name__ == "CategoricalDtype" and values.isna().any():
+        values = values.astype(object)  # NumPy would make floats of whole numbers, even at the ends of a bin
     try:
         array = np.asarray(values)
     except ValueError:  # vectors of several lengths, or some that are missing

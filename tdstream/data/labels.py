@@ -72,6 +72,8 @@ def label_text(code: float) -> str | None:
 def label_codes(labels: Array, column: str) -> Floats:
     if labels.dtype.kind in "iuf" and are_codes(labels, 10**15).all():
         return labels.astype(np.float64)
+    if labels.dtype.kind in "mM" and len(labels):
+        raise InputError("expected labels, got times: give each as the text that the log had", row=0, column=column)
     listed = labels.tolist()
     try:
         codes = {label: label_code(label) for label in set(listed)}

@@ -6,7 +6,7 @@ In normal form such a state is a row of floats in the spec's order: a label is i
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -53,6 +53,9 @@ class Field:
         return np.array([label_code(label) for label in self.labels or ()])
 
 
+CellReader = Callable[[Field | None, Array], Array]  # of one field's column, or of states that have no names
+
+
 @dataclass(frozen=True)
 class NamedState:
     fields: tuple[Field, ...]
@@ -95,10 +98,16 @@ class NamedState:
     def label_places(self) -> list[int]:
         return [place for place, field in enumerate(self.owners) if field.is_label]
 
-    def check(self, states: Any, role: str) -> Floats:
-        """The normal form of states that are given by name, or are in it already."""
-        names = names_in(states)
-        table = self._by_position(states, role) if names is None else self._by_name(states, names, role)
+    def check(self, states: Any, role: str, sources: Sequence[str] = (), read: CellReader | None = None) -> Floats:
+        """The normal form of states that are given by name, or are in it already.
+
+        `sources` are the fields' columns in a log. A frame that has them all is read by them.
+        """
+        if (names := names_in(states)) is None:
+            table = self._by_position(states, role, read)
+        else:
+            is_log = len(sources) == len(self.fields) and all(name in names for name in sources)
+            table = self._by_name(states, names, role, read, sources if is_log else ())
         is_absent, is_huge = np.isnan(table), (table > LARGEST) | (table < -LARGEST)
         if is_huge.any():
             row, place = np.argwhere(is_huge)[0]
@@ -118,18 +127,18 @@ class NamedState:
             )
         return columns
 
-    def _by_position(self, states: Any, role: str) -> Floats:
+    def _by_position(self, states: Any, role: str, read: CellReader | None) -> Floats:
         if tuples := as_tuples(states, self.places):
-            return self._by_name(tuples, (), role)
+            return self._by_name(tuples, (), role, read)
         if hasattr(states, "to_dict") and self.places.keys() <= set(getattr(states, "index", ())):  # a frame's row
-            return self._by_name(states.to_dict(), self.places, role)
+            return self._by_name(states.to_dict(), self.places, role, read)
         array, width = as_array(states, role), len(self.names)
         grid = tuple(last + 1 for last in place_in_array(self.fields[-1].name)[1])
         if grid[1:] and array.shape[-len(grid) :] == grid and prod(grid) == width:  # the columns are its cells
             array = array.reshape(-1, width)
         if len(self.fields) == 1 and (array.dtype.kind not in "iuf" or not self.label_places):
             is_column = array.shape[1:] == (1,) and not self.fields[0].size
-            return self._by_name({self.fields[0].name: array[:, 0] if is_column else states}, self.places, role)
+            return self._by_name({self.fields[0].name: array[:, 0] if is_column else states}, self.places, role, read)
         if array.size and (
             array.dtype.kind not in "biuf" or (array.shape[-1:] != (width,) and width > 1) or array.ndim > 2
         ):
@@ -137,8 +146,20 @@ class NamedState:
             raise InputError(f"give each state by name, in a dict or a data frame with {listed}", column=role)
         return np.asarray(array.reshape(-1, width), np.float64)
 
-    def _by_name(self, frame: Any, names: Collection[str], role: str) -> Floats:
-        columns = {field: _as_declared(field, _column_of(field, frame, names, role)) for field in self.fields}
+    def _by_name(
+        self, frame: Any, names: Collection[str], role: str, read: CellReader | None, sources: Sequence[str] = ()
+    ) -> Floats:
+        wanted = (
+            [dataclasses.replace(f, name=name) for f, name in zip(self.fields, sources, strict=True)]
+            if sources
+            else self.fields
+        )
+        columns = {
+            field: _as_declared(field, _column_of(source, frame, names, role))
+            for field, source in zip(self.fields, wanted, strict=True)
+        }
+        if read:
+            columns = {field: read(field, values) for field, values in columns.items()}
         shapes = {field.name: values.shape[: values.ndim - bool(field.size)] for field, values in columns.items()}
         table = np.empty((common_length(shapes, role), len(self.names)))
         for field, values in columns.items():

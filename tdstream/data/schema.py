@@ -13,7 +13,7 @@ import numpy as np
 
 from tdstream.data.columns import OPTIONAL, Column
 from tdstream.data.frames import as_records, by_position, names_in
-from tdstream.data.named import NamedState
+from tdstream.data.named import CellReader, NamedState
 from tdstream.data.numbers import LARGEST, Array, as_array, check_choices, check_numbers, is_shifted
 from tdstream.data.transitions import Transitions
 from tdstream.errors import InputError
@@ -120,19 +120,25 @@ class Schema:
             actions = _numbered(actions, self.action_numbers, "actions", column)
         return check_choices(actions, column, self.actions or 0)
 
-    def check_states(self, states: Any, also: StateCheck | None = None, names: Sequence[str] = ()) -> Array:
+    def check_states(
+        self, states: Any, also: StateCheck | None = None, names: Sequence[str] = (), read: CellReader | None = None
+    ) -> Array:
         """The states of a query in normal form. One state alone counts as a batch of one.
 
-        `names` are those of an unnamed state's columns in a log. A frame that has any of them is read by them.
+        `names` are those of the state's columns in a log. A frame that has any of an unnamed state's is read by them.
         """
         if self.named:
-            return self._states(states, "state", also)
+            checked = self.named.check(states, "state", names, read)
+            if also:
+                also(checked, "state")
+            return checked
         if (found := names_in(states)) is not None:
             names = names if set(names) & set(found) else ()
             for name in (name for name in names if name not in found):
                 raise InputError(f"it lacks {name!r}; the state is {', '.join(names)}", column="state")
             states = by_position(as_records(states, "state"), names)
         array = np.atleast_1d(as_array(states, "state"))
+        array = read(None, array) if read else array
         if self.width > 1 and array.shape == (self.width,):
             array = array[None]
         return self._states(array, "state", also)

@@ -20,6 +20,7 @@ from tdstream.data.atomic import replacing
 from tdstream.data.frames import aligned
 from tdstream.data.numbers import LARGEST, Array, Floats, as_array, as_table, check_numbers
 from tdstream.data.schema import Schema
+from tdstream.data.spelling import Spelling
 from tdstream.errors import FormatError, InputError, NoValueError
 from tdstream.estimators import with_constant  # noqa: F401 (a stored estimate may name its family)
 from tdstream.estimators.actions import ActionValues, blend, one_hot
@@ -313,9 +314,17 @@ class Estimate:
         return dataclasses.replace(self, **changes)
 
     def checked(self, states: Any) -> Array:
-        """The states of a query, in normal form."""
-        names = (self.columns or {}).get("state") or ()
-        return self.schema.check_states(states, self.features.check, names)
+        """The states of a query, in normal form. If it was fitted on a log, they are read as that log's cells were."""
+        if self.spelling:
+            return self.spelling.checked(states, self.features.check)
+        return self.schema.check_states(states, self.features.check)
+
+    @cached_property
+    def spelling(self) -> Spelling | None:
+        if self.columns is None:
+            return None
+        is_of_stream = self.published is not None  # each of its logs may have had another decimal mark
+        return Spelling(self.schema, self.columns, self.features.known_labels(), self.state_range, is_of_stream)
 
     def terms(self, checked: Array) -> Terms:
         return self._terms(self._asked(checked))

@@ -30,6 +30,9 @@ class WithConstant(Features):
     def check(self, states: Array, column: str) -> None:
         self.inner.check(states, column)
 
+    def known_labels(self) -> dict[int, list[Any]]:
+        return self.inner.known_labels()
+
     def constant(self) -> Floats:
         return np.eye(1, self.count, self.count - 1).ravel()
 

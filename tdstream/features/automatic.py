@@ -157,6 +157,9 @@ class Automatic(Features):
         flags = [np.all([(x[:, each] > at) == above for each, at, above in region], axis=0) for region in self.regions]
         return Rows(NO_INDICES, np.column_stack([self._basis(x), *flags]) if flags else self._basis(x))
 
+    def known_labels(self) -> dict[int, list[Any]]:
+        return {column["place"]: column["labels"] for column in self._inputs.labels}
+
     def prior(self) -> Prior:
         return self._prior
 

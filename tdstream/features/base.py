@@ -157,6 +157,10 @@ class Features(ABC):
     def rows(self, states: Floats) -> Rows:
         """φ of checked states, given as a C-ordered (n, state_size) array."""
 
+    def known_labels(self) -> dict[int, list[Any]]:
+        """Those that it tells apart, by their place in a named state."""
+        return {}
+
     def compute(self, states: Floats) -> Rows:
         """`rows`, checked where the user's code made them: kernels trust their sizes and indices."""
         if self.kind.isalpha():

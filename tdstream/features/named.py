@@ -68,6 +68,9 @@ class Table(Features):
     def rows(self, states: Floats) -> Rows:
         return Rows(np.ravel_multi_index(self._positions(states), self._shape).astype(np.int32)[:, None], NO_VALUES)
 
+    def known_labels(self) -> dict[int, list[Any]]:
+        return {axis["place"]: axis["labels"] for axis in self.axes if "labels" in axis}
+
     def _positions(self, states: Floats) -> tuple[Array, ...]:
         return tuple(axis(states[:, place]) for axis, place in zip(self._axes, self.places, strict=True))
 

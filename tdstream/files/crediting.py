@@ -11,22 +11,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tdstream.data.arrow.numbers import flags
+from tdstream.data.arrow.text import as_numpy, is_blank, is_text, plain, trimmed, without
 from tdstream.data.frames import aligned
 from tdstream.data.labels import is_missing
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.estimators.added import GroupTotals, Moves
 from tdstream.estimators.estimate import Estimate
-from tdstream.estimators.tables import as_arrow, by_signal, like
-from tdstream.files.cells.numbers import flags
-from tdstream.files.cells.text import as_numpy, is_blank, is_text, plain, trimmed, without
+from tdstream.estimators.tables import as_arrow, by_signal, library_of, like
 from tdstream.files.parser import cell_of
 from tdstream.files.reader import OnProgress, SourceReader
 from tdstream.files.rows import NamedArrays, take
 from tdstream.files.scoring import RowStore, every_row, moves_of, reader_for
 from tdstream.files.sources.table import Cells, Table
 from tdstream.files.spill import Spool
-from tdstream.files.verbatim import Numbering, conformed, found_in, settled
+from tdstream.files.verbatim import Numbering, conformed, found_in, settled, with_periods
 from tdstream.numerics.jackknife import DEFAULT_LEVEL
 from tdstream.numerics.totals import check_level
 
@@ -56,7 +56,9 @@ def credit(
     with ExitStack() as cleanup:
         store = RowStore(reader.table.length, cleanup)
         keys, sizes, length = _grouped(reader, [by] if isinstance(by, str) else list(by), where, store)
-        steps: Iterable[NamedArrays] = _steps(estimate, reader, store.all(0, length)["group"])
+        groups = store.all(0, length)["group"]
+        own = _own_cells(log, keys, groups) if library_of(log) == "pandas" else {}
+        steps: Iterable[NamedArrays] = _steps(estimate, reader, groups)
         # Each group needs a number for each of its features, so very many groups take several passes.
         passes = np.cumsum(GroupTotals.numbers(estimate, sizes)) // _NUMBERS_A_PASS
         edges = [0, *(1 + np.flatnonzero(np.diff(passes))).tolist(), len(sizes)]
@@ -67,7 +69,26 @@ def credit(
     table = as_arrow(answers | {"unscored": sizes - counts})
     for place, (name, column) in enumerate(zip(keys.column_names, keys.columns, strict=True)):
         table = table.add_column(place, f"by_{name}" if name in table.column_names else name, column)
-    return like(log, table.take(np.argsort(-added[:, 0], kind="stable")))
+    totals = like(log, table.take(order := np.argsort(-added[:, 0], kind="stable")))
+    for place, name in enumerate(keys.column_names):
+        if name in own:
+            totals.isetitem(place, own[name].take(order))
+    return totals
+
+
+def _own_cells(frame: Any, keys: Any, groups: Array) -> dict[str, Any]:
+    """A pandas frame's own cell for each group, where the key lost its type: categories, and what is read as text."""
+    columns = {name: frame[name].array for name in keys.column_names if name in frame}
+    columns = {name: each for name, each in columns.items() if hasattr(each, "categories") or is_text(keys[name])}
+    members = np.zeros(len(keys) + 1, np.int64)  # the last is for rows in no group
+    if columns:
+        members[groups] = np.arange(len(groups))
+    own = {name: column.take(members[:-1]) for name, column in columns.items()}
+    return {
+        name: cells
+        for name, cells in own.items()
+        if hasattr(cells, "categories") or not any(isinstance(cell, str) for cell in cells)
+    }
 
 
 def _grouped(reader: SourceReader, by: list[str], where: Any, store: RowStore) -> tuple[Any, Array, int]:
@@ -107,7 +128,7 @@ def _grouped(reader: SourceReader, by: list[str], where: Any, store: RowStore) -
         numbers, last = np.divmod(as_numpy(pairs.values)[numbers], 1 << 32)
         columns.insert(0, numbering.values.take(last))
     found = pa.table([own[0].values.take(numbers), *columns], names=by)
-    return conformed(found, settled([found], False)) if table.textual else found, sizes, start
+    return conformed(found, settled([found], False)) if table.textual else with_periods(found, table), sizes, start
 
 
 def _as_mask(where: Any) -> Array:
@@ -136,8 +157,6 @@ def _cells_meant(table: Table, name: str, values: Any) -> Cells:
 
 
 def _labels(cells: Cells) -> Cells:
-    if pa.types.is_dictionary(cells.type) and isinstance(cells.dictionary, pa.ExtensionArray):  # pandas' bins
-        return pa.array(map(str, cells.dictionary.to_pandas()), pa.string()).take(cells.indices)
     return trimmed(cells) if is_text(cells := plain(cells)) else cells
 
 

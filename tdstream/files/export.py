@@ -19,11 +19,11 @@ from tdstream.data.columns import FORMAT_1_COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
+from tdstream.data.words import FORMULA
 from tdstream.errors import InputError
 from tdstream.estimators.estimate import Estimate, Policy
 from tdstream.estimators.tables import every_state
 from tdstream.files import writing
-from tdstream.files.cells.labels import FORMULA
 from tdstream.files.roles import EXPORT_MARK, EXPORT_VERSION, KNOWN_NAMES
 from tdstream.files.rows import NamedArrays, count
 from tdstream.files.sources.table import chunk_rows, loose
@@ -52,7 +52,7 @@ def coefficients(estimate: Estimate, path: Target) -> int:
 def values(estimate: Estimate, path: Target, states: Any = None, level: float = DEFAULT_LEVEL) -> int:
     """Values with their intervals, one row a state and signal. By default, for all of `every_state`."""
     schema = estimate.schema
-    if (checked := every_state(estimate) if states is None else schema.check_states(states)) is None:
+    if (checked := every_state(estimate) if states is None else estimate.checked(states)) is None:
         what = "are not those of a table" if schema.named else "are vectors"
         raise InputError(f"these states {what}: say which of them to export, with --states FILE")
     size = chunk_rows(schema.width * (schema.signals or 1))

@@ -105,6 +105,7 @@ def fit(
         samples = _learn(log, batches, list(models.values()), keep, on_batch)
     result = Fit(log.summary, {role: list(dict.fromkeys(names)) for role, names in log.roles.items()}, models)
     columns = spec.columns.model_dump(mode="json", exclude_none=True)  # so that the log can be valued later
+    columns |= {"likely_decimal": log.proven_mark} if log.proven_mark else {}
     for name in spec.models:
         try:
             estimate = _solved(models[name]) if name in models else _improved(spec, name, samples)
@@ -115,7 +116,7 @@ def fit(
             if log.summary.caution and spec.models[name].estimator.is_discounted:  # a gain allows for it
                 notes = [*estimate.notes, log.summary.caution]
                 estimate = estimate.replace(diagnostics=estimate.diagnostics | {"notes": notes})
-            result.estimates[name] = estimate.replace(columns=columns or None, starts=starts)
+            result.estimates[name] = estimate.replace(columns=columns, starts=starts)
         except (NoValueError, DivergedError) as error:
             result.failures[name] = error
     if not result.estimates:

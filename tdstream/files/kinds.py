@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tdstream.data.arrow.numbers import UNIT, Numbers, decimal_marks, flags, width_of
+from tdstream.data.arrow.text import as_numpy, is_blank, is_text, plain, trimmed, without
 from tdstream.data.labels import LONGEST_LABEL, label_text
 from tdstream.data.named import Field
 from tdstream.errors import InputError
 from tdstream.files.cells.clock import find_clock, time_of_day_or_nan
 from tdstream.files.cells.labels import FieldLabels
-from tdstream.files.cells.numbers import Numbers, decimal_marks, flags, width_of
-from tdstream.files.cells.text import as_numpy, is_blank, is_text, plain, trimmed, without
 from tdstream.files.parser import cell_of
 from tdstream.files.sources.table import CellChunk, Cells, Table, loose
 from tdstream.mapping import ColumnMapping
@@ -40,6 +40,9 @@ _AMOUNT_WORD = re.compile(
 _TELLING_ROWS, _TELLING_TRAJECTORIES = 50, 50
 _ROWS_FOR_MARKS = 200
 _DIGITS = r"^[-+(]?\D{0,3}\d[\d.,' ]*([eE][-+]?\d+)?\D{0,3}$"
+_BIN = r"^(\([^][(),]+,[^][(),]+\]|\[[^][(),]+,[^][(),]+\))$"  # as pandas and R write one: (0, 5] or [0, 5)
+# A whole number behind a tag, or before one that is joined on. A unit follows its number, and a currency is no tag.
+_TAGGED = r"^[^\d\p{Sc}]*[\pL#/_@№][^\d\p{Sc}]*\d+\D*$|^\d+[-/_#]\D*$"
 
 
 class ColumnKinds:
@@ -64,6 +67,8 @@ class ColumnKinds:
             return "empty"
         if pa.types.is_temporal(cells.type):
             return "time"
+        if _matches(cells[:100], _BIN).all():
+            return "label"
         if (size := width_of(cells)) > 1 and self._are_numbers(cells, size):
             return {"size": size}
         if pa.types.is_nested(cells.type):
@@ -179,6 +184,7 @@ class ColumnKinds:
         cells = self._cells(name)
         distinct = pc.unique(cells)
         numeric = _matches(distinct, _DIGITS) & ~_matches(distinct, r"^[a-z]{1,2}\d|\d[a-z]{1,2}$")
+        numeric &= ~_matches(distinct, _TAGGED) | _matches(distinct, rf"^({UNIT}) ?\d|\d-$")
         has_fractions = _matches(distinct, r"\d[.,]\d").any()
         if numeric.mean() > 0.5 and (numeric.sum() > MOST_LISTED or has_fractions):
             try:

@@ -8,16 +8,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tdstream.data.arrow.numbers import Numbers, decimal_marks, flags, proven_mark, width_of
+from tdstream.data.arrow.text import is_blank, plain, without
 from tdstream.data.named import NamedState
 from tdstream.data.numbers import LARGEST, Array
 from tdstream.data.schema import Schema
+from tdstream.data.words import numbers_in
 from tdstream.errors import InputError, SpecError
 from tdstream.files.buffers import joined
 from tdstream.files.cells.clock import Clock, Placeholders, find_clock, times_of_day
 from tdstream.files.cells.daylight import ClockChanges
 from tdstream.files.cells.labels import FieldLabels, StateLabels, TrajectoryLabels
-from tdstream.files.cells.numbers import Numbers, decimal_marks, flags, width_of
-from tdstream.files.cells.text import is_blank, numbers_in, plain, without
 from tdstream.files.questions import BlankNextStates, UnusedColumns
 from tdstream.files.roles import EXPORT_MARK, Roles
 from tdstream.files.rows import NamedArrays, ahead
@@ -47,7 +48,9 @@ class RowParser:
         self._lanes = {name: TrajectoryLabels(columns, table.textual) for name in roles.get("trajectory", ())}
         self._skipping = [role for role in ("trajectory", "time") if role in roles and columns.skips(role)]
         first = self._cleaned(table.head(self._names(_NUMERIC) or self._names(roles)))
-        marks = self._decimal_marks(first)
+        samples = [] if columns.decimal else self._number_samples(first)
+        self.proven_mark = proven_mark(samples)
+        marks = columns.decimal or self.proven_mark or decimal_marks(samples, table.semicolons, columns.likely_decimal)
         self._numbers = {name: Numbers(marks) for name in self._names(ROLES)}
         self._widths: dict[str, list[int]] = {
             role: self._column_widths(role, first)
@@ -135,12 +138,11 @@ class RowParser:
             blank |= self._are_blank(name, chunk)
         return _without(chunk, blank)
 
-    def _decimal_marks(self, first: CellChunk) -> str:
+    def _number_samples(self, first: CellChunk) -> list[Cells]:
         states = filter(None, map(self.roles.get, ("state", "next_state")))
         labels = {names[place] for names in states for place in self._labels}
         size = _SAMPLE_CELLS // len(first.cells) + 1
-        samples = [cells[:size] for name, cells in first.cells.items() if name not in labels]
-        return self._columns.decimal or decimal_marks(samples, self._table.semicolons)
+        return [cells[:size] for name, cells in first.cells.items() if name not in labels]
 
     def _column_widths(self, role: str, first: CellChunk) -> list[int]:
         """How many numbers each of the role's columns holds. A Dict observation has a vector in each."""

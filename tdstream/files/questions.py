@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tdstream.data.arrow.numbers import Numbers, flags
+from tdstream.data.arrow.text import as_numpy, is_blank, plain
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.buffers import as_float64, empty
 from tdstream.files.cells.clock import find_clock, time_of_day_or_nan
-from tdstream.files.cells.numbers import Numbers, flags
-from tdstream.files.cells.text import as_numpy, is_blank, plain
 from tdstream.files.roles import ENDINGS, Header, Roles
 from tdstream.files.rows import NamedArrays, join, repeats, successors, take
 from tdstream.files.sources.table import FILE_COLUMN, CellChunk, Cells, Table, loose

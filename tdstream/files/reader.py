@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tdstream.data.arrow.numbers import Numbers
 from tdstream.data.bounds import Bounds
 from tdstream.data.columns import COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.data.transitions import Transitions
 from tdstream.errors import FormatError, InputError
-from tdstream.files.cells.numbers import Numbers
 from tdstream.files.episodes import (
     closed,
     cut_at_gaps,
@@ -141,6 +141,7 @@ class SourceReader:
             self._unused = UnusedColumns(table, header, self.roles, self.columns, self._traces)
         self._dropped, self._stray = DroppedRewards(), StrayCuts(header, self.roles)
         self.summary = ReadSummary(caution=None if self.schema.terminal else _caution(self.roles, self.columns))
+        self.proven_mark = self._parser.proven_mark
         self.dated = "time" in self.roles and self._parser.clock.is_dated
         self._keeps_all = self._marks_last = False
         self._horizon: Horizon | None = None

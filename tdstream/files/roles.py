@@ -7,8 +7,9 @@ from itertools import count, takewhile
 
 from tdstream.data.named import Field, NamedState
 from tdstream.data.schema import Schema
+from tdstream.data.words import fold
 from tdstream.errors import InputError
-from tdstream.files.sources.table import TableRequest, fold, loose, natural_order
+from tdstream.files.sources.table import TableRequest, loose, natural_order
 from tdstream.mapping import ROLES, ColumnMapping
 
 # The file's own names for each role's columns. A named state has one for each of its places, so a list column repeats.

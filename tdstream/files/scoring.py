@@ -135,13 +135,18 @@ def moves_of(estimate: Estimate, reader: SourceReader, rows: NamedArrays) -> Mov
     duration = batch.filled("duration")
     discount = ~batch.terminated * estimate.gamma ** (1.0 if batch.duration is None else duration.astype(float))
     return Moves(
-        batch.state,
-        batch.next_state,
+        _respelled(estimate, batch.state),
+        _respelled(estimate, batch.next_state),
         as_table(batch.reward),
         discount,
         duration,
         batch.filled("weight").astype(float, copy=False),
     )
+
+
+def _respelled(estimate: Estimate, states: Array) -> Array:
+    """The first spelling of a label in this log need not be the one that was fitted."""
+    return estimate.spelling.with_known_labels(states) if estimate.spelling else states
 
 
 def _of_rows(estimate: Estimate, valuer: Valuer, reader: SourceReader, rows: NamedArrays) -> tuple[Array, Columns]:
@@ -170,7 +175,7 @@ def _of_trajectories(
     lost = rows.get("gap" if "next_state" in reader.roles else "blank", np.zeros(count(rows), bool)) & ~rows["ended"]
     with reader.naming_rows(rows["row"]):
         states = np.where(rows["ended"], rows["state"].T, rows["next_state"].T).T
-        states = reader.schema.check_states(states, estimate.features.check)
+        states = _respelled(estimate, reader.schema.check_states(states, estimate.features.check))
     answers = valuer(states)
     for each, unknown in zip(answers, (np.nan, -np.inf, np.inf), strict=True):
         each[rows["ended"]], each[lost] = 0, unknown

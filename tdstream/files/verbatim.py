@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tdstream.data.arrow.text import is_text, plain
 from tdstream.errors import InputError
-from tdstream.files.cells.text import is_text, plain
 from tdstream.files.sources.table import Cells, Table, loose
 
 # Only what loses nothing as a number: not 007, nor an id too long for a float.
@@ -38,7 +38,16 @@ def _can_read(table: Table, names: list[str]) -> bool:
 
 def tables_of(table: Table, names: list[str]) -> Iterator[Any]:
     with table.naming_files():
-        yield from (pa.table([chunk.cells[name] for name in names], names=names) for chunk in table.scan(names))
+        for chunk in table.scan(names):
+            yield with_periods(pa.table([chunk.cells[name] for name in names], names=names), table)
+
+
+def with_periods(cells: Any, source: Table) -> Any:
+    """A table's Periods are scanned as the times at which they start, and here become Periods again."""
+    for place, name in enumerate(cells.column_names):
+        if name in source.periods:
+            cells = cells.set_column(place, name, pa.array(cells[name].to_pandas().dt.to_period(source.periods[name])))
+    return cells
 
 
 def settled(tables: Iterable[Any], reads_points: bool) -> Any:
@@ -69,6 +78,8 @@ def _would_merge(text: Cells) -> bool:
 
 
 def _common(one: Any, other: Any) -> Any:
+    if one == other:
+        return one
     with suppress(pa.ArrowException):
         both = [pa.schema({"": kind}) for kind in (one, other)]
         return pa.unify_schemas(both, promote_options="permissive").types[0]
@@ -77,7 +88,11 @@ def _common(one: Any, other: Any) -> Any:
 
 def conformed(table: Any, schema: Any) -> Any:
     columns = [
-        pa.nulls(len(column), kind) if column.null_count == len(column) else column.cast(kind, safe=False)
+        column
+        if column.type == kind
+        else pa.nulls(len(column), kind)
+        if column.null_count == len(column)
+        else column.cast(kind, safe=False)
         for column, kind in zip(table.columns, schema.types, strict=True)
     ]
     return pa.table(columns, schema=schema)

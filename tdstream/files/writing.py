@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from tdstream.data.arrow.text import is_of_pandas, is_text, plain
 from tdstream.data.atomic import replacing
+from tdstream.data.words import FORMULA
 from tdstream.errors import InputError
-from tdstream.files.cells.labels import FORMULA
-from tdstream.files.cells.text import is_text, plain
 
 Target = str | os.PathLike[str]
 Writer = Callable[[Iterator[Any], Path], None]
@@ -65,13 +65,25 @@ def _write_delimited(separator: str, tables: Iterator[Any], path: Path) -> None:
             pyarrow.csv.write_csv(safe, file, pyarrow.csv.WriteOptions(include_header=not place, delimiter=separator))
 
 
+def _spelled(table: Any, needs_it: Callable[[Any], bool]) -> Any:
+    """With text in place of the columns of some types."""
+    for place, field in enumerate(table.schema):
+        if needs_it(field.type):
+            table = table.set_column(place, field.name, plain(table[place].combine_chunks()))
+    return table
+
+
 def _write_jsonl(tables: Iterator[Any], path: Path) -> None:
     with path.open("wb") as file:
         for table in tables:
-            file.writelines(_json(record, orjson.OPT_APPEND_NEWLINE) for record in table.to_pylist())
+            file.writelines(
+                _json(record, orjson.OPT_APPEND_NEWLINE) for record in _spelled(table, is_of_pandas).to_pylist()
+            )
 
 
 def _write_parquet(tables: Iterator[Any], path: Path) -> None:
+    # Parquet has no categories but of plain values.
+    tables = (_spelled(table, lambda kind: pa.types.is_dictionary(kind) and is_of_pandas(kind)) for table in tables)
     first = next(tables)
     labels = [field.name for field in first.schema if field.type == pa.string()]
     with pq.ParquetWriter(path, first.schema, use_dictionary=labels) as writer:

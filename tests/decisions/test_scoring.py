@@ -276,7 +276,7 @@ def test_groups_keep_their_labels(estimate, tmp_path):
     assert set(credit(estimate, LOG.assign(tag=ids), by="tag").tag) == {2**60 + 1, 2**60 + 2, None}
     bins = pd.cut(LOG.paid, [-3, 0, 6])
     found = credit(estimate, LOG.assign(tag=bins), by="tag").set_index("tag")
-    assert dict(found["count"] + found.unscored) == dict(bins.astype(str).value_counts())
+    assert dict(found["count"] + found.unscored) == dict(bins.value_counts())
     LOG.assign(tag=np.where(LOG.who % 2, "1.1", "1.10")).to_csv(tmp_path / "log.csv", index=False)
     assert set(score(estimate, tmp_path / "log.csv")["tag"].to_pylist()) == {"1.1", "1.10"}
 
@@ -376,3 +376,18 @@ def test_autoresets_are_scored_only_by_a_model_that_learns_them(chunk, monkeypat
     assert found.unscored.sum() == log.is_reset.sum() == estimate.diagnostics["autoresets"]
     assert_array_equal(score(tdstream.fit(spec, log[~log.is_reset])["a"], log).added.isna(), log.is_reset)
     assert score(learns_all, log).added.notna().all()
+
+
+def test_periods_and_bins_come_back_as_they_were(estimate, tmp_path):
+    quarters = pd.Series(pd.period_range("2024Q1", periods=3, freq="Q")[np.arange(len(LOG)) % 3], LOG.index)
+    log = LOG.assign(quarter=quarters, band=pd.qcut(LOG.paid, 2), objects=quarters.astype(object))
+    for name in ("quarter", "band", "objects"):
+        found = credit(estimate, log, by=name).set_index(name)
+        assert dict(found["count"] + found.unscored) == dict(log[name].value_counts())
+    log.drop(columns=["band", "objects"]).to_parquet(stored := tmp_path / "log.parquet")
+    assert set(credit(estimate, stored, by="quarter").to_pandas().quarter) == set(quarters)
+    for name, read in {"o.csv": pd.read_csv, "o.jsonl": lambda path: pd.read_json(path, lines=True)}.items():
+        score(estimate, log, out=tmp_path / name)
+        assert_array_equal(read(tmp_path / name)[["quarter", "band"]], log[["quarter", "band"]].astype(str))
+    score(estimate, log, out=tmp_path / "o.parquet")
+    assert_array_equal(pd.read_parquet(tmp_path / "o.parquet").quarter, quarters)

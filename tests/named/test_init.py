@@ -140,3 +140,38 @@ def test_init_writes_a_spec_that_fit_takes(log, tmp_path, monkeypatch):
 def test_where_an_exported_row_came_from_is_no_part_of_the_state(log):
     exported = log.assign(tdstream_writer=log.tier + "-sim", tdstream_time=log.paid * 9, tdstream_row=log.order_id)
     assert tdstream.spec_for(exported, **KEYS).state == tdstream.spec_for(log, **KEYS).state
+
+
+def one_step_log(**columns):
+    return pd.DataFrame({"reward": np.arange(300.0) % 7, "terminated": True, **columns})
+
+
+@pytest.mark.parametrize("pattern", ["P-{}", "ABC{}", "#{}", "/p/{}", "/{}", "{}-A", "[{}, 100)", "({}, 100]"])
+def test_tagged_numbers_and_bins_are_labels(pattern):
+    log = one_step_log(page=[pattern.format(row % 60) for row in range(300)])
+    assert tdstream.spec_for(log, gamma=0.9).state == {"page": "label"}
+
+
+@pytest.mark.parametrize("pattern", ["{} kg", "Rs {}.50"])
+def test_amounts_in_unknown_units_are_no_labels(pattern):
+    with pytest.raises(InputError, match="expected a number"):
+        tdstream.spec_for(one_step_log(size=[pattern.format(row % 60) for row in range(300)]), gamma=0.9)
+
+
+def test_the_bins_of_a_frame_are_labels():
+    log = one_step_log(band=pd.cut(np.arange(300) % 7, [-1, 0, 6]))
+    spec = tdstream.spec_for(log, gamma=0.9)
+    assert spec.state == {"band": ["(-1, 0]", "(0, 6]"]}
+    assert tdstream.fit(spec, log)["auto"].value(log[:2]) == pytest.approx([0, 3.5], abs=0.05)
+
+
+@pytest.mark.parametrize("role", ["duration", "ratio"])
+def test_an_everyday_name_takes_no_role_unasked(role):
+    log = one_step_log(x=np.arange(300) % 5 / 2, **{role: 0.5 + np.arange(300) % 3})
+    with pytest.raises(InputError, match=f'Give {role}="{role}" if so, or {role}=False'):
+        tdstream.spec_for(log, gamma=0.9)
+    as_state, as_role = (tdstream.spec_for(log, gamma=0.9, **{role: answer}) for answer in (False, role))
+    assert (list(as_state.state), role in as_state.columns.named()) == (["x", role], False)
+    assert (list(as_role.state), role in as_role.columns.named()) == (["x"], True)
+    plain = log.rename(columns={"x": "state"}).assign(next_state=0.5)
+    assert role in tdstream.spec_for(plain, gamma=0.9).columns.named()

@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tdstream.data.arrow.numbers import Numbers
+from tdstream.data.arrow.text import EXACT_BELOW, as_numpy, by_distinct, is_blank, is_text, plain, refuse, trimmed
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError, SpecError
 from tdstream.files import database
 from tdstream.files.buffers import as_float64
 from tdstream.files.cells.daylight import from_zone
-from tdstream.files.cells.numbers import Numbers
-from tdstream.files.cells.text import EXACT_BELOW, as_numpy, by_distinct, is_blank, is_text, plain, refuse, trimmed
 from tdstream.files.sources.table import Cells
 from tdstream.mapping import ABOVE, SKIP, ColumnMapping
 

@@ -2,23 +2,15 @@
 
 import re
 import unicodedata
-from collections import Counter
 from contextlib import suppress
-from decimal import Decimal
 from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tdstream.data.labels import MOST_LABELS, label_code
-from tdstream.data.named import Field
-from tdstream.data.numbers import Array
-from tdstream.data.transitions import lane_id
-from tdstream.errors import InputError
-from tdstream.files.cells.text import (
+from tdstream.data.arrow.text import (
     EXACT_BELOW,
-    MISSING_WORDS,
     as_numpy,
     by_distinct,
     is_text,
@@ -27,21 +19,29 @@ from tdstream.files.cells.text import (
     trimmed,
     without,
 )
-from tdstream.files.sources.table import Cells, fold
+from tdstream.data.labels import MOST_LABELS, label_code
+from tdstream.data.named import Field
+from tdstream.data.numbers import Array
+from tdstream.data.transitions import lane_id
+from tdstream.data.words import (
+    MISSING_WORDS,
+    NO_LABEL,
+    ZERO_PADDED,
+    ListedLabels,
+    are_surely_one,
+    canonical,
+    fold,
+    likeness_of,
+    unescaped,
+)
+from tdstream.errors import InputError
+from tdstream.files.sources.table import Cells
 from tdstream.mapping import ABOVE, SKIP, ColumnMapping
 
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,18}")
-_ZERO_PADDED = re.compile(r"0[0-9]{1,18}")
-_DECIMAL = re.compile(
-    r"-?(0|[1-9][0-9]*)(\.0+|(\.[0-9]+)?[eE]\+[01]?[0-9])"
-)  # a whole number, once it has been a float
 _ROUNDED = r"^\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)$"  # as a spreadsheet shows a long number
 _AS_FLOAT = r"^-?(\d{16,}\.0+|\d(\.\d+[eE]\+?|[eE]\+)\d\d)$"
 _SPREADSHEET_DIGITS = 15
-# Only programs write these. NA, N/A and None may well be a region, a town or a plan, so they are labels.
-_NO_LABEL = frozenset(("null", "NULL", "(null)", "\\N", "<NA>", "#N/A", "nan", "NaN", "NaT", "undefined"))
-FORMULA = r"\s*[=+\-@]|[\t\r]"  # a spreadsheet would run text that starts so, unless an apostrophe comes first
-_ESCAPED = re.compile(f"'({FORMULA})")
 _REMEMBERED_LABELS = 1 << 17
 _SKIPPING = f'add blank = {{ trajectory = "{SKIP}" }} to [columns] to leave out such rows'
 _FILLING = (
@@ -64,28 +64,12 @@ def _one_or_two(label: str, other: str, row: int, what: str = "trajectory") -> I
     return InputError(f"{label!r} and {other!r} may be one {what} or two: {cure}", row=row)
 
 
-def _canonical(label: str) -> str:
-    """101.0 and 1.01e+02 are 101."""
-    return str(int(number)) if _DECIMAL.fullmatch(label) and (number := Decimal(label)) == int(number) else label
-
-
-def _likeness(label: str) -> str:
-    """What labels share that may well be one."""
-    if not label.isascii():
-        with suppress(UnicodeError):  # ZoÃ« is Zoë, in a file that two programs have written to
-            label = label.encode("cp1252").decode()
-    loose = fold(label).rstrip(".\0")
-    return str(int(loose)) if _ZERO_PADDED.fullmatch(loose) else loose
-
-
-class StateLabels:
-    """Finds each cell among the spec's labels: as written, or else ignoring case and stray spaces."""
+class StateLabels(ListedLabels):
+    """Finds whole columns of cells among the spec's labels."""
 
     def __init__(self, labels: tuple[str, ...], guessed_encoding: str | None, what: str = "states") -> None:
+        super().__init__(labels)
         self.expected = f"one of the spec's {what} ({', '.join(labels[:12])}{', ...' * (len(labels) > 12)})"
-        self._exact = {label: number for number, label in enumerate(labels)}
-        counts = Counter(map(fold, labels))
-        self._folded = {fold(label): number for label, number in self._exact.items() if counts[fold(label)] == 1}
         self._numeric = any(map(_WHOLE_NUMBER.fullmatch, labels))
         doubt = f'the text was taken for {guessed_encoding}; if it is not, add encoding = "..." to [columns]'
         self.cure = doubt if guessed_encoding else ""
@@ -109,17 +93,6 @@ class StateLabels:
         refuse([pa.types.is_nested(cells.type)], cells, "a label")
         return np.array([self.number(label) for label in cells.cast(pa.string()).to_pylist()])
 
-    def number(self, label: str | None) -> float:
-        """NaN for a blank, and -1 for a label that is not listed."""
-        if label in self._exact:
-            return self._exact[label]
-        key = fold(label or "").strip('"')
-        # An apostrophe in front is how a label such as +1 stays text in a spreadsheet.
-        for spelling in key, key.removeprefix("'"), _canonical(key):
-            if key and spelling in self._folded:
-                return self._folded[spelling]
-        return np.nan if not key or key in MISSING_WORDS else -1
-
 
 class FieldLabels:
     """The codes of one label of a named state, for both of its columns. Each spelling is worked out only once.
@@ -130,7 +103,7 @@ class FieldLabels:
     def __init__(self, field: Field, columns: ColumnMapping, guessed_encoding: str | None, is_exact: bool) -> None:
         self._field, self._similar, self._is_exact = field, columns.similar_labels, is_exact
         self._listed = field.labels and StateLabels(field.labels, guessed_encoding, f"labels for {field.name}")
-        self._no_label = _NO_LABEL if columns.missing is None else frozenset()
+        self._no_label = NO_LABEL if columns.missing is None else frozenset()
         self._codes: dict[str | None, float] = {None: np.nan}
         self._first_spellings: dict[str, str] = {}
 
@@ -162,17 +135,16 @@ class FieldLabels:
             return np.nan
         if len(self._first_spellings if self._similar != "different" else self._codes) > MOST_LABELS:
             raise InputError(f"it has over {MOST_LABELS:,} labels; if it is an id, take it out of [state]", row=row)
-        label = label[1:] if _ESCAPED.match(label) else label
-        label = label if self._similar == "different" else self._first_spelling(_canonical(label), row)
+        label = unescaped(label)
+        label = label if self._similar == "different" else self._first_spelling(canonical(label), row)
         try:
             return label_code(label)
         except ValueError as error:
             raise InputError(str(error), row=row) from None
 
     def _first_spelling(self, label: str, row: int) -> str:
-        first = self._first_spellings.setdefault(likeness := _likeness(label), label)
-        is_in_doubt = first != label and self._similar is None and likeness not in ("true", "false")
-        if is_in_doubt and unicodedata.normalize("NFC", first) != unicodedata.normalize("NFC", label):
+        first = self._first_spellings.setdefault(likeness_of(label), label)
+        if first != label and self._similar is None and not are_surely_one(label, first):
             raise _one_or_two(label, first, row, "label")
         return first
 
@@ -266,10 +238,10 @@ class TrajectoryLabels:
         return self._lanes.take(places)
 
     def _lane(self, label: str, row: int) -> int:
-        label = label if self._similar == "different" else _canonical(label)
+        label = label if self._similar == "different" else canonical(label)
         spelling, loose = unicodedata.normalize("NFC", label), fold(label).rstrip(".")
-        likeness = _likeness(label)
-        if _ZERO_PADDED.fullmatch(loose):
+        likeness = likeness_of(label)
+        if ZERO_PADDED.fullmatch(loose):
             if self._similar is None:
                 self._padded[int(loose)] = label
             loose = likeness if self._similar == "same" else loose

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,8 @@ def open_parquet(path: Path, _request: TableRequest) -> Table:
                 yield {name: leaf(batch, paths[name]) for name in names}
 
     with _reading(path), pq.ParquetFile(path) as file:
-        fields, metadata = list(leaves(file.schema_arrow)), file.metadata
+        schema, metadata = file.schema_arrow, file.metadata
+    fields = list(leaves(schema))
     paths, size = dict(fields), chunk_rows(_numbers_a_row(metadata))
     return Table(
         [name for name, _ in fields],
@@ -49,6 +51,7 @@ def open_parquet(path: Path, _request: TableRequest) -> Table:
         lambda names: numbered(chunks(size, names)),
         lambda names: numbered(chunks(min(size, HEAD_ROWS), names)),
         scans_at_once=True,
+        periods=_periods(schema),
     )
 
 
@@ -70,6 +73,7 @@ def open_feather(path: Path, _request: TableRequest) -> Table:
         length,
         lambda names: numbered(chunks(names)),
         lambda names: numbered(chunks(names, HEAD_ROWS)),
+        periods=_periods(schema),
     )
 
 
@@ -119,20 +123,40 @@ def leaf(table: Any, path: tuple[str, ...]) -> Cells:
     return _without_periods(table[path[0]], table.schema.field(path[0]).metadata or {})
 
 
+def _frequency(kind: Any, metadata: dict[bytes, bytes]) -> str | None:
+    """Of a column of pandas Periods. Until pandas is loaded, only `metadata` tells."""
+    if getattr(kind := _value_type(kind), "extension_name", None) == _PERIOD:
+        return str(kind.freq)
+    is_period = metadata.get(b"ARROW:extension:name") == _PERIOD.encode()
+    return json.loads(metadata[b"ARROW:extension:metadata"])["freq"] if is_period else None
+
+
+def _value_type(kind: Any) -> Any:
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _periods(schema: Any) -> dict[str, str]:
+    return {field.name: found for field in schema if (found := _frequency(field.type, field.metadata or {}))}
+
+
+def _periods_among(columns: Mapping[str, Any]) -> dict[str, str]:
+    """The frequency of each column that is a pandas Series of Periods, or of categories that are."""
+    kinds = {name: getattr(column, "dtype", None) for name, column in columns.items()}
+    kinds = {name: getattr(getattr(kind, "categories", None), "dtype", kind) for name, kind in kinds.items()}
+    return {
+        name: str(kind)[len("period[") : -1] for name, kind in kinds.items() if type(kind).__name__ == "PeriodDtype"
+    }
+
+
 def _without_periods(cells: Cells, metadata: dict[bytes, bytes]) -> Cells:
-    """A pandas Period is stored as a count, and stands for its start. Until pandas is loaded, only `metadata` tells."""
-    kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
-    if getattr(kind, "extension_name", None) == _PERIOD:
-        frequency = kind.freq
-    elif metadata.get(b"ARROW:extension:name") == _PERIOD.encode():
-        frequency = json.loads(metadata[b"ARROW:extension:metadata"])["freq"]
-    else:
+    """A pandas Period is stored as a count, and stands for its start."""
+    if not (frequency := _frequency(cells.type, metadata)):
         return cells
     try:
         import pandas as pd  # type: ignore[import-untyped]
     except ImportError:
         raise InputError("reading a column of pandas Periods needs pandas: pip install pandas") from None
-    counts = cells.cast(kind).cast(pa.int64()).fill_null(pd.NaT.value).to_numpy()
+    counts = cells.cast(_value_type(cells.type)).cast(pa.int64()).fill_null(pd.NaT.value).to_numpy()
     return pa.array(pd.PeriodIndex.from_ordinals(counts, freq=frequency).to_timestamp())
 
 
@@ -151,7 +175,8 @@ def from_frame(frame: Any) -> Table:
         raise InputError(f"expected a path, a data frame or a dict of arrays, got {type(frame).__name__}")
     if not hasattr(frame, "reset_index"):
         table = pa.table(frame)
-        return _from_columns([(name, leaf(table, path)) for name, path in leaves(table.schema)])
+        columns = [(name, leaf(table, path)) for name, path in leaves(table.schema)]
+        return replace(_from_columns(columns), periods=_periods(table.schema))
     # pandas goes column by column, so that a column which Arrow cannot hold does no harm unless it is used.
     indexes = [name for name in frame.index.names if name is not None and name not in frame.columns]
     columns = [part for name, column in frame.items() for part in without_objects(name, column)]
@@ -174,7 +199,9 @@ def _from_columns(named: list[tuple[Any, Any]]) -> Table:
         return _sliced({name: as_cells(columns[name]) for name in names})
 
     length = len(named[0][1]) if named else 0
-    return Table([str(name) for name, _ in named], length, lambda names: numbered(chunks(names)))
+    return Table(
+        [str(name) for name, _ in named], length, lambda names: numbered(chunks(names)), periods=_periods_among(columns)
+    )
 
 
 def _sliced(columns: dict[str, Any]) -> Iterator[dict[str, Cells]]:

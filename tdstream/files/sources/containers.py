@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from tdstream.data.words import fold
 from tdstream.errors import InputError
 from tdstream.files.sources.episodic import open_minari
 from tdstream.files.sources.series import arranged, name_order
@@ -24,7 +25,6 @@ from tdstream.files.sources.table import (
     CellChunk,
     Table,
     TableRequest,
-    fold,
     in_file,
     opens,
     reading,
@@ -259,6 +259,11 @@ def _joined(paths: dict[str, Path], request: TableRequest) -> Table:
         textual=any(table.textual for table in tables),
         semicolons=any(table.semicolons for table in tables),
         guessed_encoding=next(filter(None, (table.guessed_encoding for table in tables)), None),
+        periods={
+            name: kind
+            for name, kind in tables[0].periods.items()
+            if all(each.periods.get(name) == kind for each in tables)
+        },
         files=files,
         in_sure_order=in_sure_order,
         one_data_set=len(paths) == 1 or all(_suffix(path) in (".parquet", ".pq") for path in paths.values()),

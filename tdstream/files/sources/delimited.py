@@ -14,10 +14,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tdstream.data.numbers import Array
+from tdstream.data.words import fold
 from tdstream.errors import InputError
 from tdstream.files import database
 from tdstream.files.sources.grid import HEADER_ROWS, last_cell, no_header, refuse_totals, without_blank_rows
-from tdstream.files.sources.table import CellChunk, Cells, Table, TableRequest, fold, opens, reading
+from tdstream.files.sources.table import CellChunk, Cells, Table, TableRequest, opens, reading
 from tdstream.files.sources.text import ENCODING_CURE, TextFile, open_bytes
 
 _SPACES = " "

@@ -3,23 +3,22 @@
 import re
 import shutil
 import tempfile
-import unicodedata
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tdstream.data.arrow.text import Cells as Cells
 from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
+from tdstream.data.words import fold
 from tdstream.errors import InputError
 from tdstream.files.buffers import counted
 from tdstream.mapping import ColumnMapping
-
-Cells = Any  # a pyarrow.Array: one column of one chunk
 
 FILE_COLUMN = "file"  # in a table of several files, the name of each row's file
 PART_ROWS = 1 << 40  # such a table numbers the rows of its nth file from n times this
@@ -50,6 +49,7 @@ class Table:
     files: Sequence[str] = ()
     in_sure_order: bool = True  # false if nothing shows that the oldest of the files comes first
     one_data_set: bool = True  # false for files that may each be a trajectory of their own
+    periods: Mapping[str, str] = field(default_factory=dict)  # the frequencies of pandas Periods, scanned as starts
 
     def scan(self, names: list[str]) -> Iterator[CellChunk]:
         """One pass over these columns, in one or more chunks."""
@@ -132,11 +132,6 @@ def numbered(chunks: Iterator[dict[str, Cells]], first: int = 0) -> Iterator[Cel
         if count:
             yield CellChunk(cells, counted(first, count))
         first += count
-
-
-def fold(name: str) -> str:
-    """What is left of a name or label when letter case, stray spaces and Unicode spelling are ignored."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 @lru_cache(maxsize=1 << 14)

@@ -11,9 +11,10 @@ from xml.etree import ElementTree
 import numpy as np
 import pyarrow as pa
 
+from tdstream.data.words import fold
 from tdstream.errors import InputError
 from tdstream.files.sources.grid import HEADER_ROWS, no_header, refuse_totals, without_blank_rows
-from tdstream.files.sources.table import CellChunk, Table, TableRequest, chunk_rows, fold, opens, reading
+from tdstream.files.sources.table import CellChunk, Table, TableRequest, chunk_rows, opens, reading
 
 logging.getLogger("fastexcel").addHandler(logging.NullHandler())  # it warns of every empty column
 

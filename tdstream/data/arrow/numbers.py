@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tdstream.data.arrow.text import Cells, as_numpy, by_distinct, is_blank, is_text, plain, refuse, trimmed
 from tdstream.data.numbers import Array
+from tdstream.data.words import MISSING_WORDS, fold
 from tdstream.errors import InputError
-from tdstream.files.cells.text import MISSING_WORDS, as_numpy, by_distinct, is_blank, is_text, plain, refuse, trimmed
-from tdstream.files.sources.table import Cells, fold
 
 EITHER_MARK = ".,"
 _THOUSANDS = {".": r"[,' \x{a0}\x{202f}]", ",": r"[.' \x{a0}\x{202f}]"}
@@ -20,32 +20,51 @@ _SPELLINGS = {
 _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1"), 1)
 _FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "", *MISSING_WORDS), 0)
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(MISSING_WORDS, np.nan)
-_UNIT = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|kr\.?|zł|%"
+UNIT = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|kr\.?|zł|%"
 _UNITS_WITH_COMMAS = r"[€₺₫₽₴]|R\$|EUR|kr|zł"  # of countries where 1.250 is over a thousand
 _GAP = r"[ \x{a0}\x{202f}]*"
 _PACKED = "BCJNG"  # how an LZ4 frame starts in base 64
 
 
-def decimal_marks(samples: list[Cells], semicolons: bool) -> str:
-    """The mark that most cells of these columns prove. If none does and a comma is plausible, either may be."""
-    texts = [trimmed(cells) for cells in map(plain, samples) if is_text(cells)]
-    if not texts:
+def decimal_marks(samples: list[Cells], semicolons: bool, likely: str | None = None) -> str:
+    """The mark that these columns prove, or else the `likely` one. Without either, a comma may be plausible too."""
+    if (written := _distinct_text(samples)) is None:
         return "."
-    text = _bare(written := pc.unique(pa.concat_arrays(texts)))
-    point, comma = (as_numpy(pc.match_substring_regex(text, _SPELLINGS[mark]).fill_null(False)) for mark in ".,")
-    points, commas = np.sum(point & ~comma), np.sum(comma & ~point)
-    if points or commas:
-        return "." if points >= commas else ","
-    signs = pc.match_substring(text.filter(comma), ","), pc.match_substring_regex(written, _UNITS_WITH_COMMAS)
+    if mark := proven_mark([written]) or likely:
+        return mark
+    text = _bare(written)
+    signs = (
+        pc.match_substring(text.filter(_fits(text, ",")), ","),
+        pc.match_substring_regex(written, _UNITS_WITH_COMMAS),
+    )
     return EITHER_MARK if semicolons or any(pc.any(sign).as_py() for sign in signs) else "."
+
+
+def proven_mark(samples: list[Cells]) -> str | None:
+    """The decimal mark that most cells of these columns prove, if any does."""
+    if (written := _distinct_text(samples)) is None:
+        return None
+    text = _bare(written)
+    point, comma = (_fits(text, mark) for mark in EITHER_MARK)
+    points, commas = np.sum(point & ~comma), np.sum(comma & ~point)
+    return None if not (points or commas) else "." if points >= commas else ","
+
+
+def _distinct_text(samples: list[Cells]) -> Cells | None:
+    texts = [trimmed(cells) for cells in map(plain, samples) if is_text(cells)]
+    return pc.unique(pa.concat_arrays(texts)) if texts else None
+
+
+def _fits(text: Cells, mark: str) -> Array:
+    return as_numpy(pc.match_substring_regex(text, _SPELLINGS[mark]).fill_null(False))
 
 
 def _bare(text: Cells) -> Cells:
     """Without a currency or percent sign. In accounts, ($5) and 5- are negative, and $ - is nothing."""
     text = pc.if_else(pc.match_substring_regex(text, "[０-９]"), pc.utf8_normalize(text, "NFKC"), text)
-    text = pc.replace_substring_regex(pc.replace_substring(text, "−", "-"), rf"^({_UNIT}){_GAP}[-–]$", "0")
-    text = pc.replace_substring_regex(text, rf"^([-+(]?){_GAP}(?:{_UNIT}){_GAP}([-(]?[\d.,])", r"\1\2")
-    text = pc.replace_substring_regex(text, rf"(\d\)?){_GAP}(?:{_UNIT})(\)?)$", r"\1\2")
+    text = pc.replace_substring_regex(pc.replace_substring(text, "−", "-"), rf"^({UNIT}){_GAP}[-–]$", "0")
+    text = pc.replace_substring_regex(text, rf"^([-+(]?){_GAP}(?:{UNIT}){_GAP}([-(]?[\d.,])", r"\1\2")
+    text = pc.replace_substring_regex(text, rf"(\d\)?){_GAP}(?:{UNIT})(\)?)$", r"\1\2")
     return pc.replace_substring_regex(text, r"^(?:\(([\d.,' ]+)\)|([\d.,' ]+)-)$", r"-\1\2")
 
 
@@ -91,7 +110,7 @@ class Numbers:
             _refuse_pickles(text)
             has_mark = pc.match_substring_regex(bare.filter(wrong), r"^[-+\d]*\d[.,][\d.,]+$")[0].as_py()
             refuse(wrong, text, "a number", cure if has_mark else "")
-        units = pc.struct_field(pc.extract_regex(text, rf"(?P<unit>{_UNIT})"), 0)
+        units = pc.struct_field(pc.extract_regex(text, rf"(?P<unit>{UNIT})"), 0)
         percent = as_numpy(pc.equal(units, "%").fill_null(False))
         currencies = pc.if_else(percent, None, units)
         self._currency = self._currency or next(iter(currencies.drop_null()[:1].to_pylist()), None)

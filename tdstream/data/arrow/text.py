@@ -9,15 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tdstream.data.numbers import Array
+from tdstream.data.words import MISSING_WORDS, PADDING, PLAIN_NUMBER, numbers_in
 from tdstream.errors import InputError
-from tdstream.files.sources.table import Cells
+
+Cells = Any  # a pyarrow.Array: one column of one chunk
 
 EXACT_BELOW = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}  # for whole numbers
-# As databases, R, pandas and spreadsheets write them, in lower case.
-MISSING_WORDS = ("null", "(null)", "\\n", "na", "<na>", "n/a", "#n/a", "nan", "nat", "none", "undefined")
-_PADDING = ' \t\r\n\xa0\u202f\u3000\ufeff\u200b"'  # a quote is left over where a space follows the separator
-# Not 007, which is a label, nor 1.000 or 1,000, whose value depends on the decimal mark.
-_PLAIN_NUMBER = r"^-?(0|[1-9]\d*)([.,](\d{0,2}|\d{4,})|([.,]\d*)?[eE][-+]?\d+)?$"
 
 
 def plain(cells: Cells) -> Cells:
@@ -26,12 +23,20 @@ def plain(cells: Cells) -> Cells:
         return cells
     if pa.types.is_dictionary(kind):
         return plain(cells.dictionary).take(cells.indices)
+    if is_of_pandas(kind):
+        return pc.if_else(cells.is_valid(), pa.array(map(str, cells.to_pandas()), pa.string()), None)
     if isinstance(cells, pa.ExtensionArray):
         return plain(cells.storage)
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
         encoded = pc.dictionary_encode(cells.cast(pa.large_binary()))
         return pa.array(map(_spelled, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
     return cells.cast(pa.string()) if kind in (pa.large_string(), pa.string_view(), pa.null()) else cells
+
+
+def is_of_pandas(kind: Any) -> bool:
+    """Whether the type is that of bins or Periods, whose stored numbers mean nothing to anyone else."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return getattr(kind, "extension_name", None) in ("pandas.interval", "pandas.period")
 
 
 def _spelled(stored: bytes) -> str:
@@ -46,12 +51,8 @@ def is_text(cells: Cells) -> bool:
 
 def trimmed(text: Cells) -> Cells:
     """Without padding; a cell of nothing else is null."""
-    text = pc.utf8_trim(text, _PADDING)
+    text = pc.utf8_trim(text, PADDING)
     return pc.if_else(pc.equal(text, ""), None, text)
-
-
-def numbers_in(words: Collection[str]) -> list[float]:
-    return [float(word.replace(",", ".")) for word in words if re.fullmatch(r"-?\d+([.,]\d*)?([eE][-+]?\d+)?", word)]
 
 
 def without(cells: Cells, words: Collection[str]) -> Cells:
@@ -61,7 +62,7 @@ def without(cells: Cells, words: Collection[str]) -> Cells:
         cells = pc.if_else(pc.is_in(text := trimmed(cells), pa.array(list(words), pa.string())), None, cells)
         if spelled:
             values = pc.replace_substring(
-                pc.if_else(pc.match_substring_regex(text, _PLAIN_NUMBER), text, None), ",", "."
+                pc.if_else(pc.match_substring_regex(text, PLAIN_NUMBER), text, None), ",", "."
             )
     elif not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type)):
         return cells
