@@ -9,6 +9,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi import Query as Parameter
 
 from tdstream.data.numbers import Array
+from tdstream.data.schema import Schema
 from tdstream.estimators.difference import difference, read_the_same
 from tdstream.estimators.estimate import Average, Estimate, Policy
 from tdstream.features.named import Table
@@ -85,7 +86,7 @@ async def paired_difference(
     _check_size(rows * a.weights.size // a.features.count, "ask about fewer states at a time")
 
     def reply() -> Response:
-        states = None if body.states is None else requests.state_array(body.states, a.schema, "state", rows)
+        states = None if body.states is None else _states(body.states, a.schema, rows)
         return _reply(difference(a, b, states, body.weights, body.level)._asdict(), a, stale_reason or other_reason)
 
     return await (watched.run_user_code(reply) if any(map(may_run_user_code, (a, b))) else asyncio.to_thread(reply))
@@ -201,15 +202,19 @@ async def _query(
     _check_size(size, "ask about fewer states at a time")
 
     def reply() -> Response:
-        return _reply(
-            answer(estimate, requests.state_array(body.states, schema, "state", rows)), estimate, stale_reason
-        )
+        return _reply(answer(estimate, _states(body.states, schema, rows)), estimate, stale_reason)
 
     if may_run_user_code(estimate):
         return await watched.run_user_code(reply)
     products = size * features.per_state * (_INTERVAL_COST if body.level else 1)
     products += rows * schema.width * _NAMED_COST if schema.named else 0
     return await asyncio.to_thread(reply) if products > _BRIEF_PRODUCTS else reply()
+
+
+def _states(given: Any, schema: Schema, rows: int) -> Any:
+    """JSON has numbers of its own, so text is refused in their place, though an estimate could read it."""
+    states = requests.state_array(given, schema, "state", rows)
+    return states if schema.named else schema.check_states(states)
 
 
 def _check_size(numbers: int, cure: str) -> None:
