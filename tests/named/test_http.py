@@ -147,3 +147,19 @@ def test_a_column_that_is_never_given_hides_no_other_range():
     line = spec.build("line")
     line.learn_many(Transitions({"x": [3, 5], "y": None}, 1, None, True))
     assert [(each.low, each.high) for each in extents(line.estimate(), spec.schema.named)] == [(3, 5), (None, None)]
+
+
+def test_a_pushed_logs_cells_get_their_values(client, name):
+    log = {"x": [0.5, -1, 0.5] * 40, "town": ["oslo", "Oslo", "?"] * 40, "reward": [1, 2, 3] * 40}
+    spec = {
+        "name": name,
+        "state": {"x": {"low": 0, "high": 1, "bins": 1}, "town": "label"},
+        "columns": {"missing": ["-1", "?"], "similar_labels": "same"},
+        "models": {"table": {"gamma": 0.5, "features": "tabular"}},
+    }
+    tdstream.push(stream := client.create(spec), log | {"terminated": [True] * 120})
+    drain(client, name)
+    states = {key: log[key][:3] for key in ("x", "town")}
+    assert stream.estimate().value(states) == pytest.approx([1, 2, 3])
+    with served(client, name) as http:
+        assert answer(http, name, states, "table")["values"] == pytest.approx([1, 2, 3])

@@ -26,7 +26,12 @@ def together(plan: Plan, names: Sequence[str], published: Callable[[str], Estima
             with suppress(SupersededError):
                 if solved := _from_checkpoints(plan, names):
                     return [
-                        each.replace(version=old.version, published=time.time(), coverage=old.coverage | each.coverage)
+                        each.replace(
+                            version=old.version,
+                            published=time.time(),
+                            coverage=old.coverage | each.coverage,
+                            columns=old.columns,
+                        )
                         for each, old in zip(solved, estimates, strict=True)
                     ]
         if is_late():
