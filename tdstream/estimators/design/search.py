@@ -55,6 +55,7 @@ class Search:
         self._x = inputs(folds.states)
         self.sampled = folds.rows / seen
         self._trials: list[Trial] = []
+        self._most_groups = 0
         self.hidden = 0.0  # the variance of what the values hold and no trial shows, such as the effects of rare labels
         self._sums: dict[tuple[Basis, float], Floats] = {}  # of the last trial
 
@@ -102,9 +103,10 @@ class Search:
         ridges = np.array([0.0, *(min(known.get(key, usual), 1e3 * usual) for key in keys[1:])])
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         groups = np.array([numbers[key] for key in keys])
+        self._most_groups = max(self._most_groups, len(numbers))
         self._sums.clear()  # so that the two are never held together
         sums = self._sums[basis, lam] = self.folds.sums(basis, self._x, lam) if sums is None else sums
-        self._trials.append(attempt(self.folds, basis, self._x, sums, lam, groups, ridges))
+        self._trials.append(attempt(self.folds, basis, self._x, sums, lam, groups, self._most_groups, ridges))
         return self._trials[-1]
 
     def _group_keys(self, basis: Basis) -> list[tuple[Any, ...]]:

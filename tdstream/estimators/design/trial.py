@@ -15,7 +15,7 @@ _ROUNDS, _PROBES = 5, 2048
 _STRENGTHS = 1.0, 0.2, 5.0, 25.0  # multiples of the ridges, among which held-out error chooses
 # The ridges and the bumps' space are chosen on all folds, so noise that they have fitted looks real when held out too.
 _SURELY_WEAKER = 2.0  # standard errors, at most
-_FEW_GROUPS, _FOR_MORE_GROUPS, _FOR_A_PICKED_INPUT = 8, 3.0, 2.0
+_FEW_GROUPS, _FOR_MORE_GROUPS, _FOR_A_PICKED_INPUT = 8, 2.5, 2.0
 FEW_INPUTS = 6  # so many are never dropped from the bumps' space
 
 
@@ -30,12 +30,14 @@ class Trial:
     variance: float  # of a value, by the jackknife: the mean over states, summed over signals
 
 
-def attempt(folds: Folds, basis: Basis, x: Floats, sums: Floats, lam: float, groups: Array, ridges: Floats) -> Trial:
-    """Features of one of `groups` share a ridge. `ridges` is where their search starts."""
+def attempt(
+    folds: Folds, basis: Basis, x: Floats, sums: Floats, lam: float, groups: Array, among: int, ridges: Floats
+) -> Trial:
+    """Features of one of `groups`, which were picked `among` so many, share a ridge. Its search starts at `ridges`."""
     size, roughness = sums.shape[1], basis.roughness()
     total = sums.sum(axis=0)
     floor = 1e-10 * np.abs(np.diag(total)) + 1e-12
-    chance = _chance(basis, groups.max() + 1)
+    chance = _chance(basis, groups.max() + 1, among)
     for _ in range(_ROUNDS):
         penalty = for_actions(roughness * ridges[:, None], folds.actions)
         factors, freedom = _corrections(sums, total, penalty, floor, np.tile(groups, folds.actions), chance)
@@ -55,9 +57,9 @@ def attempt(folds: Folds, basis: Basis, x: Floats, sums: Floats, lam: float, gro
     return Trial(basis, lam, ridges * _STRENGTHS[best], freedom, by_action, values[:, best].copy(), variance)
 
 
-def _chance(basis: Basis, groups: int) -> Floats:
+def _chance(basis: Basis, groups: int, among: int) -> Floats:
     """How many weights' worth of noise each group may hold for having been picked among many. The bumps are last."""
-    chance = np.full(groups, max(1, _FOR_MORE_GROUPS * np.log(groups / _FEW_GROUPS)))
+    chance = np.full(groups, max(1, _FOR_MORE_GROUPS * np.log(among / _FEW_GROUPS)))
     chance[-1] += _FOR_A_PICKED_INPUT * len(basis.projected) * (len(basis.projected) > FEW_INPUTS)
     return chance
 
