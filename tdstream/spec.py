@@ -269,9 +269,17 @@ class Spec(_Section):
         if "policy" in options:
             description = options["policy"] if isinstance(options["policy"], dict) else {"table": options["policy"]}
             options["policy"] = TargetPolicy.from_description(description, self.schema, Estimate.from_bytes)
-        if options.get("censored", False) is None:
-            options["censored"] = bool(self.columns.time_unit and not (self.columns.silence or self.columns.last_row))
-        return options
+        return options | self._censoring(model)
+
+    def _censoring(self, model: ModelSpec) -> dict[str, bool]:
+        if "censored" not in model.estimator.takes:
+            return {}
+        implied = bool(self.columns.time_unit and not (self.columns.silence or self.columns.last_row))
+        return {"censored": implied if model.options.censored is None else model.options.censored}
+
+    def solving_options(self, name: str) -> dict[str, Any]:
+        """Those of a model's options that can change with nothing learned again."""
+        return {"ridge": self.models[name].options.ridge} | self._censoring(self.models[name])
 
     def build(self, name: str) -> Model:
         """A new, empty model."""

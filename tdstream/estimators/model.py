@@ -493,10 +493,12 @@ class Model(ABC):
         vars(twin).update(vars(self))
         return twin
 
-    def with_ridge(self, ridge: float | None) -> Self:
-        """A copy that solves with another ridge."""
+    def solving_with(self, **options: Any) -> Self:
+        """This model, or a copy if it differs in these options, which must play no part in learning."""
+        if all(getattr(self.options, name) == value for name, value in options.items()):
+            return self
         twin = self.copy()
-        twin.options = dataclasses.replace(self.options, ridge=ridge)
+        twin.options = dataclasses.replace(self.options, **options)
         return twin
 
     def __add__(self, other: Self) -> Self:

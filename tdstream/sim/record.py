@@ -55,7 +55,7 @@ class Record(Steps):
         self._ratio_of, self._build = ratio, self._accepted
         self._amended: dict[int, RawStep] = {}  # by the id of a step that waits to be sent, what to send in its place
         self._taken: RawStep = ()  # the last step that the writer's thread has begun on
-        models = stream.spec.models.values() if self._owns_writer else ()
+        models = stream.spec.models.values()
         self._may_leave_lanes = all(model.options.update != "episode" for model in models)  # or its updates are lost
         if not self._owns_writer:
             self._renumber(np.ones(np.size(self._lanes), bool))

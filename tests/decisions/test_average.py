@@ -8,8 +8,9 @@ from benchmarks import decisions
 from benchmarks.decision_problems import Decisions, drifting, mean_queue_length, queue
 from benchmarks.decisions import fitted
 from tdstream import LSTD, AverageLSTD, Transitions
-from tdstream.errors import NoValueError, SpecError
+from tdstream.errors import ConflictError, NoValueError, SpecError
 from tdstream.features import Identity, Polynomial, Sparse, Tabular, Tiles
+from tests.service.helpers import learning
 
 QUEUE = queue(20_000, 0)
 
@@ -181,6 +182,18 @@ def test_a_few_events_at_uneven_times_have_no_gain_until_it_is_said_what_came_af
     assert not tdstream.fit(repair_spec(last_row="truncated"), log)["m"].notes
     discounted = tdstream.fit(repair_spec({"gamma": 0.99}), log)
     assert discounted["m"].notes == [discounted.summary.caution]
+
+
+def test_a_running_stream_can_be_told_that_its_log_was_whole_but_not_that_it_had_silence(client, name):
+    log, whole = repairs(5, 1000), repair_spec(last_row="truncated")
+    tdstream.push(stream := client.create(repair_spec() | {"name": name}), log)
+    with learning(client, name):
+        with pytest.raises(NoValueError, match="last_row"):
+            stream.estimate(fresh=True)
+        with pytest.raises(ConflictError, match="would lack their silence"):
+            client.update(repair_spec(silence={"every": 7, "states": [2]}) | {"name": name})
+        client.update(whole | {"name": name})
+        assert stream.estimate(fresh=True).gain == pytest.approx(tdstream.fit(whole, log)["m"].gain)
 
 
 @pytest.mark.parametrize("lam", [0, 0.95])

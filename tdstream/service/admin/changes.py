@@ -134,9 +134,11 @@ def _outdate_estimates(plan: Plan, spec: Spec) -> None:
     """A failure that answers no request makes a learner solve again, and meanwhile marks the estimate as stale."""
     for name in plan.spec.models.keys() & spec.models.keys():
         estimates = Estimates(plan.shards[0], plan.record.models[name].id)
-        has_new_ridge = plan.spec.models[name].options.ridge != spec.models[name].options.ridge
-        if (has_new_ridge or plan.spec.watch != spec.watch) and estimates.posted().version:
-            what = "its ridge has" if has_new_ridge else "the watched states have"
+        before, after = plan.spec.solving_options(name), spec.solving_options(name)
+        changed = [key for key in after if before[key] != after[key]]
+        posted = estimates.posted()
+        if (changed and posted.failure) or ((changed or plan.spec.watch != spec.watch) and posted.version):
+            what = f"its {changed[0]} has" if changed else "the watched states have"
             stall = Stall.of(ServiceError(f"{what} changed, and it has not been solved since"))
             note_failure(estimates, "", stall, [Position()] * len(plan.shards))
 
@@ -158,6 +160,11 @@ def _check_compatible(stored: Spec, spec: Spec) -> None:
             raise ConflictError(
                 f"models.{name}.algorithm: stream {spec.name} has this model as {algorithm}; add the other under a "
                 "new name, and it will learn what is retained"
+            )
+        if spec.columns.silence and stored.solving_options(name).get("censored"):
+            raise ConflictError(
+                f"columns.silence: rows that stream {spec.name} already has would lack their silence, and the gain of "
+                f"model {name} would be wrong; push the log to a new stream, or delete this one first"
             )
 
 

@@ -19,7 +19,7 @@ class Writer:
     """
 
     def __init__(self, plan: Plan, shard: int, timeout: float, name: str | None) -> None:
-        self._schema, self._bounds = plan.spec.schema, plan.spec.limits
+        self.spec, self._schema, self._bounds = plan.spec, plan.spec.schema, plan.spec.limits
         self.outbox = Outbox(plan.shards[shard], self._schema, plan.backlog_bytes, timeout, name)
         pack, check = RowPacker(self._schema).pack, self._bounds.check_packed
         self._pack: Callable[..., bytes] = (lambda *row: check(pack(*row))) if self._bounds else pack

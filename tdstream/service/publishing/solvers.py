@@ -105,10 +105,9 @@ class CheckpointedShare:
 
 
 def _summed(plan: Plan, name: str, variant: str, shares: Sequence[Share]) -> Model:
-    """With the plan's ridge, which may have changed since the shares' models were built."""
-    ridge = plan.spec.models[name].options.ridge
-    models = [share.model for share in shares if share.model is not None]
-    models = [model if model.options.ridge == ridge else model.with_ridge(ridge) for model in models]
+    """With the plan's options for solving, which may have changed since the shares' models were built."""
+    options = plan.spec.solving_options(name)
+    models = [share.model.solving_with(**options) for share in shares if share.model is not None]
     return reduce(operator.add, models) if models else plan.spec_of(name, variant).build(name)
 
 
