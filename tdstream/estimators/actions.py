@@ -30,6 +30,14 @@ class ActionValues:
     def best(self, rows: Rows) -> Array:
         return np.asarray(self.of(rows, -np.inf)[:, :, 0].argmax(axis=1))
 
+    def tried(self, rows: Rows) -> Array:
+        """(n, A): False in the regions where the behaviour never takes an action."""
+        return np.ones((rows.length, self._layout[0]), bool) if self._untried is None else ~rows.touch(self._untried)
+
+    def best_tried(self, rows: Rows, q: Floats) -> Array:
+        """By the (n, A) values of a plan."""
+        return np.asarray(np.where(self.tried(rows), q, -np.inf).argmax(axis=1))
+
 
 def one_hot(actions: Array, count: int) -> Floats:
     return np.asarray(actions[:, None] == np.arange(count), np.float64)

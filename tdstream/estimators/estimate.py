@@ -554,9 +554,13 @@ class Policy(Estimate):
 
     def greedy(self, states: Any) -> Array:
         """The best action among those with data, by the first reward signal; action 0 if none has any."""
-        if self.plan:
+        if self.plan and self._all_visited:
             return self.plan.greedy(self.checked(states))
-        return self._answer(states, lambda asked: self._action_values.best(asked.rows))
+        return self._answer(states, self._chosen)
+
+    def _chosen(self, asked: Asked) -> Array:
+        values = self._action_values
+        return values.best_tried(asked.rows, self.plan.q(asked.states)) if self.plan else values.best(asked.rows)
 
     def greedy_names(self, states: Any) -> list[str]:
         """`greedy`, by the actions' names."""
@@ -580,8 +584,7 @@ class Policy(Estimate):
     def _terms(self, asked: Asked) -> Terms:
         if self.target:
             return self._terms_for(asked, self.target.shares(asked.states), False)
-        chosen = self.plan.greedy(asked.states) if self.plan else self._action_values.best(asked.rows)
-        return self._terms_for(asked, one_hot(chosen, self.actions), True)
+        return self._terms_for(asked, one_hot(self._chosen(asked), self.actions), True)
 
     def _terms_for(self, asked: Asked, shares: Floats, is_greedy: bool) -> Terms:
         rows = asked.rows

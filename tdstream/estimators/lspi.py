@@ -119,7 +119,7 @@ class LSPI(Model):
     learns_actions = needs_all_samples = True
     uses_ratios = False
     _samples: tuple[Samples, ...] = ()
-    _moves: tuple[Motions, ...] = ()  # kept only with the automatic features
+    _moves: tuple[tuple[Array, ...], ...] = ()  # the first columns of `Motions`; kept only with the automatic features
 
     def __init__(
         self, features: Features, actions: int, gamma: float, *, schema: Schema | None = None, **options: Any
@@ -135,7 +135,7 @@ class LSPI(Model):
         self._samples = (*self._samples, add_taken(self._state, self.features.count, chunk, steps))
         if isinstance(self.features, Automatic):
             states, action = (chunk.states.copy(), chunk.next_states.copy()), self._samples[-1].action
-            moves = Motions(states[0], action, chunk.rewards[:, 0].copy(), states[1], steps.discount, steps.gain)
+            moves = (states[0], action, chunk.rewards[:, 0].copy(), states[1], steps.discount, steps.gain)
             self._moves = (*self._moves, moves)
 
     def estimate(self, start: Policy | None = None) -> Policy:
@@ -143,10 +143,13 @@ class LSPI(Model):
             raise InputError("there are no samples to improve a policy on")
         planned: Policy | Motion = Motion.OTHER
         if isinstance(self.features, Automatic) and self.options.ridge != 0:
-            moves = Motions(*map(np.concatenate, zip(*self._moves, strict=True)))
+            mass = self._sums().mass.sum(axis=0)
+            known = self._action_values(np.zeros((len(mass), 1)), mass > 0)
+            parts = [Motions(*own, known.tried(each.phi)) for own, each in zip(self._moves, self._samples, strict=True)]
+            moves = Motions(*map(np.concatenate, zip(*parts, strict=True)))
             planned = plan(moves, self.schema, self.features.columns, _next_caution(start))
             if isinstance(planned, Policy):
-                return self._evaluated(planned, moves.state)
+                return self._evaluated(planned, parts, known)
         evaluation = _Evaluation(self._sums().copy(), self._samples)
         first = start.weights if start else self._solved(self._random_policy()).weights.T
         outcome, iterations, solution = self._iterate(evaluation, first, self.options.iterations)
@@ -175,12 +178,14 @@ class LSPI(Model):
         about = {"outcome": outcome, "iterations": iterations, "terminations": int(self._totals[0].terminations)}
         return Policy(**self._described(fields, **about, **({"notes": notes} if notes else {})))
 
-    def _evaluated(self, planned: Policy, states: Floats) -> Policy:
+    def _evaluated(self, planned: Policy, parts: list[Motions], known: ActionValues) -> Policy:
         """With LSTDQ's values of that policy."""
-        sums = self._sums().copy()
-        for samples, moves in zip(self._samples, self._moves, strict=True):
+        sums, states = self._sums().copy(), np.concatenate([moves.state for moves in parts])
+        for samples, moves in zip(self._samples, parts, strict=True):
             if len(live := np.flatnonzero(samples.pull)):
-                add_following(sums, samples, live, planned.greedy(moves.next_state[live]), 1.0)
+                q = np.zeros(moves.is_open.shape)
+                q[live] = planned.q(moves.next_state[live])
+                add_following(sums, samples, live, known.best_tried(samples.next_phi, q)[live], 1.0)
         notes = {"notes": [_EXPLORING]} if planned.outcome == "uninformed" else {}
         policy = Policy(plan=planned, **self._described(self._solved(sums).fields(), outcome=planned.outcome, **notes))
         # The two opinions may agree in a state by chance, so their usual gap is allowed everywhere.

@@ -7,6 +7,9 @@ There an action changes the value by less than any features' own error, and LSPI
 change in V, not V itself, keeps the error the same for every action. The caution keeps the policy where the data is,
 as in Jin, Yang and Wang's pessimistic value iteration. Its values are too low, so they only choose the actions,
 and give a second opinion on the policy's values.
+
+An action that moves the state far, as a repair does, has no such small change, and r + γV(s') itself is regressed.
+The max leaves out an action where the behaviour never takes it.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ import numpy as np
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.data.schema import Schema
+from tdstream.estimators.actions import one_hot
 from tdstream.estimators.design.bumps import spread_out
 from tdstream.estimators.design.columns import inputs_of
 from tdstream.estimators.estimate import Policy
@@ -31,6 +35,7 @@ _POWER, _FLOOR = 0.3, 0.003  # of the gradients' outer product
 _ACTION_RIDGE, _VALUE_RIDGE, _MOVE_RIDGE, _REWARD_RIDGES = 1.0, 0.03, 0.1, 0.1 * 4.0 ** np.arange(8)
 _HORIZONS, _FEWEST_STEPS, _MOST_STEPS = 3, 20, 600
 _LITTLE, _UNEXPLAINED = 0.5, 0.25  # of the variance of an input, and of its change in a step
+_FAR = 1.0  # the mean square of a step, beside the input's variance
 _JOLTS = 0.1  # of the steps
 _BLOCK_ROWS = 4096
 
@@ -42,6 +47,7 @@ class Motions(NamedTuple):
     next_state: Floats
     discount: Floats  # 0 at a termination
     weight: Floats
+    is_open: Array  # (n, A) the actions that may be chosen in `state`
 
     def take(self, rows: Array | slice) -> Motions:
         return Motions(*(column[rows] for column in self))
@@ -129,6 +135,13 @@ def _motion(moves: Motions, basis: Basis, numbers: int) -> Motion:
     return Motion.PREDICTABLE_BUT_FOR_JOLTS if is_mostly_told.mean() > 0.5 else Motion.OTHER
 
 
+def _jumps(moves: Motions, actions: int) -> Array:
+    """Which actions move an input far that another action moves little."""
+    taken, spread = one_hot(moves.action, actions), moves.state.var(axis=0)
+    steps = taken.T @ np.square(moves.next_state - moves.state) / taken.sum(axis=0).clip(1)[:, None]
+    return np.asarray(((steps > _FAR * spread) & (steps.min(axis=0) < _LITTLE * spread)).any(axis=1))
+
+
 def _roughness(basis: Basis) -> Floats:
     """With the constant all but free."""
     roughness = basis.roughness()
@@ -144,7 +157,7 @@ class _Advantage(NamedTuple):
     inverse: Floats  # of the regression's matrix
 
 
-def _advantage(moves: Motions, basis: Basis, roughness: Floats) -> _Advantage:
+def _advantage(moves: Motions, basis: Basis, roughness: Floats, jumps: bool) -> _Advantage:
     gram, change, reward = np.zeros_like(roughness), np.zeros_like(roughness), np.zeros(len(roughness))
     for start in range(0, len(moves.reward), _BLOCK_ROWS):
         block = moves.take(slice(start, start + _BLOCK_ROWS))
@@ -156,7 +169,8 @@ def _advantage(moves: Motions, basis: Basis, roughness: Floats) -> _Advantage:
         change += phi.T @ ahead
         reward += phi.T @ (root * block.reward)
     inverse = np.asarray(np.linalg.inv(gram + _ACTION_RIDGE * roughness), float)
-    return _Advantage(_smoothed(moves, gram, reward, roughness), inverse @ (change - gram), inverse)
+    change = inverse @ change - np.eye(len(gram)) if jumps else inverse @ (change - gram)
+    return _Advantage(_smoothed(moves, gram, reward, roughness), change, inverse)
 
 
 def _smoothed(moves: Motions, gram: Floats, sums: Floats, roughness: Floats) -> Floats:
@@ -178,13 +192,14 @@ def _action_values(moves: Motions, basis: Basis, actions: int, caution: float) -
     offset = moves.reward.mean() * moves.discount.all()  # where nothing ends, an offset must change no action
     scale = np.abs(moves.reward - offset).max() or 1
     moves = moves._replace(reward=(moves.reward - offset) / scale)
-    roughness = _roughness(basis)
-    parts = [_advantage(moves.take(moves.action == action), basis, roughness) for action in range(actions)]
+    roughness, jumps = _roughness(basis), _jumps(moves.take(slice(_FIRST_ROWS)), actions)
+    parts = [_advantage(moves.take(moves.action == each), basis, roughness, jumps[each]) for each in range(actions)]
     reward, change = np.array([part.reward for part in parts]), np.array([part.change for part in parts])
 
     probes = moves.take(slice(_PROBES))
     phi, ahead = basis(probes.state), basis(probes.next_state) * probes.discount[:, None]
     errors = caution * np.sqrt([np.einsum("nk,nk->n", phi @ part.inverse, phi).clip(0) for part in parts])
+    barred = np.where(probes.is_open.T, 0, np.inf)
     # In a basis where the regression is one product, single precision is enough, and twice as fast.
     root = np.linalg.cholesky(phi.T @ phi + _VALUE_RIDGE * roughness)
     unwhiten = np.linalg.inv(root).T
@@ -199,7 +214,7 @@ def _action_values(moves: Motions, basis: Basis, actions: int, caution: float) -
         at_probes = (q @ root).astype(np.float32) @ white
         if step % 10 == 0:
             noise = (probes.reward + ahead @ values - at_probes[probes.action, np.arange(len(phi))]).std()
-        best = (at_probes - noise * errors).max(axis=0).clip(low, high)
+        best = (at_probes - noise * errors - barred).max(axis=0).clip(low, high)
         values = unwhiten @ (white @ best.astype(np.float32))
         total += q * (step >= steps - steps // 4)
     total *= scale / (steps // 4)

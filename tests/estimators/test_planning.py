@@ -8,6 +8,8 @@ import pytest
 
 import tdstream
 from tdstream import LSTDQ, Transitions, sim
+from tdstream.estimators.design import sample
+from tdstream.estimators.design.regions import untried_regions
 from tdstream.estimators.estimate import Estimate
 
 GAMMA = 0.9
@@ -77,3 +79,60 @@ def test_with_nothing_to_go_by_the_plan_goes_further_than_chance_did():
     assert (policy.outcome, random.terminated.any()) == ("uninformed", False)
     assert np.isinf(policy.interval(random.state[:5])).all()
     assert np.ptp(steps(policy.greedy, 2000).state[:, 0]) > 1.5 * np.ptp(random.state[:, 0])
+
+
+def wearing(machines, chance, strays=0):
+    """Machines earn less as they wear. A fix costs 30 and is made with a `chance` that depends on the wear."""
+    rng, steps = np.random.default_rng(0), []
+    wear = rng.uniform(0, 99, machines)
+    for step in range(100):
+        fixes = rng.random(machines) < chance(wear)
+        fixes[np.abs(wear - 20).argmin()] |= 0 < step <= strays
+        reward, after = worn(wear, fixes, rng)
+        reward += rng.normal(size=machines)
+        steps.append(
+            Transitions(wear[:, None], reward, after[:, None], False, action=1 * fixes, trajectory=np.arange(machines))
+        )
+        wear = after
+    return Transitions.concatenate(steps)
+
+
+def worn(wear, fixes, rng, cost=30):
+    after = np.minimum(wear + rng.uniform(0, 4, len(wear)), 99)
+    return np.where(fixes, -cost, 12 * (1 - (wear / 100) ** 2)), np.where(fixes, 0, after)
+
+
+def from_new(policy, cost=30):
+    rng, wear, total = np.random.default_rng(0), np.zeros(200), 0.0
+    for step in range(150):
+        reward, wear = worn(wear, policy.greedy(wear[:, None]), rng, cost)
+        total += 0.95**step * reward.mean()
+    return total
+
+
+@pytest.mark.parametrize("sampled", [120_000, 3000])
+def test_a_plan_neither_takes_nor_values_an_action_where_the_log_never_does(monkeypatch, sampled):
+    monkeypatch.setattr(sample, "_MOST_ROWS", sampled)
+    log = wearing(300, lambda wear: 0.3 * (wear >= 60))
+    log = log.replace(reward=log.reward + 45 * log.action)  # now fixing at every step would be best, if it is allowed
+    policy = tdstream.lspi(log, "auto", actions=2, gamma=0.95)
+    states = np.array([[0.0], [10], [30], [50], [70]])
+    assert policy.outcome == "planned"
+    assert list(policy.greedy(states)) == [0, 0, 0, 0, 1]
+    assert np.isnan(policy.q(states)).tolist() == [[False, True]] * 4 + [[False, False]]
+    assert policy.value(states[:1]) == pytest.approx(from_new(policy, -15), rel=0.02)
+
+
+def test_one_early_fix_does_not_make_fixing_a_new_machine_look_good():
+    policy = tdstream.lspi(wearing(100, lambda wear: 0.3 * (wear >= 60), strays=1), "auto", actions=2, gamma=0.95)
+    assert policy.outcome == "planned"
+    assert from_new(policy) > 205
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("ramp", [1e-9, 30])
+def test_a_region_is_found_though_its_edge_is_not_exact(seed, ramp):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(0, 100, (60_000, 1))
+    regions = untried_regions(x, 1 * (rng.random(len(x)) < 0.3 * np.clip((x[:, 0] - 60) / ramp, 0, 1)))
+    assert any(all((wear > at) == above for _, at, above in region for wear in (0, 59)) for region in regions)
