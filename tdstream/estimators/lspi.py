@@ -145,7 +145,8 @@ class LSPI(Model):
         if isinstance(self.features, Automatic) and self.options.ridge != 0:
             mass = self._sums().mass.sum(axis=0)
             known = self._action_values(np.zeros((len(mass), 1)), mass > 0)
-            parts = [Motions(*own, known.tried(each.phi)) for own, each in zip(self._moves, self._samples, strict=True)]
+            pairs = zip(self._moves, self._samples, strict=True)
+            parts = [Motions._make((*own, known.tried(samples.phi))) for own, samples in pairs]
             moves = Motions(*map(np.concatenate, zip(*parts, strict=True)))
             planned = plan(moves, self.schema, self.features.columns, _next_caution(start))
             if isinstance(planned, Policy):

@@ -12,6 +12,7 @@ import numpy as np
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.features.base import NO_INDICES, Features, Novelty, Prior, Rows
+from tdstream.features.holes import Holes
 from tdstream.features.inputs import Inputs
 from tdstream.jit import array_kernel, leaf
 from tdstream.jit.tiers import tiers
@@ -128,7 +129,7 @@ class Automatic(Features):
     """`columns` names each place of the state, and `ridges` has a penalty for each feature.
 
     Each of `regions` adds a flag with no weight, which only shows whether an action has been tried there.
-    `found` is what the design reports. `doubts` has the rest of `Prior`, and each place's share in the values.
+    `found` is what the design reports. `doubts` has the rest of `Prior`, each place's share in the values, and `Holes`.
     """
 
     is_designed = True
@@ -148,6 +149,7 @@ class Automatic(Features):
         self.state_size, self.count = len(columns), self._basis.count + len(regions)
         self.regions, self.required = regions, np.arange(self.count) >= self._basis.count if regions else None
         self.doubts, self._shares = doubts, np.array(doubts["shares"])
+        self._holes = Holes(self._inputs, **doubts["holes"]) if doubts.get("holes") else None
 
     def constant(self) -> Floats:
         return np.eye(1, self.count).ravel()
@@ -180,13 +182,16 @@ class Automatic(Features):
             explained,
             self.required,
             self.found["freedom"],
+            np.array(doubts.get("lean", np.inf)),
+            lambda states: self._inputs.by_share(states, self._shares),
         )
 
     def novelty(self, states: Floats, rows: Rows, visits: Floats) -> Novelty | None:
         strange = self._inputs.strangeness(states)
-        if not strange.any():
+        in_hole = self._holes.hold(states) if self._holes else np.False_
+        if not (strange.any() or in_hole.any()):
             return None
-        is_far, near = (strange > 1) @ self._shares > _NEGLIGIBLE, np.minimum(strange, 1)
+        is_far, near = in_hole | ((strange > 1) @ self._shares > _NEGLIGIBLE), np.minimum(strange, 1)
         reach = np.where(is_far, np.inf, np.sqrt(np.square(near) @ self._shares))
         return Novelty(rows, np.clip(near @ self._shares, is_far, 1), reach)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -103,6 +104,8 @@ class Prior(NamedTuple):
     explained: Floats  # (2, R) how much of the rewards' reach below and above their mean follows from the state
     required: NDArray[np.bool_] | None  # as `Features.required`
     freedom: float  # how many weights the data decides, in effect
+    lean: Floats  # (R,) the strength of the TD errors' `strongest_lean`
+    inputs: Callable[[Floats], Floats]  # of states, among which that was looked for
 
 
 class Novelty(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tdstream.data.labels import Vocabulary, cell_codes
-from tdstream.data.numbers import Floats
+from tdstream.data.numbers import Array, Floats
 
 
 class Inputs:
@@ -53,7 +53,17 @@ class Inputs:
         return len(self.owners)
 
     def __call__(self, states: Floats) -> Floats:
-        numbers, logged, states = self._numbers, self._logged, self.with_gaps(states)
+        x = self.numbers(states := self.with_gaps(states))
+        parts = [x, np.isnan(states[:, self._gaps])] if len(self._gaps) else [x]
+        for column, flags in enumerate(self._flags):
+            parts.append(flags.take(np.minimum(self.ranks(states, column), flags.shape[1]), axis=0))
+        for effect, (cells, values) in zip(self.effects, self._effects, strict=True):
+            parts.append(values[cells.places(cell_codes(states[:, effect["places"]])), None])
+        return np.hstack(parts) if len(parts) > 1 else x
+
+    def numbers(self, states: Floats) -> Floats:
+        """The first inputs, of states `with_gaps`."""
+        numbers, logged = self._numbers, self._logged
         x = np.clip(states.take(numbers["place"], axis=1), numbers["low"], numbers["high"])
         if (is_missing := np.isnan(x)).any():
             x = np.where(is_missing, numbers["fill"], x)
@@ -61,13 +71,17 @@ class Inputs:
             x[:, logged] = np.log(x[:, logged] - numbers["low"][logged] + numbers["soft"][logged])
         x -= numbers["mean"]
         x /= numbers["scale"]
-        parts = [x, np.isnan(states[:, self._gaps])] if len(self._gaps) else [x]
-        for flags, (place, known) in zip(self._flags, self._vocabularies, strict=True):
-            found = known.places(states[:, place])
-            parts.append(flags.take(np.where(found == len(known), -1, np.minimum(found, flags.shape[1])), axis=0))
-        for effect, (cells, values) in zip(self.effects, self._effects, strict=True):
-            parts.append(values[cells.places(cell_codes(states[:, effect["places"]])), None])
-        return np.hstack(parts) if len(parts) > 1 else x
+        return x
+
+    def ranks(self, states: Floats, column: int) -> Array:
+        """In one of `labels`: each label's place among those that the design saw, or −1."""
+        place, known = self._vocabularies[column]
+        found = known.places(states[:, place])
+        return np.where(found == len(known), -1, found)
+
+    def by_share(self, states: Floats, shares: Floats) -> Floats:
+        """The inputs, with those of the places that matter most first."""
+        return self(states).take(np.argsort(-shares[self.owners], kind="stable"), axis=1)
 
     def names(self, columns: list[str]) -> list[str]:
         numbers = zip(self._numbers["place"], self._numbers["soft"], strict=True)

@@ -1,6 +1,7 @@
 """Notices when rows no longer behave as those that automatic features were designed on.
 
-The design's ridges silence whatever did not matter then. If it matters now, the TD errors are larger than they were.
+The design's ridges silence whatever did not matter then. If it matters now, the TD errors are larger than they were,
+or lean one way in some kind of state.
 """
 
 from __future__ import annotations
@@ -14,10 +15,11 @@ from tdstream.data.numbers import Floats
 from tdstream.features import Features
 from tdstream.features.base import Prior
 from tdstream.numerics.observed import Background
+from tdstream.numerics.patterns import strongest_lean
 from tdstream.numerics.returns import Probes
 
 _CHECKED_ROWS = 4096
-_SURE = 3.0  # standard errors
+_SURE, _SURE_AMONG_MANY = 3.0, 4.5  # standard errors
 _TOLERATED, _SLIGHT = 0.25, 0.03  # of the design's squared errors; of the values' standard deviation
 
 
@@ -25,8 +27,13 @@ def checked_against_design(
     fields: dict[str, Any], features: Features, prior: Prior, probes: Probes | None, background: Background
 ) -> dict[str, Any]:
     """The fields of an estimate, with `outgrown` among its diagnostics and wider intervals if that is so."""
-    slack = np.zeros(len(prior.noise)) if probes is None else _excess(features, fields["weights"], prior, probes)
-    slack *= 2 * np.sqrt(background.horizon)
+    slack = np.zeros(len(prior.noise))
+    if probes is not None and np.count_nonzero(probes.weight > 0) > 1:
+        probes, counts = _checked(probes)
+        errors = _errors(features, fields["weights"], probes)
+        slight = (_SLIGHT * prior.deviation) ** 2 + (1e-6 * abs(probes.rewards).max(axis=0)) ** 2
+        excess, lean = _excess(errors, counts, prior, slight), _lean(errors, counts, prior, probes, slight)
+        slack = 2 * np.maximum(excess * np.sqrt(background.horizon), lean * background.horizon)
     # A design that saw every value alike has found out nothing.
     slack[(prior.deviation == 0) & ~np.isclose(background.bounds[0], background.bounds[1], rtol=1e-9, atol=0)] = np.inf
     if not slack.any():
@@ -39,23 +46,30 @@ def checked_against_design(
     }
 
 
-def _excess(features: Features, weights: Floats, prior: Prior, probes: Probes) -> Floats:
-    """(R,) the root of what the mean squared TD error has gained, or 0 if that is slight or may be chance."""
+def _checked(probes: Probes) -> tuple[Probes, Floats]:
+    """The newest, among which a new kind of row shows first, and some of the others; and how many each stands for."""
     used = np.flatnonzero(probes.weight > 0)
-    if len(rows := used[:: 1 + len(used) // _CHECKED_ROWS]) < 2:
-        return np.zeros(len(prior.noise))
-    errors, live = (
-        probes.rewards[rows] - features.compute(probes.states[rows]).times(weights),
-        rows[probes.discount[rows] > 0],
-    )
-    errors[probes.discount[rows] > 0] += probes.discount[live, None] * features.compute(probes.next_states[live]).times(
-        weights
-    )
-    squares = np.square(errors * probes.ratio[rows, None])
-    gained, doubt = squares.mean(axis=0) - prior.noise**2, squares.std(axis=0) / np.sqrt(len(rows))
-    least = (
-        _TOLERATED * prior.noise**2
-        + (_SLIGHT * prior.deviation) ** 2
-        + (1e-6 * abs(probes.rewards[rows]).max(axis=0)) ** 2
-    )
-    return np.sqrt(np.where(gained - _SURE * doubt > least, gained, 0))
+    newest, older = np.split(used[np.argsort(-probes.taken[used], kind="stable")], [_CHECKED_ROWS // 2])
+    step = 1 + (len(older) - 1) // (_CHECKED_ROWS // 2) if len(older) else 1
+    rows = np.r_[newest, older[::step]]
+    return Probes(*(column[rows] for column in probes)), np.where(np.arange(len(rows)) < len(newest), 1.0, step)
+
+
+def _errors(features: Features, weights: Floats, probes: Probes) -> Floats:
+    errors, live = probes.rewards - features.compute(probes.states).times(weights), probes.discount > 0
+    errors[live] += probes.discount[live, None] * features.compute(probes.next_states[live]).times(weights)
+    return np.asarray(errors * probes.ratio[:, None])
+
+
+def _excess(errors: Floats, counts: Floats, prior: Prior, slight: Floats) -> Floats:
+    """(R,) the root of what the mean squared TD error has gained, or 0 if that is slight or may be chance."""
+    squares, shares = np.square(errors), counts / counts.sum()
+    gained, doubt = shares @ squares - prior.noise**2, np.sqrt(shares**2 @ np.square(squares - shares @ squares))
+    return np.sqrt(np.where(gained - _SURE * doubt > _TOLERATED * prior.noise**2 + slight, gained, 0))
+
+
+def _lean(errors: Floats, counts: Floats, prior: Prior, probes: Probes, slight: Floats) -> Floats:
+    """(R,) the mean TD error of some kind of state, or 0 unless the errors surely lean more than the design's did."""
+    x, weight = prior.inputs(probes.states), counts * probes.weight
+    strength, mean = strongest_lean(x, errors, weight, prior.noise, _SURE_AMONG_MANY)
+    return np.where(strength**2 > (1 + _TOLERATED) * prior.lean**2 + slight, mean, 0)

@@ -23,7 +23,7 @@ _SLIGHT = 0.05  # of a value: a new extreme that is just beyond the old one rest
 
 
 def unknown(features: Features, states: Floats) -> Array:
-    """Which states have a label that the features were not designed for, or a number outside their range."""
+    """Which states have a label that the features were not designed for, or lie outside their range or in a hole."""
     low, high = np.array(features.bounds() or np.full((2, features.state_size), [[-np.inf], [np.inf]]))
     is_unknown = np.zeros(len(states), bool)
     for axis in features.axes if isinstance(features, Table) else ():

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
+from tdstream.estimators.design.holes import holes_in
 from tdstream.estimators.design.regions import untried_regions
 from tdstream.estimators.design.search import Search
 from tdstream.estimators.design.trial import Trial
 from tdstream.features.automatic import Automatic
+from tdstream.numerics.patterns import strongest_lean
 
-_PROBES = 1024
+_PROBES, _LEAN_ROWS = 1024, 16_384
 _EVEN = 0.15  # of the features' own error is taken to be everywhere alike, and the rest to lie where the noise does
 
 
@@ -42,7 +44,7 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         "freedom": round(float(best.freedom.sum()), 1),
     }
     misfit, errors = search.misfit(), folds.errors(best.values[:, None], 0)[:, 0]
-    doubts = {
+    doubts: dict[str, Any] = {
         "shares": np.where(_never_varies(folds.states), 1 / len(columns), shares).tolist(),
         "scale": (scale * folds.scale).tolist(),
         "deviation": (best.values.std(axis=0) * folds.scale).tolist(),
@@ -51,6 +53,11 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         "misfit": float(np.sqrt(search.hidden + _EVEN * misfit) / max(np.sqrt(np.square(scale).sum()), 1e-300)),
         "inflation": min(float((1 - _EVEN) * misfit / max(best.variance, 1e-300)), 1e6) / folds.rows,
     }
+    some = slice(0, folds.rows, 1 + folds.rows // _LEAN_ROWS)
+    x = search.inputs.by_share(folds.states[some], np.array(doubts["shares"]))
+    lean, _ = strongest_lean(x, errors[some] * folds.scale, folds.weight[some], np.array(doubts["noise"]), 0)
+    doubts["lean"] = lean.tolist()
+    doubts["holes"] = holes_in(folds, search.inputs, shares)
     taken = folds.shares[: folds.rows].argmax(axis=1)
     regions = untried_regions(search.inputs(folds.states[: folds.rows]), taken) if folds.actions > 1 else []
     return Automatic(
