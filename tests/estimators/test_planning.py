@@ -81,13 +81,12 @@ def test_with_nothing_to_go_by_the_plan_goes_further_than_chance_did():
     assert np.ptp(steps(policy.greedy, 2000).state[:, 0]) > 1.5 * np.ptp(random.state[:, 0])
 
 
-def wearing(machines, chance, strays=0):
+def wearing(machines, chance):
     """Machines earn less as they wear. A fix costs 30 and is made with a `chance` that depends on the wear."""
     rng, steps = np.random.default_rng(0), []
     wear = rng.uniform(0, 99, machines)
-    for step in range(100):
+    for _ in range(100):
         fixes = rng.random(machines) < chance(wear)
-        fixes[np.abs(wear - 20).argmin()] |= 0 < step <= strays
         reward, after = worn(wear, fixes, rng)
         reward += rng.normal(size=machines)
         steps.append(
@@ -124,7 +123,10 @@ def test_a_plan_neither_takes_nor_values_an_action_where_the_log_never_does(monk
 
 
 def test_one_early_fix_does_not_make_fixing_a_new_machine_look_good():
-    policy = tdstream.lspi(wearing(100, lambda wear: 0.3 * (wear >= 60), strays=1), "auto", actions=2, gamma=0.95)
+    log = wearing(100, lambda wear: 0.3 * (wear >= 60))
+    first = tdstream.lspi(log, "auto", actions=2, gamma=0.95)
+    early = Transitions([[52.0]], [-30.0], [[0.0]], False, action=[1], trajectory=[100])  # data for the whole region
+    policy = tdstream.lspi(Transitions.concatenate([log, early]), "auto", actions=2, gamma=0.95, start=first)
     assert policy.outcome == "planned"
     assert from_new(policy) > 205
 
