@@ -1,8 +1,9 @@
 """A shard's log of entries, and the requests for fresh estimates that travel beside it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from itertools import chain, groupby
-from operator import itemgetter
+from operator import iadd, itemgetter
 from typing import Any, NamedTuple, Self
 
 from tdstream.store.server import Argument
@@ -174,7 +175,11 @@ class Log:
 
 def size_of(entries: Sequence[Entry]) -> int:
     """The bytes of the entries' field names and values, which is about what they take on the server."""
-    return max(1, sum(map(len, chain.from_iterable(map(itemgetter(1), entries)))))
+    return max(1, sum(map(len, all_words(map(itemgetter(1), entries)))))
+
+
+def all_words(entries: Iterable[Words]) -> Words:
+    return reduce(iadd, entries, [])  # in half the time of a chain
 
 
 def fields_of(words: Words) -> Fields:

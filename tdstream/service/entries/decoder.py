@@ -18,7 +18,7 @@ from tdstream.service.entries import plain, wire
 from tdstream.service.entries.numbering import Numbering, salt_of
 from tdstream.service.manifest import Ledger
 from tdstream.service.plan import Plan
-from tdstream.store.log import Entry, Fields, Position, fields_of
+from tdstream.store.log import Entry, Fields, Position, all_words, fields_of
 from tdstream.store.revisions import Forgetting
 from tdstream.store.shard import Shard
 
@@ -193,7 +193,7 @@ class Decoder:
 
     def _everything(self, entries: Sequence[Entry]) -> Iterator[Decoded]:
         set_aside = self._ledger.note_set_aside
-        if entries and _ENVELOPE.isdisjoint(list(chain.from_iterable(map(itemgetter(1), entries)))[::2]):
+        if entries and _ENVELOPE.isdisjoint(all_words(map(itemgetter(1), entries))[::2]):
             # Bare plain entries need no work one by one.
             yield from sift(list(entries), self._checked, lambda bad, error: set_aside(bad[0], str(error)))
         else:

@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from tdstream.data.transitions import Transitions, lane_id
 from tdstream.errors import InputError
 from tdstream.service.entries.objects import columns_of, normal_states
 from tdstream.service.entries.wire import MOST_ENTRY_BYTES
-from tdstream.store.log import Fields, Words, fields_of
+from tdstream.store.log import Fields, Words, all_words, fields_of
 
 Texts = list[Any]  # bytes, or None where an entry lacks a field that it needs
 
@@ -114,7 +113,7 @@ def _reader(column: Column, schema: Schema) -> Callable[[Texts, str], Array] | N
 
 
 def _by_field(entries: Sequence[Words]) -> dict[str, Texts]:
-    words, names = list(chain.from_iterable(entries)), entries[0][::2]
+    words, names = all_words(entries), entries[0][::2]
     if words[::2] == names * len(entries) and set(map(len, entries)) == {2 * len(names)}:
         return {_known(name): words[2 * place + 1 :: 2 * len(names)] for place, name in enumerate(names)}
     tables = list(map(fields_of, entries))

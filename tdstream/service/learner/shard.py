@@ -27,6 +27,7 @@ from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.leases import Lease
 from tdstream.store.log import (
     END,
+    MOST_PAGE_ENTRIES,
     MOST_REQUESTS,
     NO_MODEL,
     Entry,
@@ -197,7 +198,8 @@ class ShardLearner:
         if (lost := view.added - view.length - ledger.seen) > 0:
             self._lose(lost)  # what was just read may be among them, so read again
             return 0, requests
-        if entries and (last := Position.parse(entries[-1][0])) < view.newest:
+        # Many small entries take their time in being parsed, which a second thread only slows.
+        if 0 < len(entries) < MOST_PAGE_ENTRIES and (last := Position.parse(entries[-1][0])) < view.newest:
             self._ahead.begin(last)
         rows = self.learn(entries) if entries else 0
         found_none = not entries and not must_wait and before.newest > ledger.position
