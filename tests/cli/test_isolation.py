@@ -56,8 +56,7 @@ def with_helpers(then):
     helpers.extend([subprocess.Popen(["sleep", "100"]), concurrent.futures.ProcessPoolExecutor(1)])
     helpers[-1].submit(os.getpid).result()
     atexit.register((folder / "cleaned").touch)
-    print("started", flush=True)
-    exec(then)
+    exec(then, globals() | {"started": lambda: print("started", flush=True)})
 """
 STATES = np.array([[1.0], [2.0], [3.0]])
 
@@ -119,14 +118,14 @@ tdstream.allow(sys.argv[1])
 with user_code_apart():
     UserFunction(sys.argv[1])(sys.argv[2])
 """
-SLEEP, HANG = "import time; time.sleep(100)", "re.match('(a+)+$', 'a' * 50 + 'b')"
+SLEEP, HANG = "import time; started(); time.sleep(100)", "started(); re.match('(a+)+$', 'a' * 50 + 'b')"
 
 
 @pytest.mark.parametrize(
     ("then", "number", "is_cleaned"),
     [
-        ("", 0, True),
-        ("os._exit(3)", 0, False),
+        ("started()", 0, True),
+        ("started(); os._exit(3)", 0, False),
         (SLEEP, signal.SIGINT, True),
         (SLEEP, signal.SIGKILL, True),
         (f"import signal; signal.signal(signal.SIGUSR1, signal.SIG_IGN); {HANG}", signal.SIGKILL, False),
