@@ -133,11 +133,10 @@ class Model(ABC):
         """Make anew all that a copy must not share."""
         width = len(self._state.w) if self.options.update == "true_online" else self.lane_numbers
         self._lanes = Lanes(self.options.lanes or self._layout.lane_limit(self.features), width)
-        self._packer = RowPacker(self.schema, self.features.largest, self._check)
         self._buffer = bytearray()
         self._deltas = Deltas()
         self._last_sound: tuple[Arrays, int] | None = None
-        for name in ("_trace", "_chunk_rows", "_most_to_buffer"):
+        for name in ("_trace", "_chunk_rows", "_most_to_buffer", "_packer"):
             vars(self).pop(name, None)
 
     # Reading
@@ -148,7 +147,7 @@ class Model(ABC):
     @property
     def transitions(self) -> int:
         """How many rows have been learned."""
-        return self._clock + len(self._buffer) // self._packer.row_bytes
+        return self._clock + (len(self._buffer) // self._packer.row_bytes if self._buffer else 0)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -322,6 +321,11 @@ class Model(ABC):
             self._keep(self._packer.pack(state, reward, next_state, terminated, more, named))
         else:
             self.learn_now(Transitions.of_row(state, reward, next_state, terminated, by_name(more, named)))
+
+    @cached_property
+    def _packer(self) -> RowPacker:
+        """It refers back to the model, and a copy that is only solved should be freed at once."""
+        return RowPacker(self.schema, self.features.largest, self._check)
 
     def _can_buffer(self) -> bool:
         return self._signals_known and not (self._fallible or self._stopped_at[0])

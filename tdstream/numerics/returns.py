@@ -97,11 +97,12 @@ def _observe(probes: Probes, rows: Sampled, links: Links, steps: Steps, clock: i
     likeliest = len(probes.taken) / min(clock + 1.0, window)
     plain = np.empty(len(links.lane), np.bool_)
     _mark_plain(plain, links, clock, likeliest if signals == 1 else 1.0)
+    waiting = np.flatnonzero(probes.slot)
     _sample(probes, runs, rows, links, steps, plain, clock, window)
     lane_in = np.zeros(slots + 1, np.uint32)
     for lane in range(lanes):
         lane_in[steps.slots[lane] + 1] = lane + 1
-    _extend(probes, runs, rows.next_states, lane_in, links, clock)
+    _extend(probes, waiting, runs, rows.next_states, lane_in, links, clock)
 
 
 @leaf
@@ -159,9 +160,11 @@ def _sample(
 
 
 @leaf
-def _extend(probes: Probes, runs: Runs, next_states: Floats, lane_in: Array, links: Links, clock: int) -> None:
+def _extend(
+    probes: Probes, waiting: Array, runs: Runs, next_states: Floats, lane_in: Array, links: Links, clock: int
+) -> None:
     """Add each lane's first run to the returns that earlier chunks left waiting for it."""
-    for place in range(min(clock, len(probes.slot))):
+    for place in waiting:
         slot = probes.slot[place]
         if slot == 0 or slot >= len(lane_in) or lane_in[slot] == 0 or probes.taken[place] > clock:
             continue

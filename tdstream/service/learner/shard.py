@@ -21,7 +21,7 @@ from tdstream.service.manifest import Bookmark, Manifest, Mark, NewBlobs, SavedM
 from tdstream.service.periods import start_without
 from tdstream.service.plan import FIRST_ROWS, Plan
 from tdstream.service.publishing.publisher import LAST_TURN_SECONDS, Publishers
-from tdstream.service.retry import patiently
+from tdstream.service.retry import after, patiently
 from tdstream.service.variants.designer import Designer
 from tdstream.store.checkpoints import Checkpoints
 from tdstream.store.leases import Lease
@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 0.5
 LAST_PAGE_SECONDS = 5.0
+VIEW_SECONDS = 0.005
 
 
 class Footprint(NamedTuple):
@@ -66,7 +67,7 @@ class ShardLearner:
         self._log = Log(lease.shard)
         self._ahead = ReadAhead(self._log)
         self._checkpoints = Checkpoints(lease.shard)
-        self._view = self._log.look()
+        self._view, self._view_is_old = self._log.look(), after(0)
         self._room = Room(lease.shard)
         self._settled_pin = 0  # the latest that has ended, and whose change this learner's plan has
         self.has_begun = self._changed = False
@@ -192,9 +193,11 @@ class ShardLearner:
         """Learns the next entries, waiting briefly for some. Returns the rows learned and any new requests."""
         before, ledger = self._view, self.ledger
         is_busy, must_wait = self._tend_readers()
-        after, seconds = END if must_wait else ledger.position, QUIET_SECONDS if is_busy else IDLE_SECONDS
-        entries, requests = patiently(lambda: self._ahead.wait(after, seconds), self._give_up)
-        self._view = view = self._checked(patiently(self._log.look, self._give_up))
+        position, seconds = END if must_wait else ledger.position, QUIET_SECONDS if is_busy else IDLE_SECONDS
+        entries, requests = patiently(lambda: self._ahead.wait(position, seconds), self._give_up)
+        if entries or self._view_is_old():  # a request often comes on the heels of its rows
+            self._view, self._view_is_old = self._checked(patiently(self._log.look, self._give_up)), after(VIEW_SECONDS)
+        view = self._view
         if (lost := view.added - view.length - ledger.seen) > 0:
             self._lose(lost)  # what was just read may be among them, so read again
             return 0, requests
