@@ -248,8 +248,9 @@ class LSPI(Model):
         return np.stack([choosers, judges], axis=1)
 
     def _are_all_alike(self, values: ActionValues) -> bool:
-        for samples in self._samples:
-            q = values.of(samples.phi)[:, :, 0]
+        first = self._samples[0].phi.take(np.arange(min(100, self._samples[0].phi.length)))  # they mostly settle it
+        for phi in first, *(samples.phi for samples in self._samples):
+            q = values.of(phi)[:, :, 0]
             if (
                 np.fmax.reduce(q, axis=1) - np.fmin.reduce(q, axis=1) > _SETTLED * np.fmax.reduce(abs(q), axis=1)
             ).any():
