@@ -94,7 +94,12 @@ def design_lines(design: dict[str, Any], signals: int | None) -> list[str]:
     lam = "" if design["lambda"] is None else f", and lambda = {design['lambda']:g}"
     if design["kind"] == "table":
         return [f"is a table over {', '.join(design['columns'])}{lam}."]
-    kinds = {"curves": "curves in {} column{}", "pairs": "{} product{} of two", "bumps": "{} local bump{}"}
+    kinds = {
+        "curves": "curves in {} column{}",
+        "pairs": "{} product{} of two",
+        "bumps": "{} local bump{}",
+        "patches": "{} jump{}",
+    }
     parts = [
         words.format(f"{design[key]:,}", "s" * (design[key] > 1)) for key, words in kinds.items() if design.get(key)
     ]

@@ -126,7 +126,9 @@ class Model(ABC):
         self._observed, self._groups = Observed(self.features, signals), Groups(layout.groups, options.half_life)
         self._starts, self._handovers = StartTable(schema.width, schema.states), Handovers()
         is_scored = (layout.groups > 1 or options.lam > 0 or not self.is_discounted) and not self.learns_actions
-        self._sample = ReturnSample(schema.width, signals, layout.sampled, options.half_life) if is_scored else None
+        self._sample = None
+        if is_scored or (self.learns_actions and self.features.prior()):
+            self._sample = ReturnSample(schema.width, signals + self.learns_actions, layout.sampled, options.half_life)
         self._detach()
 
     def _detach(self) -> None:
@@ -185,7 +187,7 @@ class Model(ABC):
         """The rows behind `held_out`, and their predicted values."""
         self._catch_up()
         # Off-policy returns belong to the behaviour policy, so they say nothing of the target's values.
-        if self._sample is None or self._totals[0].off_policy:
+        if self._sample is None or self.learns_actions or self._totals[0].off_policy:
             return None
         targets = targets_of(self._sample.probes, self._layout.groups)
         if self.keeps is Weights:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.features.base import NO_INDICES, Features, Novelty, Prior, Rows
+from tdstream.features.boxes import inside
 from tdstream.features.holes import Holes
 from tdstream.features.inputs import Inputs
 from tdstream.jit import array_kernel, leaf
@@ -48,6 +49,9 @@ class Basis:
     def arguments(self) -> dict[str, Any]:
         names = "linear", "bends", "pairs", "projected", "projection", "centres"
         return {name: getattr(self, name).tolist() for name in names}
+
+    def replace(self, **changes: Any) -> Basis:
+        return Basis(**self.arguments | changes)
 
     @property
     def used(self) -> Array:
@@ -129,7 +133,8 @@ class Automatic(Features):
     """`columns` names each place of the state, and `ridges` has a penalty for each feature.
 
     Each of `regions` adds a flag with no weight, which only shows whether an action has been tried there.
-    `found` is what the design reports. `doubts` has the rest of `Prior`, each place's share in the values, and `Holes`.
+    `found` is what the design reports. `doubts` has the rest of `Prior`, each place's share in the values, `Holes`,
+    and the boxes that are `voids`.
     """
 
     is_designed = True
@@ -156,7 +161,7 @@ class Automatic(Features):
 
     def rows(self, states: Floats) -> Rows:
         x = self._inputs(states)
-        flags = [np.all([(x[:, each] > at) == above for each, at, above in region], axis=0) for region in self.regions]
+        flags = [inside(x, region) for region in self.regions]
         return Rows(NO_INDICES, np.column_stack([self._basis(x), *flags]) if flags else self._basis(x))
 
     def known_labels(self) -> dict[int, list[Any]]:
@@ -183,12 +188,17 @@ class Automatic(Features):
             self.required,
             self.found["freedom"],
             np.array(doubts.get("lean", np.inf)),
-            lambda states: self._inputs.by_share(states, self._shares),
+            self._inputs,
+            self._inputs.by_share(self._shares),
+            np.array(doubts["rewards"]) if "rewards" in doubts else None,
         )
 
     def novelty(self, states: Floats, rows: Rows, visits: Floats) -> Novelty | None:
         strange = self._inputs.strangeness(states)
         in_hole = self._holes.hold(states) if self._holes else np.False_
+        if voids := self.doubts.get("voids"):
+            x = self._inputs(states)
+            in_hole = in_hole | np.any([inside(x, box) for box in voids], axis=0)
         if not (strange.any() or in_hole.any()):
             return None
         is_far, near = in_hole | ((strange > 1) @ self._shares > _NEGLIGIBLE), np.minimum(strange, 1)

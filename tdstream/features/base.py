@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tdstream.data.numbers import LARGEST, Floats, as_table, check_choices, check_range, read_only
+from tdstream.data.numbers import LARGEST, Array, Floats, as_table, check_choices, check_range, read_only
 from tdstream.data.schema import Schema
 from tdstream.errors import InputError, SpecError
 from tdstream.features.code import name_of, run_user_code
@@ -104,8 +104,12 @@ class Prior(NamedTuple):
     explained: Floats  # (2, R) how much of the rewards' reach below and above their mean follows from the state
     required: NDArray[np.bool_] | None  # as `Features.required`
     freedom: float  # how many weights the data decides, in effect
-    lean: Floats  # (R,) the strength of the TD errors' `strongest_lean`
-    inputs: Callable[[Floats], Floats]  # of states, among which that was looked for
+    lean: Floats  # (R,) the root of how much of their mean square the TD errors' strongest `Lean` accounts for
+    inputs: Callable[[Floats], Floats]  # of states
+    among: Array  # the inputs in which a lean is looked for
+    # (A, K, R) For action values, whose TD errors depend on the policy: a fit of the rewards. `noise` and `lean` are
+    # then of its errors.
+    rewards: Floats | None
 
 
 class Novelty(NamedTuple):

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tdstream.data.labels import Vocabulary, cell_codes
 from tdstream.data.numbers import Array, Floats
+from tdstream.features.boxes import Box, Side, inside
 
 
 class Inputs:
-    """In order: one for each of `numbers`, a flag for each of `gaps`, the flags of `labels`, and `effects`.
+    """In order: one for each of `numbers`, a flag for each of `gaps`, the flags of `labels`, `effects`, and `patches`.
 
     `numbers` holds lists. The number at `place` is clipped to `low` and `high`, or is `fill` if it is missing. Where
     `soft` is above 0, log(x − low + soft) is taken. Then `mean` is taken off, and it is divided by `scale`. The design
@@ -21,6 +23,7 @@ class Inputs:
     A label column has a `place`, and the `labels` that the design saw. The first few have a flag each, whose means are
     `shares`; an unknown label gets those means. An effect has a value for each of the `cells` in the cross of its
     `places`, and is 0 elsewhere. If it `matters`, a cell that it does not know counts as an unknown label.
+    A patch is a box of the inputs before the effects, and is 1 inside that.
     """
 
     def __init__(
@@ -30,9 +33,11 @@ class Inputs:
         labels: list[dict[str, Any]],
         effects: list[dict[str, Any]],
         placeholders: list[tuple[int, float]],
+        patches: Sequence[Any] = (),
     ) -> None:
         self.arguments: dict[str, Any] = {"numbers": numbers, "gaps": gaps, "labels": labels, "effects": effects}
-        self.arguments["placeholders"] = placeholders
+        self.arguments |= {"placeholders": placeholders, "patches": [list(map(list, box)) for box in patches]}
+        self.patches: list[Box] = [tuple(map(tuple, box)) for box in patches]
         self.labels, self._gaps = labels, np.array(gaps, int)
         self._numbers = {key: np.array(values, int if key == "place" else float) for key, values in numbers.items()}
         self._logged = np.flatnonzero(self._numbers["soft"])
@@ -43,11 +48,22 @@ class Inputs:
         flagged = [column["place"] for column in labels for _ in column["shares"]]
         self.owners = np.array([*numbers["place"], *gaps, *flagged, *(effect["places"][0] for effect in effects)], int)
         self.numeric, self.first_effect = len(numbers["place"]), len(self.owners) - len(effects)
+        self.owners = np.append(self.owners, self.owners[[box[0][0] for box in self.patches]])
 
     def with_effects(self, effects: list[dict[str, Any]]) -> Inputs:
-        return Inputs(
-            self.arguments["numbers"], self.arguments["gaps"], self.labels, self.effects + effects, self._placeholders
-        )
+        return self._with(effects=self.effects + effects)
+
+    def with_patches(self, patches: list[Box]) -> Inputs:
+        return self._with(patches=self.patches + patches)
+
+    def _with(self, **changes: Any) -> Inputs:
+        return Inputs(**self.arguments | changes)
+
+    @property
+    def crossed(self) -> list[int]:
+        """The places that effects and patches depend on."""
+        sides = (int(self.owners[each]) for box in self.patches for each, _, _ in box)
+        return [*(place for effect in self.effects for place in effect["places"]), *sides]
 
     def __len__(self) -> int:
         return len(self.owners)
@@ -59,7 +75,8 @@ class Inputs:
             parts.append(flags.take(np.minimum(self.ranks(states, column), flags.shape[1]), axis=0))
         for effect, (cells, values) in zip(self.effects, self._effects, strict=True):
             parts.append(values[cells.places(cell_codes(states[:, effect["places"]])), None])
-        return np.hstack(parts) if len(parts) > 1 else x
+        x = np.hstack(parts) if len(parts) > 1 else x
+        return np.column_stack([x, *(inside(x, box) for box in self.patches)]) if self.patches else x
 
     def numbers(self, states: Floats) -> Floats:
         """The first inputs, of states `with_gaps`."""
@@ -79,9 +96,12 @@ class Inputs:
         found = known.places(states[:, place])
         return np.where(found == len(known), -1, found)
 
-    def by_share(self, states: Floats, shares: Floats) -> Floats:
-        """The inputs, with those of the places that matter most first."""
-        return self(states).take(np.argsort(-shares[self.owners], kind="stable"), axis=1)
+    def by_share(self, shares: Floats) -> Array:
+        """Those before the effects, with those of the places that matter most first."""
+        return np.argsort(-shares[self.owners[: self.first_effect]], kind="stable")
+
+    def is_logged(self, each: int) -> bool:
+        return each in self._logged
 
     def names(self, columns: list[str]) -> list[str]:
         numbers = zip(self._numbers["place"], self._numbers["soft"], strict=True)
@@ -91,7 +111,17 @@ class Inputs:
             name, flagged = columns[column["place"]], column["labels"][: len(column["shares"])]
             names += [f"{name}={'(missing)' if label is None else label}" for label in flagged]
         crosses = (" and ".join(columns[place] for place in effect["places"]) for effect in self.effects)
-        return names + [f"effect {number} of {cross}" for number, cross in enumerate(crosses)]
+        names += [f"effect {number} of {cross}" for number, cross in enumerate(crosses)]
+        return names + [f"[{', '.join(self._in_words(side, names, columns) for side in box)}]" for box in self.patches]
+
+    def _in_words(self, side: Side, names: list[str], columns: list[str]) -> str:
+        each, at, above = side
+        if each >= self.numeric:
+            return names[each] if above else f"not {names[each]}"
+        own = {key: values[each] for key, values in self._numbers.items()}
+        at = at * own["scale"] + own["mean"]
+        at = np.exp(at) + own["low"] - own["soft"] if own["soft"] else at
+        return f"{columns[own['place']]} {'>' if above else '≤'} {at:.5g}"
 
     def with_gaps(self, states: Floats) -> Floats:
         states = states.copy() if self._placeholders else states

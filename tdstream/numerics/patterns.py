@@ -1,50 +1,69 @@
-"""Looks for a kind of state whose TD errors lean one way. That shows long before the errors as a whole grow.
-
-A kind is what two sets share. The sets are each input's bins, and the halves and quadrants of the first few inputs.
-"""
+"""Looks for a kind of state whose errors lean one way. That shows long before the errors as a whole grow."""
 
 from __future__ import annotations
 
-from itertools import combinations
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
+from tdstream.features.boxes import Box, inside
+from tdstream.numerics.box_search import BoxSearch
 
-_MOST_BINS, _FEWEST_AN_INPUT, _MOST_AN_INPUT, _CROSSED = 144, 3, 6, 5
+FEWEST_ROWS = 8  # fewer may be outliers that happen to lie together
+UNSEEN = 4.0  # so many of the largest error on the other side may just not have come yet
+_PAIRED, _TRIPLED, _STARTS = 8, 5, 3
 
 
-def strongest_lean(x: Floats, errors: Floats, weight: Floats, noise: Floats, doubted: float) -> tuple[Floats, Floats]:
-    """Of the kind whose mean accounts for most of the (n, R) errors' mean square: the root of that, and the mean.
+class Lean(NamedTuple):
+    """Of the rows in a box. The arrays have a number for each signal."""
 
-    `doubted` standard errors are taken off first. Where large errors are rare, a kind may have had none, so its
-    errors are taken to vary by `noise` at least.
+    box: Box
+    share: float  # of the rows
+    mean: Floats
+    doubt: Floats  # the standard error of that, were the rows independent
+    unseen: Floats  # how much of the mean may be owed to rare errors that these rows have been spared
+
+    def surely(self, doubted: float) -> Floats:
+        """The least size that the mean can have."""
+        return np.asarray((abs(self.mean) - self.unseen - doubted * self.doubt).clip(0))
+
+
+class Leans:
+    """Of (n, R) errors, in the `among` of the inputs `x`.
+
+    Where large errors are rare, a box may have had none, so its errors are taken to vary by `noise` at least.
     """
-    sets = _sets(x, int(_MOST_BINS / np.sqrt(errors.shape[1]))).astype(np.float32)
-    weight, found = weight / weight.sum(), []
 
-    def by_kind(values: Floats) -> Floats:
-        return np.asarray((sets.T * values.astype(np.float32)) @ sets, float).ravel()
+    def __init__(self, x: Floats, among: Array, weight: Floats) -> None:
+        self._x, self._weight = x, weight / (np.quantile(weight[weight > 0], 0.02) if weight.any() else 1)
+        self._search = BoxSearch(x, among)
 
-    shares, squares = by_kind(weight).clip(1e-30), by_kind(weight**2)
-    for column, least in zip(errors.T, noise, strict=True):
-        unit = max(abs(column).max(), least, 1e-300)
-        terms = weight * column / unit
-        sums, variances = abs(by_kind(terms)), np.maximum(by_kind(terms**2), squares * (least / unit) ** 2)
-        strengths = (sums - doubted * np.sqrt(variances)).clip(0) / np.sqrt(shares)
-        found.append([unit * strengths.max(), unit * (sums / shares)[strengths.argmax()]])
-    strength, mean = np.transpose(found)
-    return strength, mean
+    def strongest(self, errors: Floats, noise: Floats, suspects: Iterable[Box] = ()) -> list[Lean]:
+        """A few, which may overlap; and those of the `suspects`."""
+        search, unit = self._search, np.maximum(noise, 1e-6 * abs(errors).max(axis=0)).clip(1e-300)
+        weighted = (errors / unit).T * self._weight
+        search.terms = np.vstack([np.square(self._weight), weighted, np.square(weighted)])
+        starts = search.starts(_score, _PAIRED, _TRIPLED)[:_STARTS]
+        peaks, found = dict.fromkeys([*(search.climbed(_score, start) for start in starts), *suspects]), []
+        for box in dict.fromkeys([*(search.sharpened(_score, peak) for peak in peaks), ()]):
+            if (is_inside := inside(self._x, box) & (self._weight > 0)).sum() >= FEWEST_ROWS:
+                (total, variance), weight = _total_and_variance(search.terms @ is_inside), self._weight @ is_inside
+                opposite = np.where(total > 0, -errors.min(axis=0), errors.max(axis=0)).clip(0)
+                sizes = total * unit / weight, np.sqrt(variance) * unit / weight, UNSEEN * opposite / is_inside.sum()
+                found.append(Lean(box, weight / self._weight.sum(), *sizes))
+        return found
 
 
-def _sets(x: Floats, most_bins: int) -> Array:
-    """(n, sets)"""
-    x = x[:, : most_bins // _FEWEST_AN_INPUT]
-    count = min(most_bins // max(1, x.shape[1]), _MOST_AN_INPUT)
-    edges = np.quantile(x[:: 1 + len(x) // 512], np.arange(1, count) / count, axis=0)
-    bins = (x > edges[:, None]).sum(axis=0, dtype=np.uint8)
-    halves = [(is_high, ~is_high) for is_high in (x > x.mean(axis=0)).T[:_CROSSED]]
-    quadrants = [one & other for first, second in combinations(halves, 2) for one in first for other in second]
-    coarse = [np.ones(len(x), bool), *(half for both in halves for half in both), *quadrants]
-    sets = np.column_stack([*coarse, *(bins == each for each in range(count))])
-    return np.asarray(sets[:, sets.any(axis=0)])
+def _total_and_variance(sums: Floats) -> tuple[Floats, Floats]:
+    """In units of the noise."""
+    signals, rows = len(sums) // 2, np.maximum(sums[0], FEWEST_ROWS)
+    total, squares = sums[1 : 1 + signals], sums[1 + signals :]
+    return total, np.maximum(squares - np.square(total) / rows, rows)
+
+
+def _score(sums: Floats) -> Floats:
+    """By their own variance, a spike's rows would hide among the others of its bin; by the noise, an outlier wins."""
+    total, variance = _total_and_variance(sums)
+    return np.asarray((np.square(total) / np.sqrt(variance * sums[0].clip(1))).max(axis=0) * (sums[0] >= FEWEST_ROWS))

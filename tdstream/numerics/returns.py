@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tdstream.data.archive import Arrays, within
-from tdstream.data.numbers import Array, Floats
+from tdstream.data.numbers import Array, Floats, read_only
 from tdstream.jit import disjoint, kernel, leaf
 from tdstream.jit.primitives import unsigned
 from tdstream.numerics.chunk import Chunk
@@ -68,8 +68,11 @@ class ReturnSample:
         return within("returns", self._own._asdict())
 
     def observe(self, chunk: Chunk, steps: Steps, weights: Floats, clock: int, slots: int) -> None:
-        """`clock` counts the rows before these."""
-        rows = Sampled(chunk.states, chunk.rewards, chunk.next_states, weights, chunk.column("ratio"))
+        """`clock` counts the rows before these. A sample with room for one more signal keeps the action there."""
+        rewards = chunk.rewards
+        if self._own.rewards.shape[1] > rewards.shape[1]:
+            rewards = read_only(np.column_stack([rewards, chunk.batch.action]))
+        rows = Sampled(chunk.states, rewards, chunk.next_states, weights, chunk.column("ratio"))
         _observe(self._own, rows, chunk.links, steps, clock, self._window, slots)
 
     def merge(self, other: ReturnSample, groups: int, other_groups: int, rows: int, other_rows: int) -> None:

@@ -15,6 +15,7 @@ _MOST_FLAGS, _FLAGS_OF_MANY, _ALL_FLAGS = 48, 16, 256
 _SKEWED, _LONGEST_TAIL = 1.5, 50
 _NEVER_SEEN = [0, 0, 0, 0, 0, 1, LARGEST, -LARGEST]  # any number lies far from what was seen
 _FAR = 3  # times the range of the others
+_STRAYS, _ROWS_A_STRAY, _TAIL_ROWS = 7, 500, 64
 _KEYS = "place", "low", "high", "fill", "soft", "mean", "scale", "least", "most"
 
 
@@ -62,7 +63,16 @@ def _scalings(column: Floats) -> list[list[float]]:
         soft = np.quantile(values[values > low] - low, 0.2)
         logs = np.log(values - low + soft)
         scalings = [[low, high, middle, 0, mean, scale], [low, high, middle, soft, logs.mean(), logs.std()]]
-    return [[*map(float, (*scaling, max(least, low), min(most, high)))] for scaling in scalings]
+    least, most = max(-_without_strays(-column), low), min(_without_strays(column), high)
+    return [[*map(float, (*scaling, least, most))] for scaling in scalings]
+
+
+def _without_strays(column: Floats) -> float:
+    """The largest number, unless a few lie far beyond where the others end. Those say little of what is between."""
+    if not (strays := min(_STRAYS, len(column) // _ROWS_A_STRAY)):
+        return float(column.max())
+    top = np.sort(np.partition(column, -_TAIL_ROWS)[-_TAIL_ROWS:])
+    return float(min(top[-1], top[-1 - strays] + _FAR * (top[-1 - strays] - top[0])))
 
 
 def _label_column(codes: Floats, place: int, most_flags: int) -> dict[str, Any]:

@@ -54,20 +54,25 @@ def should_replace(old: Model, new: Model, old_is_early: bool, recent_states: Fl
         old_estimate = old.estimate()
     except NoValueError:
         return True
-    if (verdict := _has_less_error(old, old_estimate, new, new_estimate)) is not None:
-        return verdict
     unknown_to_old, unknown_to_new = (np.count_nonzero(unknown(each.features, recent_states)) for each in (old, new))
     gained = (unknown_to_old - unknown_to_new) / max(1, len(recent_states))
+    is_suspect = bool(gained >= _SOME_UNKNOWN) or "outgrown" in old_estimate.diagnostics
+    if (verdict := _has_less_error(old, old_estimate, new, new_estimate, is_suspect)) is not None:
+        return verdict
     rows = min(old.transitions, _HALF_LIVES * (old.options.half_life or np.inf))
     return bool(new.transitions >= rows * (_FAR_FEWER if old_is_early or gained >= _SOME_UNKNOWN else 1))
 
 
-def _has_less_error(old: Model, old_estimate: Estimate, new: Model, new_estimate: Estimate) -> bool | None:
+def _has_less_error(
+    old: Model, old_estimate: Estimate, new: Model, new_estimate: Estimate, is_suspect: bool
+) -> bool | None:
     """None for a tie, and for models whose returns are not of the policy that they value."""
     for ranking in rank({"old": old, "new": new}, {"old": old_estimate, "new": new_estimate}):
-        return None if ranking.ties else ranking.best == "new"
-    # They saw different rows. The old one's sample stands for all that it has learned, which a gain on the newest
-    # rows must not cost.
+        # A ranking takes the richer features to have no bias, which a design that the data has left cannot claim.
+        if ranking.ties or ranking.best == "new" or not is_suspect:
+            return None if ranking.ties else ranking.best == "new"
+    # They may have seen different rows. The old one's sample stands for all that it has learned, which a gain on the
+    # newest rows must not cost.
     if _real_lead(old, old_estimate, new_estimate) > 0:
         return False
     lead = _real_lead(new, new_estimate, old_estimate)

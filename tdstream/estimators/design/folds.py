@@ -61,7 +61,9 @@ class Folds:
         self.weight = batch.filled("weight").astype(float)
         self.horizon = min(count / max((1 - self.discount).sum(), 1), 1e4)
         self.rewards = self._standardised(as_table(batch.reward))
-        self.plain_rewards = as_table(batch.reward) / np.where(self.scale > 0, self.scale, np.inf)
+        self.paid = as_table(batch.reward)
+        self.plain_rewards = self.paid / np.where(self.scale > 0, self.scale, np.inf)
+        self.taken = batch.action if actions else None
         self.actions, self.shares = actions or 1, np.ones((len(self.states), 1))
         if actions:  # the values are those of the logged behaviour, which takes the typical action after a tail
             taken = np.eye(actions)[batch.action]

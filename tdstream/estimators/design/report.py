@@ -11,10 +11,15 @@ from tdstream.estimators.design.holes import holes_in
 from tdstream.estimators.design.regions import untried_regions
 from tdstream.estimators.design.search import Search
 from tdstream.estimators.design.trial import Trial
+from tdstream.estimators.design.unexplained import regressed
+from tdstream.estimators.design.voids import voids_in
 from tdstream.features.automatic import Automatic
-from tdstream.numerics.patterns import strongest_lean
+from tdstream.features.holes import Holes
+from tdstream.numerics.outgrowing import reward_errors, with_actions
+from tdstream.numerics.patterns import Leans
 
-_PROBES, _LEAN_ROWS = 1024, 16_384
+_PROBES, _LEAN_ROWS, _REWARD_ROWS = 1024, 16_384, 4096
+_FOR_A_PATCH, _PATCH_SLOPE = 0.1, 0.15  # of its ridge; of its height, along a standard deviation of an input
 _EVEN = 0.15  # of the features' own error is taken to be everywhere alike, and the rest to lie where the noise does
 
 
@@ -34,12 +39,14 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         np.einsum("akr,kl,alr->r", best.weights, penalty, best.weights, optimize=True)
         / (best.freedom.sum() * folds.actions)
     )
+    _loosen_patches(ridges, search, best, scale)
     found = {
         "kind": "automatic",
         "rows": folds.rows,
         "columns": by_column,
         "curves": len(set(basis.bends[:, 0])),
         "pairs": len(basis.pairs),
+        "patches": len(search.inputs.patches),
         "bumps": len(basis.centres),
         "freedom": round(float(best.freedom.sum()), 1),
     }
@@ -49,20 +56,48 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         "scale": (scale * folds.scale).tolist(),
         "deviation": (best.values.std(axis=0) * folds.scale).tolist(),
         "explained": (_explained(errors, folds.rewards) * folds.scale).tolist(),
-        "noise": (np.sqrt(np.square(errors).mean(axis=0)) * folds.scale).tolist(),
         "misfit": float(np.sqrt(search.hidden + _EVEN * misfit) / max(np.sqrt(np.square(scale).sum()), 1e-300)),
         "inflation": min(float((1 - _EVEN) * misfit / max(best.variance, 1e-300)), 1e6) / folds.rows,
     }
-    some = slice(0, folds.rows, 1 + folds.rows // _LEAN_ROWS)
-    x = search.inputs.by_share(folds.states[some], np.array(doubts["shares"]))
-    lean, _ = strongest_lean(x, errors[some] * folds.scale, folds.weight[some], np.array(doubts["noise"]), 0)
-    doubts["lean"] = lean.tolist()
-    doubts["holes"] = holes_in(folds, search.inputs, shares)
-    taken = folds.shares[: folds.rows].argmax(axis=1)
-    regions = untried_regions(search.inputs(folds.states[: folds.rows]), taken) if folds.actions > 1 else []
+    doubts |= _usual_errors(search, best, errors * folds.scale, search.inputs.by_share(np.array(doubts["shares"])))
+    doubts["holes"] = holes = holes_in(folds, search.inputs, shares)
+    doubts["voids"] = voids_in(folds, search.inputs, search.x, shares, Holes(search.inputs, **holes) if holes else None)
+    regions = [] if folds.taken is None else untried_regions(search.inputs(folds.states[: folds.rows]), folds.taken)
     return Automatic(
         columns, search.inputs.arguments, basis.arguments, regions, ridges.tolist(), found, doubts
     ).describe()
+
+
+def _loosen_patches(ridges: Floats, search: Search, best: Trial, scale: Floats) -> None:
+    """A patch is known to be real, so its few rows are not pulled to the level or the slopes of the others."""
+    basis, first = best.basis, len(search.inputs) - len(search.inputs.patches)
+    for place in np.flatnonzero(basis.linear >= first):
+        height = np.abs(best.weights[:, 1 + place] / scale.clip(1e-300)).max()
+        slopes = basis.kernel_start - len(basis.pairs) + np.flatnonzero(basis.pairs[:, 0] == basis.linear[place])
+        ridges[1 + place] *= _FOR_A_PATCH
+        ridges[slopes] = ridges[slopes].clip(max=1 / max(_PATCH_SLOPE * height, 1e-9) ** 2)
+
+
+def _usual_errors(search: Search, best: Trial, errors: Floats, among: Array) -> dict[str, Any]:
+    """What later rows are held against: the `noise`, `lean` and `rewards` of a `Prior`."""
+    folds, found = search.folds, {}
+    rows = np.arange(0, folds.rows, 1 + folds.rows // _LEAN_ROWS)
+    if folds.taken is None:
+        noise, errors = np.sqrt(np.square(errors).mean(axis=0)), errors[rows]
+        x = search.inputs(folds.states[rows])
+    else:
+        fitted, rows = (half[:: 1 + len(half) // _REWARD_ROWS] for half in np.array_split(rows, 2))
+        rows = rows if len(rows) else fitted
+        phi, x = best.basis(search.inputs(folds.states[fitted])), search.inputs(folds.states[rows])
+        blocks = (folds.shares[fitted, :, None] * phi[:, None]).reshape(len(phi), -1)
+        weights = regressed(folds, best, blocks, folds.paid[fitted]).reshape(best.weights.shape)
+        errors = reward_errors(best.basis(x), weights, folds.taken[rows], folds.paid[rows])
+        (x, among), found["rewards"] = with_actions(x, among, folds.taken[rows]), weights.tolist()
+        noise = np.sqrt(np.square(errors).mean(axis=0))
+    strengths = [
+        abs(each.mean) * np.sqrt(each.share) for each in Leans(x, among, folds.weight[rows]).strongest(errors, noise)
+    ]
+    return found | {"noise": noise.tolist(), "lean": np.max([0 * noise, *strengths], axis=0).tolist()}
 
 
 def _explained(errors: Floats, rewards: Floats) -> Floats:
@@ -81,8 +116,8 @@ def _shares(search: Search, best: Trial, width: int) -> Floats:
     random, folds, inputs = np.random.default_rng(0), search.folds, search.inputs
     states = folds.states[random.choice(folds.rows, min(_PROBES, folds.rows), replace=False)]
     weights, changes, used = np.hstack(list(best.weights)), np.zeros(width), best.basis.used
-    values, crossed = best.basis(inputs(states)) @ weights, [p for effect in inputs.effects for p in effect["places"]]
-    for place in {*inputs.owners[used], *crossed}:
+    values = best.basis(inputs(states)) @ weights
+    for place in {*inputs.owners[used], *inputs.crossed}:
         shuffled = states.copy()
         shuffled[:, place] = np.roll(states[:, place], 1)
         changes[place] = np.square(best.basis(inputs(shuffled)) @ weights - values).sum()

@@ -1,13 +1,14 @@
 """Chooses the automatic features, λ and the ridges.
 
 First comes a sum of one curve for each column. Its TD errors show which labels matter, and which pairs of columns act
-together. Then bumps are added, in rounds that each learn from the one before. Held-out error decides every step.
+together. Then bumps are added, in rounds that each learn from the one before, and last what is not
+smooth. Held-out error decides every step.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from itertools import combinations
+from itertools import combinations, product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -18,9 +19,11 @@ from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.bumps import with_bumps
 from tdstream.estimators.design.effects import Effects
 from tdstream.estimators.design.folds import Folds
+from tdstream.estimators.design.patches import patches_for
 from tdstream.estimators.design.trial import FEW_INPUTS, Trial, attempt, leads, losses
 from tdstream.estimators.design.unexplained import unexplained
 from tdstream.features.automatic import Basis
+from tdstream.features.boxes import inside
 from tdstream.features.inputs import Inputs
 
 _LAMBDAS = 0.0, 0.9, 0.6, 1.0  # in the order in which they are tried
@@ -31,7 +34,7 @@ _FIRST_BUMPS, _MOST_BUMPS, _BUMPS_A_FREEDOM, _MOST_ROUNDS = 128, 288, 3, 5
 _WORTH_DOUBLING = 2.0  # what the last doubling of the bumps must gain, in sampling variances: the next adds to those
 _MOST_GROWTH = 1.8  # of the bumps, for a log far larger than its sample
 _QUICK_ROWS = 50_000  # with fewer, another round costs too little to spare
-_MOST_CROSSES = 12
+_MOST_CROSSES, _PATCH_ROUNDS, _PATCH_SLOPES = 12, 2, 3
 _MATTERS = 0.3  # of the values' standard deviation
 _IDLE = 0.1  # a group of features with less freedom than this adds nothing
 
@@ -52,7 +55,7 @@ class Search:
         self.folds, self.inputs = folds, inputs
         self.effects: dict[tuple[int, ...], Effects] = {}  # by the input, or the pair of inputs, that is their feature
         self._given_lam, self._growth = lam, min(_MOST_GROWTH, (seen / folds.rows) ** 0.25)
-        self._x = inputs(folds.states)
+        self.x = inputs(folds.states)
         self.sampled = folds.rows / seen
         self._trials: list[Trial] = []
         self._most_groups = 0
@@ -84,8 +87,8 @@ class Search:
             if not self._beats(latest, before, _REFUTED):
                 break
         self._smooth = best
-        best = self._with_cell_effects(best)
-        self.hidden = max(self.hidden, unexplained(self.folds, best, self._x))
+        best = self._with_patches(self._with_cell_effects(best))
+        self.hidden = max(self.hidden, unexplained(self.folds, best, self.x))
         return best
 
     def misfit(self) -> float:
@@ -105,8 +108,8 @@ class Search:
         groups = np.array([numbers[key] for key in keys])
         self._most_groups = max(self._most_groups, len(numbers))
         self._sums.clear()  # so that the two are never held together
-        sums = self._sums[basis, lam] = self.folds.sums(basis, self._x, lam) if sums is None else sums
-        self._trials.append(attempt(self.folds, basis, self._x, sums, lam, groups, self._most_groups, ridges))
+        sums = self._sums[basis, lam] = self.folds.sums(basis, self.x, lam) if sums is None else sums
+        self._trials.append(attempt(self.folds, basis, self.x, sums, lam, groups, self._most_groups, ridges))
         return self._trials[-1]
 
     def _group_keys(self, basis: Basis) -> list[tuple[Any, ...]]:
@@ -128,8 +131,7 @@ class Search:
         is_busy = np.array([freedom[key] > _IDLE for key in keys[1 : basis.kernel_start]], bool)
         linear, bends, pairs = np.split(is_busy, np.cumsum([len(basis.linear), len(basis.bends)]))
         linear |= len(linear) <= _MOST_CURVES  # these are cheap, and more data may find a use for them
-        kernel = basis.projected, basis.projection, basis.centres
-        return Basis(basis.linear[linear], basis.bends[bends], basis.pairs[pairs], *kernel)
+        return basis.replace(linear=basis.linear[linear], bends=basis.bends[bends], pairs=basis.pairs[pairs])
 
     def _beats(self, one: Trial, other: Trial, margin: float = _SURE, lam: float | None = None) -> bool:
         """Whether its held-out error is lower by `margin` standard errors."""
@@ -152,8 +154,8 @@ class Search:
     # The steps
 
     def _additive(self) -> Trial:
-        x, numeric = self._x[: self.folds.rows], self.inputs.numeric
-        rewards = self.folds.errors(np.zeros((len(self._x), 1, 1)), 0.5)[:, 0]
+        x, numeric = self.x[: self.folds.rows], self.inputs.numeric
+        rewards = self.folds.errors(np.zeros((len(self.x), 1, 1)), 0.5)[:, 0]
         # With very many numbers, those are kept that best tell the next few rewards, by themselves or by their size.
         promise = np.square(self.folds.moments(x[:, :numeric], rewards).sum(axis=0)).sum(axis=(0, 2))
         order = np.argsort(-promise, kind="stable")
@@ -162,7 +164,7 @@ class Search:
         count = int(np.clip(_MOST_BENDS // crowding // max(1, len(curved)), 3, _BENDS))
         bends = [(each, knot) for each in np.sort(curved) for knot in _knots(x[:, each], count)]
         linear = np.r_[np.sort(order), numeric : len(self.inputs)]
-        linear = linear[np.ptp(self._x, axis=0)[linear] > 0]  # or else it would share the constant's weight
+        linear = linear[np.ptp(self.x, axis=0)[linear] > 0]  # or else it would share the constant's weight
         return self._try(Basis(linear, bends), self._given_lam or _LAMBDAS[0])
 
     def _with_label_effects(self, trial: Trial) -> Trial:
@@ -172,9 +174,9 @@ class Search:
         tried = []
         for column in self.inputs.labels:
             place, flags, count = column["place"], len(column["shares"]), len(column["labels"])
-            tried += [_Cross([place], np.ones(len(self._x)), None, _SURE)] * (count > flags)
+            tried += [_Cross([place], np.ones(len(self.x)), None, _SURE)] * (count > flags)
             tried += [
-                _Cross([place], self._x[:, each], each, _AMONG_MANY) for each in slopes * (count >= _FEWEST_FOR_SLOPES)
+                _Cross([place], self.x[:, each], each, _AMONG_MANY) for each in slopes * (count >= _FEWEST_FOR_SLOPES)
             ]
         return self._with_effects(trial, tried)
 
@@ -220,22 +222,20 @@ class Search:
                     "values": effects.values.tolist(),
                     "matters": matters,
                 }
-                self.inputs, self._x = self.inputs.with_effects([found]), np.column_stack([self._x, effects.held_out])
+                self.inputs, self.x = self.inputs.with_effects([found]), np.column_stack([self.x, effects.held_out])
         if len(linear) + len(pairs) == len(basis.linear) + len(basis.pairs):
             return trial
-        return self._try(
-            Basis(linear, basis.bends, pairs, basis.projected, basis.projection, basis.centres), trial.lam, trial
-        )
+        return self._try(basis.replace(linear=linear, pairs=pairs), trial.lam, trial)
 
     def _with_pairs(self, trial: Trial) -> Trial:
         """Adds the products of two inputs that the TD errors still depend on."""
         folds, basis, usable = self.folds, self._pruned(trial), self._usable()
         usable = usable[np.argsort(~np.isin(usable, basis.used), kind="stable")[:_MOST_PAIRED]]
-        errors, mean = self._errors(trial) * folds.weight, self._x[: folds.rows].mean(axis=0)[usable]
+        errors, mean = self._errors(trial) * folds.weight, self.x[: folds.rows].mean(axis=0)[usable]
         errors -= errors.mean()
         products, variances = np.zeros((2, len(usable), len(usable)))
         for rows in folds.parts:
-            x = self._x[rows].take(usable, axis=1) - mean
+            x = self.x[rows].take(usable, axis=1) - mean
             weighted = x * errors[rows, None]
             products += weighted.T @ x
             variances += np.square(weighted).T @ np.square(x)
@@ -246,20 +246,40 @@ class Search:
         if not len(best):
             return trial
         pairs = np.vstack([basis.pairs, usable[np.column_stack(np.unravel_index(best, scores.shape))]])
-        paired = self._try(
-            Basis(np.union1d(basis.linear, pairs[len(basis.pairs) :]), basis.bends, pairs), trial.lam, trial
-        )
+        linear = np.union1d(basis.linear, pairs[len(basis.pairs) :])
+        paired = self._try(basis.replace(linear=linear, pairs=pairs), trial.lam, trial)
         return trial if self._beats(trial, paired) else paired
 
     def _with_bumps(self, trial: Trial, count: int, evenly: bool = False) -> Trial:
         count = max(16, 2 * count // max(2, self.folds.actions))
-        basis = with_bumps(self._pruned(trial), trial, self.folds, self._x, self._usable(), count, evenly)
+        basis = with_bumps(self._pruned(trial), trial, self.folds, self.x, self._usable(), count, evenly)
         return self._try(basis, trial.lam, trial)
+
+    def _with_patches(self, trial: Trial) -> Trial:
+        """Where the values jump. There they may also have other slopes along the strongest inputs."""
+        among = np.array([*dict.fromkeys([*trial.basis.projected, *range(self.inputs.first_effect)])], int)
+        among = among[among < self.inputs.first_effect]
+        for _ in range(_PATCH_ROUNDS):
+            inputs, x, basis = self.inputs, self.x, self._pruned(trial)
+            if not (patches := [box for box in patches_for(self.folds, trial, x, among) if box not in inputs.patches]):
+                break
+            self.inputs = inputs.with_patches(patches)
+            self.x, new = (
+                np.column_stack([x, *(inside(x, box) for box in patches)]),
+                range(len(inputs), len(self.inputs)),
+            )
+            pairs = [*basis.pairs, *product(new, among[: max(1, _PATCH_SLOPES // self.folds.actions)])]
+            patched = self._try(basis.replace(linear=np.r_[basis.linear, new], pairs=pairs), trial.lam, trial)
+            if self._beats(trial, patched):
+                self.inputs, self.x = inputs, x
+                break
+            self._smooth = trial = patched
+            self._with_half_the_bumps(trial)  # a rival for `misfit`, which has the same jumps
+        return trial
 
     def _with_half_the_bumps(self, trial: Trial) -> Trial:
         basis = trial.basis
-        kernel = basis.projected, basis.projection, basis.centres[: len(basis.centres) // 2]
-        half, sums = Basis(basis.linear, basis.bends, basis.pairs, *kernel), self._sums.get((basis, trial.lam))
+        half, sums = basis.replace(centres=basis.centres[: len(basis.centres) // 2]), self._sums.get((basis, trial.lam))
         if sums is not None:  # its sums are among those of all the bumps
             kept = np.flatnonzero(np.arange(sums.shape[1]) % basis.count < half.count)
             sums = np.ascontiguousarray(sums[:, kept][:, :, np.r_[kept, sums.shape[1] : sums.shape[2]]])

@@ -40,11 +40,14 @@ def unexplained(folds: Folds, best: Trial, x: Floats) -> float:
 
 
 def _rewards_left(folds: Folds, best: Trial, x: Floats, rows: Array) -> Floats:
-    """By a regression with the values' features and ridges."""
     phi, rewards = folds.features(best.basis, x, rows), folds.plain_rewards[rows]
+    return np.asarray(rewards - phi @ regressed(folds, best, phi, rewards))
+
+
+def regressed(folds: Folds, best: Trial, phi: Floats, rewards: Floats) -> Floats:
+    """The weights that fit some rows' rewards, with the values' features and ridges."""
     penalty = for_actions(best.basis.roughness() * best.ridges[:, None], folds.actions) / folds.weight.sum()
-    products = phi.T @ phi + len(rows) * (penalty + 1e-9 * np.eye(len(penalty)))
-    return np.asarray(rewards - phi @ np.linalg.solve(products, phi.T @ rewards))
+    return np.linalg.solve(phi.T @ phi + len(phi) * (penalty + 1e-9 * np.eye(len(penalty))), phi.T @ rewards)
 
 
 def _by_slopes(x: Floats, left: Floats) -> Pattern:

@@ -22,6 +22,7 @@ from tdstream.errors import (
     InputError,
     NoEstimateError,
     NotFoundError,
+    NoValueError,
     ServiceError,
     TdstreamError,
     UnavailableError,
@@ -175,6 +176,8 @@ class ModelDesigner:
             review["looked"] = list(map(str, reached))
         has_grown = rows >= plan.rows_to_outgrow(self._name, BURST_SHARE if is_urgent else 1)
         fits_badly = coverage.get("variant") == lineage.serving_id and coverage.get("outgrown", False)
+        if is_urgent and not fits_badly and rows > lineage.passed + lineage.seen:  # what is published may be older
+            fits_badly = _is_outgrown(plan, self._name)
         strange = rows - lineage.passed - lineage.seen if fits_badly else review["unknown"]
         has_strayed = strange > min(UNKNOWN_SHARE * lineage.seen, FIRST_ROWS) * 2**lineage.strays
         is_due = self._may_retry() if lineage.failure else has_grown or has_strayed
@@ -251,6 +254,15 @@ class ModelDesigner:
             log.info("model %s now has a design from %d rows", self._name, new.about["rows"])
         else:
             moves.dismiss()
+
+
+def _is_outgrown(plan: Plan, name: str) -> bool:
+    if not (plan.keeps_statistics(name) and plan.spec_of(name, plan.served(name)).features(name).prior()):
+        return False
+    try:
+        return "outgrown" in checkpointed(plan, name, [plan.served(name)])[0].estimate().diagnostics
+    except NoValueError:
+        return False
 
 
 def _new_rogue(plan: Plan, manifests: Sequence[Manifest]) -> str | None:

@@ -47,9 +47,10 @@ function drawQuality(stream, answer) {
   fill(byId("quality"), ...byModel(stream, answer).all.map(section));
 }
 
-function designOf({ kind, features, rows, curves, pairs, bumps, lambda, columns }, model) {
+function designOf({ kind, features, rows, curves, pairs, bumps, patches, lambda, columns }, model) {
   if (kind === "table") return paragraph(`It is a table over ${Object.keys(columns).join(", ")}.`, "muted");
-  const chosen = [plural(curves, "curve"), plural(pairs, "pair"), plural(bumps, "bump")].join(", ");
+  const jumps = patches ? [plural(patches, "jump")] : [];
+  const chosen = [plural(curves, "curve"), plural(pairs, "pair"), plural(bumps, "bump"), ...jumps].join(", ");
   const lam = model.lambda !== "auto" || lambda == null ? "" : `, and λ ${number(lambda)}`;
   return paragraph(`From ${plural(rows, "row")} it chose ${plural(features, "feature")} (${chosen})${lam}.`, "muted");
 }
