@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
 from typing import NamedTuple
 
 import numpy as np
 
-from tdstream.data.archive import Arrays, within
+from tdstream.data.archive import Arrays, as_record, fields_in, within
 from tdstream.data.numbers import Array, Floats, read_only
 from tdstream.jit import disjoint, kernel, leaf
 from tdstream.jit.primitives import unsigned
@@ -52,8 +53,18 @@ class ReturnSample:
         (states, tails, next_states), (returns, rewards) = np.zeros((3, size, width)), np.zeros((2, size, signals))
         unseen, weight, discount, ratio = np.zeros((4, size))
         step = rewards, discount, next_states, ratio
-        self._own = Probes(states, returns, unseen, taken, slot, group, tails, weight, *step)
+        self._hold(as_record(Probes(states, returns, unseen, taken, slot, group, tails, weight, *step)._asdict()))
         self._others: list[Probes] = []
+
+    def _hold(self, record: Array) -> None:
+        """Every solve takes a copy. The allocator reuses one large block, where it would map a dozen afresh."""
+        self._record, self._own = record, Probes(**fields_in(record))
+
+    def __deepcopy__(self, _: object) -> ReturnSample:
+        twin = copy.copy(self)
+        twin._hold(self._record.reshape(1).view(np.uint8).copy().view(self._record.dtype).reshape(()))
+        twin._others = list(self._others)
+        return twin
 
     @property
     def probes(self) -> Probes:
