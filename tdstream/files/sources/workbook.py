@@ -4,6 +4,7 @@ import logging
 import re
 import zipfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -32,13 +33,14 @@ class _SheetHeader(NamedTuple):
 def open_workbook(path: Path, request: TableRequest) -> Table:
     import fastexcel
 
-    with reading(path, fastexcel.FastExcelError, pa.ArrowException):
+    with reading(path, fastexcel.FastExcelError, pa.ArrowException), ThreadPoolExecutor(1, "tdstream-read") as pool:
         book = fastexcel.read_excel(path.read_bytes())
         header = _chosen_sheet(book, request)
+        search = pool.submit(_uncalculated, path, header)  # it takes almost as long as loading the sheet
         sheet = book.load_sheet(header.sheet, header_row=None, skip_rows=header.skipped, schema_sample_rows=None)
         batch, errors = sheet.to_arrow_with_errors()
     with reading(path, zipfile.BadZipFile, KeyError, ElementTree.ParseError):
-        uncalculated = _uncalculated(path, header)
+        uncalculated = search.result()
     columns, rows = without_blank_rows(batch.columns, header.skipped + 1 + np.arange(len(batch)))
 
     def chunks(names: list[str]) -> Iterator[CellChunk]:
