@@ -91,6 +91,15 @@ def _datasets(group: Any) -> dict[str, Any]:
 
 
 def _whole(group: Any, name: str) -> Array:
+    """Plain numbers go past h5py's own objects, which take several times as long to make as an episode to read."""
+    from h5py import h5d, h5o, h5s
+
+    stored = h5o.open(group.id, name.encode())
+    if isinstance(stored, h5d.DatasetID) and (shape := stored.shape) is not None:
+        values = np.empty(shape, stored.dtype)
+        if values.dtype.kind in "biuf" and values.shape == shape:  # a type may have axes of its own
+            stored.read(h5s.ALL, h5s.ALL, values)
+            return values
     return np.asarray(group[name][()])
 
 
@@ -103,8 +112,9 @@ def _d3rlpy(path: Path, file: Any) -> Table:
     def episodes(names: list[str]) -> Iterator[dict[str, Array]]:
         with _opened(path) as file:
             for number in range(count):
-                steps = len(file[f"rewards_{number}"])
-                arrays = {name: _whole(file, patterns[name].format(number)) for name in names if name in patterns}
+                stored = dict.fromkeys(name for name in ["rewards", *names] if name in patterns)
+                arrays = {name: _whole(file, patterns[name].format(number)) for name in stored}
+                steps = len(arrays["rewards"])
                 if "terminated" in arrays:  # one flag for the whole episode
                     arrays["terminated"] = (np.arange(steps) == steps - 1) & bool(arrays["terminated"])
                 yield _of_length(arrays | {"episode": np.full(steps, number)}, steps, number)
