@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.buffers import as_bits, empty
+from tdstream.files.buffers import empty
 from tdstream.files.sources.columnar import as_cells, without_objects
 from tdstream.files.sources.padding import check_padding, filled_length, zero_steps
 from tdstream.files.sources.table import (
@@ -236,9 +236,6 @@ def array_cells(array: Array) -> Cells:
     if not array.size:
         return pa.nulls(len(array))
     flat = array.astype(array.dtype.newbyteorder("="), copy=False).reshape(-1)
-    if flat.dtype == bool and not np.ma.isMaskedArray(flat):
-        cells = as_bits(flat)
-    else:
-        cells = pa.array(flat) if flat.dtype.kind in "biuf" else as_cells(flat)
+    cells = pa.array(flat) if flat.dtype.kind in "iuf" else as_cells(flat)
     width = math.prod(array.shape[1:])
     return cells if width == 1 else pa.FixedSizeListArray.from_arrays(cells, width)

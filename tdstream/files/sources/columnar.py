@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tdstream.errors import InputError
+from tdstream.files.buffers import as_bits
 from tdstream.files.sources.table import (
     HEAD_ROWS,
     Cells,
@@ -195,8 +197,12 @@ def without_objects(name: Any, column: Any) -> list[tuple[Any, Any]]:
 def _from_columns(named: list[tuple[Any, Any]]) -> Table:
     columns = {str(name): column for name, column in named}
 
+    @cache  # even a look at the first rows converts a whole column
+    def converted(name: str) -> Cells:
+        return as_cells(columns[name])
+
     def chunks(names: list[str]) -> Iterator[dict[str, Cells]]:
-        return _sliced({name: as_cells(columns[name]) for name in names})
+        return _sliced({name: converted(name) for name in names})
 
     length = len(named[0][1]) if named else 0
     return Table(
@@ -221,6 +227,14 @@ def as_cells(column: Any) -> Cells:
     """Values of mixed types become text, so that the one which does not belong is named like any bad cell."""
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
+    kind = getattr(column, "dtype", None)
+    if isinstance(kind, np.dtype) and kind.kind in "bf" and kind.isnative and not np.ma.isMaskedArray(column):
+        # Arrow would look for NaN, and pack flags, a cell at a time.
+        values = np.asarray(column)
+        if kind == np.bool_:
+            return as_bits(values)
+        if kind.itemsize <= 8 and not np.isnan(values.min(initial=0)):
+            return pa.array(values)
     try:
         return _without_periods(pa.array(column, from_pandas=True), {})
     except (pa.ArrowException, OverflowError):
