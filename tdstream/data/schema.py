@@ -85,12 +85,16 @@ class Schema:
         if len(checked.state) != len(batch):
             raise InputError(f"expected {self.width} values a row, got 1", row=0, column="state")
         checked.next_state = self._next_states(batch, checked.state, also)
-        checked.reward = self._rewards(batch.reward)
+        return self.check_beside_states(checked)
+
+    def check_beside_states(self, batch: Transitions) -> Transitions:
+        """The rest of `check`, in place, for a batch whose states and next states are known to be in normal form."""
+        batch.reward = self._rewards(batch.reward)
         if self.terminal:
-            checked.terminated = self._with_terminal_states(checked)
+            batch.terminated = self._with_terminal_states(batch)
         for column in OPTIONAL:
-            setattr(checked, column.name, self._optional(column, getattr(batch, column.name)))
-        return checked
+            setattr(batch, column.name, self._optional(column, getattr(batch, column.name)))
+        return batch
 
     def _with_terminal_states(self, batch: Transitions) -> Array:
         at_the_end = np.isin(batch.state, self.terminal)

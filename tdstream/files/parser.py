@@ -32,10 +32,14 @@ _MIXER = np.int64(0x2545F4914F6CDD1D)  # odd, so that multiplying by it loses no
 
 
 class RowParser:
-    """`rows_left_out` counts the rows of the latest full pass that `[columns.blank]` leaves out."""
+    """`rows_left_out` counts the rows of the latest full pass that `[columns.blank]` leaves out.
+
+    If it `checks_vectors`, the states come in normal form, and so do the next states that are taken from them.
+    """
 
     def __init__(self, table: Table, roles: Roles, columns: ColumnMapping, schema: Schema) -> None:
         self.roles, self.rows_left_out = roles, 0
+        self.checks_vectors = "state" in roles and "next_state" not in roles and not (schema.named or schema.states)
         self._table, self._columns, self._schema = table, columns, schema
         self._states = StateLabels(schema.labels, table.guessed_encoding) if schema.labels else None
         self._actions = schema.action_names and StateLabels(schema.action_names, table.guessed_encoding, "actions")

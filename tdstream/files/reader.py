@@ -169,7 +169,8 @@ class SourceReader:
 
     def checked(self, batch: NumberedBatch) -> Transitions:
         with self.naming(batch):
-            checked = self.schema.check(batch.transitions)
+            check = self.schema.check_beside_states if self._parser.checks_vectors else self.schema.check
+            checked = check(batch.transitions[:])
             return self._spec.limits.check(checked) if self._spec.limits else checked
 
     def naming(self, batch: NumberedBatch) -> AbstractContextManager[None]:
