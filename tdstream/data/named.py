@@ -18,7 +18,7 @@ import numpy as np
 from tdstream.data.frames import column_in, common_length, names_in
 from tdstream.data.labels import are_codes, is_missing, label_code, label_codes, label_text, label_texts
 from tdstream.data.nested import as_tuples, nested_column, place_in_array
-from tdstream.data.numbers import LARGEST, Array, Floats, as_array, check_numbers
+from tdstream.data.numbers import LARGEST, Array, Floats, as_array, check_numbers, is_ordinary
 from tdstream.errors import InputError
 
 MOST_NUMBERS = 4096  # in one state
@@ -108,14 +108,19 @@ class NamedState:
         else:
             is_log = len(sources) == len(self.fields) and all(name in names for name in sources)
             table = self._by_name(states, names, role, read, sources if is_log else ())
+        table = table if is_ordinary(table) else self._with_one_nan(table, role)
+        for place in self.label_places:
+            _check_labels(self.owners[place], np.ascontiguousarray(table[:, place]), role)
+        return table
+
+    def _with_one_nan(self, table: Floats, role: str) -> Floats:
+        """NaNs differ in their bits. A number that is too large is refused."""
         is_absent, is_huge = np.isnan(table), (table > LARGEST) | (table < -LARGEST)
         if is_huge.any():
             row, place = np.argwhere(is_huge)[0]
             problem = f"{table[row, place]} is not a finite number up to {LARGEST:g}"
             raise InputError(problem, row=int(row), column=f"{role}.{self.names[place]}")
-        for place in self.label_places:
-            _check_labels(self.owners[place], table[:, place], role)
-        return np.where(is_absent, np.nan, table) if is_absent.any() else table  # NaNs differ in their bits
+        return np.where(is_absent, np.nan, table) if is_absent.any() else table
 
     def columns(self, states: Floats) -> dict[str, Array]:
         """The inverse of `check`."""

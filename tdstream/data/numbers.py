@@ -78,6 +78,11 @@ def check_range(values: Array, column: str, low: float, high: float) -> None:
         raise InputError(f"{value} {problem}", row=start + int(place[0]), column=cell)
 
 
+def is_ordinary(values: Array) -> bool:
+    """A quick proof that none of these floats is NaN or beyond `LARGEST`. False proves nothing."""
+    return _sum_of_squares(values) < LARGEST**2
+
+
 def _sum_of_squares(values: Array) -> float:
     """In one pass, at the speed of memory; or infinity."""
     if values.size <= _DOT_BLOCK:

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from tdstream.data.arrow.numbers import Numbers, decimal_marks, flags, proven_mark, width_of
 from tdstream.data.arrow.text import is_blank, plain, without
 from tdstream.data.named import NamedState
-from tdstream.data.numbers import LARGEST, Array
+from tdstream.data.numbers import LARGEST, Array, is_ordinary
 from tdstream.data.schema import Schema
 from tdstream.data.words import numbers_in
 from tdstream.errors import InputError, SpecError
-from tdstream.files.buffers import joined
+from tdstream.files.buffers import empty, joined
 from tdstream.files.cells.clock import Clock, Placeholders, find_clock, times_of_day
 from tdstream.files.cells.daylight import ClockChanges
 from tdstream.files.cells.labels import FieldLabels, StateLabels, TrajectoryLabels
@@ -191,7 +191,7 @@ class RowParser:
 
     def _may_be_bad(self, states: Array) -> bool:
         """Of a named state, reading has checked all but the size of its numbers."""
-        return not self._schema.named or bool(np.any(np.abs(states) > LARGEST))
+        return not self._schema.named or (not is_ordinary(states) and bool(np.any(np.abs(states) > LARGEST)))
 
     def _split_done(self, rows: NamedArrays) -> None:
         """`done` is set at endings of both kinds, so beside a flag for one kind it gives the other."""
@@ -259,16 +259,14 @@ class RowParser:
         return states[:, 0] if self._schema.states else states
 
     def _read_named(self, named: NamedState, names: list[str], chunk: CellChunk) -> Array:
-        by_place = np.empty((len(names), len(chunk.rows)))
+        parts: list[Array] = []
         for places in named.places.values():
             columns = list(dict.fromkeys(names[places]))
             if places.start in self._labels:
-                by_place[places] = _read(self._labels[places.start], columns[0], chunk)
-                continue
-            width = len(names[places]) // len(columns)
-            for start, name in zip(range(places.start, places.stop, width), columns, strict=True):
-                by_place[start : start + width] = self._read_column(name, chunk, width).T
-        return np.ascontiguousarray(by_place.T)
+                parts.append(_read(self._labels[places.start], columns[0], chunk)[:, None])
+            else:
+                parts += (self._read_column(name, chunk, len(names[places]) // len(columns)) for name in columns)
+        return np.concatenate(parts, axis=1, out=empty((len(chunk.rows), len(names)), np.float64))
 
     def _read_numbers(self, role: str, chunk: CellChunk, widths: list[int]) -> Array:
         parts = [self._read_column(name, chunk, width) for name, width in zip(self.roles[role], widths, strict=True)]
