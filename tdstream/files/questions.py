@@ -246,6 +246,9 @@ class UnusedColumns:
         opening = None  # a terminated row that others follow, so long as all such are their trajectories' first
         waiting: list[NamedArrays] = []
         for chunk in chunks:
+            lanes = chunk["trajectory"]
+            if watching and "last" in chunk and np.any(chunk["terminated"][1:] & (lanes[1:] == lanes[:-1])):
+                watching = False  # the usual log shows it by neighbours alone
             if watching and "last" in chunk:
                 rows = join([*waiting, {role: chunk[role] for role in _ORDERING if role in chunk}])
                 following = successors(rows["trajectory"])
@@ -394,7 +397,7 @@ class DroppedRewards:
 
     def note(self, kept: Array, dropped: Array, row_numbers: Array) -> None:
         self._kept = self._kept + _moments(kept)
-        self._dropped = self._dropped + _moments(dropped := np.nan_to_num(dropped, posinf=0, neginf=0))
+        self._dropped = self._dropped + _moments(dropped := np.where(np.isfinite(dropped), dropped, 0))
         if self._example is None and dropped.any():
             self._example = int(row_numbers[np.argwhere(dropped)[0, 0]])
 

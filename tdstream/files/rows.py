@@ -52,6 +52,8 @@ def evenly(chunks: Iterable[NamedArrays], size: int) -> Iterator[NamedArrays]:
 
 
 def repeats(lanes: Array) -> bool:
+    if (lanes[1:] > lanes[:-1]).all():
+        return False
     ordered = np.sort(lanes)
     return bool(np.any(ordered[1:] == ordered[:-1]))
 

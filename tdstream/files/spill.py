@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import SpooledTemporaryFile, TemporaryDirectory
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,8 @@ from tdstream.files.buffers import empty
 from tdstream.files.rows import NamedArrays, count
 from tdstream.files.sources.table import Cells, chunk_rows
 
+_HELD_BYTES = 1 << 20  # so few are not worth a file
+
 
 class Spool:
     """Entering takes in all the chunks. They then come back alike: the same columns, each in its widest type."""
@@ -29,7 +31,7 @@ class Spool:
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
-            self._file = cleanup.enter_context(TemporaryFile())
+            self._file = cleanup.enter_context(SpooledTemporaryFile(_HELD_BYTES))
             for rows in self._chunks:
                 self._park(rows)
             cleanup.pop_all()
