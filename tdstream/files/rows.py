@@ -14,7 +14,7 @@ import pyarrow as pa
 from tdstream.data.columns import COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
-from tdstream.files.buffers import counted, joined, taken
+from tdstream.files.buffers import counted, empty, joined, taken
 
 NamedArrays = dict[str, Array]
 Scan = Callable[[Collection[str] | None], Iterator[NamedArrays]]  # one pass over a log, for these roles or for all
@@ -69,15 +69,21 @@ def lane_order(lanes: Array) -> Array:
 
 def successors(lanes: Array) -> Array:
     """For each row, the place of the next row in its lane, or -1."""
-    ends = np.flatnonzero(np.append(lanes[1:] != lanes[:-1], True))  # of runs in one lane
+    changes = np.append(lanes[1:] != lanes[:-1], True)
+    if 2 * np.count_nonzero(changes) > len(lanes):
+        return _successors_by_sorting(lanes)
+    ends = np.flatnonzero(changes)  # of runs in one lane, which are far fewer to sort
+    next_runs = _successors_by_sorting(taken(lanes, ends))
     following = counted(1, len(lanes))
-    starts = joined([np.zeros(1, np.int64), taken(following, ends[:-1])])
-    run_lanes = taken(lanes, ends)
-    order = lane_order(run_lanes)
-    together, onward = taken(run_lanes, order), taken(starts, order[1:])
-    onward[together[1:] != together[:-1]] = -1
-    following[taken(ends, order[:-1])] = onward
-    following[ends[order[-1]]] = -1
+    following[ends] = np.where(next_runs < 0, -1, taken(ends, next_runs - 1) + 1)
+    return following
+
+
+def _successors_by_sorting(lanes: Array) -> Array:
+    order = lane_order(lanes)
+    together, following = taken(lanes, order), empty(order.shape, np.int64)
+    following[order[:-1]] = order[1:]
+    following[order[np.append(together[1:] != together[:-1], True)]] = -1
     return following
 
 
