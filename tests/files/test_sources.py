@@ -188,3 +188,22 @@ def test_a_stream_of_small_batches_with_their_own_dictionaries(tmp_path):
             stream.write_batch(part)
     batch = read_all(tmp_path / "log.arrows", spec_of())
     assert sorted(zip(batch.state.tolist(), batch.next_state.tolist(), strict=True)) == [(0, 1), (1, 3), (2, 4), (4, 5)]
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_nan_in_a_frame_is_an_empty_cell(kind):
+    """The columns of a frame that was made from one array are strided."""
+    frame = pd.DataFrame(np.array([[0, 1, 7], [1, 2, 7], [2, 3, 7]], kind), columns=["state", "reward", "episode"])
+    assert steps(read_all(frame, spec_of())) == [(0, 1, 1, ""), (1, 2, 2, "cut")]
+    frame.loc[1, "episode"] = np.nan
+    with pytest.raises(InputError, match="row 1, column episode: expected a trajectory's label, got an empty cell"):
+        read_all(frame, spec_of())
+
+
+@pytest.mark.parametrize("row", [0, 9, 19, 29])
+def test_a_bad_vector_is_refused_in_any_row(small_chunks, row):
+    """Rows 19 and 29 make no step, and are only next states."""
+    observations = OBSERVATIONS.copy()
+    observations[row, 1] = np.inf
+    with pytest.raises(InputError, match=f"row {row}, column observations: inf is not a finite number"):
+        read_all(D4RL | {"observations": observations}, VECTORS)

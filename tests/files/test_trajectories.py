@@ -9,7 +9,7 @@ import pytest
 from tdstream.errors import InputError, SpecError
 from tdstream.files import order
 from tdstream.files.episodes import ends_of
-from tdstream.files.rows import evenly
+from tdstream.files.rows import evenly, successors
 from tests.files.helpers import by_lane, expected_by_lane, read_all, spec_of, steps
 
 TIMED = {"trajectory": "lane", "time": "time", "time_unit": "days"}
@@ -159,3 +159,11 @@ def test_steps_are_counted_across_chunks(size):
     chunks = evenly([{"terminated": stops, "truncated": np.zeros(200, bool)}], size)
     lengths = np.concatenate([ends["step"] for _, _, ends in ends_of(chunks, counting=True, interleaved=False)])
     assert lengths.tolist() == np.array(expected)[stops].tolist()
+
+
+@pytest.mark.parametrize("run", [1, 2, 5])
+@pytest.mark.parametrize("lanes", [1, 3, 40])
+def test_successors_in_short_runs_and_long(lanes, run):
+    listed = np.random.default_rng(0).integers(lanes, size=30).repeat(run).tolist()
+    expected = [listed.index(lane, row + 1) if lane in listed[row + 1 :] else -1 for row, lane in enumerate(listed)]
+    assert successors(np.array(listed)).tolist() == expected
