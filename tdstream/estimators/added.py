@@ -103,7 +103,7 @@ class GroupTotals:
         self._estimate, self._shape = estimate, (groups, len(estimate.weights))
         self.counts, self.added = np.zeros(groups, np.int64), np.zeros((groups, estimate.weights.shape[1]))
         self._features: Any = sparse.csr_array(self._shape) if estimate.features.active else np.zeros(self._shape)
-        self._time, self._net, self._reach = np.zeros((3, groups))
+        self._time, self._net, self._reach, self._far = np.zeros((4, groups))
         self._lengths = np.zeros(2)  # Σ |φ| over some states, and how many those are
 
     @staticmethod
@@ -137,7 +137,9 @@ class GroupTotals:
         (indices, values), count = terms.rows, len(groups)
         np.add.at(self._net, groups, factors)
         if terms.novelty:
-            np.add.at(self._reach, groups, np.where(factors != 0, terms.novelty.reach, 0) * abs(factors))
+            is_far = np.isinf(terms.novelty.reach)
+            np.add.at(self._reach, groups, np.where(is_far, 0, terms.novelty.reach) * abs(factors))
+            np.add.at(self._far, groups, is_far * abs(factors))
         self._lengths += np.abs(values).sum() if values.shape[1] else indices.size, count
         if terms.rows.dense:
             present, places = np.unique(groups, return_inverse=True)
@@ -171,6 +173,8 @@ class GroupTotals:
         if support:
             turned = type(rows)(NO_INDICES, -scaled)
             sides = sides + np.where(sizes > 0, np.maximum(support.allowance(rows), support.allowance(turned)[::-1]), 0)
-            reach = self._reach[:, None]
+            reach, far = self._reach[:, None], self._far[:, None]
+            # A state far from all the rows may be worth anything that the rewards could add up to.
+            margins = margins + np.where(far > 0, support.bounds[1] - support.bounds[0], 0) * far
             margins = margins + np.where(reach > 0, support.room.max(axis=0) + 1e-300, 0) * reach
         return np.broadcast_to(scale * sides + margins, (2, *self.added.shape))

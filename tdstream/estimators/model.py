@@ -46,6 +46,7 @@ from tdstream.numerics.restarts import find_restarts, new_history
 from tdstream.numerics.returns import Probes, ReturnSample
 from tdstream.numerics.starts import StartTable
 from tdstream.numerics.steps import TOTALS, Steps, steps_of
+from tdstream.numerics.stranding import allowing_for_stranded
 from tdstream.numerics.sums import Sums
 from tdstream.numerics.weights import Weights
 
@@ -255,7 +256,9 @@ class Model(ABC):
     def _described(self, fields: dict[str, Any], **diagnostics: Any) -> dict[str, Any]:
         """`fields`, with those of an estimate that do not depend on the algorithm."""
         if prior := self.features.prior():
-            fields = checked_against_design(fields, self.features, prior, self._probes(fields), self._background())
+            probes = self._probes(fields)
+            fields = checked_against_design(fields, self.features, prior, probes, self._background())
+            fields = allowing_for_stranded(fields, self.features, prior, probes) if probes else fields
             if fields["diagnostics"].get("outgrown"):
                 note = "the rows differ from those that the features were chosen on, so the intervals are wider"
                 diagnostics["notes"] = [*diagnostics.get("notes", ()), note]

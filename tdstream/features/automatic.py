@@ -22,6 +22,8 @@ _BLOCK_NUMBERS = 50_000  # so that each step finds the last one's result in cach
 _NUMBERS_A_STEP = 250  # that NumPy gets through
 _JITTER, _SILENT = 1e-6, 1e9
 _NEGLIGIBLE = 0.002  # a share in the values
+_A_JUMP = 0.5  # the reach for each standard deviation of the values in a jump's height
+_IDLE = 0.25  # the share that columns with none may have between them, at values that the data never had
 
 
 class Basis:
@@ -52,6 +54,16 @@ class Basis:
 
     def replace(self, **changes: Any) -> Basis:
         return Basis(**self.arguments | changes)
+
+    def places_of(self, other: Basis) -> Array:
+        """Where each of the other's features is among these, or −1."""
+        places = {key: place for place, key in enumerate(self._keys())}
+        return np.array([places.get(key, -1) for key in other._keys()])
+
+    def _keys(self) -> list[Any]:
+        space = self.projected.tobytes() + self.projection.tobytes()
+        kinds = ("linear", self.linear), ("bend", self.bends), ("pair", self.pairs), (space, self.centres)
+        return ["constant", *((kind, each.tobytes()) for kind, features in kinds for each in features)]
 
     @property
     def used(self) -> Array:
@@ -134,7 +146,7 @@ class Automatic(Features):
 
     Each of `regions` adds a flag with no weight, which only shows whether an action has been tried there.
     `found` is what the design reports. `doubts` has the rest of `Prior`, each place's share in the values, `Holes`,
-    and the boxes that are `voids`.
+    the boxes that are `voids`, and the patches' `edges`.
     """
 
     is_designed = True
@@ -191,19 +203,39 @@ class Automatic(Features):
             self._inputs,
             self._inputs.by_share(self._shares),
             np.array(doubts["rewards"]) if "rewards" in doubts else None,
+            self._lacks,
+            self._inputs.have_new_labels,
         )
 
     def novelty(self, states: Floats, rows: Rows, visits: Floats) -> Novelty | None:
+        strange, is_far = self._strangeness(states)
+        jump = np.zeros(len(states))
+        if edges := self.doubts.get("edges"):
+            x = self._inputs(states)
+            jump = np.max([inside(x, box) * height for box, height in edges], axis=0)
+        if not (strange.any() or is_far.any() or jump.any()):
+            return None
+        near = np.minimum(strange, 1)
+        reach = np.where(is_far, np.inf, np.sqrt(np.square(near) @ self._shares) + _A_JUMP * jump)
+        return Novelty(rows, np.clip(near @ self._shares + (jump > 0) / 4, is_far, 1), reach)
+
+    def _strangeness(self, states: Floats) -> tuple[Floats, Array]:
+        """That of each place, and which states are far from all the design's rows."""
         strange = self._inputs.strangeness(states)
-        in_hole = self._holes.hold(states) if self._holes else np.False_
+        is_far = np.zeros(len(states), bool)
+        if strange.any():
+            weights = self._shares + _IDLE / len(self._shares)
+            is_far = ((strange > 1) @ weights > _NEGLIGIBLE) | np.isinf(strange).any(axis=1)
+        if self._holes:
+            is_far |= self._holes.hold(states)
         if voids := self.doubts.get("voids"):
             x = self._inputs(states)
-            in_hole = in_hole | np.any([inside(x, box) for box in voids], axis=0)
-        if not (strange.any() or in_hole.any()):
-            return None
-        is_far, near = in_hole | ((strange > 1) @ self._shares > _NEGLIGIBLE), np.minimum(strange, 1)
-        reach = np.where(is_far, np.inf, np.sqrt(np.square(near) @ self._shares))
-        return Novelty(rows, np.clip(near @ self._shares, is_far, 1), reach)
+            is_far |= np.any([inside(x, box) for box in voids], axis=0)
+        return strange, is_far
+
+    def _lacks(self, states: Floats) -> Array:
+        is_far = self._strangeness(states)[1] | self._inputs.have_new_labels(states)
+        return np.column_stack([is_far, ~is_far & self._inputs.are_past_the_end(states)])
 
     def names(self) -> list[str]:
         basis, inputs = self._basis, self._inputs.names(self.columns)

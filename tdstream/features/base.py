@@ -110,6 +110,8 @@ class Prior(NamedTuple):
     # (A, K, R) For action values, whose TD errors depend on the policy: a fit of the rewards. `noise` and `lean` are
     # then of its errors.
     rewards: Floats | None
+    lacks: Callable[[Floats], Array]  # (n, 2) which states are unlike any row's, and which just past a counter's end
+    have_new_labels: Callable[[Floats], Array]
 
 
 class Novelty(NamedTuple):

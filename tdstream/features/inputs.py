@@ -21,7 +21,8 @@ class Inputs:
     `placeholders` is a place and a number that stands for a missing one there.
 
     A label column has a `place`, and the `labels` that the design saw. The first few have a flag each, whose means are
-    `shares`; an unknown label gets those means. An effect has a value for each of the `cells` in the cross of its
+    `shares`; an unknown label gets those means. Steps led to its `dead_ends`, and none started there.
+    An effect has a value for each of the `cells` in the cross of its
     `places`, and is 0 elsewhere. If it `matters`, a cell that it does not know counts as an unknown label.
     A patch is a box of the inputs before the effects, and is 1 inside that.
     """
@@ -42,6 +43,7 @@ class Inputs:
         self._numbers = {key: np.array(values, int if key == "place" else float) for key, values in numbers.items()}
         self._logged = np.flatnonzero(self._numbers["soft"])
         self._vocabularies = [(column["place"], Vocabulary.of(column["labels"])) for column in labels]
+        self._dead_ends = [(c["place"], Vocabulary.of(c["dead_ends"])) for c in labels if c.get("dead_ends")]
         self._flags = [np.vstack([np.eye(len(c["shares"]) + 1, len(c["shares"])), c["shares"]]) for c in labels]
         self._effects = [(Vocabulary(np.array(e["cells"], float)), np.append(e["values"], 0)) for e in effects]
         self.effects, self._placeholders = effects, placeholders
@@ -129,15 +131,33 @@ class Inputs:
             states[states[:, place] == number, place] = np.nan
         return states
 
+    def have_new_labels(self, states: Floats) -> Array:
+        ranks = [self.ranks(states, column) for column in range(len(self.labels))]
+        return np.asarray((np.reshape(ranks, (len(ranks), len(states))) < 0).any(axis=0))
+
+    def are_past_the_end(self, states: Floats) -> Array:
+        """Of a number that is clipped just where the design's rows ended, since steps went on beyond them."""
+        low, high, least, most = (self._numbers[key] for key in ("low", "high", "least", "most"))
+        values, is_plain = self.with_gaps(states).take(self._numbers["place"], axis=1), self._numbers["soft"] == 0
+        is_past = ((values > high) & (high == most)) | ((values < low) & (low == least))
+        return np.asarray(is_past[:, is_plain].any(axis=1))
+
     def strangeness(self, states: Floats) -> Floats:
-        """For each place, how many standard deviations it may lie from anything that the design saw."""
+        """For each place, how many standard deviations it may lie from anything that the design saw.
+
+        That is infinite for a dead end, a number that was never missing, and one further out than the range is wide.
+        """
         numbers, strange, states = self._numbers, np.zeros(states.shape), self.with_gaps(states)
         plain = {key: values[numbers["soft"] == 0] for key, values in numbers.items()}
         values = states.take(plain["place"], axis=1)
-        beyond = np.maximum(plain["least"] - values, values - plain["most"]).clip(0) / plain["scale"]
-        strange[:, plain["place"]] = np.where(np.isnan(values), ~np.isin(plain["place"], self._gaps), beyond)
+        beyond, width = np.maximum(plain["least"] - values, values - plain["most"]), plain["most"] - plain["least"]
+        beyond = np.where(beyond > np.maximum(width, plain["scale"]), np.inf, beyond.clip(0) / plain["scale"])
+        if_missing = np.where(np.isin(plain["place"], self._gaps), 0, np.inf)
+        strange[:, plain["place"]] = np.where(np.isnan(values), if_missing, beyond)
         for place, vocabulary in self._vocabularies:
             strange[:, place] = vocabulary.places(states[:, place]) == len(vocabulary)
+        for place, dead_ends in self._dead_ends:
+            strange[dead_ends.places(states[:, place]) < len(dead_ends), place] = np.inf
         for effect, (cells, _) in zip(self.effects, self._effects, strict=True):
             if effect["matters"]:
                 places = effect["places"]

@@ -15,11 +15,11 @@ from tdstream.data.numbers import Array, Floats
 from tdstream.features import Features
 from tdstream.features.base import Prior
 from tdstream.numerics.observed import Background
-from tdstream.numerics.patterns import Lean, Leans
+from tdstream.numerics.patterns import FEWEST_ROWS, Lean, Leans
 from tdstream.numerics.returns import Probes
 
 _CHECKED_ROWS = 4096
-_SURE, _SURE_AMONG_MANY = 3.0, 5.0  # standard errors
+_SURE, _SURE_OF_STRANGERS, _SURE_AMONG_MANY = 3.0, 4.0, 5.0  # standard errors
 _TOLERATED, _SLIGHT = 0.25, 0.03  # of the design's squared errors; of the values' standard deviation
 _SLIGHT_LEAN = 0.1  # of that slight square: a lean may lie all in a few states
 
@@ -43,6 +43,7 @@ def checked_against_design(
         suspects = [lean.box for lean in Leans(x[new], among, probes.weight[new]).strongest(errors[new], prior.noise)]
         leans = Leans(x, among, counts * probes.weight).strongest(errors, prior.noise, suspects)
         excess, lean = _excess(errors, counts, prior, slight), _lean(leans, prior, slight)
+        lean = np.maximum(lean, _lean_of_strangers(errors[prior.have_new_labels(probes.states)], prior.noise, slight))
         slack = 2 * np.maximum(excess * np.sqrt(background.horizon), lean * background.horizon)
     # A design that saw every value alike has found out nothing.
     slack[(prior.deviation == 0) & ~np.isclose(background.bounds[0], background.bounds[1], rtol=1e-9, atol=0)] = np.inf
@@ -100,3 +101,11 @@ def _lean(leans: list[Lean], prior: Prior, slight: Floats) -> Floats:
     usual = (1 + _TOLERATED) * prior.lean**2 + slight * _SLIGHT_LEAN
     means = (abs(lean.mean) * (lean.share * lean.surely(_SURE_AMONG_MANY) ** 2 > usual) for lean in leans)
     return np.asarray(np.max([np.zeros(len(usual)), *means], axis=0))
+
+
+def _lean_of_strangers(errors: Floats, noise: Floats, slight: Floats) -> Floats:
+    """(R,) the same for rows with a label that the design does not know. They need no search, so less will show it."""
+    if len(errors) < FEWEST_ROWS:
+        return np.zeros(len(noise))
+    mean, doubt = abs(errors.mean(axis=0)), np.maximum(errors.std(axis=0), noise) / np.sqrt(len(errors))
+    return np.where(mean - _SURE_OF_STRANGERS * doubt > np.sqrt(slight), mean, 0)

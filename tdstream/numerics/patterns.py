@@ -25,6 +25,11 @@ class Lean(NamedTuple):
     doubt: Floats  # the standard error of that, were the rows independent
     unseen: Floats  # how much of the mean may be owed to rare errors that these rows have been spared
 
+    @property
+    def clarity(self) -> float:
+        """In standard errors, for the signal that leans most."""
+        return float(abs(self.mean / self.doubt).max())
+
     def surely(self, doubted: float) -> Floats:
         """The least size that the mean can have."""
         return np.asarray((abs(self.mean) - self.unseen - doubted * self.doubt).clip(0))

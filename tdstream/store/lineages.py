@@ -38,6 +38,7 @@ class Lineage:
     passed: int = 0  # rows that had left the log before the first design
     seen: int = 0  # rows since those, as of the latest design
     strays: int = 0  # times that the data's range has called for a design, since one last replaced the serving one
+    shifted: int = 0  # `seen` when rows of a new kind last called for a design, or 0
 
     @property
     def variants(self) -> list[str]:
@@ -48,7 +49,8 @@ class Lineage:
         return self.serving.id if self.serving else None
 
     def to_text(self) -> str:
-        return "" if self == Lineage() else json.dumps(asdict(self))
+        fields = {key: value for key, value in asdict(self).items() if key != "shifted" or value}
+        return "" if self == Lineage() else json.dumps(fields)
 
     @classmethod
     def from_text(cls, text: bytes | str | None) -> Self:

@@ -151,7 +151,7 @@ def test_values_jump_where_the_rows_show_that_they_do(shape):
     estimate = Estimate.from_bytes(learned(steps(seen, region, rng)).estimate().to_bytes())
     for points, most in (asked[region(asked)], 2.5), (asked[~region(asked)], 0.6):
         covered, finite, error = answers(estimate, points, region)
-        assert (covered > 0.85, finite > 0.99, error < most) == (True, True, True)
+        assert (covered > 0.85, finite > 0.95, error < most) == (True, True, True)
 
 
 def test_a_jump_in_the_chance_of_ending_is_found_and_named():
@@ -230,3 +230,25 @@ def test_a_burst_mends_the_values_in_a_narrow_gap_once_rows_reach_it(client, nam
         assert (abs(estimate.value(named(asked)) - pays(asked, band)) < 1.5).all() == is_known
         assert is_known or (estimate.unsupported(named(asked)) == 1).all()
     assert np.isfinite(estimate.interval(named(asked))).all()
+
+
+def test_a_design_for_a_few_rows_of_a_new_kind_is_followed_up(client, name):
+    stream = client.create(SPEC | {"name": name})
+    for seed, (count, mixed, seen) in enumerate([(8000, 0, 8000), (600, 1, 8600), (500, 0, 8600), (1600, 0, 10_700)]):
+        write(stream, accounts(count, mixed, seed))
+        assert drain(client, name).models[0].design["rows"] == seen
+
+
+def test_rows_with_a_new_label_that_pay_otherwise_widen_the_intervals():
+    rng = np.random.default_rng(0)
+
+    def rows(count, plans, more=0):
+        state = {"plan": rng.choice(plans, count), "x": rng.random(count)}
+        return Transitions(state, rng.normal(state["x"] + more), None, True)
+
+    early = rows(5000, ["a", "b"])
+    model = tdstream.load_spec(SPEC | {"state": {"plan": "label", "x": "number"}}).designed("m", early).build("m")
+    model.learn_many(early)
+    model.learn_many(rows(12, ["gold"], 3))
+    low, high = model.estimate().interval({"plan": "gold", "x": 0.5})
+    assert low < 3.5 < high

@@ -39,6 +39,8 @@ def choose(
     if not sample.seen:
         raise InputError("there are no rows to choose features from")
     batch, features = sample.batch(), completed(description, schema, sample)
+    if batch.weight is not None and 0 < np.count_nonzero(batch.weight) < len(batch):
+        batch = batch[np.flatnonzero(batch.weight)]
     if not estimator.is_discounted:  # relative values are much like those of a long horizon
         durations = batch.filled("duration")
         batch, gamma = batch.replace(duration=durations / (durations.mean() or 1)), _PATIENT
@@ -52,7 +54,8 @@ def choose(
             actions = schema.actions if learns_actions else None
             _check_size(actions, schema.signals)
             folds = Folds(batch, gamma, actions, _MOST_ROW_ACTIONS // (actions or 1))
-            inputs = inputs_of(folds.states, schema.named.label_places if schema.named else [], list(ids), actions or 1)
+            labelled = schema.named.label_places if schema.named else []
+            inputs = inputs_of(folds.states[: folds.rows], labelled, list(ids), folds.actions, folds)
             search = Search(folds, inputs, None if learns_actions else lam, sample.seen)
             best = search.run()
             return described(search, best, _columns(schema)), min(best.lam, most)

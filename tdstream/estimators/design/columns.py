@@ -8,6 +8,7 @@ import numpy as np
 
 from tdstream.data.labels import label_text
 from tdstream.data.numbers import LARGEST, Floats
+from tdstream.estimators.design.folds import Folds
 from tdstream.features.inputs import Inputs
 
 _LOOKED_AT = 16_384
@@ -19,7 +20,10 @@ _STRAYS, _ROWS_A_STRAY, _TAIL_ROWS = 7, 500, 64
 _KEYS = "place", "low", "high", "fill", "soft", "mean", "scale", "least", "most"
 
 
-def inputs_of(states: Floats, label_places: list[int], left_out: list[int], actions: int) -> Inputs:
+def inputs_of(
+    states: Floats, label_places: list[int], left_out: list[int], actions: int, folds: Folds | None = None
+) -> Inputs:
+    """Of the `states` that rows start from. `folds` shows where their steps lead."""
     places = [place for place in range(states.shape[1]) if place not in left_out]
     numbers: list[tuple[float, ...]] = []
     gaps, placeholders = [], []
@@ -30,12 +34,16 @@ def inputs_of(states: Floats, label_places: list[int], left_out: list[int], acti
             placeholders.append((place, placeholder))
             present = present[present != placeholder]
         gaps += [place] * (len(present) < len(column))
-        numbers += [(place, *scaling) for scaling in (_scalings(present) if len(present) else [_NEVER_SEEN])]
+        scalings = (
+            _scalings(present, *_run_out(folds, place) if folds else (False, False)) if len(present) else [_NEVER_SEEN]
+        )
+        numbers += [(place, *scaling) for scaling in scalings]
     labelled = [place for place in places if place in label_places]
     labels = [
         _label_column(states[:, place], place, max(1, _ALL_FLAGS // len(labelled) // max(1, actions // 2)))
         for place in labelled
     ]
+    labels = [column | {"dead_ends": _dead_ends(folds, column["place"]) if folds else []} for column in labels]
     return Inputs({key: [row[at] for row in numbers] for at, key in enumerate(_KEYS)}, gaps, labels, [], placeholders)
 
 
@@ -43,12 +51,14 @@ def _placeholder(column: Floats) -> float | None:
     """A number such as −999 that comes again and again, far from all the others, and so says only "not known"."""
     for extreme in (column.min(), column.max()) if len(column) else ():
         rest = column[column != extreme]
-        if 1 < len(rest) < len(column) - 1 and 0 < _FAR * np.ptp(rest) < np.abs(rest - extreme).min():
-            return float(extreme)
+        if 1 < len(rest) < len(column) - 1 and 0 < _FAR * np.ptp(rest) < (distance := np.abs(rest - extreme).min()):
+            is_a_code = extreme <= 0 <= rest.min() or set(f"{abs(extreme):.12g}") <= {"9", "."}
+            if is_a_code or distance > _LONGEST_TAIL * np.ptp(rest):  # and not just the dearest of a few prices
+                return float(extreme)
     return None
 
 
-def _scalings(column: Floats) -> list[list[float]]:
+def _scalings(column: Floats, runs_down: bool, runs_up: bool) -> list[list[float]]:
     """The number as it is, and its logarithm too if it has a long upper tail."""
     least, most, values = column.min(), column.max(), np.sort(column[:: 1 + len(column) // _LOOKED_AT])
     first, middle, last = values[(np.array([0.002, 0.5, 0.998]) * (len(values) - 0.5)).astype(int)]
@@ -64,7 +74,23 @@ def _scalings(column: Floats) -> list[list[float]]:
         logs = np.log(values - low + soft)
         scalings = [[low, high, middle, 0, mean, scale], [low, high, middle, soft, logs.mean(), logs.std()]]
     least, most = max(-_without_strays(-column), low), min(_without_strays(column), high)
+    for scaling in scalings:
+        scaling[0] = least if runs_down and len(scalings) == 1 else scaling[0]  # a logarithm starts from its own
+        scaling[1] = most if runs_up else scaling[1]
     return [[*map(float, (*scaling, least, most))] for scaling in scalings]
+
+
+def _run_out(folds: Folds, place: int) -> tuple[bool, bool]:
+    """Whether steps carry a number out of the rows' range, below and above, as with a tenure in a log that stops.
+
+    No row then says what lies beyond, and a fit that goes on there can be bent at will. It is held level instead.
+    """
+    here, tails = folds.states[: folds.rows, place], folds.states[folds.rows :, place]
+    some = slice(0, folds.rows, 1 + folds.rows // _LOOKED_AT)
+    steps = (folds.states[folds.following[some], place] - here[some])[folds.discount[some] > 0]
+    falls, rises = np.count_nonzero(steps < 0), np.count_nonzero(steps > 0)
+    below, above = np.count_nonzero(tails < np.nanmin(here)), np.count_nonzero(tails > np.nanmax(here))
+    return bool(below > _STRAYS * bool(rises) and falls), bool(above > _STRAYS * bool(falls) and rises)
 
 
 def _without_strays(column: Floats) -> float:
@@ -81,3 +107,10 @@ def _label_column(codes: Floats, place: int, most_flags: int) -> dict[str, Any]:
     flags = len(order) if len(order) <= min(_MOST_FLAGS, most_flags) else min(_FLAGS_OF_MANY, most_flags)
     labels = [label_text(code) for code in distinct[order].tolist()]
     return {"place": place, "labels": labels, "shares": (counts[order[:flags]] / len(codes)).tolist()}
+
+
+def _dead_ends(folds: Folds, place: int) -> list[str | None]:
+    """Labels that many steps lead to, and none starts from."""
+    codes, counts = np.unique(folds.states[folds.rows :, place], return_counts=True)
+    codes = codes[counts > _STRAYS]
+    return [label_text(code) for code in codes[~np.isin(codes, folds.states[: folds.rows, place])].tolist()]

@@ -19,6 +19,7 @@ _PIECES = 64  # a longer trajectory than this share of the rows is cut, so that 
 _BLOCK_ROWS = 1024
 _SPREAD_OF_SIZE = 0.6  # the standard deviation of |x|, for a standard normal x
 _STEPS_A_ROW = 300  # that the interpreter would take over a whole search
+_FEW_NEW = 0.25  # of the features: with more, it is quicker to make all their sums afresh
 _MOST_CUTS = 0.2  # of the rows. A real log has gaps, but with more than this its order is in doubt
 
 
@@ -98,17 +99,28 @@ class Folds:
         for block in self._blocks:
             yield block, self.features(basis, x, block.states, memory[: len(block.states)])
 
-    def sums(self, basis: Basis, x: Floats, lam: float) -> Floats:
-        """(folds, K, K + R): LSTD's A and b side by side."""
-        size = basis.count * self.actions
-        width = size + self.rewards.shape[1]
-        sums, carried = np.zeros((FOLDS, size, width)), np.zeros(size)
-        traces, right = np.empty((_BLOCK_ROWS, size)), np.empty((_BLOCK_ROWS, width))
+    def sums(self, basis: Basis, x: Floats, lam: float, known: tuple[Basis, Floats] | None = None) -> Floats:
+        """(folds, K, K + R): LSTD's A and b side by side. Those of a `known` basis serve for the features in both."""
+        size, signals = basis.count * self.actions, self.rewards.shape[1]
+        sums, new = np.zeros((FOLDS, size, size + signals)), np.arange(size)
+        if known:
+            places = np.tile(known[0].places_of(basis), self.actions)
+            if len(lacking := np.flatnonzero(places < 0)) < _FEW_NEW * size:
+                places += known[0].count * (np.arange(size) // basis.count)
+                sums, new = known[1][np.ix_(np.arange(FOLDS), places, np.r_[places, -signals:0])], lacking
+                sums[:, new] = sums[:, :, new] = 0
+        carried, traces, right = np.zeros(size), np.empty((_BLOCK_ROWS, size)), np.empty((_BLOCK_ROWS, size + signals))
         factors = np.array([self.ratio * self.weight, self.ratio, self.discount, lam * self.discount * self.goes_on])
-        for block, phi in self.blocks(basis, x):
-            count = len(block.following)
-            _fill(phi, block.following, factors, self.rewards, block.rows.start, carried, traces[:count], right[:count])
-            sums[block.fold] += traces[:count].T @ right[:count]
+        for block, phi in self.blocks(basis, x) if len(new) else ():
+            z, differences = traces[: len(block.following)], right[: len(block.following)]
+            _fill(phi, block.following, factors, self.rewards, block.rows.start, carried, z, differences)
+            if len(new) == size:
+                sums[block.fold] += z.T @ differences
+            else:
+                columns = z.T @ differences[:, new]
+                columns[new] = 0  # the rows have these
+                sums[block.fold][:, new] += columns
+                sums[block.fold][new] += z[:, new].T @ differences
         return sums
 
     def moments(self, x: Floats, y: Floats) -> Floats:

@@ -25,7 +25,7 @@ _TAIL = 0.002
 def holes_in(folds: Folds, inputs: Inputs, shares: Floats) -> dict[str, Any] | None:
     """The arguments of `Holes`, if there are any. With too many, those in columns with large `shares` come first."""
     step = 1 + len(folds.states) // _FIRST_ROWS
-    some = inputs.with_gaps(folds.states[::step])
+    some = inputs.with_gaps(folds.states[: folds.rows : step])
     by_place = dict(zip(inputs.owners[: inputs.numeric].tolist(), range(inputs.numeric), strict=True))  # logs come last
     low, high = np.quantile(inputs.numbers(some), [_TAIL, 1 - _TAIL], axis=0)
     places = sorted((place for place, each in by_place.items() if low[each] < high[each]), key=lambda at: -shares[at])
@@ -42,6 +42,7 @@ def holes_in(folds: Folds, inputs: Inputs, shares: Floats) -> dict[str, Any] | N
     bins = np.hstack([binner.bins(part).T.astype(np.uint8, "C") for part in parts])
     # Rows that stay in a bin are one visit to it.
     visits = [int(np.sum(~folds.goes_on | (each[: folds.rows] != each[folds.following]))) for each in bins]
+    bins = bins[:, : folds.rows]
     boxes = [_boxes(is_ordered=axis < len(numbers)) for axis in range(len(bins))]
     importance, first = shares[places] + 1 / len(shares), np.ascontiguousarray(bins[:, ::step])
 

@@ -6,7 +6,7 @@ regressed on a trial's features, and boxes are added to that regression one at a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -16,28 +16,51 @@ from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.folds import Folds
 from tdstream.estimators.design.trial import Trial
 from tdstream.features.base import for_actions
-from tdstream.features.boxes import Box, inside
+from tdstream.features.boxes import Box, inside, without
 from tdstream.numerics.box_search import sharpened
 from tdstream.numerics.patterns import FEWEST_ROWS, UNSEEN, Leans
 
-_ROWS, _MOST_NUMBERS, _ODD = 8192, 2_000_000, 8  # one row in `_ODD` is picked for its large error
+_ROWS, _MOST_NUMBERS, _ODD = 8192, 1_400_000, 8  # one row in `_ODD` is picked for its large error
 _MOST_PATCHES, _MOST_SIGNALS, _TRIED = 8, 8, 2
 _WORTH_A_LOOK = 4.0  # standard errors
 _SURE, _SURE_A_SIDE = 22, 8  # squared standard errors: the more sides, the more boxes for chance to pick from
 _NOTICEABLE = 0.1  # of the values' standard deviation
-_ENDING_ROWS, _MOST_SLOPES = 32_768, 32
+_SUSPECT_ROWS, _MOST_SLOPES = 50_001, 32
+_MOST_ISLANDS, _WIDE, _SURE_OF_AN_ISLAND = 4, 0.3, 10  # inputs; standard deviations; squared standard errors
+_AROUND = 0.15  # standard deviations: the rows that show where a box ends
+_MOST_AT_AN_EDGE = 8
+_AT_A_SIDE, _ABRUPT = 32, 0.5  # rows, where the noise is as large as the height; a share of the height
 _ROUNDING = 1e-7
 
 
-def patches_for(folds: Folds, trial: Trial, x: Floats, among: Array) -> list[Box]:
-    """In the `among` of the inputs `x`. Where rewards or endings show some, the trial's values cannot show more."""
+class Patch(NamedTuple):
+    box: Box
+    height: Floats  # (R,) of the jump in one step; that in the values is as large, or larger
+    edges: list[Box]
+
+
+def patches_for(folds: Folds, trial: Trial, x: Floats, among: Array, thin: list[Box], is_first: bool) -> list[Patch]:
+    """In the `among` of the inputs `x`. Where the rows are `thin`, it takes less to show one.
+
+    Only a first look is at rewards and endings. If they show a jump, the trial's values are too far off to show more.
+    """
     errors = folds.errors(trial.values[:, None], trial.lam)[:, 0, :_MOST_SIGNALS]
-    suspects = _where_endings_differ(folds, x, among)
-    rows, weight = _picked(errors, x, suspects, min(_ROWS, _MOST_NUMBERS // (trial.basis.count * folds.actions)))
+    leaning = next(suspects := _suspects(folds, x, among, errors))
+    if not (is_first or leaning):
+        return []
+    islands, paying, ending = [_islands(x[: folds.rows], among) + thin, *suspects] if is_first else [[], [], []]
+    rows, weight = _picked(
+        errors,
+        x,
+        [*islands, *leaning, *paying, *ending],
+        min(_ROWS, _MOST_NUMBERS // (trial.basis.count * folds.actions)),
+    )
     weight *= folds.weight[rows] * folds.ratio[rows]
     if np.count_nonzero(weight) <= 2 * FEWEST_ROWS:
         return []
-    penalty = for_actions(trial.basis.roughness() * trial.ridges[:, None], folds.actions)
+    ridges, plain = trial.ridges.copy(), slice(trial.basis.kernel_start)
+    ridges[plain] = ridges[plain].clip(max=folds.weight.mean())  # a slope that the values could not show is no jump
+    penalty = for_actions(trial.basis.roughness() * ridges[:, None], folds.actions)
     fit = _Regression(x[rows], folds.features(trial.basis, x, rows), weight, penalty)
     leans, values = Leans(x[rows], among, weight), trial.values[:, :_MOST_SIGNALS]
     least = _NOTICEABLE * values.std(axis=0) / np.sqrt(folds.horizon)
@@ -45,27 +68,38 @@ def patches_for(folds: Folds, trial: Trial, x: Floats, among: Array) -> list[Box
 
     def is_real(jump: _Jump, doubt: Floats) -> bool:
         rows_a_run = jump.flag.sum() / max(1, len(np.unique(runs[jump.flag > 0])))
-        squared = (_SURE + _SURE_A_SIDE * len(jump.box)) * (1 + likeness * max(0, rows_a_run - 1))
+        chance = _SURE_OF_AN_ISLAND if jump.box in islands else _SURE + _SURE_A_SIDE * len(jump.box)
+        squared = chance * (1 + likeness * max(0, rows_a_run - 1))
         surely = abs(jump.height) - jump.unseen - np.sqrt(squared) * doubt
-        return bool(((abs(jump.height) > least) & (surely > 0)).any())
+        is_sure = ((abs(jump.height) > least) & (surely > 0)).any()
+        return bool(is_sure and (jump.box in islands or fit.steps(jump).mean() > _ABRUPT))
 
-    def boxes_in(targets: Floats, are_plain: bool, suspects: Sequence[Box] = ()) -> Iterator[Box]:
+    def as_found(box: Box) -> _Jump:
+        jump = fit.jump(box)
+        is_doubtful = box not in islands and is_real(jump, jump.doubt) and fit.steps(jump).min() < _ABRUPT
+        return fit.sharpened(jump) if is_doubtful else jump
+
+    def boxes_in(targets: Floats, are_plain: bool, exact: list[Box]) -> Iterator[Patch]:
         fit.aim_at(targets)
         for _ in range(_MOST_PATCHES * bool((np.ptp(targets, axis=0) > least).any())):
-            seen = [lean.box for lean in leans.strongest(fit.left, fit.noise) if lean.surely(_WORTH_A_LOOK).any()]
-            likeliest = sorted(map(fit.jump, seen), key=lambda jump: -jump.gain.max())[:_TRIED]
-            jumps = chain(map(fit.jump, suspects), map(fit.sharpened, likeliest))
+            seen = [
+                lean.box for lean in leans.strongest(fit.left, fit.noise) if lean.box and lean.clarity > _WORTH_A_LOOK
+            ]
+            near = [jump for jump in map(fit.jump, leaning) if (abs(jump.height) > _WORTH_A_LOOK * jump.doubt).any()]
+            likeliest = sorted([*map(fit.jump, seen), *near], key=lambda jump: -jump.gain.max())[:_TRIED]
+            jumps = chain(map(as_found, exact), map(fit.sharpened, likeliest))
             # Where a run of luck has raised V, the backed-up values are both high and alike.
             real = (jump for jump in jumps if is_real(jump, jump.doubt if are_plain else jump.doubt_if_chance))
             if not (jump := next(real, None)):
                 return
             fit.add(jump)
-            yield jump.box
+            yield Patch(jump.box, abs(jump.height), [] if jump.box in islands else list(_edges(jump, x[rows])))
 
     rewards, backed_up = folds.plain_rewards[rows, :_MOST_SIGNALS], values[rows] + errors[rows]
     worth = abs(rewards.mean(axis=0)) * folds.horizon + values.std(axis=0)  # about what an ending loses
-    found = [*boxes_in(rewards, are_plain=True), *boxes_in(np.outer(folds.discount[rows], worth), True, suspects)]
-    return found or list(boxes_in(backed_up, are_plain=False))
+    kinds = (rewards, paying), (np.outer(folds.discount[rows], worth), ending)
+    found = [patch for targets, exact in kinds if is_first for patch in boxes_in(targets, True, islands + exact)]
+    return found or list(boxes_in(backed_up, False, islands))
 
 
 class _Jump(NamedTuple):
@@ -135,28 +169,75 @@ class _Regression:
         start = (*((each, -np.inf if above else np.inf, above) for each, above in ends), *jump.box)
         return self.jump(sharpened(self._x, start, gains))
 
+    def steps(self, jump: _Jump) -> Floats:
+        """At each side, the share of the height that lies between the nearest rows. A missed curve has none."""
+        signal, steps = jump.gain.argmax(), []
+        left = self.left[:, signal] / jump.height[signal]
+        for place, (each, at, _) in enumerate(jump.box):
+            rows = np.flatnonzero(inside(self._x, without(jump.box, place)))
+            rows = rows[np.argsort(abs(self._x[rows, each] - at), kind="stable")]
+            within, beyond = rows[jump.flag[rows] > 0], rows[jump.flag[rows] == 0]
+            if len(within) and len(beyond):
+                noise = np.square((left - jump.own)[rows[:_AT_A_SIDE]]).mean()
+                count = int(2 + _AT_A_SIDE * noise)
+                steps.append(left[within[:count]].mean() - left[beyond[:count]].mean())
+        return np.array(steps or [0.0])
+
     def add(self, jump: _Jump) -> None:
         self._basis = np.column_stack([self._basis, jump.own / np.sqrt(jump.own * self._weight @ jump.flag)])
         self.left -= np.outer(jump.own, jump.height)
 
 
-def _where_endings_differ(folds: Folds, x: Floats, among: Array) -> list[Box]:
-    """From a plane. Endings are noisy, so it takes more rows than the regression has, and all of a jump's height."""
-    rows = slice(0, folds.rows, 1 + folds.rows // _ENDING_ROWS)
-    if not np.ptp(discount := folds.discount[rows]):
-        return []
-    plane = np.column_stack([np.ones(len(discount)), x[rows].take(among[:_MOST_SLOPES], axis=1)])
-    left = discount - plane @ np.linalg.solve(plane.T @ plane + np.eye(plane.shape[1]) * 1e-6, plane.T @ discount)
-    leans = Leans(x[rows], among, folds.weight[rows]).strongest(left[:, None], left.std(keepdims=True))
-    leans.sort(key=lambda lean: -abs(lean.mean / lean.doubt).max())
-    return [lean.box for lean in leans if lean.surely(_WORTH_A_LOOK).any()]
+def _edges(jump: _Jump, x: Floats) -> Iterator[Box]:
+    """For each side, the sliver in which the rows do not show whether a state is inside. Noise widens it."""
+    noise = (jump.doubt / np.maximum(abs(jump.height), 1e-300)).min() ** 2 * min(jump.flag.sum(), (1 - jump.flag).sum())
+    count = int(min(1 + 3 * noise, _MOST_AT_AN_EDGE))
+    for place, (each, at, _) in enumerate(jump.box):
+        values = np.sort(x[inside(x, others := without(jump.box, place)), each])
+        if 0 < (first := int(np.searchsorted(values, at, "right"))) < len(values):
+            low, high = values[max(0, first - count)], values[min(len(values), first + count) - 1]
+            yield (*others, (each, float(low + _ROUNDING), True), (each, float(high - _ROUNDING), False))
+
+
+def _suspects(folds: Folds, x: Floats, among: Array, errors: Floats) -> Iterator[list[Box]]:
+    """Among more rows than the regression has: where the errors lean, and where rewards and endings leave a plane.
+
+    A plane leaves all of a jump's height, of which a smooth fit would take most away.
+    """
+    rows = slice(0, folds.rows, 1 + folds.rows // _SUSPECT_ROWS)
+    leans, plane = Leans(x[rows], among, folds.weight[rows]), x[rows].take(among[:_MOST_SLOPES], axis=1)
+    plane, plain = (
+        plane - plane.mean(axis=0),
+        np.column_stack([folds.plain_rewards[rows, :_MOST_SIGNALS], folds.discount[rows]]),
+    )
+    plain -= plain.mean(axis=0)
+    plain -= plane @ np.linalg.solve(plane.T @ plane + np.eye(plane.shape[1]) * 1e-6, plane.T @ plain)
+    for left in errors[rows], *np.hsplit(plain, [-1]):
+        found = leans.strongest(left, left.std(axis=0)) if left.std() > _ROUNDING else []
+        yield [
+            lean.box
+            for lean in sorted(found, key=lambda lean: -lean.clarity)
+            if lean.box and lean.clarity > _WORTH_A_LOOK
+        ]
+
+
+def _islands(x: Floats, among: Array) -> list[Box]:
+    """Rows that a wide gap in one of the strongest inputs parts from the rest. Nothing says that they are alike."""
+    found: list[Box] = []
+    for each in among[:_MOST_ISLANDS].tolist():
+        values = np.unique(x[:: 1 + len(x) // _SUSPECT_ROWS, each])
+        if len(steps := np.diff(values)[FEWEST_ROWS:-FEWEST_ROWS]) and steps.max() > max(_WIDE, 8 * np.median(steps)):
+            at = float(values[FEWEST_ROWS + steps.argmax() :][:2].mean())
+            found.append(((each, at, at > 0),))
+    return found
 
 
 def _picked(errors: Floats, x: Floats, suspects: list[Box], count: int) -> tuple[Array, Floats]:
     """About `count` rows, and how many each stands for. Large errors and small `suspects` get more than their share."""
     sizes, chances = np.square(errors).sum(axis=1), np.full(len(errors), min(1.0, count / len(errors)))
     is_odd = sizes > np.quantile(sizes, max(0, 1 - count / _ODD / len(sizes)))
-    for is_special in is_odd, *(inside(x[: len(errors)], box) for box in suspects):
+    around = [[(each, at - _AROUND if above else at + _AROUND, above) for each, at, above in box] for box in suspects]
+    for is_special in is_odd, *(inside(x[: len(errors)], box) for box in around):
         chances[is_special] = chances[is_special].clip(min(1, count / _ODD / max(1, is_special.sum())))
     rows = np.flatnonzero(np.random.default_rng(0).random(len(chances)) < chances)
     return rows, 1 / chances[rows]

@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
-from tdstream.estimators.design.holes import holes_in
 from tdstream.estimators.design.regions import untried_regions
 from tdstream.estimators.design.search import Search
 from tdstream.estimators.design.trial import Trial
 from tdstream.estimators.design.unexplained import regressed
-from tdstream.estimators.design.voids import voids_in
 from tdstream.features.automatic import Automatic
-from tdstream.features.holes import Holes
+from tdstream.features.boxes import Box
 from tdstream.numerics.outgrowing import reward_errors, with_actions
 from tdstream.numerics.patterns import Leans
 
 _PROBES, _LEAN_ROWS, _REWARD_ROWS = 1024, 16_384, 4096
-_FOR_A_PATCH, _PATCH_SLOPE = 0.1, 0.15  # of its ridge; of its height, along a standard deviation of an input
+_PATCH_LEVEL, _PATCH_SLOPE = 4.0, 0.15  # how large those may be, beside its height; a slope is by standard deviation
+_DOUBTED = 2.0  # standard errors
 _EVEN = 0.15  # of the features' own error is taken to be everywhere alike, and the rest to lie where the noise does
 
 
@@ -52,7 +51,7 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
     }
     misfit, errors = search.misfit(), folds.errors(best.values[:, None], 0)[:, 0]
     doubts: dict[str, Any] = {
-        "shares": np.where(_never_varies(folds.states), 1 / len(columns), shares).tolist(),
+        "shares": np.where(_never_varies(folds.states[: folds.rows]), 1 / len(columns), shares).tolist(),
         "scale": (scale * folds.scale).tolist(),
         "deviation": (best.values.std(axis=0) * folds.scale).tolist(),
         "explained": (_explained(errors, folds.rewards) * folds.scale).tolist(),
@@ -60,8 +59,7 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         "inflation": min(float((1 - _EVEN) * misfit / max(best.variance, 1e-300)), 1e6) / folds.rows,
     }
     doubts |= _usual_errors(search, best, errors * folds.scale, search.inputs.by_share(np.array(doubts["shares"])))
-    doubts["holes"] = holes = holes_in(folds, search.inputs, shares)
-    doubts["voids"] = voids_in(folds, search.inputs, search.x, shares, Holes(search.inputs, **holes) if holes else None)
+    doubts |= {"holes": search.voids.holes, "voids": search.voids.empty, "edges": _edges(search, best)}
     regions = [] if folds.taken is None else untried_regions(search.inputs(folds.states[: folds.rows]), folds.taken)
     return Automatic(
         columns, search.inputs.arguments, basis.arguments, regions, ridges.tolist(), found, doubts
@@ -72,10 +70,24 @@ def _loosen_patches(ridges: Floats, search: Search, best: Trial, scale: Floats) 
     """A patch is known to be real, so its few rows are not pulled to the level or the slopes of the others."""
     basis, first = best.basis, len(search.inputs) - len(search.inputs.patches)
     for place in np.flatnonzero(basis.linear >= first):
-        height = np.abs(best.weights[:, 1 + place] / scale.clip(1e-300)).max()
+        shown, units = search.patches[basis.linear[place] - first].height, scale.clip(1e-300)
+        height = max(np.abs(best.weights[:, 1 + place] / units).max(), (shown / units[: len(shown)]).max(), 1e-9)
         slopes = basis.kernel_start - len(basis.pairs) + np.flatnonzero(basis.pairs[:, 0] == basis.linear[place])
-        ridges[1 + place] *= _FOR_A_PATCH
-        ridges[slopes] = ridges[slopes].clip(max=1 / max(_PATCH_SLOPE * height, 1e-9) ** 2)
+        ridges[1 + place] = min(ridges[1 + place], 1 / (_PATCH_LEVEL * height) ** 2)
+        ridges[slopes] = ridges[slopes].clip(max=1 / (_PATCH_SLOPE * height) ** 2)
+
+
+def _edges(search: Search, best: Trial) -> list[tuple[Box, float]]:
+    """Each with the height of its patch, in standard deviations of the values."""
+    first, deviation = len(search.inputs) - len(search.patches), best.values.std(axis=0).clip(1e-300)
+    found = []
+    for place in np.flatnonzero(best.basis.linear >= first):
+        patch = search.patches[best.basis.linear[place] - first]
+        height = max(
+            abs(best.weights[:, 1 + place] / deviation).max(), (patch.height / deviation[: len(patch.height)]).max()
+        )
+        found += [(edge, float(height)) for edge in patch.edges if edge[-1][0] < search.inputs.numeric]
+    return found
 
 
 def _usual_errors(search: Search, best: Trial, errors: Floats, among: Array) -> dict[str, Any]:
@@ -95,7 +107,8 @@ def _usual_errors(search: Search, best: Trial, errors: Floats, among: Array) -> 
         (x, among), found["rewards"] = with_actions(x, among, folds.taken[rows]), weights.tolist()
         noise = np.sqrt(np.square(errors).mean(axis=0))
     strengths = [
-        abs(each.mean) * np.sqrt(each.share) for each in Leans(x, among, folds.weight[rows]).strongest(errors, noise)
+        each.surely(_DOUBTED) * np.sqrt(each.share)
+        for each in Leans(x, among, folds.weight[rows]).strongest(errors, noise)
     ]
     return found | {"noise": noise.tolist(), "lean": np.max([0 * noise, *strengths], axis=0).tolist()}
 

@@ -19,9 +19,10 @@ from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.bumps import with_bumps
 from tdstream.estimators.design.effects import Effects
 from tdstream.estimators.design.folds import Folds
-from tdstream.estimators.design.patches import patches_for
+from tdstream.estimators.design.patches import Patch, patches_for
 from tdstream.estimators.design.trial import FEW_INPUTS, Trial, attempt, leads, losses
 from tdstream.estimators.design.unexplained import unexplained
+from tdstream.estimators.design.voids import voids_in
 from tdstream.features.automatic import Basis
 from tdstream.features.boxes import inside
 from tdstream.features.inputs import Inputs
@@ -34,7 +35,7 @@ _FIRST_BUMPS, _MOST_BUMPS, _BUMPS_A_FREEDOM, _MOST_ROUNDS = 128, 288, 3, 5
 _WORTH_DOUBLING = 2.0  # what the last doubling of the bumps must gain, in sampling variances: the next adds to those
 _MOST_GROWTH = 1.8  # of the bumps, for a log far larger than its sample
 _QUICK_ROWS = 50_000  # with fewer, another round costs too little to spare
-_MOST_CROSSES, _PATCH_ROUNDS, _PATCH_SLOPES = 12, 2, 3
+_MOST_CROSSES, _PATCH_SLOPES = 12, 3
 _MATTERS = 0.3  # of the values' standard deviation
 _IDLE = 0.1  # a group of features with less freedom than this adds nothing
 
@@ -57,10 +58,11 @@ class Search:
         self._given_lam, self._growth = lam, min(_MOST_GROWTH, (seen / folds.rows) ** 0.25)
         self.x = inputs(folds.states)
         self.sampled = folds.rows / seen
+        self.patches: list[Patch] = []
         self._trials: list[Trial] = []
         self._most_groups = 0
         self.hidden = 0.0  # the variance of what the values hold and no trial shows, such as the effects of rare labels
-        self._sums: dict[tuple[Basis, float], Floats] = {}  # of the last trial
+        self._sums: dict[float, tuple[Basis, Floats]] = {}  # by λ, of the last trial that had a new feature
 
     def run(self) -> Trial:
         plain = self._with_best_lambda(self._with_pairs(self._with_label_effects(self._additive())))
@@ -87,7 +89,11 @@ class Search:
             if not self._beats(latest, before, _REFUTED):
                 break
         self._smooth = best
-        best = self._with_patches(self._with_cell_effects(best))
+        best = self._with_cell_effects(best)
+        among = np.array([*dict.fromkeys([*best.basis.projected, *range(self.inputs.first_effect)])], int)
+        among = among[among < self.inputs.first_effect]
+        self.voids = voids_in(self.folds, self.inputs, self.x, among)
+        best = self._with_patches(best, among)
         self.hidden = max(self.hidden, unexplained(self.folds, best, self.x))
         return best
 
@@ -99,7 +105,7 @@ class Search:
 
     # Trying candidates
 
-    def _try(self, basis: Basis, lam: float, like: Trial | None = None, sums: Floats | None = None) -> Trial:
+    def _try(self, basis: Basis, lam: float, like: Trial | None = None) -> Trial:
         """The search for the ridges starts from those of `like`."""
         keys, usual = self._group_keys(basis), self.folds.weight.mean()
         known = dict(zip(self._group_keys(like.basis), like.ridges, strict=True)) if like else {}
@@ -107,8 +113,9 @@ class Search:
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         groups = np.array([numbers[key] for key in keys])
         self._most_groups = max(self._most_groups, len(numbers))
-        self._sums.clear()  # so that the two are never held together
-        sums = self._sums[basis, lam] = self.folds.sums(basis, self.x, lam) if sums is None else sums
+        sums = self.folds.sums(basis, self.x, lam, self._sums.get(lam))
+        if lam not in self._sums or (self._sums[lam][0].places_of(basis) < 0).any():
+            self._sums = {lam: (basis, sums)}
         self._trials.append(attempt(self.folds, basis, self.x, sums, lam, groups, self._most_groups, ridges))
         return self._trials[-1]
 
@@ -255,13 +262,12 @@ class Search:
         basis = with_bumps(self._pruned(trial), trial, self.folds, self.x, self._usable(), count, evenly)
         return self._try(basis, trial.lam, trial)
 
-    def _with_patches(self, trial: Trial) -> Trial:
-        """Where the values jump. There they may also have other slopes along the strongest inputs."""
-        among = np.array([*dict.fromkeys([*trial.basis.projected, *range(self.inputs.first_effect)])], int)
-        among = among[among < self.inputs.first_effect]
-        for _ in range(_PATCH_ROUNDS):
+    def _with_patches(self, trial: Trial, among: Array) -> Trial:
+        """Where the values jump. There they may also have other slopes along the first of the inputs `among`."""
+        for is_first in True, False:
             inputs, x, basis = self.inputs, self.x, self._pruned(trial)
-            if not (patches := [box for box in patches_for(self.folds, trial, x, among) if box not in inputs.patches]):
+            found = {patch.box: patch for patch in patches_for(self.folds, trial, x, among, self.voids.thin, is_first)}
+            if not (patches := [box for box in found if box not in inputs.patches]):
                 break
             self.inputs = inputs.with_patches(patches)
             self.x, new = (
@@ -270,20 +276,18 @@ class Search:
             )
             pairs = [*basis.pairs, *product(new, among[: max(1, _PATCH_SLOPES // self.folds.actions)])]
             patched = self._try(basis.replace(linear=np.r_[basis.linear, new], pairs=pairs), trial.lam, trial)
-            if self._beats(trial, patched):
+            if self._beats(trial, patched, _REFUTED):
                 self.inputs, self.x = inputs, x
                 break
             self._smooth = trial = patched
+            self.patches += [found[box] for box in patches]
+        if self.patches:
             self._with_half_the_bumps(trial)  # a rival for `misfit`, which has the same jumps
         return trial
 
     def _with_half_the_bumps(self, trial: Trial) -> Trial:
-        basis = trial.basis
-        half, sums = basis.replace(centres=basis.centres[: len(basis.centres) // 2]), self._sums.get((basis, trial.lam))
-        if sums is not None:  # its sums are among those of all the bumps
-            kept = np.flatnonzero(np.arange(sums.shape[1]) % basis.count < half.count)
-            sums = np.ascontiguousarray(sums[:, kept][:, :, np.r_[kept, sums.shape[1] : sums.shape[2]]])
-        return self._try(half, trial.lam, trial, sums)
+        centres = trial.basis.centres
+        return self._try(trial.basis.replace(centres=centres[: len(centres) // 2]), trial.lam, trial)
 
     def _with_best_lambda(self, trial: Trial) -> Trial:
         """λ = 0 has the least noise. It stands unless whole returns show its bias, and then they choose."""

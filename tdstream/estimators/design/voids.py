@@ -7,11 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.folds import Folds
+from tdstream.estimators.design.holes import holes_in
 from tdstream.features.boxes import Box, inside, without
 from tdstream.features.holes import Holes
 from tdstream.features.inputs import Inputs
@@ -24,18 +26,26 @@ _MOST_ROWS, _MOST_NUMBERS, _MOST_INPUTS = 32_768, 1_000_000, 128
 _PAIRED, _TRIPLES_ROWS, _MOST_FAILURES = 32, 6e7, 6
 _MOST_GAPS, _MOST_SIDES = 64, 72
 _ROWS_A_SIDE = 250  # each side may turn away a part of an ordinary row
+_THIN, _MOST_THIN = 0.4, 3  # of the rows that are expected
 _MARGIN = 4  # visits
 _EMPTINESS = 4.0  # how much more a row counts against a box than a shuffled one for it, once it is nearly empty
 
 
-def voids_in(folds: Folds, inputs: Inputs, x: Floats, shares: Floats, holes: Holes | None) -> list[Box]:
-    """In the sample's inputs `x`, beside the `holes` that are known. Columns with large `shares` come first."""
-    among = inputs.by_share(shares)
-    visits, importance = _visits_a_row(folds, x), shares[inputs.owners] + 1 / len(shares)
+class Voids(NamedTuple):
+    holes: dict[str, Any] | None  # the arguments of `Holes`
+    empty: list[Box]
+    thin: list[Box]  # these have rows, but far fewer than the rest
+
+
+def voids_in(folds: Folds, inputs: Inputs, x: Floats, among: Array) -> Voids:
+    """In the `among` of the sample's inputs `x`, of which the strongest come first."""
+    shares = np.zeros(folds.states.shape[1])
+    np.maximum.at(shares, inputs.owners[among], 1 / np.arange(2, 2 + len(among)))
+    holes, visits, x = holes_in(folds, inputs, shares), _visits_a_row(folds, x), x[: folds.rows]
     numbers = [each for each in among.tolist() if each < inputs.numeric and not inputs.is_logged(each)]
     gaps = sorted(
         (
-            (importance[each] * (high - low), each, low, high)
+            (shares[inputs.owners[each]] * (high - low), each, low, high)
             for each in numbers
             for low, high in _gaps(x[:, each], visits[each])
         ),
@@ -45,12 +55,13 @@ def voids_in(folds: Folds, inputs: Inputs, x: Floats, shares: Floats, holes: Hol
 
     step, random = 1 + folds.rows // min(_MOST_ROWS, _MOST_NUMBERS // len(shares)), np.random.default_rng(0)
     shuffled = np.column_stack([random.permutation(column) for column in folds.states[: folds.rows : step].T])
-    is_open = ~holes.hold(shuffled) if holes else np.ones(len(shuffled), bool)
-    return [*found, *_boxes(x, x[: folds.rows : step], inputs(shuffled[is_open]), among[:_MOST_INPUTS], visits * step)]
+    shuffled = shuffled[~Holes(inputs, **holes).hold(shuffled)] if holes else shuffled
+    empty, thin = _boxes(x, x[::step], inputs(shuffled), among[:_MOST_INPUTS], visits * step)
+    return Voids(holes, found + empty, thin)
 
 
-def _boxes(whole: Floats, real: Floats, shuffled: Floats, among: Array, visits: Floats) -> Iterator[Box]:
-    """`real` is a part of the `whole` sample, and each of its rows stands for some `visits` along each input."""
+def _boxes(whole: Floats, real: Floats, shuffled: Floats, among: Array, visits: Floats) -> tuple[list[Box], list[Box]]:
+    """The empty and the thin. `real` is a part of the `whole` sample, whose rows each stand for some `visits`."""
     x, thinning = np.vstack([real, shuffled]), len(whole) / len(real)
     search, is_real = BoxSearch(x, among), np.arange(len(x)) < len(real)
     search.terms = np.array([is_real, ~is_real], float)
@@ -65,18 +76,22 @@ def _boxes(whole: Floats, real: Floats, shuffled: Floats, among: Array, visits: 
         return void if is_empty and search.terms[1] @ inside(x, void) else None
 
     starts = search.starts(_deficit, _PAIRED, round(np.cbrt(_TRIPLES_ROWS / (len(x) + 4000))))
-    sides, failures = min(_MOST_SIDES, 6 + len(whole) // _ROWS_A_SIDE), 0
+    sides, failures, empty, thin = min(_MOST_SIDES, 6 + len(whole) // _ROWS_A_SIDE), 0, list[Box](), list[Box]()
     while starts and sides > 0 and failures < _MOST_FAILURES:
         box = search.climbed(_deficit, starts[0])
         is_promising = _deficit(search.terms @ inside(x, box)) > 2 * _EXPECTED
-        box = search.sharpened(_deficit, box) if is_promising else ()
+        box = sparse = search.sharpened(_deficit, box) if is_promising else ()
+        seen, expected = search.terms @ inside(x, sparse)
         if void := as_void(box) or as_void(box := search.sharpened(partial(_deficit, emptiness=_EMPTINESS), box)):
-            yield void
+            empty.append(void)
             sides -= len(void) + int(inside(whole, void).sum())
             search.terms[1, inside(x, box)] = 0
             starts[0] = search.start_like(_deficit, starts[0])
         else:
             starts, failures = starts[1:], failures + 1
+        if sparse and seen * thinning > _STRAYS and seen < _THIN * expected and sparse not in thin:
+            thin.append(sparse)
+    return empty, thin[:_MOST_THIN]
 
 
 def _deficit(sums: Floats, emptiness: float = 1.0) -> Floats:

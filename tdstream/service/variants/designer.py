@@ -32,7 +32,7 @@ from tdstream.service.entries.decoder import Decoder, milliseconds_of, sift
 from tdstream.service.entries.outliers import writers_of
 from tdstream.service.manifest import Manifest, Stall, latest_manifest
 from tdstream.service.periods import start_without
-from tdstream.service.plan import FIRST_ROWS, FULL_ROWS, Plan, import_code
+from tdstream.service.plan import FIRST_ROWS, FULL_ROWS, GROWTH, Plan, import_code
 from tdstream.service.publishing.samples import Retained
 from tdstream.service.publishing.solvers import checkpointed
 from tdstream.service.publishing.staleness import covers, positions_of
@@ -56,6 +56,7 @@ FIRST_SECONDS = 3.0  # fewer rows than FIRST_ROWS wait this long for more
 BURST_SHARE = 0.375  # of the usual growth: no more rows may come, so a burst settles for less
 EARLY = 1.5  # a design is early beside one from so many times its rows
 UNKNOWN_SHARE = 0.01  # so many rows that a design does not suit, or FIRST_ROWS of them, call for another
+FOLLOW_UP_ROWS = 2000
 CORE_SHARE, SAVED_SECONDS, MOST_OWED_SECONDS = 0.1, 30.0, 300.0
 BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.05, 0.5
 SECONDS_A_SHARD = 0.005  # added to those, since each poll reads every manifest
@@ -180,6 +181,13 @@ class ModelDesigner:
             fits_badly = _is_outgrown(plan, self._name)
         strange = rows - lineage.passed - lineage.seen if fits_badly else review["unknown"]
         has_strayed = strange > min(UNKNOWN_SHARE * lineage.seen, FIRST_ROWS) * 2**lineage.strays
+        # A design for a new kind of row has seen few of them, so it grows up as a young stream's does.
+        since, then = rows - lineage.passed - lineage.shifted, lineage.seen - lineage.shifted
+        has_grown |= (
+            bool(lineage.shifted)
+            and then < lineage.shifted
+            and since >= max(GROWTH * then, FOLLOW_UP_ROWS, UNKNOWN_SHARE * lineage.seen)
+        )
         is_due = self._may_retry() if lineage.failure else has_grown or has_strayed
         if is_urgent and not is_due:
             review["settled"] = list(map(str, reached))
@@ -208,6 +216,7 @@ class ModelDesigner:
         forgotten = rows - sample.seen if plan.serving(name) else 0
         passed = lineage.passed if is_contest else gone + forgotten
         counts = {"passed": passed, "seen": gone + rows - passed, "strays": lineage.strays + has_strayed}
+        counts["shifted"] = (counts["seen"] if has_strayed else lineage.shifted) if is_contest else 0
         if not is_contest and not sample.seen and plan.serving(name):
             if not plan.serves_table(name, plan.spec.table_of(name)):
                 raise NoEstimateError("it makes its choices from data, and no rows are retained")

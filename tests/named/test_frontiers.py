@@ -1,0 +1,89 @@
+"""Where the rows of the automatic model's sample end, and what lies beyond."""
+
+import numpy as np
+import pytest
+
+import tdstream
+
+GAMMA = 0.9
+
+
+def fitted(state, following, reward, terminated, **more):
+    kinds = {name: "label" if column.dtype.kind == "U" else "number" for name, column in state.items()}
+    spec = {"name": "s", "state": kinds, "models": {"m": {"gamma": GAMMA}}}
+    log = state | {f"next_{name}": column for name, column in following.items()} | more
+    spec |= {"columns": {"weight": "weight"}} if "weight" in more else {}
+    return tdstream.fit(spec, log | {"reward": reward, "terminated": terminated})["m"]
+
+
+@pytest.mark.parametrize("renewals", [[11], [11, 23]])
+def test_a_tenure_that_the_log_cuts_off(renewals):
+    rng, churn, worth = np.random.default_rng(0), np.full(300, 0.03), np.zeros(301)
+    churn[renewals] = 0.33
+    for month in reversed(range(300)):
+        worth[month] = 15 + GAMMA * (1 - churn[month]) * worth[month + 1]
+    leaves = rng.random((1000, 24)) < churn[:24]
+    member, month = np.nonzero(leaves.cumsum(axis=1) - leaves == 0)
+    usage = rng.normal(size=(1000, 25))
+    states = [{"month": month + ahead, "usage": usage[member, month + ahead]} for ahead in (0, 1)]
+    estimate = fitted(*states, rng.normal(15, 2, len(month)), leaves[member, month], trajectory=member)
+    asked = {"month": np.arange(24), "usage": 0}
+    low, high = estimate.interval(asked)
+    assert np.mean((low <= worth[:24]) & (worth[:24] <= high)) > 0.9
+    assert len(renewals) > 1 or estimate.value(asked) == pytest.approx(worth[:24], rel=0.12)
+    assert estimate.unsupported(asked)[0] < 0.1 < estimate.unsupported(asked)[-1] < 0.5
+
+
+@pytest.mark.parametrize("beyond", [{"plan": "closed"}, {"x": -50}, {"x": np.nan}])
+def test_steps_to_a_state_with_no_rows_widen_the_states_before_it(beyond):
+    rng = np.random.default_rng(0)
+    state, leaves = {"plan": rng.choice(["a", "b"], 4000), "x": rng.random(4000)}, rng.random(4000) < 0.1
+    following = state | {name: np.where(leaves, value, state[name]) for name, value in beyond.items()}
+    estimate = fitted(state, following, rng.normal(10, 1, 4000), rng.random(4000) < 0.1)
+    usual, stays = {"plan": "a", "x": 0.5}, GAMMA * 0.9 * 0.9
+    low, high = estimate.interval(usual)
+    assert low < 10 / (1 - stays) < 10 / (1 - GAMMA * 0.9) < high  # whether it is an ending, or like the others
+    assert estimate.unsupported(usual) == pytest.approx([GAMMA * 0.9 * 0.1 / (1 - stays)], abs=0.06)
+    assert np.isinf(estimate.interval(usual | beyond)).all()
+
+
+def test_a_column_that_has_not_mattered_is_not_trusted_where_it_never_was():
+    rng = np.random.default_rng(0)
+    state = {"x": rng.normal(size=3000), "age": rng.integers(18, 80, 3000)}
+    estimate = fitted(state, state, rng.normal(10 * state["x"]), np.ones(3000, bool))
+    assert list(estimate.unsupported({"x": 0, "age": [40, 120, -999, None]})) == [0, 1, 1, 1]
+
+
+def test_the_dearest_of_a_few_prices_is_no_placeholder():
+    rng = np.random.default_rng(0)
+    state = {"price": rng.choice([5, 9.99, 19.99, 49, 199], 2000), "x": rng.normal(size=2000)}
+    estimate = fitted(state, state, rng.normal(state["price"]), np.ones(2000, bool))
+    assert estimate.value({"price": 199, "x": 0}) == pytest.approx([199], abs=0.5)
+    assert estimate.unsupported({"price": None, "x": 0}) == 1
+
+
+def test_rows_of_no_weight_are_no_data():
+    rng = np.random.default_rng(0)
+    state = {"x": rng.uniform(0, 10, 3000)}
+    counts = abs(state["x"] - 5) > 1
+    estimate = fitted(state, state, rng.normal(1e6 * ~counts), np.ones(3000, bool), weight=1.0 * counts)
+    low, high = estimate.interval({"x": [2, 5]})
+    assert (-0.5 < low[0] < 0 < high[0] < 0.5, high[1]) == (True, np.inf)
+
+
+def test_a_small_cluster_beyond_a_gap_gets_its_own_level():
+    rng = np.random.default_rng(0)
+    size = np.append(rng.uniform(0, 10, 10_000), rng.uniform(12, 15, 60))
+    state = {"size": size, "x": rng.normal(size=len(size))}
+    estimate = fitted(state, state, rng.normal(0.2 * size + 6 * (size > 11), 2), np.ones(len(size), bool))
+    assert estimate.value({"size": [9.8, 12.2], "x": 0}) == pytest.approx([1.96, 8.44], abs=1)
+
+
+def test_one_stray_row_leaves_a_total_bounded():
+    rng = np.random.default_rng(0)
+    x = np.append(rng.random(2999), 1.8)
+    log = {"x": x, "next_x": x, "reward": rng.normal(x), "terminated": rng.random(3000) < 0.5, "shop": x > 0.5}
+    spec = {"name": "s", "state": {"x": "number"}, "models": {"m": {"gamma": GAMMA}}}
+    estimate = tdstream.fit(spec, log)["m"]
+    assert estimate.unsupported({"x": 1.8}) == 1
+    assert np.isfinite(np.asarray(tdstream.credit(estimate, log, spec, by="shop")["high"])).all()
