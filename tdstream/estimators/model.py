@@ -257,7 +257,9 @@ class Model(ABC):
         """`fields`, with those of an estimate that do not depend on the algorithm."""
         if prior := self.features.prior():
             probes = self._probes(fields)
-            fields = checked_against_design(fields, self.features, prior, probes, self._background())
+            fields = checked_against_design(
+                fields, self.features, prior, probes, self._background(), not self.is_discounted
+            )
             fields = allowing_for_stranded(fields, self.features, prior, probes) if probes else fields
             if fields["diagnostics"].get("outgrown"):
                 note = "the rows differ from those that the features were chosen on, so the intervals are wider"

@@ -25,7 +25,12 @@ _SLIGHT_LEAN = 0.1  # of that slight square: a lean may lie all in a few states
 
 
 def checked_against_design(
-    fields: dict[str, Any], features: Features, prior: Prior, probes: Probes | None, background: Background
+    fields: dict[str, Any],
+    features: Features,
+    prior: Prior,
+    probes: Probes | None,
+    background: Background,
+    is_relative: bool,
 ) -> dict[str, Any]:
     """The fields of an estimate, with `outgrown` among its diagnostics and wider intervals if that is so."""
     slack = np.zeros(len(prior.noise))
@@ -38,6 +43,11 @@ def checked_against_design(
             probes, taken = probes._replace(rewards=probes.rewards[:, :-1]), probes.rewards[:, -1].astype(int)
             errors = reward_errors(features.compute(probes.states).values, prior.rewards, taken, probes.rewards)
             x, among = with_actions(x, among, taken)
+        if is_relative:
+            # Relative values were designed with a discount, under which the errors were smaller.
+            oldest = np.sqrt(np.square(errors[len(errors) // 2 :]).mean(axis=0))
+            growth = np.maximum(1, oldest / prior.noise.clip(1e-300))
+            prior = prior._replace(noise=np.maximum(prior.noise, oldest), lean=prior.lean * growth)
         slight = (_SLIGHT * prior.deviation) ** 2 + (1e-6 * abs(probes.rewards).max(axis=0)) ** 2
         new = slice(_CHECKED_ROWS // 4)  # beside all the older rows, a small new kind would not stand out
         suspects = [lean.box for lean in Leans(x[new], among, probes.weight[new]).strongest(errors[new], prior.noise)]

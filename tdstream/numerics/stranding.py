@@ -27,7 +27,11 @@ def allowing_for_stranded(fields: dict[str, Any], features: Features, prior: Pri
     lacks = prior.lacks(probes.next_states) & (probes.discount > 0)[:, None]
     if not lacks.any():
         return fields
-    arrivals, departures = lacks.sum(axis=0), prior.lacks(probes.states).sum(axis=0)
+    starts = prior.lacks(probes.states)
+    # If rows have since got that far, or on the way there, it is no ending.
+    if 2 * starts[lacks[:, 0]].any(axis=1).sum() > lacks[:, 0].sum():
+        lacks, starts = (np.outer(each.any(axis=1), [False, True]) for each in (lacks, starts))
+    arrivals, departures = lacks.sum(axis=0), starts.sum(axis=0)
     surplus = (arrivals - departures) * (arrivals - departures > _SURE * np.sqrt(arrivals + departures))
     if not surplus.any():
         return fields

@@ -10,7 +10,9 @@ import pytest
 
 import tdstream
 from tdstream import InputError, SpecError, Transitions, sim
+from tdstream.estimators.design.folds import Folds
 from tdstream.estimators.design.sample import Sample
+from tdstream.features.automatic import Basis
 
 GAMMA, KEEP = 0.9, 0.8
 STATE = {"level": "number", "idle": "number", "plan": ["free", "paid"]}
@@ -372,3 +374,48 @@ def test_a_model_that_needs_a_design_says_so():
         spec_with(STATE).build("m")
     with pytest.raises(SpecError, match="td needs them named"):
         spec_with(STATE, algorithm="td")
+
+
+def test_each_signal_has_its_own_effects_of_many_labels():
+    rng = np.random.default_rng(0)
+    worth, shops = rng.normal(size=(100, 2)), rng.integers(100, size=5000)
+    states = {"shop": shops.astype(str), "x": rng.random(5000)}
+    spec = {
+        "name": "s",
+        "state": {"shop": "label", "x": "number"},
+        "rewards": ["a", "b"],
+        "models": {"m": {"gamma": GAMMA}},
+    }
+    batch = Transitions(states, rng.normal(worth[shops], 0.5), None, True)
+    model = tdstream.load_spec(spec).designed("m", batch).build("m")
+    model.learn_many(batch)
+    assert (np.std(model.estimate().value(states) - worth[shops], axis=0) < 0.15).all()
+
+
+def test_the_best_action_may_differ_among_many_labels():
+    rng = np.random.default_rng(0)
+    gain, shops, offers = rng.normal(size=100), rng.integers(100, size=6000), rng.integers(2, size=6000)
+    states = {"shop": shops.astype(str), "x": rng.random(6000)}
+    batch = Transitions(states, rng.normal(offers * gain[shops], 0.5), None, True, action=offers)
+    assert np.mean(tdstream.lspi(batch, "auto", actions=2, gamma=0.9).greedy(states) == (gain[shops] > 0)) > 0.9
+
+
+def test_relative_values_of_a_slow_queue_are_not_taken_for_a_change():
+    rng, lengths = np.random.default_rng(0), [0]
+    for arrives in rng.random(20_000) < 0.45:
+        lengths.append(min(40, max(0, lengths[-1] + (1 if arrives else -1))))
+    path = {"n": np.array(lengths), "noise": rng.random(20_001)}
+    log = {name: column[:-1] for name, column in path.items()} | {f"next_{n}": each[1:] for n, each in path.items()}
+    spec = {"name": "s", "state": dict.fromkeys(path, "number"), "models": {"m": {"algorithm": "average"}}}
+    assert tdstream.fit(spec, log | {"reward": 1.0 * log["n"]})["m"].notes == []
+
+
+@pytest.mark.parametrize("actions", [None, 2])
+def test_sums_that_build_on_known_ones_equal_fresh_sums(actions):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(601, 3))
+    folds = Folds(Transitions(x[:-1], x[:-1, 0], x[1:], False, action=rng.integers(2, size=600)), 0.9, actions, 600)
+    old = Basis([0, 1], [[0, 0.5]], [], [0, 1], np.eye(2), rng.normal(size=(12, 2)))
+    new = old.replace(linear=[1, 2], pairs=[[0, 2]], centres=old.centres[1:])
+    built = folds.sums(new, folds.states, 0.6, (old, folds.sums(old, folds.states, 0.6)))
+    np.testing.assert_allclose(built, folds.sums(new, folds.states, 0.6), atol=1e-9)

@@ -14,11 +14,11 @@ import numpy as np
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.folds import Folds
+from tdstream.estimators.design.jumps import Jump, Regression, edges_of
 from tdstream.estimators.design.trial import Trial
 from tdstream.features.base import for_actions
-from tdstream.features.boxes import Box, inside, without
-from tdstream.numerics.box_search import sharpened
-from tdstream.numerics.patterns import FEWEST_ROWS, UNSEEN, Leans
+from tdstream.features.boxes import Box, inside
+from tdstream.numerics.patterns import FEWEST_ROWS, Leans
 
 _ROWS, _MOST_NUMBERS, _ODD = 8192, 1_400_000, 8  # one row in `_ODD` is picked for its large error
 _MOST_PATCHES, _MOST_SIGNALS, _TRIED = 8, 8, 2
@@ -28,8 +28,7 @@ _NOTICEABLE = 0.1  # of the values' standard deviation
 _SUSPECT_ROWS, _MOST_SLOPES = 50_001, 32
 _MOST_ISLANDS, _WIDE, _SURE_OF_AN_ISLAND = 4, 0.3, 10  # inputs; standard deviations; squared standard errors
 _AROUND = 0.15  # standard deviations: the rows that show where a box ends
-_MOST_AT_AN_EDGE = 8
-_AT_A_SIDE, _ABRUPT = 32, 0.5  # rows, where the noise is as large as the height; a share of the height
+_ABRUPT = 0.5  # of a jump's height must lie between neighbouring rows
 _ROUNDING = 1e-7
 
 
@@ -61,12 +60,12 @@ def patches_for(folds: Folds, trial: Trial, x: Floats, among: Array, thin: list[
     ridges, plain = trial.ridges.copy(), slice(trial.basis.kernel_start)
     ridges[plain] = ridges[plain].clip(max=folds.weight.mean())  # a slope that the values could not show is no jump
     penalty = for_actions(trial.basis.roughness() * ridges[:, None], folds.actions)
-    fit = _Regression(x[rows], folds.features(trial.basis, x, rows), weight, penalty)
+    fit = Regression(x[rows], folds.features(trial.basis, x, rows), weight, penalty)
     leans, values = Leans(x[rows], among, weight), trial.values[:, :_MOST_SIGNALS]
     least = _NOTICEABLE * values.std(axis=0) / np.sqrt(folds.horizon)
     likeness, runs = _likeness(folds, errors), np.cumsum(np.roll(~folds.goes_on, 1))[rows]
 
-    def is_real(jump: _Jump, doubt: Floats) -> bool:
+    def is_real(jump: Jump, doubt: Floats) -> bool:
         rows_a_run = jump.flag.sum() / max(1, len(np.unique(runs[jump.flag > 0])))
         chance = _SURE_OF_AN_ISLAND if jump.box in islands else _SURE + _SURE_A_SIDE * len(jump.box)
         squared = chance * (1 + likeness * max(0, rows_a_run - 1))
@@ -74,7 +73,7 @@ def patches_for(folds: Folds, trial: Trial, x: Floats, among: Array, thin: list[
         is_sure = ((abs(jump.height) > least) & (surely > 0)).any()
         return bool(is_sure and (jump.box in islands or fit.steps(jump).mean() > _ABRUPT))
 
-    def as_found(box: Box) -> _Jump:
+    def as_found(box: Box) -> Jump:
         jump = fit.jump(box)
         is_doubtful = box not in islands and is_real(jump, jump.doubt) and fit.steps(jump).min() < _ABRUPT
         return fit.sharpened(jump) if is_doubtful else jump
@@ -93,110 +92,13 @@ def patches_for(folds: Folds, trial: Trial, x: Floats, among: Array, thin: list[
             if not (jump := next(real, None)):
                 return
             fit.add(jump)
-            yield Patch(jump.box, abs(jump.height), [] if jump.box in islands else list(_edges(jump, x[rows])))
+            yield Patch(jump.box, abs(jump.height), [] if jump.box in islands else list(edges_of(jump, x[rows])))
 
     rewards, backed_up = folds.plain_rewards[rows, :_MOST_SIGNALS], values[rows] + errors[rows]
     worth = abs(rewards.mean(axis=0)) * folds.horizon + values.std(axis=0)  # about what an ending loses
     kinds = (rewards, paying), (np.outer(folds.discount[rows], worth), ending)
     found = [patch for targets, exact in kinds if is_first for patch in boxes_in(targets, True, islands + exact)]
     return found or list(boxes_in(backed_up, False, islands))
-
-
-class _Jump(NamedTuple):
-    """What a box would add to the regression."""
-
-    box: Box
-    flag: Floats  # (n,)
-    own: Floats  # (n,) the part of the flag that the features cannot make
-    height: Floats  # (R,) as are the rest
-    doubt: Floats  # its standard error
-    doubt_if_chance: Floats  # the same, with the height itself counted as noise
-    unseen: Floats  # as in `Lean`
-    gain: Floats  # the share of the squared errors that it takes away
-
-
-class _Regression:
-    """With its basis Ψ and the rows' weights W, the fit of y is Ψ Ψᵀ W y."""
-
-    left: Floats  # (n, R) of the targets
-
-    def __init__(self, x: Floats, phi: Floats, weight: Floats, penalty: Floats) -> None:
-        self._x, self._weight, self._rounding = x, weight, _ROUNDING * weight.sum()
-        scaled = phi * np.sqrt(weight)[:, None]
-        root = np.linalg.cholesky(scaled.T @ scaled + penalty + self._rounding / 10 * np.eye(len(penalty)))
-        self._basis = np.matmul(phi, np.linalg.inv(root).T, out=scaled)
-
-    def aim_at(self, targets: Floats) -> None:
-        targets = targets - self._weight @ targets / self._weight.sum()
-        self.left = targets - self._fitted(targets)
-
-    @property
-    def noise(self) -> Floats:
-        return np.asarray(np.sqrt(self._weight @ np.square(self.left) / self._weight.sum()).clip(1e-6))
-
-    def _fitted(self, targets: Floats) -> Floats:
-        return np.asarray(self._basis @ ((targets.T * self._weight) @ self._basis).T)
-
-    def jump(self, box: Box) -> _Jump:
-        flag, noise = inside(self._x, box) * 1.0, self.noise
-        own = flag - self._fitted(flag)
-        size = max(own * self._weight @ flag, self._rounding)
-        is_new = bool(box) and size > self._rounding and flag.sum() >= FEWEST_ROWS
-        height, squares = is_new * flag * self._weight @ self.left / size, np.square(own * self._weight)
-        after = self.left - np.outer(own, height)
-        # Among many boxes, some have errors that are alike by chance. Those around it show how they vary.
-        usual = np.maximum(self._fitted(np.square(after)), np.square(noise))
-        variance = np.maximum(squares @ np.square(after), squares @ usual)
-        doubts = np.sqrt(variance) / size, np.sqrt(np.maximum(variance, squares @ np.square(self.left))) / size
-        unseen = UNSEEN * np.where(height > 0, -after.min(axis=0), after.max(axis=0)) / max(1, flag.sum())
-        return _Jump(box, flag, own, height, *doubts, unseen, np.square(height / noise) * size / self._weight.sum())
-
-    def sharpened(self, jump: _Jump) -> _Jump:
-        """With each side where it gains most. A smooth fit errs only near a jump, so a box of errors may stop short."""
-        signal, weight = jump.gain.argmax(), self._weight
-        size = max(jump.own * weight @ jump.flag, self._rounding)
-        errors = self.left[:, signal] * weight / (jump.doubt[signal] * np.sqrt(size) + 1e-300)
-
-        def gains(rows: Array) -> Floats:
-            made = self._basis[rows] * weight[rows, None]
-            np.cumsum(made, axis=0, out=made)
-            sizes = (weight[rows].cumsum() - np.einsum("nk,nk->n", made, made)).clip(self._rounding)
-            sizes[: FEWEST_ROWS - 1] = np.inf
-            return np.asarray(np.square(errors[rows].cumsum()) / sizes)
-
-        closed = {(each, above) for each, _, above in jump.box}
-        ends = sorted({(each, not above) for each, above in closed} - closed)
-        start = (*((each, -np.inf if above else np.inf, above) for each, above in ends), *jump.box)
-        return self.jump(sharpened(self._x, start, gains))
-
-    def steps(self, jump: _Jump) -> Floats:
-        """At each side, the share of the height that lies between the nearest rows. A missed curve has none."""
-        signal, steps = jump.gain.argmax(), []
-        left = self.left[:, signal] / jump.height[signal]
-        for place, (each, at, _) in enumerate(jump.box):
-            rows = np.flatnonzero(inside(self._x, without(jump.box, place)))
-            rows = rows[np.argsort(abs(self._x[rows, each] - at), kind="stable")]
-            within, beyond = rows[jump.flag[rows] > 0], rows[jump.flag[rows] == 0]
-            if len(within) and len(beyond):
-                noise = np.square((left - jump.own)[rows[:_AT_A_SIDE]]).mean()
-                count = int(2 + _AT_A_SIDE * noise)
-                steps.append(left[within[:count]].mean() - left[beyond[:count]].mean())
-        return np.array(steps or [0.0])
-
-    def add(self, jump: _Jump) -> None:
-        self._basis = np.column_stack([self._basis, jump.own / np.sqrt(jump.own * self._weight @ jump.flag)])
-        self.left -= np.outer(jump.own, jump.height)
-
-
-def _edges(jump: _Jump, x: Floats) -> Iterator[Box]:
-    """For each side, the sliver in which the rows do not show whether a state is inside. Noise widens it."""
-    noise = (jump.doubt / np.maximum(abs(jump.height), 1e-300)).min() ** 2 * min(jump.flag.sum(), (1 - jump.flag).sum())
-    count = int(min(1 + 3 * noise, _MOST_AT_AN_EDGE))
-    for place, (each, at, _) in enumerate(jump.box):
-        values = np.sort(x[inside(x, others := without(jump.box, place)), each])
-        if 0 < (first := int(np.searchsorted(values, at, "right"))) < len(values):
-            low, high = values[max(0, first - count)], values[min(len(values), first + count) - 1]
-            yield (*others, (each, float(low + _ROUNDING), True), (each, float(high - _ROUNDING), False))
 
 
 def _suspects(folds: Folds, x: Floats, among: Array, errors: Floats) -> Iterator[list[Box]]:

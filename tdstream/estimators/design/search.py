@@ -175,13 +175,14 @@ class Search:
         return self._try(Basis(linear, bends), self._given_lam or _LAMBDAS[0])
 
     def _with_label_effects(self, trial: Trial) -> Trial:
-        """What labels add, where not all have a flag, and how labels change the slopes of the strongest numbers."""
+        """What labels add, where not all have a flag, and how they change the slopes of the strongest numbers."""
         strength = dict(zip(trial.basis.linear.tolist(), np.abs(trial.weights).sum(axis=(0, 2))[1:], strict=False))
         slopes = sorted(range(self.inputs.numeric), key=lambda each: -strength.get(each, 0))[:_MOST_SLOPES]
         tried = []
         for column in self.inputs.labels:
             place, flags, count = column["place"], len(column["shares"]), len(column["labels"])
-            tried += [_Cross([place], np.ones(len(self.x)), None, _SURE)] * (count > flags)
+            carriers = self.folds.shares.T  # each action's, and for state values just ones
+            tried += [_Cross([place], carrier, None, _SURE) for carrier in carriers if count > flags]
             tried += [
                 _Cross([place], self.x[:, each], each, _AMONG_MANY) for each in slopes * (count >= _FEWEST_FOR_SLOPES)
             ]
@@ -210,17 +211,24 @@ class Search:
         return trial if with_cells is trial or self._beats(trial, with_cells) else with_cells
 
     def _with_effects(self, trial: Trial, crosses: list[_Cross]) -> Trial:
-        errors, states, basis = self._errors(trial), self.inputs.with_gaps(self.folds.states), self._pruned(trial)
+        states, basis = self.inputs.with_gaps(self.folds.states), self._pruned(trial)
+        errors = list(self.folds.errors(trial.values[:, None], 0)[:, 0].T)
+        if self.folds.taken is not None:  # what an action pays shows far more clearly than what it is worth
+            taken, rewards = self.folds.shares[: self.folds.rows], self.folds.plain_rewards
+            errors += list((rewards - taken @ (taken.T @ rewards / taken.sum(axis=0).clip(1)[:, None])).T)
         linear, pairs, numbered = basis.linear.tolist(), basis.pairs.tolist(), dict[tuple[int, ...], Any]()
-        for places, carrier, slope, margin in crosses:
+        for signal, (places, carrier, slope, margin) in product(range(len(errors)), crosses):
             if tuple(places) not in numbered:
                 numbered[tuple(places)] = np.unique(cell_codes(states[:, places]), return_inverse=True)
             cells, labels = numbered[tuple(places)]
-            effects = Effects(self.folds, labels, carrier, errors, margin)
-            errors = effects.errors_left
+            effects = Effects(self.folds, labels, carrier, errors[signal], margin)
+            errors[signal] = effects.errors_left
             self.hidden += effects.hidden * (margin == _SURE or effects.is_real)
             if effects.is_real:
-                own, matters = len(self.inputs), bool(effects.size > _MATTERS * trial.values[:, 0].std())
+                own, matters = (
+                    len(self.inputs),
+                    bool(effects.size > _MATTERS * trial.values[:, signal % trial.values.shape[1]].std()),
+                )
                 self.effects[(own,) if slope is None else (own, slope)] = effects
                 linear, pairs = ([*linear, own], pairs) if slope is None else (linear, [*pairs, [own, slope]])
                 found = {
