@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import zipfile
+import zlib
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -16,22 +17,36 @@ from tdstream.errors import FormatError
 
 Arrays = dict[str, NDArray[Any]]
 _COUNT = "array_count"  # a zip's own directory has no checksum, so damage there could hide arrays
+_MEMBER_HEADER_BYTES = 30  # before its name
 
 
 def pack(arrays: Arrays) -> bytes:
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:  # np.savez can refuse pickles only from NumPy 2.2 on
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in ({_COUNT: np.array(len(arrays))} | arrays).items():
+            is_fortran = np.isfortran(array)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                member.write(_header_text(array.shape, is_fortran, array.dtype))
+                member.write(array.ravel("F" if is_fortran else "C").view(np.uint8).data)  # which refuses objects
     return buffer.getvalue()
+
+
+@lru_cache(maxsize=256)
+def _header_text(shape: tuple[int, ...], is_fortran: bool, dtype: np.dtype[Any]) -> bytes:
+    """NumPy takes longer over a header than over a small array, and the same headers come again and again."""
+    file, header = io.BytesIO(), {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": is_fortran}
+    np.lib.format.write_array_header_1_0(file, header | {"shape": shape})
+    return file.getvalue()
 
 
 def unpack(data: bytes) -> Arrays:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             # Each member is read whole first: np.load skips the checksum if a damaged header stops it early.
-            arrays = {name.removesuffix(".npy"): _array(archive.read(name)) for name in archive.namelist()}
+            arrays = {
+                member.filename.removesuffix(".npy"): _array(_as_stored(data, member) or archive.read(member))
+                for member in archive.infolist()
+            }
     except (zipfile.BadZipFile, ValueError, EOFError, OSError, RuntimeError, NotImplementedError) as error:
         raise FormatError(f"the data is damaged, or is not an npz archive: {error}") from None
     arrays.pop("allow_pickle", None)  # under NumPy 2.1, format 1 stored that argument as one more array
@@ -40,8 +55,15 @@ def unpack(data: bytes) -> Arrays:
     return arrays
 
 
+def _as_stored(data: bytes, member: zipfile.ZipInfo) -> bytes | None:
+    """A member that is uncompressed and intact, in a fraction of the time that `ZipFile.read` takes to open it."""
+    name, name_at = member.filename.encode(), member.header_offset + _MEMBER_HEADER_BYTES
+    start = name_at + len(name) + int.from_bytes(data[name_at - 2 : name_at], "little")  # the extra field's length
+    content = data[start : start + member.file_size]
+    return content if data.startswith(name, name_at) and zlib.crc32(content) == member.CRC else None
+
+
 def _array(member: bytes) -> NDArray[Any]:
-    """NumPy takes longer to parse a header than to read a small array, and the same headers come again and again."""
     start = member.index(b"\n", 12) + 1
     shape, is_fortran, dtype = _header(member[:start])
     return np.frombuffer(member, dtype, prod(shape), start).reshape(shape, order="F" if is_fortran else "C").copy("K")
