@@ -103,17 +103,18 @@ class Observed:
         notes.weight, notes.weighed = notes.weight + others.weight, notes.weighed + others.weighed
 
     def background(self, features: Features, gamma: float, totals: Any, latest_block: int | None) -> Background:
-        notes, constant = self._notes[0], features.constant()
+        notes, constant, has_endings = self._notes[0], features.constant(), bool(totals["terminations"])
+        total, weighed, ratio_sum = notes["total"], notes["weighed"], totals["ratio_sum"]  # attributes are slow
         if constant is not None:
             constant = np.asarray(constant, np.float64)
-        elif notes.total > 0:
-            constant = np.full(features.count, 1 / notes.total)
+        elif total > 0:
+            constant = np.full(features.count, 1 / total)
         is_partition = constant is not None and bool(constant.all())
         least, most, low, high = self._rewards.T
-        if totals.terminations:  # an ending is worth 0
+        if has_endings:  # an ending is worth 0
             low, high = np.minimum(low, 0), np.maximum(high, 0)
-        mean_weight = notes.weight / notes.weighed if notes.weighed else 1.0
-        mean = self._reward_sums / max(1, notes.weighed)
+        mean_weight = notes["weight"] / weighed if weighed else 1.0
+        mean = self._reward_sums / max(1, weighed)
         # Rewards that have never varied might yet, by about their own size.
         extremes = np.where(least < most, [mean - least, most - mean], np.where(least == most, abs(most), 0))
         return Background(
@@ -122,14 +123,14 @@ class Observed:
             is_table=is_partition and self.may_be_a_table,
             wants_ridge=features.wants_ridge,
             feature_share=1 / (features.active or 2),
-            is_undiscounted=gamma == 1 or notes.largest_discount == 1,
-            is_endless=gamma == 1 and not totals.terminations,
-            has_endings=bool(totals.terminations),
-            horizon=notes.weighed / max(notes.leaving, 1),
-            rows=int(totals.transitions),
+            is_undiscounted=gamma == 1 or notes["largest_discount"] == 1,
+            is_endless=gamma == 1 and not has_endings,
+            has_endings=has_endings,
+            horizon=weighed / max(notes["leaving"], 1),
+            rows=int(totals["transitions"]),
             mean_weight=mean_weight,
-            telling_weight=totals.ratio_square_sum / totals.ratio_sum
-            if totals.off_policy and totals.ratio_sum
+            telling_weight=totals["ratio_square_sum"] / ratio_sum
+            if totals["off_policy"] and ratio_sum
             else mean_weight,
             bounds=np.where(low <= high, [low, high], [[-np.inf], [np.inf]]),
             extremes=np.maximum(extremes, 0),

@@ -66,7 +66,7 @@ class System:
             self._b -= self._null_part(self._b)
             solution = self._refined(self._inverse, self._b)
         self.residual = self._misfit(solution)
-        if not (is_loose or self._plausible(solution)):
+        if not (is_loose or self._plausible(solution, self.residual)):
             raise NoValueError(NO_VALUE)
         self.weights = self._unscaled(solution)
 
@@ -100,14 +100,16 @@ class System:
 
     def _applied(self, solve: Callable[[Floats], Floats], vectors: Floats) -> Floats:
         scaled = (vectors[:, self._kept] * self._scale).T
-        solution, used = np.zeros(scaled.shape), scaled.any(axis=0)
-        if used.any():
-            try:
-                solution[:, used] = solve(scaled[:, used])
-            except NotConvergingError:
-                self._inverse = self._factored(_SHIFT)
-                solution[:, used] = solve(scaled[:, used])
-        return self._unscaled(solution)
+        if not (used := scaled.any(axis=0)).all():
+            weights = np.zeros(vectors.shape)
+            if used.any():
+                weights[used] = self._applied(solve, vectors[used])
+            return weights
+        try:
+            return self._unscaled(solve(scaled))
+        except NotConvergingError:
+            self._inverse = self._factored(_SHIFT)
+            return self._unscaled(solve(scaled))
 
     def diagnostics(self) -> dict[str, Any]:
         # Of a large sparse model, the rank would cost several times the solve.
@@ -125,7 +127,7 @@ class System:
             matrix = matrix.T.take(kept, axis=0).take(kept, axis=1).T
         matrix = matrix * scale
         matrix *= scale[:, None]
-        matrix[np.diag_indices(len(kept))] += ridge * scale**2
+        np.fill_diagonal(matrix, matrix.diagonal() + ridge * scale**2)
         return matrix
 
     def _unscaled(self, solution: Floats) -> Floats:
@@ -151,7 +153,7 @@ class System:
                 helps = np.linalg.norm(self._b - self._matrix @ better) < 1e-3 * np.linalg.norm(left)
             else:
                 helps = (_dots(better - solution, left) > 1e-10 * _dots(solution, self._b)).any()
-            if helps and self._plausible(better):
+            if helps and self._plausible(better, self._misfit(better)):
                 return finer, better
         return inverse, solution
 
@@ -166,11 +168,11 @@ class System:
     def _refined(self, inverse: Inverse, b: Floats) -> Floats:
         if isinstance(inverse, KrylovInverse) and inverse.is_loose:
             return inverse(b, rough=False)
-        solution, left = np.zeros_like(b), b
+        solution, left, after = np.zeros_like(b), b, _norms(b)
         enough = 1e-13 if isinstance(inverse, KrylovInverse) else 1e-15
         for _ in range(_REFINEMENTS if b.size else 0):
             solution += inverse(left, rough=left is not b)
-            before, left = _norms(left), b - self._matrix @ solution
+            before, left = after, b - self._matrix @ solution
             after = _norms(left)
             if not ((after < before / 2) & (after > enough * _norms(solution))).any():
                 break
@@ -180,10 +182,12 @@ class System:
         sizes = _norms(self._b)
         return float((_norms(self._b - self._matrix @ solution) / np.where(sizes > 0, sizes, 1)).max())
 
-    def _plausible(self, solution: Floats) -> bool:
-        bounded = (_dots(solution, self._b) <= _LONGEST_HORIZON * _dots(self._b, self._b)).all()
-        exact = (_norms(self._b - self._matrix @ solution) <= 10 * _EXACT * _norms(solution)).all()
-        return bool(bounded and (exact if self._one_hot else self._misfit(solution) <= _CONSISTENT))
+    def _plausible(self, solution: Floats, misfit: float) -> bool:
+        if not (_dots(solution, self._b) <= _LONGEST_HORIZON * _dots(self._b, self._b)).all():
+            return False
+        if self._one_hot:
+            return bool((_norms(self._b - self._matrix @ solution) <= 10 * _EXACT * _norms(solution)).all())
+        return misfit <= _CONSISTENT
 
 
 def _banded(matrix: Any) -> bool:
@@ -197,4 +201,4 @@ def _dots(these: Floats, those: Floats) -> Floats:
 
 
 def _norms(vectors: Floats) -> Floats:
-    return np.sqrt(_dots(vectors, vectors))
+    return np.asarray(np.sqrt(np.einsum("kr,kr->r", vectors, vectors)))

@@ -112,7 +112,7 @@ class StartTable:
 
     def starts(self, endings: int, breaks: int, handovers: Handovers) -> Starts | None:
         states, marks, weights, squares = self._places
-        if not len(used := np.flatnonzero(weights)):
+        if not len(used := np.flatnonzero(weights > 0)):
             return None
         used = used[np.argsort(marks[used])]  # an order that two models share
         total, unfinished = weights.sum(), max(0, self.episodes - endings)
