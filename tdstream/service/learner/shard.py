@@ -503,7 +503,7 @@ class ShardThread(threading.Thread):
         rows, requests = learner.read()
         self.transitions += rows
         if self._publishers and self._designer:
-            self._publishers.hear(requests)
+            self._publishers.hear(requests, learner.ledger.position)
             self._designer.hear(requests)
             requests = [request for request in requests if request.model_id == NO_MODEL]
         # The publishers see the other shards only through their checkpoints, and a burst waits for all of them.

@@ -17,7 +17,7 @@ from tdstream.service.publishing.staleness import answered_through, covers, posi
 from tdstream.service.publishing.subscription import failure_of, is_answer, note_failure
 from tdstream.service.retry import after, pauses
 from tdstream.store.estimates import Estimates, Posted
-from tdstream.store.log import MOST_REQUESTS, FreshRequest, Position
+from tdstream.store.log import END, MOST_REQUESTS, FreshRequest, Position
 from tdstream.store.server import FencedError
 
 log = logging.getLogger(__name__)
@@ -57,9 +57,9 @@ class Publisher:
     def interval(self) -> float:
         return self.plan.spec.publish_seconds
 
-    @property
-    def is_wanted(self) -> bool:
-        return bool(self._arriving or self._waiting)
+    def is_wanted(self, reached: Position) -> bool:
+        """Whether a request is new, or the first shard has now come as far as one asks."""
+        return bool(self._arriving) or any(targets[0] <= reached for targets in self._waiting.copy())
 
     def report_if_overdue(self) -> None:
         """Called from another thread, because a solve that hangs cannot say so itself."""
@@ -201,16 +201,16 @@ class Publishers:
             publisher.plan = plan
             if publisher.thread.ident is None:
                 publisher.thread.start()
-        self.hear(())
+        self.hear((), END)
 
-    def hear(self, requests: Iterable[FreshRequest]) -> None:
+    def hear(self, requests: Iterable[FreshRequest], reached: Position) -> None:
         """Called after each read, since either a request or new data may make an answer possible."""
         for request in requests:
             if len(request.through) == self._shards:
                 self._wanted[request.model_id].append(request.through)
         for publisher in self._running.values():
             publisher.report_if_overdue()
-            if publisher.is_wanted:
+            if publisher.is_wanted(reached):
                 publisher.wake.set()
 
     def stop(self, last_turn: bool) -> None:
