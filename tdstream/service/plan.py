@@ -86,6 +86,16 @@ class Plan:
         return [(began, Bounds(table, self.spec.schema)) for began, table in self.record.bounds]
 
     @cached_property
+    def solving_options(self) -> dict[str, dict[str, Any]]:
+        """By model. Every solve needs them, and the spec would check them each time."""
+        return {name: self.spec.solving_options(name) for name in self.spec.models}
+
+    @cached_property
+    def columns(self) -> dict[str, Any]:
+        """The `[columns]` table, which an estimate keeps for its queries."""
+        return self.spec.columns.model_dump(mode="json", exclude_none=True)
+
+    @cached_property
     def watched(self) -> dict[str, Any]:
         return self.spec.watched
 

@@ -312,7 +312,8 @@ class Stream:
         plan = self.plan
         name = plan.model_name(model)
         model_id = plan.record.models[name].id
-        return self._subscriptions.setdefault(model_id, Subscription(plan.shards, name, model_id))
+        known = self._subscriptions
+        return known.get(model_id) or known.setdefault(model_id, Subscription(plan.shards, name, model_id))
 
     def _subscribed(self, model: str | None, use: Callable[[Subscription], Result]) -> Result:
         try:

@@ -30,7 +30,7 @@ def publish(
     unscored: bool = False,
 ) -> Posted:
     estimates, budget = Estimates(plan.shards[0], plan.record.models[name].id), plan.past_bytes
-    estimate = estimate.replace(columns=plan.spec.columns.model_dump(mode="json", exclude_none=True))  # for queries
+    estimate = estimate.replace(columns=plan.columns)
     lineage = plan.lineage(name)
     variants = (each for each in (lineage.serving, lineage.successor) if each and each.id == coverage.get("variant"))
     record = {

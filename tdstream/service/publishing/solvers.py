@@ -106,7 +106,7 @@ class CheckpointedShare:
 
 def _summed(plan: Plan, name: str, variant: str, shares: Sequence[Share]) -> Model:
     """With the plan's options for solving, which may have changed since the shares' models were built."""
-    options = plan.spec.solving_options(name)
+    options = plan.solving_options[name]
     models = [share.model.solving_with(**options) for share in shares if share.model is not None]
     return reduce(operator.add, models) if models else plan.spec_of(name, variant).build(name)
 
