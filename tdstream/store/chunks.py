@@ -23,7 +23,11 @@ class Blob(NamedTuple):
         return cls(random_id(), len(data), [zlib.crc32(chunk) for chunk in _split(data)])
 
     def fields(self) -> list[str]:
-        return [f"chunk:{self.id}:{number}" for number in range(len(self.checksums))]
+        return [chunk_field(self.id, number) for number in range(len(self.checksums))]
+
+
+def chunk_field(blob_id: str, number: int) -> str:
+    return f"chunk:{blob_id}:{number}"
 
 
 class Staged(NamedTuple):
@@ -56,12 +60,13 @@ class Chunks:
         while self._shard.run("sweep", (self._kind, *kept), token):
             pass
 
-    def read(self, blob: Blob) -> bytes:
-        return b"".join(self.each(blob))
+    def read(self, blob: Blob, first: bytes | None = None) -> bytes:
+        """`first` is its first chunk, if the caller has fetched that already."""
+        return b"".join(self.each(blob, first))
 
-    def each(self, blob: Blob) -> Iterator[bytes]:
+    def each(self, blob: Blob, first: bytes | None = None) -> Iterator[bytes]:
         for field, checksum in zip(blob.fields(), blob.checksums, strict=True):
-            chunk = self._shard.server.call("HGET", self._key, field)
+            chunk, first = first or self._shard.server.call("HGET", self._key, field), None
             if chunk is None or zlib.crc32(chunk) != checksum:
                 raise FormatError(f"{field} of {self._key} is {'missing' if chunk is None else 'damaged'}")
             yield chunk

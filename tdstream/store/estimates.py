@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tdstream.errors import FormatError, NotFoundError
-from tdstream.store.chunks import Blob, Chunks
+from tdstream.store.chunks import Blob, Chunks, chunk_field
 from tdstream.store.lineages import Lineage
+from tdstream.store.log import fields_of
 from tdstream.store.shard import Shard, model_kind, past_kind
 
 _LISTED = ("published", "coverage", "held_out", "watched", "blob")
@@ -14,7 +15,7 @@ _LISTING_BYTES = 256  # what a kept estimate costs the server beside its listing
 
 
 class Posted(NamedTuple):
-    """Everything about a model's estimate but its bytes."""
+    """What the server says of a model's estimate."""
 
     version: int
     record: dict[str, Any] | None  # what the publisher said of it
@@ -24,6 +25,7 @@ class Posted(NamedTuple):
     lineage: Lineage = Lineage()
     owed: int = 0  # the revision of the latest `forget` that bears on it
     unscored: bool = False  # its held-out score is still to come
+    first_chunk: bytes | None = None  # of its bytes, if that came along
 
     @property
     def has_forgotten_rows(self) -> bool:
@@ -42,6 +44,13 @@ class Kept(NamedTuple):
     size: int  # on the server
 
 
+class News(NamedTuple):
+    """The latest that is known of any of a stream's models."""
+
+    mark: bytes = b"0-0"
+    blob_id: str = ""  # of the estimate that it announces, if any
+
+
 class Published(NamedTuple):
     version: int
     kept: int
@@ -55,20 +64,23 @@ class Estimates:
         self._kind, self._past = model_kind(model_id), past_kind(model_id)
         self._chunks = Chunks(first, self._kind)
 
-    def posted(self) -> Posted:
-        version, *notes, lineage, owed, unscored = self._call("HMGET", self._shard.key(self._kind), *Posted._fields)
+    def posted(self, announced: str = "") -> Posted:
+        """If `announced` is the id of its blob, a small estimate needs no further round trip."""
+        fields = *Posted._fields[:-1], chunk_field(announced, 0)
+        version, *notes, lineage, owed, unscored, chunk = self._call("HMGET", self._shard.key(self._kind), *fields)
         if version is None:
             raise NotFoundError("the model has been removed")
         record, failure, held_out, review = (json.loads(note) if note else None for note in notes)
         rest = Lineage.from_text(lineage), int(owed or 0), unscored == b"1"
-        return Posted(int(version), record, failure, held_out, review, *rest)
+        first_chunk = chunk if record and Blob(*record["blob"]).id == announced else None
+        return Posted(int(version), record, failure, held_out, review, *rest, first_chunk)
 
     def read(self, posted: Posted) -> tuple[Posted, bytes]:
         """The bytes of the posted estimate, or of a later one that has replaced it meanwhile."""
         while True:
             assert posted.record is not None
             try:
-                return posted, self._chunks.read(Blob(*posted.record["blob"]))
+                return posted, self._chunks.read(Blob(*posted.record["blob"]), posted.first_chunk)
             except FormatError:
                 if (latest := self.posted()).record == posted.record:
                     raise
@@ -126,10 +138,13 @@ class Estimates:
     def note(self, token: str, field: str, value: dict[str, Any] | None) -> None:
         self._shard.run("note", (self._kind, "news"), token, field, json.dumps(value))
 
-    def await_news(self, after: bytes, seconds: float) -> bytes:
-        """Returns when any of the stream's models has news later than `after`, with the mark to pass next time."""
-        reply = self._call("XREAD", "BLOCK", max(1, int(seconds * 1000)), "STREAMS", self._shard.key("news"), after)
-        return bytes(reply[0][1][-1][0]) if reply else after
+    def await_news(self, after: News, seconds: float) -> News:
+        """Returns as soon as there is any later than `after`."""
+        key = self._shard.key("news")
+        if not (reply := self._call("XREAD", "BLOCK", max(1, int(seconds * 1000)), "STREAMS", key, after.mark)):
+            return News(after.mark)
+        mark, words = reply[0][1][-1]
+        return News(mark, fields_of(words).get(b"blob", b"").decode())
 
 
 def _listing(record: dict[str, Any]) -> str:

@@ -16,6 +16,7 @@ from tdstream.errors import InputError, NoEstimateError, NotFoundError, Tdstream
 from tdstream.estimators.estimate import Policy
 from tdstream.service.publishing.subscription import Subscription
 from tdstream.service.publishing.trials import Trials
+from tdstream.store.estimates import News
 from tdstream.store.leases import attend
 from tdstream.store.returns import Returns
 from tdstream.store.shard import Shard
@@ -205,7 +206,7 @@ class Follower:
             self._trials.share(self.policy)
 
     def _listen(self) -> None:
-        news = b"0-0"
+        news = News()
         while not self._closed.is_set():
             try:
                 news = self._subscription.estimates.await_news(news, WAIT_SECONDS)

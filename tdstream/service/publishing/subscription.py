@@ -20,7 +20,7 @@ from tdstream.service.publishing.staleness import (
     stop_reason,
 )
 from tdstream.service.retry import after, patiently
-from tdstream.store.estimates import Estimates, Kept, Posted
+from tdstream.store.estimates import Estimates, Kept, News, Posted
 from tdstream.store.leases import attend
 from tdstream.store.log import Log, Position
 from tdstream.store.shard import Shard
@@ -86,7 +86,7 @@ class Subscription:
         self._shards = shards
         self._name = name
         self._model_id = model_id
-        self._news = b"0-0"  # kept between calls, or each would first be woken by old news
+        self._news = News()  # kept between calls, or each would first be woken by old news
         self._kept: tuple[Any, Estimate] | None = None
         self._last_marked: tuple[Estimate, Estimate] | None = None
 
@@ -176,7 +176,8 @@ class Subscription:
         past_grace, is_slow, stream = after(grace), after(CHECK_SECONDS), self._shards[0].stream
         news, was_absent = self._news, False
         targets = patiently(lambda: ask(self._shards, self._model_id), past_grace)
-        while not has_answered(posted := patiently(self.estimates.posted, after(grace)), targets):
+        posted = patiently(self.estimates.posted, after(grace))
+        while not has_answered(posted, targets):
             left, stall = deadline - time.monotonic(), None
             if is_slow() or left <= 0:
                 # One look is no proof: a pause of the server or the machine also keeps a live learner from answering.
@@ -195,6 +196,7 @@ class Subscription:
                     f"no fresh estimate within {timeout:g} s; {why or f'`tdstream status {stream}` shows the lag'}"
                 )
             news = patiently(partial(self.estimates.await_news, news, min(left, CHECK_SECONDS)), after(grace))
+            posted = patiently(partial(self.estimates.posted, news.blob_id), after(grace))
         self._news = news
         return posted
 

@@ -17,5 +17,5 @@ redis.call('HSET', model, 'record', record, 'live', blob, 'held_out', held_out, 
 redis.call('HDEL', model, 'failure')
 local version = redis.call('HINCRBY', model, 'version', 1)
 redis.call('HSET', past, blob, string.format('%d %s', version, listing))
-redis.call('XADD', news, 'MAXLEN', 1, '*', 'version', version)
+redis.call('XADD', news, 'MAXLEN', 1, '*', 'version', version, 'blob', blob)
 return {version, redis.call('HLEN', past), redis.call('HINCRBY', model, 'past_bytes', size)}
