@@ -30,6 +30,7 @@ from tdstream.estimators.planning import CAUTIONS, Motion, Motions, plan
 from tdstream.features import Features
 from tdstream.features.arguments import whole
 from tdstream.features.automatic import Automatic
+from tdstream.features.base import Rows
 from tdstream.jit import kernel
 from tdstream.numerics import memory
 from tdstream.numerics.chunk import Chunk
@@ -43,6 +44,7 @@ _UNDECIDED = -1
 _TIE = 1e-9  # a smaller gain, beside the values, is rounding, and would flip ties for ever
 _SAMPLE_BYTES = 2e9
 _COMPARED_STATES = 1000
+_PRODUCT_ROWS = 4096
 _LONG_RUN, _LAST_ITERATIONS = 20, 3
 _VALUE_ITERATIONS, _SETTLED = 1000, 1e-6
 _EXPLORING = (
@@ -220,7 +222,7 @@ class LSPI(Model):
         for _ in range(_VALUE_ITERATIONS):
             values, later = self._action_values(weights, visited), np.zeros(len(weights))
             for samples in self._samples:
-                best = values.of(samples.next_phi, -np.inf)[:, :, 0].max(axis=1)
+                best = _next_values(values, samples).max(axis=1)
                 best = np.clip(np.where(np.isfinite(best), best, np.median(best)), low, high)
                 taken = (
                     -samples.pull[:, None]
@@ -284,7 +286,7 @@ class _Evaluation:
         """Make every next action greedy. Returns whether any changed."""
         moved = False
         for samples, choices in zip(self._samples, self._choices, strict=True):
-            rows, better = _better_actions(values.of(samples.next_phi, -np.inf)[:, :, 0], choices, samples.pull)
+            rows, better = _better_actions(_next_values(values, samples), choices, samples.pull)
             if len(rows):
                 undone = rows[choices[rows] != _UNDECIDED]
                 signs = np.repeat([-1.0, 1.0], [len(undone), len(rows)])
@@ -297,6 +299,13 @@ class _Evaluation:
         for choices in self._choices:
             digest.update(choices.astype(np.int16).data)
         return digest.digest()
+
+
+def _next_values(values: ActionValues, samples: Samples) -> Floats:
+    """(n, A). One long, thin product would wake BLAS's threads, which then spin and slow all that follows."""
+    phi, size = samples.next_phi, _PRODUCT_ROWS
+    blocks = (Rows(*(part[start : start + size] for part in phi)) for start in range(0, phi.length, size))
+    return np.concatenate([values.of(block, -np.inf)[:, :, 0] for block in blocks])
 
 
 @kernel
