@@ -10,6 +10,7 @@ from tdstream import Transitions
 from tdstream.errors import DeadlineError, NoEstimateError, NoLearnerError, NotFoundError, NoValueError
 from tdstream.estimators.lstd import LSTD as LSTDModel
 from tdstream.service.publishing import past, subscription
+from tdstream.store.estimates import Estimates, News
 from tests.service.helpers import LSTD, STATES, drain, eventually, learning, spec, step, sums, walk, write
 
 
@@ -89,6 +90,17 @@ def test_an_estimate_that_a_learner_left_unscored_is_scored_by_the_next(client, 
     assert stream.status().models[0].held_out is None
     with learning(client, name):
         assert eventually(lambda: stream.status().models[0].held_out) == score == stream.past()[-1].held_out
+
+
+def test_news_of_a_replaced_estimate_does_not_bring_its_bytes(client, name):
+    stream = client.create(spec(name))
+    estimates, announced = Estimates(stream.plan.shards[0], stream.plan.record.models["lstd"].id), []
+    for data in b"earlier", b"later":
+        estimates.publish("", {}, data)
+        announced.append(estimates.await_news(News(), 1).blob_id)
+    found = list(map(estimates.posted, announced))
+    assert [posted.first_chunk for posted in found] == [None, b"later"]
+    assert [estimates.read(posted)[1] for posted in found] == [b"later", b"later"]
 
 
 def test_an_empty_stream_has_no_data_anywhere(client, name):
