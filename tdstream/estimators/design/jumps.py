@@ -9,6 +9,7 @@ import numpy as np
 
 from tdstream.data.numbers import Array, Floats
 from tdstream.features.boxes import Box, inside, without
+from tdstream.jit import kernel
 from tdstream.numerics.box_search import sharpened
 from tdstream.numerics.patterns import FEWEST_ROWS, UNSEEN
 
@@ -72,9 +73,7 @@ class Regression:
         errors = self.left[:, signal] * weight / (jump.doubt[signal] * np.sqrt(size) + 1e-300)
 
         def gains(rows: Array) -> Floats:
-            made = self._basis[rows] * weight[rows, None]
-            np.cumsum(made, axis=0, out=made)
-            sizes = (weight[rows].cumsum() - np.einsum("nk,nk->n", made, made)).clip(self._rounding)
+            sizes = (weight[rows].cumsum() - _made_so_far(self._basis, weight, rows)).clip(self._rounding)
             sizes[: FEWEST_ROWS - 1] = np.inf
             return np.asarray(np.square(errors[rows].cumsum()) / sizes)
 
@@ -100,6 +99,16 @@ class Regression:
     def add(self, jump: Jump) -> None:
         self._basis = np.column_stack([self._basis, jump.own / np.sqrt(jump.own * self._weight @ jump.flag)])
         self.left -= np.outer(jump.own, jump.height)
+
+
+@kernel
+def _made_so_far(basis: Floats, weight: Floats, rows: Array) -> Floats:
+    """‖Ψᵀ W u‖², for the flag u of the first of some rows, of the first two, and so on."""
+    total, squares = np.zeros(basis.shape[1]), np.empty(len(rows))
+    for place, row in enumerate(rows):
+        total += weight[row] * basis[row]
+        squares[place] = total @ total
+    return squares
 
 
 def edges_of(jump: Jump, x: Floats) -> Iterator[Box]:

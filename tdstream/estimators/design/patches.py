@@ -18,7 +18,7 @@ from tdstream.estimators.design.jumps import Jump, Regression, edges_of
 from tdstream.estimators.design.trial import Trial
 from tdstream.features.base import for_actions
 from tdstream.features.boxes import Box, inside
-from tdstream.numerics.patterns import FEWEST_ROWS, Leans
+from tdstream.numerics.patterns import FEWEST_ROWS, Lean, Leans
 
 _ROWS, _MOST_NUMBERS, _ODD = 8192, 1_400_000, 8  # one row in `_ODD` is picked for its large error
 _MOST_PATCHES, _MOST_SIGNALS, _TRIED = 8, 8, 2
@@ -81,9 +81,7 @@ def patches_for(folds: Folds, trial: Trial, x: Floats, among: Array, thin: list[
     def boxes_in(targets: Floats, are_plain: bool, exact: list[Box]) -> Iterator[Patch]:
         fit.aim_at(targets)
         for _ in range(_MOST_PATCHES * bool((np.ptp(targets, axis=0) > least).any())):
-            seen = [
-                lean.box for lean in leans.strongest(fit.left, fit.noise) if lean.box and lean.clarity > _WORTH_A_LOOK
-            ]
+            seen = _worth_a_look(leans.strongest(fit.left, fit.noise))
             near = [jump for jump in map(fit.jump, leaning) if (abs(jump.height) > _WORTH_A_LOOK * jump.doubt).any()]
             likeliest = sorted([*map(fit.jump, seen), *near], key=lambda jump: -jump.gain.max())[:_TRIED]
             jumps = chain(map(as_found, exact), map(fit.sharpened, likeliest))
@@ -96,9 +94,9 @@ def patches_for(folds: Folds, trial: Trial, x: Floats, among: Array, thin: list[
 
     rewards, backed_up = folds.plain_rewards[rows, :_MOST_SIGNALS], values[rows] + errors[rows]
     worth = abs(rewards.mean(axis=0)) * folds.horizon + values.std(axis=0)  # about what an ending loses
-    kinds = (rewards, paying), (np.outer(folds.discount[rows], worth), ending)
-    found = [patch for targets, exact in kinds if is_first for patch in boxes_in(targets, True, islands + exact)]
-    return found or list(boxes_in(backed_up, False, islands))
+    found = list(boxes_in(rewards, True, islands + paying)) if is_first else []
+    found += boxes_in(np.outer(folds.discount[rows], worth), True, islands + ending) if islands or ending else []
+    return found or list(boxes_in(backed_up, False, islands) if islands or leaning else [])
 
 
 def _suspects(folds: Folds, x: Floats, among: Array, errors: Floats) -> Iterator[list[Box]]:
@@ -115,12 +113,12 @@ def _suspects(folds: Folds, x: Floats, among: Array, errors: Floats) -> Iterator
     plain -= plain.mean(axis=0)
     plain -= plane @ np.linalg.solve(plane.T @ plane + np.eye(plane.shape[1]) * 1e-6, plane.T @ plain)
     for left in errors[rows], *np.hsplit(plain, [-1]):
-        found = leans.strongest(left, left.std(axis=0)) if left.std() > _ROUNDING else []
-        yield [
-            lean.box
-            for lean in sorted(found, key=lambda lean: -lean.clarity)
-            if lean.box and lean.clarity > _WORTH_A_LOOK
-        ]
+        yield _worth_a_look(leans.strongest(left, left.std(axis=0))) if left.std() > _ROUNDING else []
+
+
+def _worth_a_look(leans: list[Lean]) -> list[Box]:
+    clearest = sorted(leans, key=lambda lean: -lean.clarity)
+    return [lean.box for lean in clearest if lean.box and lean.clarity > _WORTH_A_LOOK and lean.surely(2).any()]
 
 
 def _islands(x: Floats, among: Array) -> list[Box]:

@@ -27,7 +27,7 @@ from tdstream.features.automatic import Basis
 from tdstream.features.boxes import inside
 from tdstream.features.inputs import Inputs
 
-_LAMBDAS = 0.0, 0.9, 0.6, 1.0  # in the order in which they are tried
+_LAMBDAS = 0.0, 0.9, 1.0, 0.6  # in the order in which they are tried
 _SURE, _REFUTED, _AMONG_MANY = 1.0, 2.0, 3.0  # standard errors
 _MOST_LINEAR, _MOST_CURVES, _BENDS, _MOST_BENDS = 512, 48, 8, 160
 _MOST_PAIRS, _MOST_PAIRED, _MOST_SLOPES, _FEWEST_FOR_SLOPES = 28, 1024, 6, 8
@@ -115,7 +115,7 @@ class Search:
         self._most_groups = max(self._most_groups, len(numbers))
         sums = self.folds.sums(basis, self.x, lam, self._sums.get(lam))
         if lam not in self._sums or (self._sums[lam][0].places_of(basis) < 0).any():
-            self._sums = {lam: (basis, sums)}
+            self._sums[lam] = basis, sums
         self._trials.append(attempt(self.folds, basis, self.x, sums, lam, groups, self._most_groups, ridges))
         return self._trials[-1]
 
@@ -309,8 +309,12 @@ class Search:
         low, high = at(*_LAMBDAS[:2])
         if not self._beats(high, low, _REFUTED, lam=1.0):
             return low
-        trials = [low, high, *at(*_LAMBDAS[2:])]
-        return trials[int(losses(self.folds, _stacked(trials), 1.0).argmin())]
+
+        def best_of(*trials: Trial) -> Trial:
+            return trials[int(losses(self.folds, _stacked(list(trials)), 1.0).argmin())]
+
+        [whole] = at(_LAMBDAS[2])
+        return whole if best_of(low, high, whole) is whole else best_of(low, high, whole, *at(_LAMBDAS[3]))
 
 
 def _knots(column: Floats, count: int) -> Floats:
