@@ -101,6 +101,7 @@ def test_news_of_a_replaced_estimate_does_not_bring_its_bytes(client, name):
     found = list(map(estimates.posted, announced))
     assert [posted.first_chunk for posted in found] == [None, b"later"]
     assert [estimates.read(posted)[1] for posted in found] == [b"later", b"later"]
+    client.delete(name)  # other tests read every stream on the server, and these are no real estimates
 
 
 def test_an_empty_stream_has_no_data_anywhere(client, name):
