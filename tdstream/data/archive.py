@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import json
 import zipfile
-import zlib
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -17,7 +16,6 @@ from tdstream.errors import FormatError
 
 Arrays = dict[str, NDArray[Any]]
 _COUNT = "array_count"  # a zip's own directory has no checksum, so damage there could hide arrays
-_MEMBER_HEADER_BYTES = 30  # before its name
 
 
 def pack(arrays: Arrays) -> bytes:
@@ -43,24 +41,13 @@ def unpack(data: bytes) -> Arrays:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             # Each member is read whole first: np.load skips the checksum if a damaged header stops it early.
-            arrays = {
-                member.filename.removesuffix(".npy"): _array(_as_stored(data, member) or archive.read(member))
-                for member in archive.infolist()
-            }
+            arrays = {name.removesuffix(".npy"): _array(archive.read(name)) for name in archive.namelist()}
     except (zipfile.BadZipFile, ValueError, EOFError, OSError, RuntimeError, NotImplementedError) as error:
         raise FormatError(f"the data is damaged, or is not an npz archive: {error}") from None
     arrays.pop("allow_pickle", None)  # under NumPy 2.1, format 1 stored that argument as one more array
     if not np.array_equal(arrays.pop(_COUNT, -1), len(arrays)):
         raise FormatError("the npz archive has lost some of its arrays, or tdstream did not write it")
     return arrays
-
-
-def _as_stored(data: bytes, member: zipfile.ZipInfo) -> bytes | None:
-    """A member that is uncompressed and intact, in a fraction of the time that `ZipFile.read` takes to open it."""
-    name, name_at = member.filename.encode(), member.header_offset + _MEMBER_HEADER_BYTES
-    start = name_at + len(name) + int.from_bytes(data[name_at - 2 : name_at], "little")  # the extra field's length
-    content = data[start : start + member.file_size]
-    return content if data.startswith(name, name_at) and zlib.crc32(content) == member.CRC else None
 
 
 def _array(member: bytes) -> NDArray[Any]:

@@ -22,9 +22,9 @@ class Inputs:
 
     A label column has a `place`, and the `labels` that the design saw. The first few have a flag each, whose means are
     `shares`; an unknown label gets those means. Steps led to its `dead_ends`, and none started there.
-    An effect has a value for each of the `cells` in the cross of its
-    `places`, and is 0 elsewhere. If it `matters`, a cell that it does not know counts as an unknown label.
-    A patch is a box of the inputs before the effects, and is 1 inside that.
+
+    An effect has a value for each of the `cells` in the cross of its `places`, and is 0 elsewhere. If it `matters`, a
+    cell that it does not know counts as an unknown label. A patch is 1 in a box of the inputs before the effects.
     """
 
     def __init__(

@@ -16,7 +16,8 @@ _MOST_FLAGS, _FLAGS_OF_MANY, _ALL_FLAGS = 48, 16, 256
 _SKEWED, _LONGEST_TAIL = 1.5, 50
 _NEVER_SEEN = [0, 0, 0, 0, 0, 1, LARGEST, -LARGEST]  # any number lies far from what was seen
 _FAR = 3  # times the range of the others
-_STRAYS, _ROWS_A_STRAY, _TAIL_ROWS = 7, 500, 64
+STRAYS = 7  # so few rows say nothing of the place where they lie
+_ROWS_A_STRAY, _TAIL_ROWS = 500, 64
 _KEYS = "place", "low", "high", "fill", "soft", "mean", "scale", "least", "most"
 
 
@@ -90,12 +91,12 @@ def _run_out(folds: Folds, place: int) -> tuple[bool, bool]:
     steps = (folds.states[folds.following[some], place] - here[some])[folds.discount[some] > 0]
     falls, rises = np.count_nonzero(steps < 0), np.count_nonzero(steps > 0)
     below, above = np.count_nonzero(tails < np.nanmin(here)), np.count_nonzero(tails > np.nanmax(here))
-    return bool(below > _STRAYS * bool(rises) and falls), bool(above > _STRAYS * bool(falls) and rises)
+    return bool(below > STRAYS * bool(rises) and falls), bool(above > STRAYS * bool(falls) and rises)
 
 
 def _without_strays(column: Floats) -> float:
     """The largest number, unless a few lie far beyond where the others end. Those say little of what is between."""
-    if not (strays := min(_STRAYS, len(column) // _ROWS_A_STRAY)):
+    if not (strays := min(STRAYS, len(column) // _ROWS_A_STRAY)):
         return float(column.max())
     top = np.sort(np.partition(column, -_TAIL_ROWS)[-_TAIL_ROWS:])
     return float(min(top[-1], top[-1 - strays] + _FAR * (top[-1 - strays] - top[0])))
@@ -112,5 +113,5 @@ def _label_column(codes: Floats, place: int, most_flags: int) -> dict[str, Any]:
 def _dead_ends(folds: Folds, place: int) -> list[str | None]:
     """Labels that many steps lead to, and none starts from."""
     codes, counts = np.unique(folds.states[folds.rows :, place], return_counts=True)
-    codes = codes[counts > _STRAYS]
+    codes = codes[counts > STRAYS]
     return [label_text(code) for code in codes[~np.isin(codes, folds.states[: folds.rows, place])].tolist()]

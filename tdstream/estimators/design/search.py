@@ -1,8 +1,8 @@
 """Chooses the automatic features, λ and the ridges.
 
 First comes a sum of one curve for each column. Its TD errors show which labels matter, and which pairs of columns act
-together. Then bumps are added, in rounds that each learn from the one before, and last what is not
-smooth. Held-out error decides every step.
+together. Then bumps are added, in rounds that each learn from the one before. Held-out error decides those steps. Last
+comes what is not smooth, where a patch stays unless held-out error refutes it.
 """
 
 from __future__ import annotations

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
+from tdstream.estimators.design.columns import STRAYS
 from tdstream.estimators.design.folds import Folds
 from tdstream.estimators.design.holes import holes_in
 from tdstream.features.boxes import Box, inside, without
@@ -20,8 +21,8 @@ from tdstream.features.inputs import Inputs
 from tdstream.numerics.box_search import BoxSearch
 
 _EXPECTED, _EXPECTED_A_SIDE = 15, 5  # visits: the more sides, the more boxes there are to be empty by chance
-_STRAYS, _STRAY_SHARE = 7, 0.02  # rows in a void: at most so many, and so many for each that is expected
-_BESIDE_A_GAP = (0, 20), (_STRAYS, 50)  # with so many strays in it, so many visits
+_STRAY_SHARE = 0.02  # the most rows in a void for each that is expected
+_BESIDE_A_GAP = (0, 20), (STRAYS, 50)  # with so many strays in it, so many visits
 _MOST_ROWS, _MOST_NUMBERS, _MOST_INPUTS = 32_768, 1_000_000, 128
 _PAIRED, _TRIPLES_ROWS, _MOST_FAILURES = 32, 6e7, 6
 _MOST_GAPS, _MOST_SIDES = 64, 72
@@ -72,7 +73,7 @@ def _boxes(whole: Floats, real: Floats, shuffled: Floats, among: Array, visits: 
         if not box or expected * a_row < _EXPECTED + _EXPECTED_A_SIDE * len(box):
             return None
         void = _narrowed(box, real, round(_MARGIN / a_row))
-        is_empty = inside(whole, void).sum() <= min(_STRAYS, _STRAY_SHARE * expected * thinning)
+        is_empty = inside(whole, void).sum() <= min(STRAYS, _STRAY_SHARE * expected * thinning)
         return void if is_empty and search.terms[1] @ inside(x, void) else None
 
     starts = search.starts(_deficit, _PAIRED, round(np.cbrt(_TRIPLES_ROWS / (len(x) + 4000))))
@@ -89,7 +90,7 @@ def _boxes(whole: Floats, real: Floats, shuffled: Floats, among: Array, visits: 
             starts[0] = search.start_like(_deficit, starts[0])
         else:
             starts, failures = starts[1:], failures + 1
-        if sparse and seen * thinning > _STRAYS and seen < _THIN * expected and sparse not in thin:
+        if sparse and seen * thinning > STRAYS and seen < _THIN * expected and sparse not in thin:
             thin.append(sparse)
     return empty, thin[:_MOST_THIN]
 
@@ -141,5 +142,5 @@ def _gaps(column: Floats, visits: float) -> Iterator[tuple[float, float]]:
         widths = values[places + 1] - values[places]  # those at either end may be ordinary
         is_wide[places[widths > np.maximum(widths.sum(axis=1, keepdims=True) / beside, 1.5 * step)]] = True
     edge, wide = step / 2 if is_lattice else step, np.flatnonzero(is_wide)
-    for run in np.split(wide, np.flatnonzero(np.diff(wide) > _STRAYS) + 1) if len(wide) else ():
+    for run in np.split(wide, np.flatnonzero(np.diff(wide) > STRAYS) + 1) if len(wide) else ():
         yield float(values[run[0]] + edge), float(values[run[-1] + 1] - edge)
