@@ -103,6 +103,7 @@ def design_lines(design: dict[str, Any], signals: int | None) -> list[str]:
     parts = [
         words.format(f"{design[key]:,}", "s" * (design[key] > 1)) for key, words in kinds.items() if design.get(key)
     ]
+    parts += [f"in proportion to {design['size']}"] if design.get("size") else []
     chosen = f"chose {counted(design['features'], 'feature')} from {counted(design['rows'], 'row')}"
     shares = [f"{name} {share:.0%}" for name, share in design["columns"].items() if share >= 0.005][:_MOST_COLUMNS]
     rest = len(design["columns"]) - len(shares)

@@ -29,7 +29,8 @@ _IDLE = 0.25  # the share that columns with none may have between them, at value
 class Basis:
     """`linear` lists inputs; `bends` has rows of an input and a knot; `pairs` has rows of two inputs.
 
-    `projection` is W, for the `projected` inputs, and `centres` lie in its space.
+    `projection` is W, for the `projected` inputs, and `centres` lie in its space. `size` has an input, the place
+    of its 0, and a count: the plain features of so many first inputs are in proportion to it, apart from its own line.
     """
 
     def __init__(
@@ -40,7 +41,9 @@ class Basis:
         projected: Any = (),
         projection: Any = (),
         centres: Any = (),
+        size: Any = (),
     ) -> None:
+        self.size = np.array(size, float)
         self.linear, self.projected = np.array(linear, int), np.array(projected, int)
         self.bends, self.pairs = np.array(bends, float).reshape(-1, 2), np.array(pairs, int).reshape(-1, 2)
         self.projection, self.centres = np.array(projection, float, ndmin=2), np.array(centres, float)
@@ -49,7 +52,7 @@ class Basis:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        names = "linear", "bends", "pairs", "projected", "projection", "centres"
+        names = "linear", "bends", "pairs", "projected", "projection", "centres", "size"
         return {name: getattr(self, name).tolist() for name in names}
 
     def replace(self, **changes: Any) -> Basis:
@@ -63,7 +66,7 @@ class Basis:
     def _keys(self) -> list[Any]:
         space = self.projected.tobytes() + self.projection.tobytes()
         kinds = ("linear", self.linear), ("bend", self.bends), ("pair", self.pairs), (space, self.centres)
-        return ["constant", *((kind, each.tobytes()) for kind, features in kinds for each in features)]
+        return ["constant", *((kind, each.tobytes(), *self.size) for kind, features in kinds for each in features)]
 
     @property
     def used(self) -> Array:
@@ -80,7 +83,32 @@ class Basis:
             if points is not None:
                 np.matmul(points[rows], self._extended_centres, out=phi[rows, self.kernel_start :])
             finish(x[rows], phi[rows], *self._plain)
+            if len(self.size):
+                phi[rows, : self.kernel_start] *= np.where(self.is_sized, self.sizes(x[rows])[:, None], 1)
         return phi
+
+    def sizes(self, x: Floats) -> Floats:
+        """(n,) with a mean square of about 1."""
+        if not len(self.size):
+            return np.ones(len(x))
+        return np.asarray((x[:, int(self.size[0])] - self.size[1]) / np.hypot(1, self.size[1]))
+
+    @property
+    def typical_size(self) -> Floats:
+        """(K,) the weights that make 1, or else the mean of 1 and `sizes`."""
+        weights = np.eye(1, self.count).ravel()
+        if len(self.size):
+            weights[[0, 1 + self.linear.tolist().index(self.size[0])]] += np.array([-self.size[1], 1]) / np.hypot(
+                1, self.size[1]
+            )
+        return weights / (1 + bool(len(self.size)))
+
+    @cached_property
+    def is_sized(self) -> Array:
+        """For each feature before the bumps."""
+        own, _, count = self.size if len(self.size) else (0, 0, 0)
+        last = np.r_[count, np.where(self.linear == own, count, self.linear), self.bends[:, 0], self.pairs.max(axis=1)]
+        return np.asarray(last < count)
 
     @cached_property
     def _plain(self) -> tuple[Array, Array, Floats, Array]:
@@ -192,7 +220,7 @@ class Automatic(Features):
         return Prior(
             penalty,
             scale,
-            doubts["misfit"],
+            doubts["misfit"] * np.pad(self._basis.typical_size, (0, len(self.regions))),
             doubts["inflation"],
             deviation,
             noise,
@@ -239,14 +267,15 @@ class Automatic(Features):
 
     def names(self) -> list[str]:
         basis, inputs = self._basis, self._inputs.names(self.columns)
-        return [
-            "constant",
+        names = [
             *(inputs[each] for each in basis.linear),
             *(f"{inputs[int(each)]}, bend at {knot:+.3g} sd" for each, knot in basis.bends),
             *(f"{inputs[one]} × {inputs[other]}" for one, other in basis.pairs),
             *(f"bump {number}" for number in range(len(basis.centres))),
-            *(f"region {number}" for number in range(len(self.regions))),
         ]
+        for place in np.flatnonzero(basis.is_sized[1:]):
+            names[place] = f"{inputs[int(basis.size[0])]} × {names[place]}"
+        return ["constant", *names, *(f"region {number}" for number in range(len(self.regions)))]
 
     def findings(self) -> dict[str, Any]:
         return self.found

@@ -97,7 +97,7 @@ class Prior(NamedTuple):
 
     penalty: Floats  # (K, K) is added to A, times `ridge`
     scale: Floats  # (R,) the weights' standard deviation along a direction whose penalty is 1
-    misfit: float  # times `scale`: the error that the features themselves may have everywhere
+    misfit: Floats  # (K,) φ·misfit times `scale` is the error that the features themselves may have anywhere
     inflation: float  # times the rows: the variance of the rest of that error, beside that of the sampling error
     deviation: Floats  # (R,) of the values
     noise: Floats  # (R,) the root mean square of the TD errors

@@ -17,7 +17,10 @@ class Inputs:
 
     `numbers` holds lists. The number at `place` is clipped to `low` and `high`, or is `fill` if it is missing. Where
     `soft` is above 0, log(x − low + soft) is taken. Then `mean` is taken off, and it is divided by `scale`. The design
-    saw it from `least` to `most`. `gaps` are the places where the design saw missing numbers, and each of
+    saw it from `least` to `most`. Before all that, one with a `loop` is moved back by whole loops if it is above
+    `high`, or with a negative loop, below `low`; and one with a `period` becomes its phase, which is 0 at `start`.
+
+    `gaps` are the places where the design saw missing numbers, and each of
     `placeholders` is a place and a number that stands for a missing one there.
 
     A label column has a `place`, and the `labels` that the design saw. The first few have a flag each, whose means are
@@ -41,7 +44,11 @@ class Inputs:
         self.patches: list[Box] = [tuple(map(tuple, box)) for box in patches]
         self.labels, self._gaps = labels, np.array(gaps, int)
         self._numbers = {key: np.array(values, int if key == "place" else float) for key, values in numbers.items()}
-        self._logged = np.flatnonzero(self._numbers["soft"])
+        self._numbers = dict.fromkeys(("loop", "period"), 0 * self._numbers["soft"]) | self._numbers
+        self._logged, self._looped, self.phases = (
+            np.flatnonzero(self._numbers[key]) for key in ("soft", "loop", "period")
+        )
+        self.is_plain = (self._numbers["soft"] == 0) & (self._numbers["period"] == 0)  # each place has one such
         self._vocabularies = [(column["place"], Vocabulary.of(column["labels"])) for column in labels]
         self._dead_ends = [(c["place"], Vocabulary.of(c["dead_ends"])) for c in labels if c.get("dead_ends")]
         self._flags = [np.vstack([np.eye(len(c["shares"]) + 1, len(c["shares"])), c["shares"]]) for c in labels]
@@ -83,7 +90,13 @@ class Inputs:
     def numbers(self, states: Floats) -> Floats:
         """The first inputs, of states `with_gaps`."""
         numbers, logged = self._numbers, self._logged
-        x = np.clip(states.take(numbers["place"], axis=1), numbers["low"], numbers["high"])
+        x = states.take(numbers["place"], axis=1)
+        for each in self._looped:
+            loop = numbers["loop"][each]
+            x[:, each] -= loop * np.ceil((x[:, each] - numbers["high" if loop > 0 else "low"][each]) / loop).clip(0)
+        for each in self.phases:
+            x[:, each] = (x[:, each] - numbers["start"][each]) % numbers["period"][each]
+        np.clip(x, numbers["low"], numbers["high"], out=x)
         if (is_missing := np.isnan(x)).any():
             x = np.where(is_missing, numbers["fill"], x)
         if len(logged):
@@ -102,12 +115,16 @@ class Inputs:
         """Those before the effects, with those of the places that matter most first."""
         return np.argsort(-shares[self.owners[: self.first_effect]], kind="stable")
 
-    def is_logged(self, each: int) -> bool:
-        return each in self._logged
-
     def names(self, columns: list[str]) -> list[str]:
         numbers = zip(self._numbers["place"], self._numbers["soft"], strict=True)
         names = [f"log {columns[place]}" if soft else columns[place] for place, soft in numbers]
+        for each in self.phases:
+            start, period = self._numbers["start"][each], self._numbers["period"][each]
+            names[each] = (
+                f"({names[each]} − {start % period:g}) mod {period:g}"
+                if start % period
+                else f"{names[each]} mod {period:g}"
+            )
         names += [f"{columns[place]} missing" for place in self._gaps]
         for column in self.labels:
             name, flagged = columns[column["place"]], column["labels"][: len(column["shares"])]
@@ -123,7 +140,7 @@ class Inputs:
         own = {key: values[each] for key, values in self._numbers.items()}
         at = at * own["scale"] + own["mean"]
         at = np.exp(at) + own["low"] - own["soft"] if own["soft"] else at
-        return f"{columns[own['place']]} {'>' if above else '≤'} {at:.5g}"
+        return f"{names[each] if own['period'] else columns[own['place']]} {'>' if above else '≤'} {at:.5g}"
 
     def with_gaps(self, states: Floats) -> Floats:
         states = states.copy() if self._placeholders else states
@@ -138,9 +155,9 @@ class Inputs:
     def are_past_the_end(self, states: Floats) -> Array:
         """Of a number that is clipped just where the design's rows ended, since steps went on beyond them."""
         low, high, least, most = (self._numbers[key] for key in ("low", "high", "least", "most"))
-        values, is_plain = self.with_gaps(states).take(self._numbers["place"], axis=1), self._numbers["soft"] == 0
+        values = self.with_gaps(states).take(self._numbers["place"], axis=1)
         is_past = ((values > high) & (high == most)) | ((values < low) & (low == least))
-        return np.asarray(is_past[:, is_plain].any(axis=1))
+        return np.asarray(is_past[:, self.is_plain].any(axis=1))
 
     def strangeness(self, states: Floats) -> Floats:
         """For each place, how many standard deviations it may lie from anything that the design saw.
@@ -148,7 +165,7 @@ class Inputs:
         That is infinite for a dead end, a number that was never missing, and one further out than the range is wide.
         """
         numbers, strange, states = self._numbers, np.zeros(states.shape), self.with_gaps(states)
-        plain = {key: values[numbers["soft"] == 0] for key, values in numbers.items()}
+        plain = {key: values[self.is_plain] for key, values in numbers.items()}
         values = states.take(plain["place"], axis=1)
         beyond, width = np.maximum(plain["least"] - values, values - plain["most"]), plain["most"] - plain["least"]
         beyond = np.where(beyond > np.maximum(width, plain["scale"]), np.inf, beyond.clip(0) / plain["scale"])

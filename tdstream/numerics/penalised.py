@@ -41,7 +41,7 @@ class PenalisedPoint(FixedPoint):
         fields, prior, size = super().fields(), self._prior, len(self._penalty)
         root = np.linalg.cholesky(self._penalty + 1e-300 * np.eye(size))
         held_back = self.respond(np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, size)) @ root.T).T
-        beyond = np.tile(np.eye(size // self._blocks, 1), (self._blocks, 1)) * prior.misfit
+        beyond = np.tile(prior.misfit, self._blocks)[:, None]
         probes = np.hstack([held_back * np.sqrt(self._setting.unit / _PROBES), beyond]) * np.sqrt(_PROBES + 1)
         doubts: dict[str, Any] = {"probes": probes, "probe_norms": None, "probe_scale": prior.scale}
         if prior.required is not None:

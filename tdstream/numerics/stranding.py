@@ -15,7 +15,7 @@ from tdstream.features import Features
 from tdstream.features.base import Prior
 from tdstream.numerics.returns import Probes
 
-_SOLVED_ROWS = 4096
+_SOLVED_ROWS, _MOST_RIDGE = 4096, 100.0
 _SURE = 2.0  # standard errors, by which more steps must lead to such states than start from them
 _NEAR = 0.4  # how much of a value is unknown just past the end of a counter
 _DRAGGED = 1.5  # an unusual end has also drawn the typical value towards itself
@@ -45,7 +45,8 @@ def allowing_for_stranded(fields: dict[str, Any], features: Features, prior: Pri
     lack, discount = lacks[rows] * surplus / arrivals.clip(1), probes.discount[rows, None]
     phi, ahead = (features.compute(states[rows]).values for states in (probes.states, probes.next_states))
     matrix = (phi * weight).T @ (phi - discount * (1 - lack.max(axis=1, keepdims=True)) * ahead)
-    matrix += prior.penalty + 1e-9 * weight.sum() * np.eye(len(matrix))
+    loosening = np.sqrt(_MOST_RIDGE / np.diag(prior.penalty).clip(_MOST_RIDGE))  # what no value needs, a share may
+    matrix += prior.penalty * np.outer(loosening, loosening) + 1e-9 * weight.sum() * np.eye(len(matrix))
     blocks = len(fields["weights"]) // len(matrix)
     shares = np.tile(np.linalg.solve(matrix, (phi * weight).T @ (discount * lack)).T, blocks)
 

@@ -87,3 +87,76 @@ def test_one_stray_row_leaves_a_total_bounded():
     estimate = tdstream.fit(spec, log)["m"]
     assert estimate.unsupported({"x": 1.8}) == 1
     assert np.isfinite(np.asarray(tdstream.credit(estimate, log, spec, by="shop")["high"])).all()
+
+
+def followed(rng, state, step, months):
+    """The log of customers who are each watched for some `months`."""
+    ids, parts = np.arange(len(months)), []
+    for month in range(months.max()):
+        reward, following, ends = step(state)
+        parts.append(state | {f"next_{name}": column for name, column in following.items()})
+        parts[-1] |= {"reward": 1.0 * reward, "terminated": ends, "trajectory": ids}
+        stays = ~ends & (months[ids] > month + 1)
+        ids, state = ids[stays], {name: column[stays] for name, column in following.items()}
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def error_and_coverage(log, names, gamma, worth):
+    """The first is a share of the true values' standard deviation."""
+    spec = {"name": "s", "state": dict.fromkeys(names, "number"), "models": {"m": {"gamma": gamma}}}
+    estimate, asked = tdstream.fit(spec, log)["m"], {name: log[name][::20] for name in names}
+    truth, (low, high) = worth(**asked), estimate.interval(asked)
+    error = np.sqrt(np.square(estimate.value(asked) - truth).mean()) / truth.std()
+    return error, np.mean((low <= truth) & (truth <= high)), estimate
+
+
+@pytest.mark.parametrize(("period", "due", "way"), [(12, 11, 1), (7, 2, 1), (12, 5, -1)])
+def test_a_fee_that_recurs_with_a_counter(period, due, way):
+    rng = np.random.default_rng(period + due)
+
+    def step(state):
+        is_due = state["month"] % period == due
+        leaves = is_due & (rng.random(len(is_due)) < 0.25)
+        return 100 * state["seats"] * (is_due & ~leaves), state | {"month": state["month"] + way}, leaves
+
+    def worth(month, seats):
+        return 75 * seats * 0.98 ** (way * (due - month) % period) / (1 - 0.75 * 0.98**period)
+
+    start = {"month": rng.integers(20, 68, 2000), "seats": rng.integers(1, 20, 2000)}
+    error, covered, estimate = error_and_coverage(followed(rng, start, step, np.full(2000, 12)), start, 0.98, worth)
+    assert error < 0.2 and covered > 0.9
+    assert any(f"mod {period}" in name for name in estimate.coefficient_names)
+
+
+def test_two_jackpots_or_a_trend_make_no_period():
+    rng, month = np.random.default_rng(0), np.tile(np.arange(60), 200)
+    reward = rng.normal(10 * np.exp(-month / 9), 1) + 500 * np.isin(np.arange(len(month)), [10, 90])
+    estimate = fitted({"month": month}, {"month": month + 1}, reward, month == 59)
+    assert estimate.design["kind"] == "automatic" and not any("mod" in name for name in estimate.coefficient_names)
+
+
+def test_the_few_oldest_customers_do_not_decide_what_all_are_worth():
+    def step(state):
+        return state["fee"], state | {"month": state["month"] + 1}, rng.random(len(state["fee"])) < 0.04
+
+    errors = []
+    for rng in map(np.random.default_rng, range(4)):
+        start = {"month": np.zeros(3000), "fee": rng.uniform(10, 50, 3000)}
+        log = followed(rng, start, step, rng.integers(1, 37, 3000))
+        errors.append(error_and_coverage(log, start, 1, lambda month, fee: fee / 0.04)[0])
+    assert np.mean(errors) < 0.2 and max(errors) < 0.35
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_loans_are_worth_a_multiple_of_their_instalment(seed):
+    rng = np.random.default_rng(seed)
+
+    def step(state):
+        fails = rng.random(len(state["left"])) < 0.006
+        return state["pay"] * ~fails, state | {"left": state["left"] - 1}, fails | (state["left"] == 1)
+
+    start = {"left": rng.choice([12, 24, 36, 60], 3000), "pay": rng.lognormal(5, 0.6, 3000).round()}
+    log = followed(rng, start, step, rng.integers(1, 25, 3000))
+    error, covered, estimate = error_and_coverage(log, start, 1, lambda left, pay: pay * (1 - 0.994**left) * 994 / 6)
+    assert error < 0.25 and covered > 0.85 and estimate.design["size"] == "pay"
+    assert tdstream.Estimate.from_bytes(estimate.to_bytes()).value(start) == pytest.approx(estimate.value(start))

@@ -46,7 +46,7 @@ def with_bumps(plain: Basis, trial: Trial, folds: Folds, x: Floats, usable: Arra
     chances = (1 - _EVEN) * need + (_EVEN * need.mean() or 1)
     places = x[random.choice(folds.rows, len(typical), p=chances / chances.sum())][:, inputs] @ projection
     centres = spread_out(places, min(count, len(places) // 4), random)
-    return Basis(plain.linear, plain.bends, plain.pairs, inputs, projection, centres)
+    return plain.replace(projected=inputs, projection=projection, centres=centres)
 
 
 def _worth_keeping(strength: Floats, has_bumps: bool) -> Array:

@@ -8,17 +8,18 @@ import numpy as np
 
 from tdstream.data.labels import label_text
 from tdstream.data.numbers import LARGEST, Floats
+from tdstream.estimators.design.counters import STRAYS, Counter, Cycle, counter_at
 from tdstream.estimators.design.folds import Folds
 from tdstream.features.inputs import Inputs
 
 _LOOKED_AT = 16_384
 _MOST_FLAGS, _FLAGS_OF_MANY, _ALL_FLAGS = 48, 16, 256
 _SKEWED, _LONGEST_TAIL = 1.5, 50
-_NEVER_SEEN = [0, 0, 0, 0, 0, 1, LARGEST, -LARGEST]  # any number lies far from what was seen
+_NEVER_SEEN = [0, 0, 0, 0, 0, 1, LARGEST, -LARGEST, 0, 0, 0]  # any number lies far from what was seen
+_PROPORTIONAL, _CLEAR = 2.5, 4.0  # the factor by which a slope may be off; standard errors
 _FAR = 3  # times the range of the others
-STRAYS = 7  # so few rows say nothing of the place where they lie
 _ROWS_A_STRAY, _TAIL_ROWS = 500, 64
-_KEYS = "place", "low", "high", "fill", "soft", "mean", "scale", "least", "most"
+_KEYS = "place", "low", "high", "fill", "soft", "mean", "scale", "least", "most", "loop", "period", "start"
 
 
 def inputs_of(
@@ -35,9 +36,9 @@ def inputs_of(
             placeholders.append((place, placeholder))
             present = present[present != placeholder]
         gaps += [place] * (len(present) < len(column))
-        scalings = (
-            _scalings(present, *_run_out(folds, place) if folds else (False, False)) if len(present) else [_NEVER_SEEN]
-        )
+        counter = counter_at(folds, place) if folds and len(present) else Counter()
+        scalings = _scalings(present, counter) if len(present) else [_NEVER_SEEN]
+        scalings += [_phase(counter.cycle)] if counter.cycle else []
         numbers += [(place, *scaling) for scaling in scalings]
     labelled = [place for place in places if place in label_places]
     labels = [
@@ -46,6 +47,18 @@ def inputs_of(
     ]
     labels = [column | {"dead_ends": _dead_ends(folds, column["place"]) if folds else []} for column in labels]
     return Inputs({key: [row[at] for row in numbers] for at, key in enumerate(_KEYS)}, gaps, labels, [], placeholders)
+
+
+def size_in(folds: Folds, inputs: Inputs, x: Floats) -> tuple[int, float] | None:
+    """The input that the first rewards are in proportion to, if any; and where its number is 0."""
+    rows, numbers = slice(0, folds.rows, 1 + folds.rows // _LOOKED_AT), inputs.arguments["numbers"]
+    zeros, rewards = -np.divide(numbers["mean"], numbers["scale"]), folds.plain_rewards[rows, 0]
+    some = x[rows, : inputs.numeric] - x[rows, : inputs.numeric].mean(axis=0)
+    slopes = rewards @ some / np.square(some).sum(axis=0).clip(1e-300)
+    clarity = abs(slopes) * np.sqrt(np.square(some).sum(axis=0)) / (rewards.std() or np.inf)
+    fits = abs(np.log((-zeros * slopes / (rewards.mean() or np.inf)).clip(1e-300))) < np.log(_PROPORTIONAL)
+    clarity *= fits & inputs.is_plain & (np.array(numbers["least"]) >= 0)
+    return (int(best := clarity.argmax()), float(zeros[best])) if clarity.max(initial=0) > _CLEAR else None
 
 
 def _placeholder(column: Floats) -> float | None:
@@ -59,7 +72,7 @@ def _placeholder(column: Floats) -> float | None:
     return None
 
 
-def _scalings(column: Floats, runs_down: bool, runs_up: bool) -> list[list[float]]:
+def _scalings(column: Floats, counter: Counter) -> list[list[float]]:
     """The number as it is, and its logarithm too if it has a long upper tail."""
     least, most, values = column.min(), column.max(), np.sort(column[:: 1 + len(column) // _LOOKED_AT])
     first, middle, last = values[(np.array([0.002, 0.5, 0.998]) * (len(values) - 0.5)).astype(int)]
@@ -75,23 +88,16 @@ def _scalings(column: Floats, runs_down: bool, runs_up: bool) -> list[list[float
         logs = np.log(values - low + soft)
         scalings = [[low, high, middle, 0, mean, scale], [low, high, middle, soft, logs.mean(), logs.std()]]
     least, most = max(-_without_strays(-column), low), min(_without_strays(column), high)
+    runs_down = counter.runs_down and len(scalings) == 1  # a logarithm starts from its own low end
     for scaling in scalings:
-        scaling[0] = least if runs_down and len(scalings) == 1 else scaling[0]  # a logarithm starts from its own
-        scaling[1] = most if runs_up else scaling[1]
-    return [[*map(float, (*scaling, least, most))] for scaling in scalings]
+        scaling[:2] = least if runs_down else scaling[0], most if counter.runs_up else scaling[1]
+    loop = counter.loop * (counter.runs_up - runs_down)
+    return [[*map(float, (*scaling, least, most, loop, 0, 0))] for scaling in scalings]
 
 
-def _run_out(folds: Folds, place: int) -> tuple[bool, bool]:
-    """Whether steps carry a number out of the rows' range, below and above, as with a tenure in a log that stops.
-
-    No row then says what lies beyond, and a fit that goes on there can be bent at will. It is held level instead.
-    """
-    here, tails = folds.states[: folds.rows, place], folds.states[folds.rows :, place]
-    some = slice(0, folds.rows, 1 + folds.rows // _LOOKED_AT)
-    steps = (folds.states[folds.following[some], place] - here[some])[folds.discount[some] > 0]
-    falls, rises = np.count_nonzero(steps < 0), np.count_nonzero(steps > 0)
-    below, above = np.count_nonzero(tails < np.nanmin(here)), np.count_nonzero(tails > np.nanmax(here))
-    return bool(below > STRAYS * bool(rises) and falls), bool(above > STRAYS * bool(falls) and rises)
+def _phase(cycle: Cycle) -> list[float]:
+    middle = (cycle.period - 1) / 2
+    return [0, cycle.period, middle, 0, middle, cycle.period / 12**0.5, 0, cycle.period, 0, *cycle]
 
 
 def _without_strays(column: Floats) -> float:

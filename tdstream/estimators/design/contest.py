@@ -30,7 +30,8 @@ def unknown(features: Features, states: Floats) -> Array:
         low[axis["place"]], high[axis["place"]] = axis.get("low", -np.inf), axis.get("high", np.inf)
     if isinstance(features, Automatic):  # a column that has not mattered so far may do so at new values
         places, least, most = (np.array(features.inputs["numbers"][key]) for key in ("place", "least", "most"))
-        low[places.astype(int)], high[places.astype(int)] = least - (most - least), most + (most - least)
+        places, plain = np.unique(places.astype(int), return_index=True)  # a logarithm or a phase comes later
+        low[places], high[places] = (2 * least - most)[plain], (2 * most - least)[plain]
         for column in features.inputs["labels"]:
             known = Vocabulary.of(column["labels"])
             is_unknown |= known.places(states[:, column["place"]]) == len(known)

@@ -26,7 +26,9 @@ def holes_in(folds: Folds, inputs: Inputs, shares: Floats) -> dict[str, Any] | N
     """The arguments of `Holes`, if there are any. With too many, those in columns with large `shares` come first."""
     step = 1 + len(folds.states) // _FIRST_ROWS
     some = inputs.with_gaps(folds.states[: folds.rows : step])
-    by_place = dict(zip(inputs.owners[: inputs.numeric].tolist(), range(inputs.numeric), strict=True))  # logs come last
+    by_place = {
+        int(inputs.owners[each]): each for each in range(inputs.numeric) if each not in inputs.phases
+    }  # logs win
     low, high = np.quantile(inputs.numbers(some), [_TAIL, 1 - _TAIL], axis=0)
     places = sorted((place for place, each in by_place.items() if low[each] < high[each]), key=lambda at: -shares[at])
     numbers = [by_place[place] for place in places[:_MOST_AXES]]

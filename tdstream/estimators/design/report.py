@@ -43,6 +43,7 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         "kind": "automatic",
         "rows": folds.rows,
         "columns": by_column,
+        "size": columns[search.inputs.owners[int(basis.size[0])]] if len(basis.size) else None,
         "curves": len(set(basis.bends[:, 0])),
         "pairs": len(basis.pairs),
         "patches": len(search.inputs.patches),

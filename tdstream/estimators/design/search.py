@@ -17,6 +17,7 @@ import numpy as np
 from tdstream.data.labels import cell_codes
 from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.bumps import with_bumps
+from tdstream.estimators.design.columns import size_in
 from tdstream.estimators.design.effects import Effects
 from tdstream.estimators.design.folds import Folds
 from tdstream.estimators.design.patches import Patch, patches_for
@@ -65,7 +66,7 @@ class Search:
         self._sums: dict[float, tuple[Basis, Floats]] = {}  # by λ, of the last trial that had a new feature
 
     def run(self) -> Trial:
-        plain = self._with_best_lambda(self._with_pairs(self._with_label_effects(self._additive())))
+        plain = self._with_best_lambda(self._with_pairs(self._with_label_effects(self._with_size(self._additive()))))
         latest = self._with_bumps(plain, _FIRST_BUMPS)
         if self.folds.rows < _QUICK_ROWS and 1 < len(self._usable()) <= FEW_INPUTS:
             # Along the gradients, one steep input may hide what the others do together.
@@ -138,6 +139,7 @@ class Search:
         is_busy = np.array([freedom[key] > _IDLE for key in keys[1 : basis.kernel_start]], bool)
         linear, bends, pairs = np.split(is_busy, np.cumsum([len(basis.linear), len(basis.bends)]))
         linear |= len(linear) <= _MOST_CURVES  # these are cheap, and more data may find a use for them
+        linear |= np.isin(basis.linear, basis.size[:1])
         return basis.replace(linear=basis.linear[linear], bends=basis.bends[bends], pairs=basis.pairs[pairs])
 
     def _beats(self, one: Trial, other: Trial, margin: float = _SURE, lam: float | None = None) -> bool:
@@ -147,7 +149,9 @@ class Search:
 
     def _lead(self, one: Trial, other: Trial, lam: float | None = None) -> tuple[float, float]:
         lead, doubt = leads(self.folds, _stacked([other, one]), max(one.lam, other.lam) if lam is None else lam)
-        return float(lead[1]), float(doubt[1])
+        # Held-out returns share their ends with the candidates, so they miss the noise in what lies beyond the log.
+        unseen = (other.variance - one.variance) * self.folds.weight.sum()
+        return float(lead[1] + unseen), float(doubt[1])
 
     def _errors(self, trial: Trial) -> Floats:
         """The held-out TD errors of the first signal."""
@@ -173,6 +177,17 @@ class Search:
         linear = np.r_[np.sort(order), numeric : len(self.inputs)]
         linear = linear[np.ptp(self.x, axis=0)[linear] > 0]  # or else it would share the constant's weight
         return self._try(Basis(linear, bends), self._given_lam or _LAMBDAS[0])
+
+    def _with_size(self, trial: Trial) -> Trial:
+        """Where the rewards are in proportion to a number, such as a fee, so may the values be."""
+        size = size_in(self.folds, self.inputs, self.x)
+        if not size or size[0] not in trial.basis.linear:
+            return trial
+        basis, others = trial.basis, self.inputs.owners != self.inputs.owners[size[0]]
+        linear = basis.linear[others[basis.linear] | (basis.linear == size[0])]
+        bends = basis.bends[others[basis.bends[:, 0].astype(int)]]
+        sized = self._try(Basis(linear, bends, size=[*size, self.inputs.first_effect]), trial.lam)
+        return sized if self._beats(sized, trial) else trial
 
     def _with_label_effects(self, trial: Trial) -> Trial:
         """What labels add, where not all have a flag, and how they change the slopes of the strongest numbers."""
@@ -246,7 +261,10 @@ class Search:
         """Adds the products of two inputs that the TD errors still depend on."""
         folds, basis, usable = self.folds, self._pruned(trial), self._usable()
         usable = usable[np.argsort(~np.isin(usable, basis.used), kind="stable")[:_MOST_PAIRED]]
-        errors, mean = self._errors(trial) * folds.weight, self.x[: folds.rows].mean(axis=0)[usable]
+        errors, mean = (
+            self._errors(trial) * folds.weight * basis.sizes(self.x[: folds.rows]),
+            self.x[: folds.rows].mean(axis=0)[usable],
+        )
         errors -= errors.mean()
         products, variances = np.zeros((2, len(usable), len(usable)))
         for rows in folds.parts:
@@ -256,7 +274,12 @@ class Search:
             variances += np.square(weighted).T @ np.square(x)
         scores = np.abs(products) / np.sqrt(variances + 1e-300)
         scores *= self.inputs.owners[usable, None] < self.inputs.owners[usable]
+        is_own = np.isin(self.inputs.owners[usable], self.inputs.owners[basis.size[:1].astype(int)])
+        is_sized = usable < self.inputs.first_effect  # such inputs are products with the size already
+        scores *= ~(np.outer(is_own, is_sized) | np.outer(is_sized, is_own))
         chance = np.sqrt(2 * np.log(2 + np.count_nonzero(scores))) + 0.5
+        if np.count_nonzero(scores) <= _MOST_PAIRS:  # the errors miss a product whose factor each step moves alike
+            chance = 0
         best = np.argsort(-scores, axis=None, kind="stable")[: min(_MOST_PAIRS, np.count_nonzero(scores > chance))]
         if not len(best):
             return trial
@@ -282,7 +305,8 @@ class Search:
                 np.column_stack([x, *(inside(x, box) for box in patches)]),
                 range(len(inputs), len(self.inputs)),
             )
-            pairs = [*basis.pairs, *product(new, among[: max(1, _PATCH_SLOPES // self.folds.actions)])]
+            slopes = [*dict.fromkeys([*basis.size[:1], *among])][: max(1, _PATCH_SLOPES // self.folds.actions)]
+            pairs = [*basis.pairs, *product(new, slopes)]
             patched = self._try(basis.replace(linear=np.r_[basis.linear, new], pairs=pairs), trial.lam, trial)
             if self._beats(trial, patched, _REFUTED):
                 self.inputs, self.x = inputs, x

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
-from tdstream.estimators.design.columns import STRAYS
+from tdstream.estimators.design.counters import STRAYS
 from tdstream.estimators.design.folds import Folds
 from tdstream.estimators.design.holes import holes_in
 from tdstream.features.boxes import Box, inside, without
@@ -43,7 +43,7 @@ def voids_in(folds: Folds, inputs: Inputs, x: Floats, among: Array) -> Voids:
     shares = np.zeros(folds.states.shape[1])
     np.maximum.at(shares, inputs.owners[among], 1 / np.arange(2, 2 + len(among)))
     holes, visits, x = holes_in(folds, inputs, shares), _visits_a_row(folds, x), x[: folds.rows]
-    numbers = [each for each in among.tolist() if each < inputs.numeric and not inputs.is_logged(each)]
+    numbers = [each for each in among.tolist() if each < inputs.numeric and inputs.is_plain[each]]
     gaps = sorted(
         (
             (shares[inputs.owners[each]] * (high - low), each, low, high)
