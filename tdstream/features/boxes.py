@@ -20,5 +20,17 @@ def inside(x: Floats, box: Sequence[Side]) -> Array:
     return is_inside
 
 
+def degree(x: Floats, box: Sequence[Sequence[float]]) -> Floats:
+    """(n,) as `inside`; but a side with a fourth number fades to 0 over that distance beyond it."""
+    degrees = 1.0 * inside(x, [side for side in box if len(side) == 3])  # type: ignore[misc]
+    for each, at, above, width in (side for side in box if len(side) > 3):
+        degrees *= (1 + (x[:, int(each)] - at) / (width if above else -width)).clip(0, 1)
+    return degrees
+
+
+def widened(box: Sequence[Side], by: float) -> Box:
+    return tuple((each, at - by if above else at + by, above) for each, at, above in box)
+
+
 def without(box: Sequence[Side], place: int) -> Box:
     return (*box[:place], *box[place + 1 :])

@@ -9,7 +9,7 @@ import numpy as np
 
 from tdstream.data.labels import Vocabulary, cell_codes
 from tdstream.data.numbers import Array, Floats
-from tdstream.features.boxes import Box, Side, inside
+from tdstream.features.boxes import Box, Side, degree
 
 
 class Inputs:
@@ -71,7 +71,7 @@ class Inputs:
     @property
     def crossed(self) -> list[int]:
         """The places that effects and patches depend on."""
-        sides = (int(self.owners[each]) for box in self.patches for each, _, _ in box)
+        sides = (int(self.owners[each]) for box in self.patches for each, *_ in box)
         return [*(place for effect in self.effects for place in effect["places"]), *sides]
 
     def __len__(self) -> int:
@@ -85,7 +85,7 @@ class Inputs:
         for effect, (cells, values) in zip(self.effects, self._effects, strict=True):
             parts.append(values[cells.places(cell_codes(states[:, effect["places"]])), None])
         x = np.hstack(parts) if len(parts) > 1 else x
-        return np.column_stack([x, *(inside(x, box) for box in self.patches)]) if self.patches else x
+        return np.column_stack([x, *(degree(x, box) for box in self.patches)]) if self.patches else x
 
     def numbers(self, states: Floats) -> Floats:
         """The first inputs, of states `with_gaps`."""
@@ -134,13 +134,14 @@ class Inputs:
         return names + [f"[{', '.join(self._in_words(side, names, columns) for side in box)}]" for box in self.patches]
 
     def _in_words(self, side: Side, names: list[str], columns: list[str]) -> str:
-        each, at, above = side
+        each, at, above, *width = side
         if each >= self.numeric:
             return names[each] if above else f"not {names[each]}"
         own = {key: values[each] for key, values in self._numbers.items()}
-        at = at * own["scale"] + own["mean"]
-        at = np.exp(at) + own["low"] - own["soft"] if own["soft"] else at
-        return f"{names[each] if own['period'] else columns[own['place']]} {'>' if above else '≤'} {at:.5g}"
+        places = np.array([at, *(at - far if above else at + far for far in width)]) * own["scale"] + own["mean"]
+        places = np.exp(places) + own["low"] - own["soft"] if own["soft"] else places
+        name = names[each] if own["period"] else columns[own["place"]]
+        return f"{name} {'>' if above else '≤'} " + " fading to ".join(f"{place:.5g}" for place in places)
 
     def with_gaps(self, states: Floats) -> Floats:
         states = states.copy() if self._placeholders else states

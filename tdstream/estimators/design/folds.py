@@ -61,6 +61,7 @@ class Folds:
         self.ratio = np.ones(count) if actions else batch.filled("ratio").astype(float)
         self.weight = batch.filled("weight").astype(float)
         self.horizon = min(count / max((1 - self.discount).sum(), 1), 1e4)
+        self.cut_share = len(tails) / (len(tails) + count / self.horizon)  # of the returns
         self.rewards = self._standardised(as_table(batch.reward))
         self.paid = as_table(batch.reward)
         self.plain_rewards = self.paid / np.where(self.scale > 0, self.scale, np.inf)

@@ -36,7 +36,7 @@ class Regression:
     left: Floats  # (n, R) of the targets
 
     def __init__(self, x: Floats, phi: Floats, weight: Floats, penalty: Floats) -> None:
-        self._x, self._weight, self._rounding = x, weight, _ROUNDING * weight.sum()
+        self.x, self._weight, self._rounding = x, weight, _ROUNDING * weight.sum()
         scaled = phi * np.sqrt(weight)[:, None]
         root = np.linalg.cholesky(scaled.T @ scaled + penalty + self._rounding / 10 * np.eye(len(penalty)))
         self._basis = np.matmul(phi, np.linalg.inv(root).T, out=scaled)
@@ -53,7 +53,7 @@ class Regression:
         return np.asarray(self._basis @ ((targets.T * self._weight) @ self._basis).T)
 
     def jump(self, box: Box) -> Jump:
-        flag, noise = inside(self._x, box) * 1.0, self.noise
+        flag, noise = inside(self.x, box) * 1.0, self.noise
         own = flag - self._fitted(flag)
         size = max(own * self._weight @ flag, self._rounding)
         is_new = bool(box) and size > self._rounding and flag.sum() >= FEWEST_ROWS
@@ -80,21 +80,23 @@ class Regression:
         closed = {(each, above) for each, _, above in jump.box}
         ends = sorted({(each, not above) for each, above in closed} - closed)
         start = (*((each, -np.inf if above else np.inf, above) for each, above in ends), *jump.box)
-        return self.jump(sharpened(self._x, start, gains))
+        return self.jump(sharpened(self.x, start, gains))
 
     def steps(self, jump: Jump) -> Floats:
         """At each side, the share of the height that lies between the nearest rows. A missed curve has none."""
-        signal, steps = jump.gain.argmax(), []
+        signal, steps, is_flag = jump.gain.argmax(), [], []
         left = self.left[:, signal] / jump.height[signal]
         for place, (each, at, _) in enumerate(jump.box):
-            rows = np.flatnonzero(inside(self._x, without(jump.box, place)))
-            rows = rows[np.argsort(abs(self._x[rows, each] - at), kind="stable")]
+            rows = np.flatnonzero(inside(self.x, without(jump.box, place)))
+            rows = rows[np.argsort(abs(self.x[rows, each] - at), kind="stable")]
             within, beyond = rows[jump.flag[rows] > 0], rows[jump.flag[rows] == 0]
             if len(within) and len(beyond):
+                is_flag.append(len(np.unique(self.x[rows[:: 1 + len(rows) // 256], each])) <= 2)
                 noise = np.square((left - jump.own)[rows[:_AT_A_SIDE]]).mean()
                 count = int(2 + _AT_A_SIDE * noise)
                 steps.append(left[within[:count]].mean() - left[beyond[:count]].mean())
-        return np.array(steps or [0.0])
+        # The other features can make a flag's own step, so it says something only where no number has a side.
+        return np.array([step for step, flag in zip(steps, is_flag, strict=True) if not flag] or steps or [0.0])
 
     def add(self, jump: Jump) -> None:
         self._basis = np.column_stack([self._basis, jump.own / np.sqrt(jump.own * self._weight @ jump.flag)])

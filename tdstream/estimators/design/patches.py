@@ -7,8 +7,8 @@ regressed on a trial's features, and boxes are added to that regression one at a
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import chain
-from typing import NamedTuple
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tdstream.estimators.design.folds import Folds
 from tdstream.estimators.design.jumps import Jump, Regression, edges_of
 from tdstream.estimators.design.trial import Trial
 from tdstream.features.base import for_actions
-from tdstream.features.boxes import Box, inside
+from tdstream.features.boxes import Box, inside, widened
 from tdstream.numerics.patterns import FEWEST_ROWS, Lean, Leans
 
 _ROWS, _MOST_NUMBERS, _ODD = 8192, 1_400_000, 8  # one row in `_ODD` is picked for its large error
@@ -26,16 +26,19 @@ _WORTH_A_LOOK = 4.0  # standard errors
 _SURE, _SURE_A_SIDE = 22, 8  # squared standard errors: the more sides, the more boxes for chance to pick from
 _NOTICEABLE = 0.1  # of the values' standard deviation
 _SUSPECT_ROWS, _MOST_SLOPES = 50_001, 32
-_MOST_ISLANDS, _WIDE, _SURE_OF_AN_ISLAND = 4, 0.3, 10  # inputs; standard deviations; squared standard errors
-_AROUND = 0.15  # standard deviations: the rows that show where a box ends
+_MOST_ISLANDS, _WIDE, _SURE_IF_NAMED = 4, 0.3, 10  # inputs; standard deviations; squared standard errors
+_AROUND, _NEARBY = 0.15, 0.4  # standard deviations: the rows that show where a box ends, and those that it sways
 _ABRUPT = 0.5  # of a jump's height must lie between neighbouring rows
+_LUCK, _LIKELY = 1.8, 0.25  # times the standard error; of the allowance for rare errors
+_RAMPS, _WIDEST_RAMP, _RAMP_HEIGHT, _FEW_VALUES = np.array([1, 3, -1]), 1.5, 0.1, 16  # in steps, outside and in
 _ROUNDING = 1e-7
 
 
 class Patch(NamedTuple):
     box: Box
     height: Floats  # (R,) of the jump in one step; that in the values is as large, or larger
-    edges: list[Box]
+    edges: list[Box]  # where a state may be on either side of it
+    is_sure: bool = True  # or else it is no feature, and only widens the intervals in its edges
 
 
 def patches_for(folds: Folds, trial: Trial, x: Floats, among: Array, thin: list[Box], is_first: bool) -> list[Patch]:
@@ -48,55 +51,104 @@ def patches_for(folds: Folds, trial: Trial, x: Floats, among: Array, thin: list[
     if not (is_first or leaning):
         return []
     islands, paying, ending = [_islands(x[: folds.rows], among) + thin, *suspects] if is_first else [[], [], []]
-    rows, weight = _picked(
-        errors,
-        x,
-        [*islands, *leaning, *paying, *ending],
-        min(_ROWS, _MOST_NUMBERS // (trial.basis.count * folds.actions)),
-    )
+    count = min(_ROWS, _MOST_NUMBERS // (trial.basis.count * folds.actions))
+    rows, weight = _picked(errors, x, [*islands, *leaning, *paying, *ending], count)
     weight *= folds.weight[rows] * folds.ratio[rows]
     if np.count_nonzero(weight) <= 2 * FEWEST_ROWS:
         return []
     ridges, plain = trial.ridges.copy(), slice(trial.basis.kernel_start)
     ridges[plain] = ridges[plain].clip(max=folds.weight.mean())  # a slope that the values could not show is no jump
     penalty = for_actions(trial.basis.roughness() * ridges[:, None], folds.actions)
-    fit = Regression(x[rows], folds.features(trial.basis, x, rows), weight, penalty)
-    leans, values = Leans(x[rows], among, weight), trial.values[:, :_MOST_SIGNALS]
-    least = _NOTICEABLE * values.std(axis=0) / np.sqrt(folds.horizon)
-    likeness, runs = _likeness(folds, errors), np.cumsum(np.roll(~folds.goes_on, 1))[rows]
+    values = trial.values[:, :_MOST_SIGNALS]
+    finder = _Finder(
+        Regression(x[rows], folds.features(trial.basis, x, rows), weight, penalty),
+        Leans(x[rows], among, weight),
+        _NOTICEABLE * values.std(axis=0) / np.sqrt(folds.horizon),
+        _likeness(folds, errors),
+        np.cumsum(np.roll(~folds.goes_on, 1))[rows],
+        islands,
+        thin,
+        leaning,
+        paying + ending,
+    )
+    rewards = folds.plain_rewards[rows, :_MOST_SIGNALS]
+    worth = abs(rewards.mean(axis=0)) * folds.horizon + values.std(axis=0)  # about what an ending loses
+    found = list(finder.within(rewards, True, paying)) if is_first else []
+    found += finder.within(np.outer(folds.discount[rows], worth), True, ending) if islands or ending else []
+    if (islands or leaning) and not any(patch.is_sure for patch in found):
+        found += finder.within(values[rows] + errors[rows], False, [])
+    return found
 
-    def is_real(jump: Jump, doubt: Floats) -> bool:
-        rows_a_run = jump.flag.sum() / max(1, len(np.unique(runs[jump.flag > 0])))
-        chance = _SURE_OF_AN_ISLAND if jump.box in islands else _SURE + _SURE_A_SIDE * len(jump.box)
-        squared = chance * (1 + likeness * max(0, rows_a_run - 1))
-        surely = abs(jump.height) - jump.unseen - np.sqrt(squared) * doubt
-        is_sure = ((abs(jump.height) > least) & (surely > 0)).any()
-        return bool(is_sure and (jump.box in islands or fit.steps(jump).mean() > _ABRUPT))
 
-    def as_found(box: Box) -> Jump:
-        jump = fit.jump(box)
-        is_doubtful = box not in islands and is_real(jump, jump.doubt) and fit.steps(jump).min() < _ABRUPT
-        return fit.sharpened(jump) if is_doubtful else jump
+class _Finder(NamedTuple):
+    """Adds boxes to a regression on some rows."""
 
-    def boxes_in(targets: Floats, are_plain: bool, exact: list[Box]) -> Iterator[Patch]:
+    fit: Regression
+    leans: Leans
+    least: Floats  # (R,) height that is worth a patch
+    likeness: float
+    runs: Array  # of each row
+    islands: list[Box]  # those that the rows' places point to, and not their errors
+    thin: list[Box]  # some of those, whose sides are only roughly placed
+    leaning: list[Box]  # where the TD errors lean
+    named: list[Box]  # by the rewards or the endings, before any smooth fit
+
+    def within(self, targets: Floats, are_plain: bool, exact: list[Box]) -> Iterator[Patch]:
+        """`are_plain` unless the targets hold values. The `exact` boxes are tried as they are."""
+        fit = self.fit
         fit.aim_at(targets)
-        for _ in range(_MOST_PATCHES * bool((np.ptp(targets, axis=0) > least).any())):
-            seen = _worth_a_look(leans.strongest(fit.left, fit.noise))
-            near = [jump for jump in map(fit.jump, leaning) if (abs(jump.height) > _WORTH_A_LOOK * jump.doubt).any()]
-            likeliest = sorted([*map(fit.jump, seen), *near], key=lambda jump: -jump.gain.max())[:_TRIED]
-            jumps = chain(map(as_found, exact), map(fit.sharpened, likeliest))
-            # Where a run of luck has raised V, the backed-up values are both high and alike.
-            real = (jump for jump in jumps if is_real(jump, jump.doubt if are_plain else jump.doubt_if_chance))
-            if not (jump := next(real, None)):
+        for _ in range(_MOST_PATCHES * bool((np.ptp(targets, axis=0) > self.least).any())):
+            seen = map(fit.jump, _worth_a_look(self.leans.strongest(fit.left, fit.noise)))
+            near = (
+                jump for jump in map(fit.jump, self.leaning) if (abs(jump.height) > _WORTH_A_LOOK * jump.doubt).any()
+            )
+            likeliest, tried = sorted([*seen, *near], key=lambda jump: -jump.gain.max())[:_TRIED], []
+            for jump in chain(map(self._as_found, self.islands + exact), map(fit.sharpened, likeliest)):
+                if self._is_real(jump, jump.doubt if are_plain else _wary(jump)):
+                    break
+                tried.append(jump)
+            else:
+                likely = (jump for jump in tried if self._is_real(jump, jump.doubt, _LIKELY))
+                yield from (
+                    Patch(jump.box, abs(jump.height), [widened(jump.box, _NEARBY)], False) for jump in islice(likely, 1)
+                )
                 return
             fit.add(jump)
-            yield Patch(jump.box, abs(jump.height), [] if jump.box in islands else list(edges_of(jump, x[rows])))
+            yield Patch(jump.box, abs(jump.height), [] if jump.box in self.islands else list(edges_of(jump, fit.x)))
 
-    rewards, backed_up = folds.plain_rewards[rows, :_MOST_SIGNALS], values[rows] + errors[rows]
-    worth = abs(rewards.mean(axis=0)) * folds.horizon + values.std(axis=0)  # about what an ending loses
-    found = list(boxes_in(rewards, True, islands + paying)) if is_first else []
-    found += boxes_in(np.outer(folds.discount[rows], worth), True, islands + ending) if islands or ending else []
-    return found or list(boxes_in(backed_up, False, islands) if islands or leaning else [])
+    def _is_real(self, jump: Jump, doubt: Floats, unseen: float = 1.0) -> bool:
+        rows_a_run = jump.flag.sum() / max(1, len(np.unique(self.runs[jump.flag > 0])))
+        chance = _SURE_IF_NAMED if jump.box in self.islands + self.named else _SURE + _SURE_A_SIDE * len(jump.box)
+        squared = chance * (1 + self.likeness * max(0, rows_a_run - 1))
+        surely = abs(jump.height) - unseen * jump.unseen - np.sqrt(squared) * doubt
+        is_sure = ((abs(jump.height) > self.least) & (surely > 0)).any()
+        return bool(is_sure and (jump.box in self.islands or self.fit.steps(jump).mean() > _ABRUPT))
+
+    def _as_found(self, box: Box) -> Jump:
+        jump = self.fit.jump(box)
+        if not self._is_real(jump, jump.doubt):
+            return jump
+        if box in self.thin:
+            return sharper if self._is_real(sharper := self.fit.sharpened(jump), sharper.doubt) else jump
+        return self.fit.sharpened(jump) if box not in self.islands and self.fit.steps(jump).min() < _ABRUPT else jump
+
+
+def _wary(jump: Jump) -> Floats:
+    """A run of luck can raise V so that backed-up values are both high and alike, but not to many times their noise."""
+    return np.minimum(jump.doubt_if_chance, np.maximum(_LUCK * jump.doubt, jump.doubt_if_chance / _LUCK))
+
+
+def ramps_to(patch: Patch, folds: Folds, x: Floats) -> Iterator[Patch]:
+    """Where steps cross a side, the values also change on the way to it, over a distance of a few steps."""
+    stride = 1 + folds.rows // _ROWS
+    rows = np.flatnonzero(folds.discount[::stride]) * stride
+    for place, (each, at, above) in enumerate(patch.box):
+        here, ahead = x[rows, each], x[folds.following[rows], each]
+        if np.count_nonzero((here > at) != (ahead > at)) >= FEWEST_ROWS and len(np.unique(here)) > _FEW_VALUES:
+            for width in (np.abs(ahead - here).mean() * _RAMPS).clip(-_WIDEST_RAMP, _WIDEST_RAMP).tolist():
+                side = each, at - min(width, 0) * (1 if above else -1), above, abs(width)
+                box: Any = (*patch.box[:place], side, *patch.box[place + 1 :])
+                yield Patch(box, patch.height * _RAMP_HEIGHT, [])
 
 
 def _suspects(folds: Folds, x: Floats, among: Array, errors: Floats) -> Iterator[list[Box]]:
@@ -136,8 +188,7 @@ def _picked(errors: Floats, x: Floats, suspects: list[Box], count: int) -> tuple
     """About `count` rows, and how many each stands for. Large errors and small `suspects` get more than their share."""
     sizes, chances = np.square(errors).sum(axis=1), np.full(len(errors), min(1.0, count / len(errors)))
     is_odd = sizes > np.quantile(sizes, max(0, 1 - count / _ODD / len(sizes)))
-    around = [[(each, at - _AROUND if above else at + _AROUND, above) for each, at, above in box] for box in suspects]
-    for is_special in is_odd, *(inside(x[: len(errors)], box) for box in around):
+    for is_special in is_odd, *(inside(x[: len(errors)], widened(box, _AROUND)) for box in suspects):
         chances[is_special] = chances[is_special].clip(min(1, count / _ODD / max(1, is_special.sum())))
     rows = np.flatnonzero(np.random.default_rng(0).random(len(chances)) < chances)
     return rows, 1 / chances[rows]

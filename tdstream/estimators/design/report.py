@@ -46,7 +46,7 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         "size": columns[search.inputs.owners[int(basis.size[0])]] if len(basis.size) else None,
         "curves": len(set(basis.bends[:, 0])),
         "pairs": len(basis.pairs),
-        "patches": len(search.inputs.patches),
+        "patches": sum(max(map(len, box)) == 3 for box in search.inputs.patches),  # without the ramps
         "bumps": len(basis.centres),
         "freedom": round(float(best.freedom.sum()), 1),
     }
@@ -88,6 +88,8 @@ def _edges(search: Search, best: Trial) -> list[tuple[Box, float]]:
             abs(best.weights[:, 1 + place] / deviation).max(), (patch.height / deviation[: len(patch.height)]).max()
         )
         found += [(edge, float(height)) for edge in patch.edges if edge[-1][0] < search.inputs.numeric]
+    for patch in search.suspected:
+        found += [(edge, float((patch.height / deviation[: len(patch.height)]).max())) for edge in patch.edges]
     return found
 
 

@@ -20,12 +20,12 @@ from tdstream.estimators.design.bumps import with_bumps
 from tdstream.estimators.design.columns import size_in
 from tdstream.estimators.design.effects import Effects
 from tdstream.estimators.design.folds import Folds
-from tdstream.estimators.design.patches import Patch, patches_for
+from tdstream.estimators.design.patches import Patch, patches_for, ramps_to
 from tdstream.estimators.design.trial import FEW_INPUTS, Trial, attempt, leads, losses
 from tdstream.estimators.design.unexplained import unexplained
 from tdstream.estimators.design.voids import voids_in
 from tdstream.features.automatic import Basis
-from tdstream.features.boxes import inside
+from tdstream.features.boxes import degree
 from tdstream.features.inputs import Inputs
 
 _LAMBDAS = 0.0, 0.9, 1.0, 0.6  # in the order in which they are tried
@@ -36,7 +36,7 @@ _FIRST_BUMPS, _MOST_BUMPS, _BUMPS_A_FREEDOM, _MOST_ROUNDS = 128, 288, 3, 5
 _WORTH_DOUBLING = 2.0  # what the last doubling of the bumps must gain, in sampling variances: the next adds to those
 _MOST_GROWTH = 1.8  # of the bumps, for a log far larger than its sample
 _QUICK_ROWS = 50_000  # with fewer, another round costs too little to spare
-_MOST_CROSSES, _PATCH_SLOPES = 12, 3
+_MOST_CROSSES, _PATCH_SLOPES, _MOST_RAMPED = 12, 3, 3
 _MATTERS = 0.3  # of the values' standard deviation
 _IDLE = 0.1  # a group of features with less freedom than this adds nothing
 
@@ -60,6 +60,7 @@ class Search:
         self.x = inputs(folds.states)
         self.sampled = folds.rows / seen
         self.patches: list[Patch] = []
+        self.suspected: list[Patch] = []
         self._trials: list[Trial] = []
         self._most_groups = 0
         self.hidden = 0.0  # the variance of what the values hold and no trial shows, such as the effects of rare labels
@@ -149,8 +150,10 @@ class Search:
 
     def _lead(self, one: Trial, other: Trial, lam: float | None = None) -> tuple[float, float]:
         lead, doubt = leads(self.folds, _stacked([other, one]), max(one.lam, other.lam) if lam is None else lam)
-        # Held-out returns share their ends with the candidates, so they miss the noise in what lies beyond the log.
-        unseen = (other.variance - one.variance) * self.folds.weight.sum()
+        # Returns that are cut short end in the candidates' own values, so they miss the noise in those. A patch is
+        # known to be real, and may be noisy just because one fold has all its rows.
+        doubled = min(1.0, 2 * self.folds.cut_share) * (not self.inputs.patches)
+        unseen = doubled * (other.variance - one.variance) * self.folds.weight.sum()
         return float(lead[1] + unseen), float(doubt[1])
 
     def _errors(self, trial: Trial) -> Floats:
@@ -297,22 +300,23 @@ class Search:
         """Where the values jump. There they may also have other slopes along the first of the inputs `among`."""
         for is_first in True, False:
             inputs, x, basis = self.inputs, self.x, self._pruned(trial)
-            found = {patch.box: patch for patch in patches_for(self.folds, trial, x, among, self.voids.thin, is_first)}
-            if not (patches := [box for box in found if box not in inputs.patches]):
+            found = patches_for(self.folds, trial, x, among, self.voids.thin, is_first)
+            self.suspected += [patch for patch in found if not patch.is_sure]
+            jumps = list({each.box: each for each in found if each.is_sure and each.box not in inputs.patches}.values())
+            if not jumps:
                 break
-            self.inputs = inputs.with_patches(patches)
-            self.x, new = (
-                np.column_stack([x, *(inside(x, box) for box in patches)]),
-                range(len(inputs), len(self.inputs)),
-            )
+            patches = jumps + [ramp for jump in jumps[:_MOST_RAMPED] for ramp in ramps_to(jump, self.folds, x)]
+            self.inputs = inputs.with_patches([patch.box for patch in patches])
+            self.x = np.column_stack([x, *(degree(x, patch.box) for patch in patches)])
+            new = range(len(inputs), len(self.inputs))
             slopes = [*dict.fromkeys([*basis.size[:1], *among])][: max(1, _PATCH_SLOPES // self.folds.actions)]
-            pairs = [*basis.pairs, *product(new, slopes)]
+            pairs = [*basis.pairs, *product(new[: len(jumps)], slopes)]
             patched = self._try(basis.replace(linear=np.r_[basis.linear, new], pairs=pairs), trial.lam, trial)
             if self._beats(trial, patched, _REFUTED):
                 self.inputs, self.x = inputs, x
                 break
             self._smooth = trial = patched
-            self.patches += [found[box] for box in patches]
+            self.patches += patches
         if self.patches:
             self._with_half_the_bumps(trial)  # a rival for `misfit`, which has the same jumps
         return trial
