@@ -38,6 +38,7 @@ _MOST_GROWTH = 1.8  # of the bumps, for a log far larger than its sample
 _QUICK_ROWS = 50_000  # with fewer, another round costs too little to spare
 _MOST_CROSSES, _PATCH_SLOPES, _MOST_RAMPED = 12, 3, 3
 _MATTERS = 0.3  # of the values' standard deviation
+_ROUNDING = 1e-6
 _IDLE = 0.1  # a group of features with less freedom than this adds nothing
 
 
@@ -204,7 +205,17 @@ class Search:
             tried += [
                 _Cross([place], self.x[:, each], each, _AMONG_MANY) for each in slopes * (count >= _FEWEST_FOR_SLOPES)
             ]
-        return self._with_effects(trial, tried)
+        if not tried:
+            return trial
+        # What a label pays shows far more clearly than what it is worth, and often leaves nothing more to find.
+        return self._with_effects(self._with_effects(trial, tried, self._rewards_left()), tried)
+
+    def _rewards_left(self) -> Floats:
+        """By a level for each action, and a slope for each of the first numbers."""
+        rows, rewards = self.folds.rows, self.folds.plain_rewards
+        plane = np.hstack([self.folds.shares[:rows], self.x[:rows, : min(self.inputs.numeric, _MOST_CURVES)]])
+        left = rewards - plane @ np.linalg.lstsq(plane.T @ plane, plane.T @ rewards)[0]
+        return np.asarray(left * (left.std(axis=0) > _ROUNDING))
 
     def _with_cell_effects(self, trial: Trial) -> Trial:
         """What no smooth function finds: recurring numbers that act as codes, and combinations of a few labels."""
@@ -228,12 +239,10 @@ class Search:
         )
         return trial if with_cells is trial or self._beats(trial, with_cells) else with_cells
 
-    def _with_effects(self, trial: Trial, crosses: list[_Cross]) -> Trial:
+    def _with_effects(self, trial: Trial, crosses: list[_Cross], left: Floats | None = None) -> Trial:
+        """Those that are real in what is `left`, which is by default the TD errors."""
         states, basis = self.inputs.with_gaps(self.folds.states), self._pruned(trial)
-        errors = list(self.folds.errors(trial.values[:, None], 0)[:, 0].T)
-        if self.folds.taken is not None:  # what an action pays shows far more clearly than what it is worth
-            taken, rewards = self.folds.shares[: self.folds.rows], self.folds.plain_rewards
-            errors += list((rewards - taken @ (taken.T @ rewards / taken.sum(axis=0).clip(1)[:, None])).T)
+        errors = list((self.folds.errors(trial.values[:, None], 0)[:, 0] if left is None else left).T)
         linear, pairs, numbered = basis.linear.tolist(), basis.pairs.tolist(), dict[tuple[int, ...], Any]()
         for signal, (places, carrier, slope, margin) in product(range(len(errors)), crosses):
             if tuple(places) not in numbered:
@@ -241,11 +250,13 @@ class Search:
             cells, labels = numbered[tuple(places)]
             effects = Effects(self.folds, labels, carrier, errors[signal], margin)
             errors[signal] = effects.errors_left
+            if left is not None and effects.is_reliable:  # another policy may need a large difference of two such
+                effects.ridge = min(effects.ridge, self.folds.weight.mean())
             self.hidden += effects.hidden * (margin == _SURE or effects.is_real)
             if effects.is_real:
                 own, matters = (
                     len(self.inputs),
-                    bool(effects.size > _MATTERS * trial.values[:, signal % trial.values.shape[1]].std()),
+                    bool(effects.size > _MATTERS * trial.values[:, signal].std()),
                 )
                 self.effects[(own,) if slope is None else (own, slope)] = effects
                 linear, pairs = ([*linear, own], pairs) if slope is None else (linear, [*pairs, [own, slope]])
