@@ -57,7 +57,7 @@ def choose(
             labelled = schema.named.label_places if schema.named else []
             inputs = inputs_of(folds.states[: folds.rows], labelled, list(ids), folds.actions, folds)
             search = Search(folds, inputs, None if learns_actions else lam, sample.seen)
-            best = search.run()
+            best = search.run(improves=estimator.needs_all_samples)
             return described(search, best, _columns(schema)), min(best.lam, most)
     return features, min(_best_lambda(family_of(features, schema), schema, batch, gamma), most) if lam is None else lam
 

@@ -67,8 +67,10 @@ class Search:
         self.hidden = 0.0  # the variance of what the values hold and no trial shows, such as the effects of rare labels
         self._sums: dict[float, tuple[Basis, Floats]] = {}  # by λ, of the last trial that had a new feature
 
-    def run(self) -> Trial:
+    def run(self, improves: bool) -> Trial:
+        """`improves` says that the features are for better policies than the logged one."""
         plain = self._with_best_lambda(self._with_pairs(self._with_label_effects(self._with_size(self._additive()))))
+        plain = self._with_gains(plain) if improves else plain
         latest = self._with_bumps(plain, _FIRST_BUMPS)
         if self.folds.rows < _QUICK_ROWS and 1 < len(self._usable()) <= FEW_INPUTS:
             # Along the gradients, one steep input may hide what the others do together.
@@ -301,6 +303,18 @@ class Search:
         linear = np.union1d(basis.linear, pairs[len(basis.pairs) :])
         paired = self._try(basis.replace(linear=linear, pairs=pairs), trial.lam, trial)
         return trial if self._beats(trial, paired) else paired
+
+    def _with_gains(self, trial: Trial) -> Trial:
+        """What the best action would gain, by label. No logged value holds that, and a better policy's values do."""
+        crowded = [column["place"] for column in self.inputs.labels if len(column["labels"]) > len(column["shares"])]
+        if not crowded:
+            return trial
+        rows = np.array_split(np.arange(self.folds.rows), 1 + self.folds.rows // 4096)
+        worth = np.vstack([trial.basis(self.x[some]) @ trial.weights[:, :, 0].T for some in rows])
+        gains, ones = worth.max(axis=1) - worth.mean(axis=1), np.ones(len(self.x))
+        return self._with_effects(
+            trial, [_Cross([place], ones, None, _AMONG_MANY) for place in crowded], gains[:, None]
+        )
 
     def _with_bumps(self, trial: Trial, count: int, evenly: bool = False) -> Trial:
         count = max(16, 2 * count // max(2, self.folds.actions))
