@@ -236,19 +236,15 @@ class Automatic(Features):
         )
 
     def novelty(self, states: Floats, rows: Rows, visits: Floats) -> Novelty | None:
-        strange, is_far = self._strangeness(states)
-        jump = np.zeros(len(states))
-        if edges := self.doubts.get("edges"):
-            x = self._inputs(states)
-            jump = np.max([inside(x, box) * height for box, height in edges], axis=0)
+        strange, is_far, jump = self._strangeness(states)
         if not (strange.any() or is_far.any() or jump.any()):
             return None
         near = np.minimum(strange, 1)
         reach = np.where(is_far, np.inf, np.sqrt(np.square(near) @ self._shares) + _A_JUMP * jump)
         return Novelty(rows, np.clip(near @ self._shares + (jump > 0) / 4, is_far, 1), reach)
 
-    def _strangeness(self, states: Floats) -> tuple[Floats, Array]:
-        """That of each place, and which states are far from all the design's rows."""
+    def _strangeness(self, states: Floats) -> tuple[Floats, Array, Floats]:
+        """That of each place; which states are far from all the design's rows; and the height of a jump beside each."""
         strange = self._inputs.strangeness(states)
         is_far = np.zeros(len(states), bool)
         if strange.any():
@@ -256,10 +252,12 @@ class Automatic(Features):
             is_far = ((strange > 1) @ weights > _NEGLIGIBLE) | np.isinf(strange).any(axis=1)
         if self._holes:
             is_far |= self._holes.hold(states)
-        if voids := self.doubts.get("voids"):
+        jump, voids, edges = np.zeros(len(states)), self.doubts.get("voids", []), self.doubts.get("edges", [])
+        if voids or edges:
             x = self._inputs(states)
             is_far |= np.any([inside(x, box) for box in voids], axis=0)
-        return strange, is_far
+            jump = np.max([jump, *(inside(x, box) * height for box, height in edges)], axis=0)
+        return strange, is_far, jump
 
     def _lacks(self, states: Floats) -> Array:
         is_far = self._strangeness(states)[1] | self._inputs.have_new_labels(states)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +21,11 @@ def inside(x: Floats, box: Sequence[Side]) -> Array:
     return is_inside
 
 
-def degree(x: Floats, box: Sequence[Sequence[float]]) -> Floats:
+def degree(x: Floats, box: Sequence[Any]) -> Floats:
     """(n,) as `inside`; but a side with a fourth number fades to 0 over that distance beyond it."""
-    degrees = 1.0 * inside(x, [side for side in box if len(side) == 3])  # type: ignore[misc]
+    degrees = 1.0 * inside(x, [side for side in box if len(side) == 3])
     for each, at, above, width in (side for side in box if len(side) > 3):
-        degrees *= (1 + (x[:, int(each)] - at) / (width if above else -width)).clip(0, 1)
+        degrees *= (1 + (x[:, each] - at) / (width if above else -width)).clip(0, 1)
     return degrees
 
 

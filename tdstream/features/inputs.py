@@ -9,7 +9,7 @@ import numpy as np
 
 from tdstream.data.labels import Vocabulary, cell_codes
 from tdstream.data.numbers import Array, Floats
-from tdstream.features.boxes import Box, Side, degree
+from tdstream.features.boxes import Box, degree
 
 
 class Inputs:
@@ -133,8 +133,8 @@ class Inputs:
         names += [f"effect {number} of {cross}" for number, cross in enumerate(crosses)]
         return names + [f"[{', '.join(self._in_words(side, names, columns) for side in box)}]" for box in self.patches]
 
-    def _in_words(self, side: Side, names: list[str], columns: list[str]) -> str:
-        each, at, above, *width = side
+    def _in_words(self, side: Sequence[Any], names: list[str], columns: list[str]) -> str:
+        each, at, above, width = *side[:3], side[3:]
         if each >= self.numeric:
             return names[each] if above else f"not {names[each]}"
         own = {key: values[each] for key, values in self._numbers.items()}

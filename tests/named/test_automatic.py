@@ -419,3 +419,62 @@ def test_sums_that_build_on_known_ones_equal_fresh_sums(actions):
     new = old.replace(linear=[1, 2], pairs=[[0, 2]], centres=old.centres[1:])
     built = folds.sums(new, folds.states, 0.6, (old, folds.sums(old, folds.states, 0.6)))
     np.testing.assert_allclose(built, folds.sums(new, folds.states, 0.6), atol=1e-9)
+
+
+def _machines(rng, count):
+    """A high load moves a machine, for good, to a line that pays 5 more. The load is an AR(1) process."""
+    load, is_moved = np.empty((41, count)), np.zeros((41, count), bool)
+    load[0], is_moved[0], is_old = rng.normal(size=count), rng.random(count) < 0.3, rng.random(count) < 0.25
+    for step in range(40):
+        load[step + 1] = 0.9 * load[step] + 0.436 * rng.normal(size=count)
+        is_moved[step + 1] = is_moved[step] | (is_old & (load[step] > 1.2))
+    state, following = (
+        {"load": load[part].T.ravel(), "moved": 1.0 * is_moved[part].T.ravel(), "old": 1.0 * is_old.repeat(40)}
+        for part in (slice(-1), slice(1, None))
+    )
+    return Transitions(state, rng.normal(5 * state["moved"]), following, trajectory=np.arange(count).repeat(40))
+
+
+@pytest.mark.parametrize(("machines", "tolerance"), [(1500, 2.5), (120, np.inf)])
+def test_values_on_the_way_to_a_jump_in_where_a_state_leads(machines, tolerance):
+    grid, worth = np.linspace(-5, 5, 1000), np.zeros(1000)
+    chances = np.exp(-np.square((grid - 0.9 * grid[:, None]) / 0.436) / 2)
+    for _ in range(200):
+        worth = 0.9 * np.where(grid > 1.2, 50, chances @ worth / chances.sum(axis=1))
+    batch = _machines(np.random.default_rng(0), machines)
+    estimate = fitted(dict.fromkeys(("load", "moved", "old"), "number"), batch, gamma=0.9)
+    near = abs(grid - 1.2) < 0.5
+    asked = {"load": grid[near], "moved": 0, "old": 1}
+    low, high = estimate.interval(asked)
+    assert np.mean((low <= worth[near]) & (worth[near] <= high)) > 0.9
+    assert np.sqrt(np.square(estimate.value(asked) - worth[near]).mean()) < tolerance
+
+
+def offer(states):
+    return np.ones(len(states["shop"]), int)
+
+
+def _error_and_coverage_of_an_offer(algorithm, rng):
+    usual, gain = rng.normal([20, 0], [5, 6], (200, 2)).T
+    shops, taken = rng.integers(200, size=60_000), 1 * (rng.random(60_000) < 0.2)
+    log = {"shop": shops, "next_shop": shops, "action": taken, "terminated": rng.random(60_000) < 0.04}
+    log |= dict.fromkeys(("x", "next_x"), rng.random(60_000)) | {
+        "reward": rng.normal(usual[shops] + taken * gain[shops], 4)
+    }
+    model = {"algorithm": algorithm, "gamma": 0.95}
+    model |= {"policy": {"function": f"{__name__}:offer"}} if algorithm == "lstdq" else {}
+    spec = {"name": "s", "state": {"shop": "label", "x": "number"}, "actions": 2, "models": {"m": model}}
+    estimate, asked = tdstream.fit(spec, log)["m"], {"shop": np.arange(200), "x": 0.5}
+    truth = (usual + gain * (estimate.greedy(asked) if algorithm == "lspi" else 1)) / (1 - 0.95 * 0.96)
+    low, high = estimate.interval(asked)
+    error = np.sqrt(np.square(estimate.value(asked) - truth).mean())
+    return error / truth.std(), np.mean((low <= truth) & (truth <= high))
+
+
+@pytest.mark.parametrize("algorithm", ["lstdq", "lspi"])
+def test_an_offer_whose_effect_differs_among_many_labels(algorithm):
+    """The states of one log miss together, so it takes more than one."""
+    error, covered = np.mean(
+        [_error_and_coverage_of_an_offer(algorithm, np.random.default_rng(seed)) for seed in (0, 1)], axis=0
+    )
+    assert error < 0.25 and covered > 0.85

@@ -19,9 +19,11 @@ class Effects:
     state's label, counted from 0. `ridge` is the penalty that keeps the final fit from undoing the shrinking.
     """
 
-    def __init__(self, folds: Folds, labels: Array, carrier: Floats, errors: Floats, margin: float) -> None:
+    def __init__(
+        self, folds: Folds, labels: Array, carrier: Floats, errors: Floats, margin: float, discount: Floats
+    ) -> None:
         own, count, here = labels[: folds.rows], labels.max() + 1, carrier[: folds.rows]
-        change = here - folds.discount * carrier[folds.following] * (labels[folds.following] == own)
+        change = here - discount * carrier[folds.following] * (labels[folds.following] == own)
         a, b = folds.weight * here * change, folds.weight * here * errors
         b = b - a * b.sum() / max(a.sum(), 1e-300)  # what all labels share is for the other features
         cells = folds.fold[: folds.rows] * count + own
@@ -32,7 +34,7 @@ class Effects:
         a_without, b_without = (each.sum(axis=0) - np.pad(each, ((0, 1), (0, 0))) for each in (a, b))
         without = b_without / (a_without + shrinking)
         if self.is_real and carrier.min() >= 0:
-            without = _carried_back(folds, labels, carrier, without, a_without + shrinking)
+            without = _carried_back(folds, labels, carrier, discount, without, a_without + shrinking)
         effects, reliability = without[-1], _reliability(a, shrinking, own, here)
         size = float(np.sqrt(np.square(effects[own]).mean())) or 1.0
         self.values, self.ridge = effects / size, shrinking * float(np.square(effects / size).sum())
@@ -40,7 +42,7 @@ class Effects:
         # While models are compared, no row may have helped to make its own input.
         self.held_out = without[folds.fold, labels] / size
         added = self.held_out * size * carrier * self.is_real
-        self.errors_left = errors + folds.discount * added[folds.following] - added[: folds.rows]
+        self.errors_left = errors + discount * added[folds.following] - added[: folds.rows]
         # The variance of what the effects still hide: by their shrinking, or by their noise.
         noise = np.bincount(own, np.square(folds.weight * here * self.errors_left), count)
         noise = (noise / np.square(a.sum(axis=0) + shrinking))[own] @ np.square(here) / folds.rows * self.is_real
@@ -57,10 +59,12 @@ def _reliability(a: Floats, ridge: float, own: Array, here: Floats) -> float:
     return float(np.average(trust[own], weights=np.square(here) + 1e-300))
 
 
-def _carried_back(folds: Folds, labels: Array, carrier: Floats, effects: Floats, diagonal: Floats) -> Floats:
+def _carried_back(
+    folds: Folds, labels: Array, carrier: Floats, discount: Floats, effects: Floats, diagonal: Floats
+) -> Floats:
     """A label also gains from the effects of the labels that follow it."""
     own, ahead, count = labels[: folds.rows], labels[folds.following], effects.shape[1]
-    flows = folds.weight * carrier[: folds.rows] * folds.discount * carrier[folds.following] * (own != ahead)
+    flows = folds.weight * carrier[: folds.rows] * discount * carrier[folds.following] * (own != ahead)
     solved = effects.copy()
     for fold in range(FOLDS + 1) if flows.any() else ():
         matrix = sparse.csr_array(

@@ -26,10 +26,11 @@ _WORTH_A_LOOK = 4.0  # standard errors
 _SURE, _SURE_A_SIDE = 22, 8  # squared standard errors: the more sides, the more boxes for chance to pick from
 _NOTICEABLE = 0.1  # of the values' standard deviation
 _SUSPECT_ROWS, _MOST_SLOPES = 50_001, 32
-_MOST_ISLANDS, _WIDE, _SURE_IF_NAMED = 4, 0.3, 10  # inputs; standard deviations; squared standard errors
+_MOST_ISLANDS, _WIDE, _SURE_OF_AN_ISLAND = 4, 0.3, 10  # inputs; standard deviations; squared standard errors
 _AROUND, _NEARBY = 0.15, 0.4  # standard deviations: the rows that show where a box ends, and those that it sways
 _ABRUPT = 0.5  # of a jump's height must lie between neighbouring rows
-_LUCK, _LIKELY = 1.8, 0.25  # times the standard error; of the allowance for rare errors
+_LUCK = 1.8  # times the standard error
+_LIKELY_DOUBT, _LIKELY = 0.8, 0.25  # of the standard error, and of the allowance for rare errors
 _RAMPS, _WIDEST_RAMP, _RAMP_HEIGHT, _FEW_VALUES = np.array([1, 3, -1]), 1.5, 0.1, 16  # in steps, outside and in
 _ROUNDING = 1e-7
 
@@ -69,7 +70,6 @@ def patches_for(folds: Folds, trial: Trial, x: Floats, among: Array, thin: list[
         islands,
         thin,
         leaning,
-        paying + ending,
     )
     rewards = folds.plain_rewards[rows, :_MOST_SIGNALS]
     worth = abs(rewards.mean(axis=0)) * folds.horizon + values.std(axis=0)  # about what an ending loses
@@ -91,7 +91,6 @@ class _Finder(NamedTuple):
     islands: list[Box]  # those that the rows' places point to, and not their errors
     thin: list[Box]  # some of those, whose sides are only roughly placed
     leaning: list[Box]  # where the TD errors lean
-    named: list[Box]  # by the rewards or the endings, before any smooth fit
 
     def within(self, targets: Floats, are_plain: bool, exact: list[Box]) -> Iterator[Patch]:
         """`are_plain` unless the targets hold values. The `exact` boxes are tried as they are."""
@@ -108,7 +107,7 @@ class _Finder(NamedTuple):
                     break
                 tried.append(jump)
             else:
-                likely = (jump for jump in tried if self._is_real(jump, jump.doubt, _LIKELY))
+                likely = (jump for jump in tried if self._is_real(jump, jump.doubt * _LIKELY_DOUBT, _LIKELY))
                 yield from (
                     Patch(jump.box, abs(jump.height), [widened(jump.box, _NEARBY)], False) for jump in islice(likely, 1)
                 )
@@ -118,7 +117,7 @@ class _Finder(NamedTuple):
 
     def _is_real(self, jump: Jump, doubt: Floats, unseen: float = 1.0) -> bool:
         rows_a_run = jump.flag.sum() / max(1, len(np.unique(self.runs[jump.flag > 0])))
-        chance = _SURE_IF_NAMED if jump.box in self.islands + self.named else _SURE + _SURE_A_SIDE * len(jump.box)
+        chance = _SURE_OF_AN_ISLAND if jump.box in self.islands else _SURE + _SURE_A_SIDE * len(jump.box)
         squared = chance * (1 + self.likeness * max(0, rows_a_run - 1))
         surely = abs(jump.height) - unseen * jump.unseen - np.sqrt(squared) * doubt
         is_sure = ((abs(jump.height) > self.least) & (surely > 0)).any()

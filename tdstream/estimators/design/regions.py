@@ -10,8 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
-
-Region = list[tuple[int, float, bool]]  # conditions: an input, a threshold, and whether it lies above that
+from tdstream.features.boxes import Side
 
 _MOST_ROWS, _MOST_NUMBERS, _DEPTH = 20_000, 1_000_000, 5
 _REAL_GAIN = 15.0  # in log-likelihood
@@ -19,11 +18,11 @@ _EXPECTED = 20  # so many rows of an action would be in the region, were it take
 _EDGE = 0.05  # of a region's rows, on each side
 
 
-def untried_regions(x: Floats, actions: Array) -> list[Region]:
+def untried_regions(x: Floats, actions: Array) -> list[list[Side]]:
     step = 1 + len(x) // min(_MOST_ROWS, max(2000, _MOST_NUMBERS // max(1, x.shape[1])))
     count, shares = actions.max() + 1, np.bincount(actions) / len(actions)
 
-    def within(rows: Array, conditions: Region) -> list[Region]:
+    def within(rows: Array, conditions: list[Side]) -> list[list[Side]]:
         split = _best_split(x[rows[::step]], actions[rows[::step]], count) if len(conditions) < _DEPTH else None
         if split is None:
             inside, expected = x[rows], len(rows) * shares
@@ -38,7 +37,7 @@ def untried_regions(x: Floats, actions: Array) -> list[Region]:
     return [list(region) for region in dict.fromkeys(map(tuple, within(np.arange(len(x)), [])))]
 
 
-def _cleared(x: Floats, leaf: Region, is_taken: Array) -> Region | None:
+def _cleared(x: Floats, leaf: list[Side], is_taken: Array) -> list[Side] | None:
     """Splits are not exact. One side is moved past the rows of an action, if that keeps most of the leaf."""
     if not is_taken.any():
         return leaf
@@ -50,7 +49,7 @@ def _cleared(x: Floats, leaf: Region, is_taken: Array) -> Region | None:
     return best
 
 
-def _core(x: Floats, region: Region) -> Region:
+def _core(x: Floats, region: list[Side]) -> list[Side]:
     core = []
     for each, at, above in region:
         inward = (x[:, each] if above else -x[:, each])[(x[:, each] > at) == above]
@@ -59,7 +58,7 @@ def _core(x: Floats, region: Region) -> Region:
     return core
 
 
-def _side(each: int, above: bool, inward: Floats, first: float) -> tuple[int, float, bool]:
+def _side(each: int, above: bool, inward: Floats, first: float) -> Side:
     """The condition that keeps the rows from `first` on. `inward` is the input, negated if the region lies below."""
     at = float(first + inward[inward < first].max()) / 2
     return each, at if above else -at, above

@@ -245,12 +245,14 @@ class Search:
         """Those that are real in what is `left`, which is by default the TD errors."""
         states, basis = self.inputs.with_gaps(self.folds.states), self._pruned(trial)
         errors = list((self.folds.errors(trial.values[:, None], 0)[:, 0] if left is None else left).T)
+        # Which rows happened to end is noise that the final fit would find again in an effect on the rewards.
+        discount = self.folds.discount if left is None else np.full(self.folds.rows, self.folds.discount.mean())
         linear, pairs, numbered = basis.linear.tolist(), basis.pairs.tolist(), dict[tuple[int, ...], Any]()
         for signal, (places, carrier, slope, margin) in product(range(len(errors)), crosses):
             if tuple(places) not in numbered:
                 numbered[tuple(places)] = np.unique(cell_codes(states[:, places]), return_inverse=True)
             cells, labels = numbered[tuple(places)]
-            effects = Effects(self.folds, labels, carrier, errors[signal], margin)
+            effects = Effects(self.folds, labels, carrier, errors[signal], margin, discount)
             errors[signal] = effects.errors_left
             if left is not None and effects.is_reliable:  # another policy may need a large difference of two such
                 effects.ridge = min(effects.ridge, self.folds.weight.mean())
