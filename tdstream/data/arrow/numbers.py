@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tdstream.data.arrow.text import Cells, as_numpy, by_distinct, is_blank, is_text, plain, refuse, trimmed
+from tdstream.data.arrow.text import Cells, as_numpy, by_distinct, is_blank, is_text, may_hold, plain, refuse, trimmed
 from tdstream.data.numbers import Array
 from tdstream.data.words import MISSING_WORDS, fold
 from tdstream.errors import InputError
@@ -89,7 +89,7 @@ class Numbers:
 
     def _parsed(self, text: Cells) -> Array:
         marks = self._marks
-        if marks == "." or not pc.any(pc.match_substring(text, ".")).as_py():
+        if marks == "." or not (may_hold(text, b".") and pc.any(pc.match_substring(text, ".")).as_py()):
             with suppress(pa.ArrowInvalid):
                 return _floats(pc.replace_substring(text, ",", ".") if marks == "," else text)
         text = trimmed(text)
@@ -151,21 +151,28 @@ def width_of(cells: Cells) -> int:
     return int(pc.max(pc.list_value_length(lists)).as_py() or 1)
 
 
+def _first(text: Cells) -> Cells:
+    return text.drop_null()[:100] if text.null_count else text[:100]
+
+
 def _has(text: Cells, pattern: str) -> bool:
     """Whether one of the first cells matches."""
-    first = text.drop_null()[:100] if text.null_count else text[:100]
-    return bool(pc.any(pc.match_substring_regex(first, pattern)).as_py())
+    return bool(pc.any(pc.match_substring_regex(_first(text), pattern)).as_py())
 
 
 def _as_lists(cells: Cells) -> Cells | None:
-    if is_text(cells) and _has(cells, r"^\s*(\[|\(.*,)"):
+    if is_text(cells) and may_hold(_first(cells), b"[(") and _has(cells, r"^\s*(\[|\(.*,)"):
         return pc.ascii_split_whitespace(trimmed(pc.replace_substring_regex(cells, r"[,;\[\]()]", " ")))
     return cells if pa.types.is_nested(cells.type) and not pa.types.is_struct(cells.type) else None
 
 
+def _cast(text: Cells, kind: pa.DataType) -> Cells:
+    text[:16].cast(kind)  # failing on every cell would cost more than parsing
+    return text.cast(kind)
+
+
 def _floats(text: Cells) -> Array:
-    text[:16].cast(pa.float64())  # failing on every cell would cost more than parsing
-    return as_numpy(text.cast(pa.float64()))
+    return as_numpy(_cast(text, pa.float64()))
 
 
 def _refuse_pickles(cells: Cells) -> None:
@@ -186,6 +193,8 @@ def flags(cells: Cells) -> Array:
     if cells.type == pa.bool_():
         return _unpacked(cells.fill_null(False) if cells.null_count else cells)
     if is_text(cells):
+        with suppress(pa.ArrowInvalid):  # Arrow knows true, false, 0 and 1
+            return flags(_cast(cells, pa.bool_()))
         return by_distinct(cells, _worded_flags)
     values = Numbers().vectors(cells, 1)[:, 0]
     raised: Array = values == 1

@@ -49,6 +49,20 @@ def is_text(cells: Cells) -> bool:
     return bool(cells.type == pa.string())
 
 
+def bytes_of(text: Cells) -> bytes:
+    """All the cells end to end, and perhaps what nulls hide. One search of these is far quicker than one a cell."""
+    _, offsets, stored = text.buffers()
+    if not (len(text) and stored):
+        return b""
+    bounds = np.frombuffer(offsets, np.int32, len(text) + 1, 4 * text.offset)
+    return bytes(stored[int(bounds[0]) : int(bounds[-1])].to_pybytes())
+
+
+def may_hold(text: Cells, characters: bytes) -> bool:
+    """False proves that no cell has any of them."""
+    return any(map(bytes_of(text).__contains__, characters))
+
+
 def trimmed(text: Cells) -> Cells:
     """Without padding; a cell of nothing else is null."""
     text = pc.utf8_trim(text, PADDING)

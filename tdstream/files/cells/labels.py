@@ -14,6 +14,7 @@ from tdstream.data.arrow.text import (
     as_numpy,
     by_distinct,
     is_text,
+    may_hold,
     plain,
     refuse,
     trimmed,
@@ -203,7 +204,7 @@ class TrajectoryLabels:
         refuse(as_numpy(text.is_null()), text, "a trajectory's label", _FILLING)
         cure = f"if that stands for no label, {_SKIPPING}; if it is a real one, add missing = []"
         refuse(self._blanks(text), text, "a trajectory's label", cure)
-        if self._similar is None:
+        if self._similar is None and may_hold(text, b".+"):
             floats = pc.if_else(pc.match_substring_regex(text, _AS_FLOAT), text, None).cast(pa.float64())
             rounded = as_numpy(pc.match_substring_regex(text, _ROUNDED)) | _may_be_rounded(floats)
             refuse(

@@ -2,8 +2,9 @@
 
 import csv
 import re
-from collections.abc import Iterator
-from functools import lru_cache, partial
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from tdstream.data.arrow.text import bytes_of, may_hold
 from tdstream.data.numbers import Array
 from tdstream.data.words import fold
 from tdstream.errors import InputError
@@ -29,6 +31,8 @@ _NUMBER = re.compile(r"\s*[-+]?\d[-+\d.,:/eET ]*")  # or a date
 _BLOCK_BYTES = 1 << 21
 _COLUMNS_A_BLOCK, _MOST_BLOCKS = 128, 8  # each column of a block has a fixed cost, so wide files take several at once
 
+_Block = tuple[list[Cells], Array]  # every column, and the rows' numbers
+
 
 class Dialect(NamedTuple):
     separator: str
@@ -43,10 +47,12 @@ def open_delimited(path: Path, request: TableRequest) -> Table:
     lines = text.head.split("\n", HEADER_ROWS)[:HEADER_ROWS]
     with text.reading(csv.Error):
         dialect = _given_header(lines, request) if request.columns.header else _found_header(lines, request)
+    first_block = cache(lambda: list(islice(_filled_blocks(text, dialect), 1)))
     return Table(
         dialect.names,
         text.size * (text.head.count("\n") + 1) // max(1, len(text.head)),
-        partial(_scan, text, dialect),
+        lambda names: _chosen(_filled_blocks(text, dialect), dialect, names),
+        lambda names: _chosen(first_block(), dialect, names),
         textual=True,
         semicolons=dialect.separator == ";",
         guessed_encoding=text.guessed_encoding,
@@ -137,9 +143,16 @@ def _given_header(lines: list[str], request: TableRequest) -> Dialect:
     raise InputError(f"[columns] header has {len(header)} names, but this row has {len(cells)} cells", row=row + 1)
 
 
-def _scan(text: TextFile, dialect: Dialect, names: list[str]) -> Iterator[CellChunk]:
+def _chosen(blocks: Iterable[_Block], dialect: Dialect, names: list[str]) -> Iterator[CellChunk]:
     firsts = {name: place for place, name in reversed(list(enumerate(dialect.names)))}
     places = [firsts[name] for name in names]
+    for columns, rows in blocks:
+        if 0 not in places:
+            refuse_totals(columns[0], rows[-1])
+        yield CellChunk({n: _utf8(columns[place], n, rows) for n, place in zip(names, places, strict=True)}, rows)
+
+
+def _filled_blocks(text: TextFile, dialect: Dialect) -> Iterator[_Block]:
     with text.reading(pa.ArrowException), open_bytes(text.path) as file:
         for columns, rows in _blocks(file, "utf8" if text.is_utf8 else text.encoding, dialect):
             columns, rows = without_blank_rows(columns, rows)
@@ -147,12 +160,10 @@ def _scan(text: TextFile, dialect: Dialect, names: list[str]) -> Iterator[CellCh
                 continue
             if dialect.separator == _SPACES:
                 columns = _split_at_spaces(_utf8(columns[0], None, rows), len(dialect.names), rows)
-            if 0 not in places:
-                refuse_totals(columns[0], rows[-1])
-            yield CellChunk({n: _utf8(columns[place], n, rows) for n, place in zip(names, places, strict=True)}, rows)
+            yield columns, rows
 
 
-def _blocks(file: Any, encoding: str, dialect: Dialect) -> Iterator[tuple[list[Cells], Array]]:
+def _blocks(file: Any, encoding: str, dialect: Dialect) -> Iterator[_Block]:
     """Every cell as text. Lined-up columns come as whole lines."""
     lined_up = dialect.separator == _SPACES
     labels = [str(place) for place in range(1 if lined_up else len(dialect.names))]
@@ -219,7 +230,7 @@ def _check_quotes(columns: list[Cells], dialect: Dialect, rows: Array) -> None:
     """A stray quote swallows the rows up to the next one, or to the end of the file, as one cell."""
     separator, width = dialect.separator, len(dialect.names)
     for place, column in enumerate(columns if dialect.quoting is None else ()):
-        if not (stored := column.buffers()[2]) or b"\n" not in stored.to_pybytes():
+        if not may_hold(column, b"\n"):
             continue
         spans = pc.and_(
             pc.match_substring(column, "\n"), pc.greater_equal(pc.count_substring(column, separator), width - 1)
@@ -246,7 +257,7 @@ def _holds_rows(cells: list[str], place: int, separator: str) -> bool:
 
 def _split_at_spaces(lines: Cells, width: int, rows: Array) -> list[Cells]:
     lines = pc.ascii_trim_whitespace(lines)
-    if pc.any(pc.match_substring(lines, '"')).as_py():
+    if may_hold(lines, b'"'):
         marked = pc.replace_substring_regex(lines, rf"({_LINED_UP_CELL})[ \t]*", "\\1\x1f")
         cells = pc.split_pattern(pc.ascii_rtrim(marked, "\x1f"), "\x1f")
     else:
@@ -258,6 +269,8 @@ def _split_at_spaces(lines: Cells, width: int, rows: Array) -> list[Cells]:
 
 
 def _utf8(cells: Cells, name: str | None, rows: Array) -> Cells:
+    if bytes_of(cells).isascii():
+        return cells
     try:
         cells.validate(full=True)
     except pa.ArrowInvalid:

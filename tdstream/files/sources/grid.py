@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tdstream.data.arrow.text import bytes_of
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
 from tdstream.files.sources.table import Cells, TableRequest
@@ -37,4 +38,5 @@ def refuse_totals(first_column: Cells, row: int) -> None:
 
 
 def last_cell(column: Cells) -> bytes:
-    return column[-1:].cast(pa.string()).cast(pa.binary())[0].as_py() or b""
+    cell = column[-1:].cast(pa.string())
+    return b"" if cell.null_count else bytes_of(cell)
