@@ -126,10 +126,11 @@ def by_name(more: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
 
 def lane_id(label: object) -> int:
     """A whole number is its own lane; any other label is hashed, the same way in every process."""
-    if isinstance(label, float | np.floating) and float(label).is_integer():
-        label = int(label)
-    if isinstance(label, int | np.integer | np.bool_) and -(2**63) <= int(label) < 2**63:
-        return int(label)
+    if not isinstance(label, str):
+        if isinstance(label, float | np.floating) and float(label).is_integer():
+            label = int(label)
+        if isinstance(label, int | np.integer | np.bool_) and -(2**63) <= int(label) < 2**63:
+            return int(label)
     text = label if isinstance(label, bytes) else str(label).encode(errors="backslashreplace")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
 

@@ -12,7 +12,7 @@ from tdstream.errors import InputError
 from tdstream.files.buffers import as_bits, counted, empty, filtered, joined, taken
 from tdstream.files.questions import DroppedRewards
 from tdstream.files.roles import ENDINGS, Roles
-from tdstream.files.rows import NamedArrays, count, lane_order, take, windows
+from tdstream.files.rows import NamedArrays, count, windows
 from tdstream.mapping import ColumnMapping
 
 # What a step takes from the row that it leads to, and under which name.
@@ -54,18 +54,18 @@ def _before_start(rows: NamedArrays, following: Array, restarts: bool) -> Array:
 
 
 def _by_starts(chunks: Iterable[NamedArrays], restarts: bool, ending: str) -> Iterator[NamedArrays]:
-    for rows, following, settled in windows(chunks):
-        ends = _before_start(rows, following, restarts) & ~rows["truncated"]
-        yield take(rows | {ending: rows[ending] | ends}, np.flatnonzero(settled))
+    for window in windows(chunks):
+        ends = _before_start(window.rows, window.following, restarts) & ~window.rows["truncated"]
+        yield window.settled_rows(**{ending: window.rows[ending] | ends})
 
 
 def _by_time_limit(
     chunks: Iterable[NamedArrays], restarts: bool, roles: Roles, limit: int, last_row_ends: bool
 ) -> Iterator[NamedArrays]:
     """An episode of `limit` rows was truncated. With no terminated column, a shorter one terminated."""
-    for rows, following, settled in windows(_with_counters(chunks, "step", "age")):
+    for window in windows(_with_counters(chunks, "step", "age")):
+        rows, following, order = window.rows, window.following, window.order
         marked = rows["terminated"] | rows["truncated"] | _before_start(rows, following, restarts)
-        order = lane_order(rows["trajectory"])
         rows["step"] = _count_on(rows["step"], order, marked | (following < 0))
         rows["age"] = _count_on(rows["age"], order, following < 0)
         if len(over := np.flatnonzero(rows["step"] > limit)):
@@ -76,7 +76,7 @@ def _by_time_limit(
         terminated = _terminations(rows, marked, roles, limit)
         if last_row_ends:
             marked |= rows["last"] & (rows["step"] == limit)
-        yield take(rows | {"terminated": terminated, "truncated": marked & ~terminated}, np.flatnonzero(settled))
+        yield window.settled_rows(terminated=terminated, truncated=marked & ~terminated)
 
 
 def _terminations(rows: NamedArrays, marked: Array, roles: Roles, limit: int) -> Array:
@@ -98,10 +98,11 @@ def with_counted_states(chunks: Iterable[NamedArrays], states: Array) -> Iterato
 
 def with_steps(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
     """Numbers each episode's rows from 1, as `step`."""
-    for rows, following, settled in windows(_with_counters(chunks, "step")):
-        stops = rows["terminated"] | rows["truncated"] | (following < 0)
-        rows["step"] = _count_on(rows["step"], lane_order(rows["trajectory"]), stops)
-        yield take(rows, np.flatnonzero(settled))
+    for window in windows(_with_counters(chunks, "step")):
+        rows = window.rows
+        stops = rows["terminated"] | rows["truncated"] | (window.following < 0)
+        rows["step"] = _count_on(rows["step"], window.order, stops)
+        yield window.settled_rows()
 
 
 class Ends(NamedTuple):
@@ -126,17 +127,14 @@ def ends_of(chunks: Iterable[NamedArrays], counting: bool, interleaved: bool) ->
 
 
 def _with_counters(chunks: Iterable[NamedArrays], *names: str) -> Iterator[NamedArrays]:
-    return (rows | dict.fromkeys(names, np.ones(count(rows), np.int64)) for rows in chunks)
+    return (rows | dict.fromkeys(names, np.broadcast_to(np.int64(1), count(rows))) for rows in chunks)
 
 
 def _count_on(counts: Array, order: Array, stops: Array) -> Array:
-    """Along `order`, count up from each first row's own count until a stop."""
-    places = counted(0, len(order))
-    firsts = np.multiply(places, np.roll(stops.take(order), 1), out=empty(places.shape, places.dtype))
-    np.maximum.accumulate(firsts, out=firsts)
-    in_order = taken(counts, taken(order, firsts))
-    in_order += places
-    in_order -= firsts
+    """Along `order`, count up from each first row's own count until a stop. The last row is one."""
+    bounds = np.append(0, np.flatnonzero(stops.take(order)) + 1)
+    in_order = counted(0, len(order))
+    in_order += np.repeat(counts[order.take(bounds[:-1])] - bounds[:-1], np.diff(bounds))
     numbers = empty(counts.shape, counts.dtype)
     numbers[order] = in_order
     return numbers
@@ -175,9 +173,11 @@ class _Links(NamedTuple):
 
 
 def _in_windows(chunks: Iterable[NamedArrays]) -> Iterator[_Links]:
-    for rows, following, settled in windows(chunks):
-        kept = np.flatnonzero(settled & ~rows["truncated"])
-        after = np.where(rows["terminated"].take(kept), kept, following.take(kept))
+    for window in windows(chunks):
+        rows, settled = window.rows, window.settled
+        kept, ended = np.flatnonzero(settled & ~rows["truncated"]), np.flatnonzero(rows["terminated"])
+        window.following[ended] = ended
+        after = taken(window.following, kept)
         ends = np.flatnonzero(settled & rows["truncated"])
         yield _Links(rows, ends, partial(_at, rows, kept), partial(_at, rows, after))
 
@@ -219,8 +219,7 @@ class _Runs:
 
 def cut_at_gaps(chunks: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
     """Truncates each step that comes before one that is to be left out, so that no trace crosses the gap."""
-    for steps, following, settled in windows(
-        steps | {"last": steps["terminated"] | steps["truncated"]} for steps in chunks
-    ):
+    for window in windows(steps | {"last": steps["terminated"] | steps["truncated"]} for steps in chunks):
+        steps, following = window.rows, window.following
         before_gap = steps["gap"].take(following) & (following >= 0) & ~steps["terminated"]
-        yield take(steps | {"truncated": steps["truncated"] | before_gap}, np.flatnonzero(settled))
+        yield window.settled_rows(truncated=steps["truncated"] | before_gap)

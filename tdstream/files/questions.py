@@ -17,7 +17,7 @@ from tdstream.errors import InputError
 from tdstream.files.buffers import as_float64, empty
 from tdstream.files.cells.clock import find_clock, time_of_day_or_nan
 from tdstream.files.roles import ENDINGS, Header, Roles
-from tdstream.files.rows import NamedArrays, join, repeats, successors, take
+from tdstream.files.rows import NamedArrays, join, repeats, run_ends, successors, take
 from tdstream.files.sources.table import FILE_COLUMN, CellChunk, Cells, Table, loose
 from tdstream.mapping import ColumnMapping
 
@@ -310,13 +310,13 @@ class _UnusedClock:
         self.goes_far_back |= bool(np.any(linked & (gaps < -_HOUR)))
 
 
-def _pairs(lanes: Array) -> tuple[Array | slice, Array | slice, Array | bool]:
-    """The places of rows and of the next in their lanes. Where lanes come whole, all neighbours are quicker to give."""
-    changes = lanes[1:] != lanes[:-1]
-    if not repeats(lanes.take(np.append(np.flatnonzero(changes), -1))):
-        return slice(0, -1), slice(1, None), ~changes
-    earlier = np.flatnonzero((following := successors(lanes)) >= 0)
-    return earlier, following.take(earlier), True
+def _pairs(lanes: Array) -> tuple[slice, Array | slice, Array]:
+    """Rows, the next in their lanes, and which of these pairs are real. Where lanes come whole, all are neighbours."""
+    if (ends := run_ends(lanes)) is None or repeats(lanes.take(ends)):
+        return slice(None), (following := successors(lanes)), following >= 0
+    goes_on = np.ones(len(lanes), bool)
+    goes_on[ends] = False
+    return slice(0, -1), slice(1, None), goes_on[:-1]
 
 
 def _ask(where: Array, row_numbers: Array, name: str, problem: str, cure: str) -> None:

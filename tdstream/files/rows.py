@@ -6,11 +6,13 @@ Rows are arrays by role. `row` is the number that messages show, and `last` mark
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from tdstream.data.arrow.text import as_numpy
 from tdstream.data.columns import COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
@@ -59,51 +61,96 @@ def repeats(lanes: Array) -> bool:
 
 
 def lane_order(lanes: Array) -> Array:
-    """The permutation that brings each lane's rows together and keeps their order."""
+    """The permutation that brings each lane's rows together and keeps their order. Lanes come as they first appear."""
     if np.all(lanes[1:] >= lanes[:-1]):
         return counted(0, len(lanes))
-    codes = pa.array(lanes).dictionary_encode()
-    narrow = np.min_scalar_type(len(codes.dictionary))  # NumPy sorts 16 bits by radix, in linear time
-    return np.argsort(codes.indices.to_numpy().astype(narrow), kind="stable")
+    return _together(_codes(lanes))[0]
+
+
+def sorted_order(values: Array) -> Array:
+    """As a stable `argsort`."""
+    if np.all(values[1:] >= values[:-1]):
+        return counted(0, len(values))
+    return _together(np.unique(values, return_inverse=True)[1])[0]
+
+
+def _codes(lanes: Array) -> Array:
+    """The lanes, numbered as they first appear."""
+    return as_numpy(pa.array(lanes).dictionary_encode().indices)
+
+
+def _together(lanes: Array) -> tuple[Array, Array]:
+    """A permutation that brings each lane's rows together and keeps their order, and where in it each lane ends.
+
+    Each row's place is packed under its lane, because NumPy sorts numbers many times as fast as it finds their order.
+    Lanes come in ascending order, unless they are too far apart for that.
+    """
+    bits, low = (len(lanes) - 1).bit_length(), int(lanes.min())
+    needed = bits + (int(lanes.max()) - low).bit_length()
+    if needed > 64:
+        return _together(_codes(lanes))
+    keys = empty(lanes.shape, np.uint32 if needed <= 32 else np.uint64)
+    np.subtract(lanes, low, out=keys, casting="unsafe")
+    keys <<= bits
+    order = counted(0, len(lanes))
+    np.bitwise_or(keys, order, out=keys, dtype=keys.dtype, casting="unsafe")
+    keys.sort()
+    np.bitwise_and(keys, (1 << bits) - 1, out=order, casting="unsafe")
+    keys >>= bits
+    return order, np.flatnonzero(np.append(keys[1:] != keys[:-1], True))
 
 
 def successors(lanes: Array) -> Array:
     """For each row, the place of the next row in its lane, or -1."""
+    return _chained(lanes)[0]
+
+
+def run_ends(lanes: Array) -> Array | None:
+    """Where each run of rows in one lane ends. None if the runs are too short to be worth finding."""
     changes = np.append(lanes[1:] != lanes[:-1], True)
-    if 2 * np.count_nonzero(changes) > len(lanes):
-        return _successors_by_sorting(lanes)
-    ends = np.flatnonzero(changes)  # of runs in one lane, which are far fewer to sort
-    next_runs = _successors_by_sorting(taken(lanes, ends))
+    return None if 2 * np.count_nonzero(changes) > len(lanes) else np.flatnonzero(changes)
+
+
+def _chained(lanes: Array) -> tuple[Array, Array | None]:
+    """The successors, and the rows lane by lane if finding them took that."""
+    if (ends := run_ends(lanes)) is None:
+        return _chained_by_sorting(lanes)
+    next_runs = _chained_by_sorting(taken(lanes, ends))[0]  # runs are far fewer to sort
     following = counted(1, len(lanes))
     following[ends] = np.where(next_runs < 0, -1, taken(ends, next_runs - 1) + 1)
-    return following
+    return following, None
 
 
-def _successors_by_sorting(lanes: Array) -> Array:
-    order = lane_order(lanes)
-    together, following = taken(lanes, order), empty(order.shape, np.int64)
+def _chained_by_sorting(lanes: Array) -> tuple[Array, Array]:
+    (order, ends), following = _together(lanes), empty(lanes.shape, np.int64)
     following[order[:-1]] = order[1:]
-    following[order[np.append(together[1:] != together[:-1], True)]] = -1
-    return following
+    following[order.take(ends)] = -1
+    return following, order
 
 
-class RowWindow(NamedTuple):
+class RowWindow:
     """A row is `settled` when its successor is in the window too, at `following`, or when it has none."""
 
-    rows: NamedArrays
-    following: Array
-    settled: Array
+    def __init__(self, rows: NamedArrays) -> None:
+        self.rows = rows
+        self.following, self._order = _chained(rows["trajectory"])
+        self.settled: Array = (self.following >= 0) | rows["last"]
+
+    @cached_property
+    def order(self) -> Array:
+        """The places of the rows, lane by lane."""
+        return lane_order(self.rows["trajectory"]) if self._order is None else self._order
+
+    def settled_rows(self, **changes: Array) -> NamedArrays:
+        return take(self.rows | changes, np.flatnonzero(self.settled))
 
 
 def windows(chunks: Iterable[NamedArrays]) -> Iterator[RowWindow]:
     """Every row is settled in exactly one window. The others come again, with any changes made to `rows`."""
     waiting: list[NamedArrays] = []
     for chunk in filter(count, chunks):
-        rows = join([*waiting, chunk])
-        following = successors(rows["trajectory"])
-        settled = (following >= 0) | rows["last"]
-        yield RowWindow(rows, following, settled)
-        waiting = [take(rows, np.flatnonzero(~settled))]
+        yield (window := RowWindow(join([*waiting, chunk])))
+        waiting = [take(window.rows, np.flatnonzero(~window.settled))]
 
 
 Item = TypeVar("Item")

@@ -17,8 +17,9 @@ MOST_SILENT_STEPS = 100_000
 
 def with_silence(chunks: Iterable[NamedArrays], every: float, states: Array, until: float) -> Iterator[NamedArrays]:
     """`every` and `until` are in the ticks of the time column."""
-    for rows, following, settled in windows(chunks):
-        copies = (1 + _silent_steps(rows, following, every, until)) * settled
+    for window in windows(chunks):
+        rows = window.rows
+        copies = (1 + _silent_steps(rows, window.following, every, until)) * window.settled
         ends = np.cumsum(copies)
         size = chunk_rows(states[0].size + rows["reward"][0].size)
         for start in range(0, int(copies.sum()), size):

@@ -13,11 +13,12 @@ import pyarrow.parquet as pq
 from tdstream.data.columns import COLUMNS
 from tdstream.data.numbers import Array
 from tdstream.files import database
-from tdstream.files.buffers import empty
-from tdstream.files.rows import NamedArrays, count
+from tdstream.files.buffers import counted, empty
+from tdstream.files.rows import NamedArrays, count, join, sorted_order, take
 from tdstream.files.sources.table import Cells, chunk_rows
 
 _HELD_BYTES = 1 << 20  # so few are not worth a file
+_SORTED_BYTES = 100 << 20  # so many are sorted in memory, in about the room that DuckDB takes for more
 
 
 class Spool:
@@ -69,17 +70,36 @@ class Spool:
 
 def sort(chunks: Iterable[NamedArrays], keys: Sequence[str], reverse_ties: bool = False) -> Iterator[NamedArrays]:
     """In order of the `keys`, which are roles. Ties keep their order, or have it reversed."""
-    with Spool(chunks) as spool, TemporaryDirectory(prefix="tdstream-") as folder:
+    with Spool(chunks) as spool:
         if not spool.length:
             return
         record = np.dtype([(role, *kind) for role, kind in spool.kinds.items()])
+        size = chunk_rows(record.itemsize // 8)
+        if spool.length * record.itemsize <= _SORTED_BYTES:
+            yield from _sorted_in_memory(join(list(spool)), keys, reverse_ties, size)
+        else:
+            yield from _sorted_on_disk(spool, record, keys, reverse_ties, size)
+
+
+def _sorted_in_memory(rows: NamedArrays, keys: Sequence[str], reverse_ties: bool, size: int) -> Iterator[NamedArrays]:
+    order = counted(0, count(rows))[:: -1 if reverse_ties else 1]
+    for key in reversed(keys):
+        order = order.take(sorted_order(rows[key].take(order)))
+    for start in range(0, len(order), size):
+        yield take(rows, order[start : start + size])
+
+
+def _sorted_on_disk(
+    spool: Spool, record: np.dtype[np.void], keys: Sequence[str], reverse_ties: bool, size: int
+) -> Iterator[NamedArrays]:
+    with TemporaryDirectory(prefix="tdstream-") as folder:
         path = Path(folder, "rows.parquet")
         _write(spool, record, keys, path)
         order = f"{', '.join(keys)}, file_row_number {'DESC' if reverse_ties else 'ASC'}"
         query = f"SELECT record FROM read_parquet(?, file_row_number = true) ORDER BY {order}"
         with database.connect(spill=Path(folder, "spill")) as connection:
             ordered = connection.sql(query, params=[database.literal_path(path)])
-            for batch in ordered.to_arrow_reader(chunk_rows(record.itemsize // 8)):
+            for batch in ordered.to_arrow_reader(size):
                 records = _unpacked(batch["record"], record)
                 yield {role: np.ascontiguousarray(records[role]) for role in spool.kinds}
 

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from tdstream.errors import InputError, SpecError
-from tdstream.files import order
+from tdstream.files import order, spill
 from tdstream.files.episodes import ends_of
-from tdstream.files.rows import evenly, successors
+from tdstream.files.rows import evenly, join, successors
 from tests.files.helpers import by_lane, expected_by_lane, read_all, spec_of, steps
 
 TIMED = {"trajectory": "lane", "time": "time", "time_unit": "days"}
@@ -167,3 +167,23 @@ def test_successors_in_short_runs_and_long(lanes, run):
     listed = np.random.default_rng(0).integers(lanes, size=30).repeat(run).tolist()
     expected = [listed.index(lane, row + 1) if lane in listed[row + 1 :] else -1 for row, lane in enumerate(listed)]
     assert successors(np.array(listed)).tolist() == expected
+
+
+@pytest.mark.parametrize("spread", [1, 2**30, 2**58, 2**61])
+def test_successors_among_labels_of_any_size(spread):
+    listed = [(lane - 4) * spread for lane in np.random.default_rng(0).integers(8, size=60).tolist()]
+    expected = [listed.index(lane, row + 1) if lane in listed[row + 1 :] else -1 for row, lane in enumerate(listed)]
+    assert successors(np.array(listed)).tolist() == expected
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("room", [0, 2**20], ids=["on disk", "in memory"])
+def test_a_sort_is_the_same_wherever_it_is_done(monkeypatch, room, reverse):
+    monkeypatch.setattr(spill, "_SORTED_BYTES", room)
+    random = np.random.default_rng(0)
+    lanes, times = random.choice([-(2**63), -1, 0, 2**63 - 1], 500), random.choice([-1.5, -0.0, 0.0, 1e18], 500)
+    rows = {"trajectory": lanes, "time": times, "row": np.arange(500), "state": random.random((500, 2), np.float32)}
+    expected = sorted(range(500), key=lambda row: (lanes[row], times[row], -row if reverse else row))
+    ordered = join(list(spill.sort(evenly([rows], 70), ["trajectory", "time"], reverse)))
+    for role, column in rows.items():
+        np.testing.assert_array_equal(ordered[role], column[expected], strict=True)
