@@ -108,13 +108,15 @@ class NamedState:
         else:
             is_log = len(sources) == len(self.fields) and all(name in names for name in sources)
             table = self._by_name(states, names, role, read, sources if is_log else ())
-        table = table if is_ordinary(table) else self._with_one_nan(table, role)
+        table = self.check_sizes(table, role)
         for place in self.label_places:
             _check_labels(self.owners[place], np.ascontiguousarray(table[:, place]), role)
         return table
 
-    def _with_one_nan(self, table: Floats, role: str) -> Floats:
-        """NaNs differ in their bits. A number that is too large is refused."""
+    def check_sizes(self, table: Floats, role: str) -> Floats:
+        """The part of `check` that refuses a number that is too large. NaNs differ in their bits, and become one."""
+        if is_ordinary(table):
+            return table
         is_absent, is_huge = np.isnan(table), (table > LARGEST) | (table < -LARGEST)
         if is_huge.any():
             row, place = np.argwhere(is_huge)[0]
@@ -222,6 +224,8 @@ def _numbers(values: Array, column: str) -> Array:
 
 
 def _check_labels(field: Field, codes: Floats, role: str) -> None:
+    if field.labels and (np.isin(codes, field.codes) | np.isnan(codes)).all():
+        return
     column = f"{role}.{field.name}"
     for row in np.flatnonzero(~are_codes(codes))[:1]:
         problem = f"expected a label, which is text or a whole number, got {codes[row]}"

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from tdstream.data.arrow.numbers import Numbers, decimal_marks, flags, proven_mark, width_of
 from tdstream.data.arrow.text import is_blank, plain, without
 from tdstream.data.named import NamedState
-from tdstream.data.numbers import LARGEST, Array, is_ordinary
+from tdstream.data.numbers import Array
 from tdstream.data.schema import Schema
 from tdstream.data.words import numbers_in
 from tdstream.errors import InputError, SpecError
@@ -39,7 +39,7 @@ class RowParser:
 
     def __init__(self, table: Table, roles: Roles, columns: ColumnMapping, schema: Schema) -> None:
         self.roles, self.rows_left_out = roles, 0
-        self.checks_vectors = "state" in roles and "next_state" not in roles and not (schema.named or schema.states)
+        self.checks_vectors = "state" in roles and "next_state" not in roles and not schema.states
         self._table, self._columns, self._schema = table, columns, schema
         self._states = StateLabels(schema.labels, table.guessed_encoding) if schema.labels else None
         self._actions = schema.action_names and StateLabels(schema.action_names, table.guessed_encoding, "actions")
@@ -184,14 +184,15 @@ class RowParser:
         if is_full and isinstance(self._columns.reward, float):
             shape = (len(never), self._schema.signals) if self._schema.signals else len(never)
             rows["reward"] = np.full(shape, self._columns.reward)
-        if "state" in rows and "next_state" not in rows and self._may_be_bad(rows["state"]):
+        if "state" in rows and "next_state" not in rows:
             with self.naming(chunk.rows):  # later, as another row's next state, it would be named by that row
-                rows["state"] = self._schema.check_states(rows["state"])
+                rows["state"] = self._checked_states(rows["state"])
         return rows
 
-    def _may_be_bad(self, states: Array) -> bool:
+    def _checked_states(self, states: Array) -> Array:
         """Of a named state, reading has checked all but the size of its numbers."""
-        return not self._schema.named or (not is_ordinary(states) and bool(np.any(np.abs(states) > LARGEST)))
+        named = self._schema.named
+        return named.check_sizes(states, "state") if named else self._schema.check_states(states)
 
     def _split_done(self, rows: NamedArrays) -> None:
         """`done` is set at endings of both kinds, so beside a flag for one kind it gives the other."""
