@@ -16,7 +16,7 @@ import numpy as np
 
 from tdstream.data.digests import added, scrambled
 from tdstream.data.numbers import Array
-from tdstream.files.rows import NamedArrays, join, lane_order, repeats, take
+from tdstream.files.rows import NamedArrays, by_lane, distinct, join, repeats, take
 from tdstream.files.spill import Spool, sort
 
 _LENGTHS = 2, 4, 8, 32, 256  # short ones outlast a cut, and long ones are rare even where little is left to chance
@@ -53,7 +53,7 @@ def imprint_of(events: Events, seldom_recur: bool, dated: bool) -> Imprint:
         total, kinds = 0, np.empty(0, np.uint64)
         for rows in spool.chunks([longest := f"words {_LENGTHS[-1]}"]):
             total = added(total, rows[longest])
-            kinds = kinds if len(kinds) >= TELLING else np.union1d(kinds, rows[longest])
+            kinds = kinds if len(kinds) >= TELLING else distinct(kinds, rows[longest])
     if max(map(len, samples.values())) < _SPREAD // 2:
         samples |= _samples(lambda: _excerpts(events, _LENGTHS_IN_FILE), _LENGTHS_IN_FILE)
     dates = _telling_dates(events) if dated else ""
@@ -169,7 +169,7 @@ def _running_sums(events: Events) -> Iterator[Array]:
 
 def _bits(rows: NamedArrays) -> float:
     """How much is left to chance, if each event depends on the one before it."""
-    rows = take(rows, lane_order(rows["trajectory"]))
+    rows = by_lane(rows)
     lanes, before = rows["trajectory"], np.zeros_like(rows["event"])
     before[1:] = scrambled(rows["event"][:-1]) * (lanes[1:] == lanes[:-1])
     causes, pairs = (np.unique(words, return_counts=True)[1] for words in (before, before + rows["event"]))

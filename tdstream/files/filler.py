@@ -9,7 +9,7 @@ import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.rows import NamedArrays, count, join, lane_order, take
+from tdstream.files.rows import NamedArrays, by_lane, count, join
 
 _VALUES = ("reward", "state", "action", "next_state")
 _MOST_ROWS, _MOST_NUMBERS = 1 << 15, 1 << 22
@@ -28,14 +28,12 @@ def questioning_filler(chunks: Iterator[NamedArrays], width: int, last_row_ends:
         if not room:
             break
     if head:
-        _check(join(head), last_row_ends)
+        _check(by_lane(join(head)), last_row_ends)
     head.clear()
     yield from chunks
 
 
 def _check(rows: NamedArrays, last_row_ends: bool) -> None:
-    lanes = rows["trajectory"]
-    rows = take(rows, lane_order(lanes)) if np.any(lanes[1:] < lanes[:-1]) else rows
     goes_on = rows["trajectory"][1:] == rows["trajectory"][:-1]
     repeats = _equal(rows, slice(1, None), slice(-1), goes_on)
     if not repeats.any():

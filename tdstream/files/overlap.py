@@ -33,7 +33,7 @@ from tdstream.files.excerpts import (
     unpacked,
 )
 from tdstream.files.rarities import Rarities, is_beyond_chance, rarities_of, shares_events
-from tdstream.files.rows import NamedArrays, count
+from tdstream.files.rows import NamedArrays, count, distinct
 
 FORMAT = 2
 MOST_EDITIONS = 32
@@ -209,7 +209,7 @@ class MarkedLog:
             marks.add(chunk["mark"], chunk["time"] if dated else places)
             events.add(self._events(chunk), chunk["time"] if dated else places)
             passages.add(words := _passages(chunk["mark"]), places[: len(words)])
-            lanes = np.union1d(lanes, _lanes(chunk))[:_SAMPLED_LANES] if dated else lanes
+            lanes = distinct(lanes, _lanes(chunk))[:_SAMPLED_LANES] if dated else lanes
             reach = {
                 order: max(chunk[order].max().item(), reach.get(order, -np.inf)) for order in ORDERS if order in chunk
             }
@@ -382,7 +382,7 @@ def _distinct(chunks: Iterable[Array]) -> Array | None:
     """None if they are too many to keep."""
     found = np.empty(0, np.uint64)
     for words in chunks:
-        if len(found := np.union1d(found, words)) > MOST_MEMBERS:
+        if len(found := distinct(found, words)) > MOST_MEMBERS:
             return None
     return found
 

@@ -53,6 +53,12 @@ def evenly(chunks: Iterable[NamedArrays], size: int) -> Iterator[NamedArrays]:
     yield from filter(count, [join(rest)] if rest else [])
 
 
+def distinct(*parts: Array) -> Array:
+    """As `numpy.unique` of them all. That hashes whole numbers, which takes many times as long as sorting them."""
+    values = np.sort(np.concatenate(parts))
+    return np.append(values[:1], np.compress(values[1:] != values[:-1], values[1:]))
+
+
 def repeats(lanes: Array) -> bool:
     if (lanes[1:] > lanes[:-1]).all():
         return False
@@ -65,6 +71,12 @@ def lane_order(lanes: Array) -> Array:
     if np.all(lanes[1:] >= lanes[:-1]):
         return counted(0, len(lanes))
     return _together(_codes(lanes))[0]
+
+
+def by_lane(rows: NamedArrays) -> NamedArrays:
+    """In `lane_order`, and not copied if they are in it."""
+    lanes = rows["trajectory"]
+    return take(rows, lane_order(lanes)) if np.any(lanes[1:] < lanes[:-1]) else rows
 
 
 def sorted_order(values: Array) -> Array:

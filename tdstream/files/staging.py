@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tdstream.data.columns import COLUMNS
-from tdstream.data.digests import float_bits, row_digests, scrambled
+from tdstream.data.digests import digests_and_contents, float_bits, scrambled
 from tdstream.data.numbers import Array
 from tdstream.data.transitions import Transitions
 from tdstream.files.overlap import ORDERS, MarkedLog, unpacked_bits
@@ -87,11 +87,11 @@ def _marked(reader: SourceReader) -> Iterator[NamedArrays]:
     labels = reader.schema.named.label_places if reader.schema.named else []
     for batch in reader.batches():
         checked, steps = reader.checked(batch), batch.steps
-        exact = row_digests(checked, labels)
+        exact, content = digests_and_contents(checked, labels)
         rows = checked.columns() | {"open": steps["open"] & ~checked.terminated, "digest": exact}
         ends = steps["place"], steps.get("next_place", steps["place"])
         rows |= {"mark": exact, "place": np.minimum(*ends), "from_top": np.maximum(*ends)}
-        rows["content"] = row_digests(checked.replace(trajectory=None), labels) if "trajectory" in rows else exact
+        rows["content"] = content
         if "time" in steps:
             moments = steps["time"].view(np.uint64) if reader.dated else float_bits(steps["time"])
             rows |= {"time": steps["time"], "next_time": steps.get("next_time", steps["time"])}

@@ -6,7 +6,7 @@ import numpy as np
 
 from tdstream.data.numbers import Array
 from tdstream.errors import InputError
-from tdstream.files.rows import NamedArrays, count, join, lane_order, take
+from tdstream.files.rows import NamedArrays, by_lane, count, join, take
 from tdstream.numerics.layout import DEFAULT_LANES
 
 _VALUES = ("reward", "action", "state", "next_state", "terminated", "truncated", "start")
@@ -41,7 +41,7 @@ class _Runs:
 
     def _follow(self, rows: NamedArrays) -> None:
         latest = rows["row"][-1]
-        rows = take(rows, lane_order(rows["trajectory"]))
+        rows = by_lane(rows)
         zero, same = rows["length"] > 0, rows["trajectory"][1:] == rows["trajectory"][:-1]
         inner = same & zero[1:] & zero[:-1]
         firsts, lasts = np.flatnonzero(zero & np.append(True, ~inner)), np.flatnonzero(zero & np.append(~inner, True))
