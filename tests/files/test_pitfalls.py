@@ -12,7 +12,7 @@ import pytest
 import xlsxwriter
 
 from tdstream.errors import InputError, SpecError
-from tdstream.files.sources import records
+from tdstream.files.sources import records, workbook
 from tests.files.helpers import by_lane, read_all, spec_of
 
 ENDED = {"state": [0, 1, 2], "terminated": [1, 1, 1]}
@@ -177,8 +177,10 @@ def test_a_point_in_an_amount_of_euros(saved):
     assert answered(path, 'decimal = ","', {"decimal": ","}).reward.tolist() == [1250, 20]
 
 
+@pytest.mark.parametrize("piece", [1, 13, 2**20])
 @pytest.mark.parametrize("results", [(0, 0), ("", ""), (0, 6)])
-def test_formulas_count_only_once_calculated(tmp_path, results):
+def test_formulas_count_only_once_calculated(tmp_path, monkeypatch, results, piece):
+    monkeypatch.setattr(workbook, "_PIECE_BYTES", piece)
     with xlsxwriter.Workbook(path := tmp_path / "log.xlsx") as book:
         book.add_worksheet().write("A1", "Notes")
         (sheet := book.add_worksheet()).write_row("C2", ["state", "terminated", "spare", "reward"])

@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -19,7 +19,9 @@ from tdstream.files.sources.table import CellChunk, Table, TableRequest, chunk_r
 
 logging.getLogger("fastexcel").addHandler(logging.NullHandler())  # it warns of every empty column
 
-_FORMULA = re.compile(rb'<c r="([A-Z]+)(\d+)"[^>]*><f\b(?:[^>]*/>|[^<]*</f>)(?:<v>([^<]*))?')
+_PIECE_BYTES = 1 << 20
+_CELL = b'<c r="'
+_FORMULA = re.compile(_CELL + rb'([A-Z]+)(\d+)"[^>]*><f\b(?:[^>]*/>|[^<]*</f>)(?:<v>([^<]*))?')
 
 
 class _SheetHeader(NamedTuple):
@@ -79,16 +81,27 @@ def _uncalculated(path: Path, header: _SheetHeader) -> dict[int, int]:
             item.get("Id"): item.attrib["Target"]
             for item in ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
         }
-        text = archive.read("xl/" + parts[link].removeprefix("/xl/"))
-    first: dict[int, int] = {}
-    calculated = set()
-    for letters, row, result in _FORMULA.findall(text) if b"</f>" in text else ():
-        column = sum((letter - 64) * 26**power for power, letter in enumerate(letters[::-1])) - 1
-        if result not in (b"", b"0"):
-            calculated.add(column)
-        elif int(row) > header.skipped:
-            first.setdefault(column, int(row))
+        first: dict[int, int] = {}
+        calculated = set()
+        for letters, row, result in _formulas(archive.open("xl/" + parts[link].removeprefix("/xl/"))):
+            column = sum((letter - 64) * 26**power for power, letter in enumerate(letters[::-1])) - 1
+            if result not in (b"", b"0"):
+                calculated.add(column)
+            elif int(row) > header.skipped:
+                first.setdefault(column, int(row))
     return {column: row for column, row in first.items() if column not in calculated}
+
+
+def _formulas(sheet: IO[bytes]) -> Iterator[tuple[bytes, bytes, bytes]]:
+    """Each one's column, row and result. The sheet's text is many times the size of the file, so it comes in pieces."""
+    rest, has_any = b"", False
+    with sheet:
+        while text := rest + (piece := sheet.read(_PIECE_BYTES)):
+            last = text.rfind(_CELL)  # it may be cut, and so may the start of the next
+            end = len(text) if not piece else last if last >= 0 else max(0, len(text) - len(_CELL))
+            has_any = has_any or b"</f>" in text  # a formula that others share comes before them
+            yield from _FORMULA.findall(text, 0, end) if has_any else ()
+            rest = text[end:]
 
 
 def _chosen_sheet(book: Any, request: TableRequest) -> _SheetHeader:
