@@ -27,12 +27,13 @@ import pyarrow.parquet as pq
 import xlsxwriter
 
 import tdstream
-from benchmarks.harness import Row, best_seconds
+from benchmarks.harness import Row, best_seconds, in_turn, seconds
 
 MILLION = 1_000_000
 STATE = ["x", "speed", "angle", "spin"]
 NEXT_STATE = [f"next_{name}" for name in STATE]
 EPISODE_ROWS = 100
+TIMING_SECONDS = 3  # for each job, unless two rounds take longer
 
 
 def steps(rows: int, first: int = 0) -> dict[str, Any]:
@@ -81,10 +82,7 @@ def run() -> Iterator[Row]:
         cases = ("stored", with_next_states, spec(next_state=NEXT_STATE)), ("from the next row", steps, spec())
         for how, make, described in cases:
             write_parquet(path, 10, make)
-            ours, theirs = (
-                best_seconds(partial(tdstream.fit, described, path), 3),
-                best_seconds(partial(pq.read_table, path), 3),
-            )
+            ours, theirs = in_turn(partial(tdstream.fit, described, path), partial(pq.read_table, path), repeats=5)
             yield Row(
                 f"fit, 10M-row Parquet, next state {how}", 1e7 / ours, 1e7 / theirs, "rows/s", "read_table", 1 / 3
             )
@@ -95,9 +93,11 @@ def run() -> Iterator[Row]:
 def reading(
     job: str, source: Any, described: dict[str, Any], rows: int, against: str, other: Callable[[], object]
 ) -> Row:
-    ours = best_seconds(lambda: deque(tdstream.read(source, described), 0), 2)
+    works = lambda: deque(tdstream.read(source, described), 0), other
+    rounds = int(np.clip(TIMING_SECONDS / sum(map(seconds, works)), 2, 25))  # that first round also warms up
+    ours, theirs = in_turn(*works, repeats=rounds)
     target = 1 / 3 if rows == MILLION else None
-    return Row(f"read {job}, {rows:,} rows", rows / ours, rows / best_seconds(other, 2), "rows/s", against, target)
+    return Row(f"read {job}, {rows:,} rows", rows / ours, rows / theirs, "rows/s", against, target)
 
 
 def wide() -> Iterator[Row]:
