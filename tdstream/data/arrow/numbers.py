@@ -6,7 +6,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tdstream.data.arrow.text import Cells, as_numpy, by_distinct, is_blank, is_text, may_hold, plain, refuse, trimmed
+from tdstream.data.arrow.text import (
+    Cells,
+    as_numpy,
+    by_distinct,
+    bytes_of,
+    is_blank,
+    is_text,
+    may_hold,
+    plain,
+    refuse,
+    trimmed,
+)
 from tdstream.data.numbers import Array
 from tdstream.data.words import MISSING_WORDS, fold
 from tdstream.errors import InputError
@@ -61,10 +72,11 @@ def _fits(text: Cells, mark: str) -> Array:
 
 def _bare(text: Cells) -> Cells:
     """Without a currency or percent sign. In accounts, ($5) and 5- are negative, and $ - is nothing."""
-    text = pc.if_else(pc.match_substring_regex(text, "[０-９]"), pc.utf8_normalize(text, "NFKC"), text)
-    text = pc.replace_substring_regex(pc.replace_substring(text, "−", "-"), rf"^({UNIT}){_GAP}[-–]$", "0")
-    text = pc.replace_substring_regex(text, rf"^([-+(]?){_GAP}(?:{UNIT}){_GAP}([-(]?[\d.,])", r"\1\2")
-    text = pc.replace_substring_regex(text, rf"(\d\)?){_GAP}(?:{UNIT})(\)?)$", r"\1\2")
+    if bytes_of(text).translate(None, b"0123456789.,+-eE"):  # or else there is no sign to look for
+        text = pc.if_else(pc.match_substring_regex(text, "[０-９]"), pc.utf8_normalize(text, "NFKC"), text)
+        text = pc.replace_substring_regex(pc.replace_substring(text, "−", "-"), rf"^({UNIT}){_GAP}[-–]$", "0")
+        text = pc.replace_substring_regex(text, rf"^([-+(]?){_GAP}(?:{UNIT}){_GAP}([-(]?[\d.,])", r"\1\2")
+        text = pc.replace_substring_regex(text, rf"(\d\)?){_GAP}(?:{UNIT})(\)?)$", r"\1\2")
     return pc.replace_substring_regex(text, r"^(?:\(([\d.,' ]+)\)|([\d.,' ]+)-)$", r"-\1\2")
 
 
