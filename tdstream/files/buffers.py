@@ -13,12 +13,14 @@ from numpy.typing import DTypeLike
 
 from tdstream.data.numbers import Array
 
+_LARGE_BYTES = 1 << 14
 _PLACES = np.arange(1 << 15)
 
 
 def empty(shape: tuple[int, ...], kind: DTypeLike) -> Array:
     """As `numpy.empty`, for any type but objects."""
-    return np.ndarray(shape, kind, pa.allocate_buffer(math.prod(shape) * np.dtype(kind).itemsize))
+    size = math.prod(shape) * np.dtype(kind).itemsize
+    return np.empty(shape, kind) if size < _LARGE_BYTES else np.ndarray(shape, kind, pa.allocate_buffer(size))
 
 
 def as_float64(numbers: Array) -> Array:

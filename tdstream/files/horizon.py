@@ -81,6 +81,8 @@ def _is_edge(ends: Iterable[NamedArrays], clock: str, limit: float) -> bool:
 
 def held_back(rows: NamedArrays, held: Array) -> NamedArrays:
     """An ending past the horizon is cut like the rows beside it. It stays `open`, since a longer log may show it."""
+    if not len(held):
+        return rows
     flags = {name: rows[name].copy() for name in ("terminated", "truncated", "open")}
     flags["terminated"][held], flags["truncated"][held], flags["open"][held] = False, True, rows["last"][held]
     return rows | flags

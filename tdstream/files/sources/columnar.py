@@ -87,7 +87,7 @@ def _joined_batches(batches: Iterable[Any], most: int) -> Iterator[Any]:
         held.append(batch)
         rows += len(batch)
         if rows + len(batch) > size:
-            yield pa.Table.from_batches(held).combine_chunks()
+            yield pa.Table.from_batches(held).combine_chunks() if held[1:] else batch
             held, rows = [], 0
     if held:
         yield pa.Table.from_batches(held).combine_chunks()
