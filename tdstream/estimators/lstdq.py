@@ -19,7 +19,7 @@ from tdstream.estimators.model import Model
 from tdstream.features import Features
 from tdstream.features.base import Rows
 from tdstream.jit import kernel
-from tdstream.jit.primitives import Buffers, add_product
+from tdstream.jit.primitives import Buffers, add_product, copy_row
 from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.sparse_matrix import QUEUE_LENGTH, flush, new_queue
 from tdstream.numerics.steps import Steps
@@ -71,13 +71,15 @@ class Samples(NamedTuple):
     next_phi: Rows
     group: Array
     action: Array
+    band: Array  # numbers the pairs of a group and an action
     pull: Floats  # −γ, times the row's weight; 0 after a termination
 
 
 def add_taken(sums: Sums, size: int, chunk: Chunk, steps: Steps) -> Samples:
     """A += φ(s, a) φ(s, a)ᵀ and b += φ(s, a) r, which need no policy."""
     action = np.array(chunk.batch.action, np.int64)
-    samples = Samples(size, chunk.phi, chunk.next_phi(), steps.group, action, -steps.discount * steps.gain)
+    band = steps.group.astype(np.int64) * (sums.table.shape[2] // size) + action
+    samples = Samples(size, chunk.phi, chunk.next_phi(), steps.group, action, band, -steps.discount * steps.gain)
     sums.note_endings(chunk.phi, chunk.terminated, action * size)
     _add_rewards(sums.table, samples, chunk.rewards, steps.gain)
     _add_pairs(sums, samples, chunk.phi, np.arange(len(chunk)), action, steps.gain)
@@ -96,9 +98,9 @@ def _add_pairs(sums: Sums, samples: Samples, right: Rows, rows: Array, others: A
         _add_sparse_pairs(sums.table, sums.sparse_table(right), sums.dense, samples, right, *pairs)
         return
     actions = sums.table.shape[2] // samples.size
-    block = (samples.group[rows].astype(np.int64) * actions + samples.action[rows]) * actions + others
-    order = np.argsort(block.astype(np.min_scalar_type(block.max(initial=0))), kind="stable")
-    _add_dense_pairs(sums.table, samples, right.values, rows[order], others[order], weights[order], block[order])
+    block = samples.band[rows] * actions + others
+    order = np.argsort(block.astype(np.min_scalar_type(len(sums.table) * actions**2)), kind="stable")
+    _add_dense_pairs(sums.table, samples, right.values, np.ascontiguousarray(rows), weights, block, order)
 
 
 @kernel
@@ -114,17 +116,19 @@ def _add_rewards(table: Floats, samples: Samples, rewards: Floats, gain: Floats)
 
 @kernel
 def _add_dense_pairs(
-    table: Floats, samples: Samples, right: Floats, rows: Array, others: Array, weights: Floats, block: Array
+    table: Floats, samples: Samples, right: Floats, rows: Array, weights: Floats, block: Array, order: Array
 ) -> None:
-    """Rows of one `block` of one group's A come together, so that BLAS can add them."""
+    """In that `order`, rows of one `block` of one group's A come together, so that BLAS can add them."""
     size, phi, filled = samples.size, samples.phi.values, 0
     lefts, rights = np.empty((_BLOCK_ROWS, size)), np.empty((_BLOCK_ROWS, size))
-    for k, t in enumerate(rows):
-        for feature in range(size):
-            lefts[filled, feature], rights[filled, feature] = weights[k] * phi[t, feature], right[t, feature]
+    for place, k in enumerate(order):
+        t = rows[k]
+        copy_row(lefts, filled, phi, t, weights[k])
+        copy_row(rights, filled, right, t)
         filled += 1
-        if filled == _BLOCK_ROWS or k + 1 == len(rows) or block[k + 1] != block[k]:
-            add_product(table[samples.group[t]], others[k] * size, samples.action[t] * size, rights, lefts, filled)
+        if filled == _BLOCK_ROWS or place + 1 == len(order) or block[order[place + 1]] != block[k]:
+            column = block[k] * size % table.shape[2]
+            add_product(table[samples.group[t]], column, samples.action[t] * size, rights, lefts, filled)
             filled = 0
 
 

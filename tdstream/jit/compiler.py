@@ -93,6 +93,15 @@ def _add_multiple(vector, factor, values):  # type: ignore[no-untyped-def]
     return add_multiple
 
 
+@overload(primitives.copy_row, jit_options=_KINDS["disjoint"])
+def _copy_row(target, place, source, row, factor=1.0):  # type: ignore[no-untyped-def]
+    def copy_row(target, place, source, row, factor=1.0):  # type: ignore[no-untyped-def]
+        for index in range(source.shape[1]):
+            target[np.uint32(place), index] = factor * source[np.uint32(row), index]
+
+    return copy_row
+
+
 @overload(primitives.prefetch, jit_options=_LEAF)
 def _prefetch(array, offset):  # type: ignore[no-untyped-def]
     return lambda array, offset: _prefetch_address(np.intp(array.ctypes.data) + offset)

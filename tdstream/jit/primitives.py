@@ -37,6 +37,11 @@ def add_multiple(vector: Array, factor: float, values: Array) -> None:
     vector += factor * values
 
 
+def copy_row(target: Array, place: Any, source: Array, row: Any, factor: float = 1.0) -> None:
+    """The interpreter would crawl through a loop. The two arrays must not overlap."""
+    target[place] = source[row] if factor == 1 else factor * source[row]
+
+
 def add_product(target: Array, row: int, column: int, left: Array, right: Array, count: int) -> None:
     """target[row:, column:] += left[:count].T @ right[:count], for C-ordered arrays."""
     target[row : row + left.shape[1], column : column + right.shape[1]] += left[:count].T @ right[:count]
