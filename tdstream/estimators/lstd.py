@@ -46,7 +46,8 @@ class LSTD(Model):
     is_emphatic: ClassVar[bool] = False
 
     def estimate(self) -> Estimate:
-        fields, background, totals = self._solved().fields(), self._background(), self._totals[0]
+        solution = self._solved()
+        fields, background, totals = solution.fields(), solution.background, self._totals[0]
         lam = 1 if self.is_emphatic else self.options.lam  # the emphasis is carried along a lane as a trace is
         is_wild = has_wild_ratios(totals, self.options.gamma * lam)
         if lam and self._sample and (is_wild or has_many_cuts(totals, background)):
@@ -145,7 +146,8 @@ def _dense(
         carried = traces[slot] if len(traces[slot]) else scratch
         _dense_lane(table, blocks, carried, phi, tails, rewards, links, steps, links.first[lane])
     for group in range(len(table)):
-        multiply_block(table, blocks, group)
+        if blocks.filled[group]:
+            multiply_block(table, blocks, group)
 
 
 # Sparse features at λ = 0: z is φ, and A += φ (φ − γφ')ᵀ one column at a time.

@@ -52,7 +52,8 @@ class FixedPoint:
     """The weights that solve A θ = b, for all groups or `among` some. Vectors are rows."""
 
     def __init__(self, sums: Sums, setting: Setting, among: slice = slice(None)) -> None:
-        self._sums, self._setting, background = sums, setting, setting.background
+        self._sums, self._setting = sums, setting
+        self.background = background = setting.background
         self._b, self._mass = sums.b[among].sum(axis=0), sums.mass[among].sum(axis=0)
         blocks = len(self._mass) // setting.block
         self.visited = has_data(self._mass, setting)
@@ -119,7 +120,7 @@ class FixedPoint:
         }
 
     def _sort_out(self, matrix: Any) -> tuple[Array, Array]:
-        background, known, endings = self._setting.background, self.visited, np.zeros(len(self.visited), bool)
+        background, known, endings = self.background, self.visited, np.zeros(len(self.visited), bool)
         if background.is_undiscounted and background.is_table:
             known, endings = sort_out(matrix, self._b, self._mass, self.visited, self._row_weight)
             if not (known.any() or endings.any()) and self._b.any():
@@ -132,7 +133,7 @@ class FixedPoint:
         """The vector whose product with the solution for τ = 0 is τ, and how much of τ does not rest on itself."""
         counts = self._known * (1.0 if self._shrinks else self._mass)
         whole = counts @ self._constant
-        if not (self._setting.background.is_partition and whole):
+        if not (self.background.is_partition and whole):
             return np.zeros(len(counts)), 1.0
         own = float(whole - counts @ self._follows)
         return (counts / own, float(own / whole)) if own > 1e-9 * whole else (np.zeros(len(counts)), 1.0)
@@ -140,7 +141,7 @@ class FixedPoint:
     @cached_property
     def _stays(self) -> Floats:
         """As `Jackknife.stays`. Features that overlap share a row's effect between them."""
-        background = self._setting.background
+        background = self.background
         if background.is_table:
             return np.asarray(1 / self._system.diagonal().clip(1e-12, 1))
         return np.full(len(self._mass), np.sqrt(background.feature_share) if background.is_partition else 1)
@@ -150,7 +151,7 @@ class FixedPoint:
 
         A group is a small part of A, so iterating that equation with A's own factors soon settles.
         """
-        b, mass, background = self._sums.b, self._sums.mass * self.visited, self._setting.background
+        b, mass, background = self._sums.b, self._sums.mass * self.visited, self.background
         shifts = np.zeros(b.shape)
         if background.rows < _FEWEST_ROWS or np.count_nonzero(mass.any(axis=1)) < FEWEST_GROUPS:
             return Jackknife.unknown(shifts.transpose(2, 0, 1), mass.sum(axis=0) / self._row_weight)
@@ -172,7 +173,7 @@ class FixedPoint:
 
         A is then nearly symmetric, and one row moves its own value by φᵀA⁻¹φ times the length of its trace.
         """
-        background, kept = self._setting.background, np.flatnonzero(self._known)
+        background, kept = self.background, np.flatnonzero(self._known)
         is_local = (background.is_partition or self._shrinks) and not background.is_table
         if not (is_local and background.has_endings and self._constant.any() and 0 < len(kept) <= DENSE_UP_TO):
             return None
@@ -188,7 +189,7 @@ class FixedPoint:
         return sway
 
     def _support(self, trapped: Array, rank: int | None) -> Support:
-        background, has_intervals = self._setting.background, len(self._sums.table) > 1
+        background, has_intervals = self.background, len(self._sums.table) > 1
         doubts: dict[str, Any] = {"unseen": self._unseen, "untaken": self._untaken(), "trapped": trapped}
         if background.is_table and background.has_endings and has_intervals:
             doubts |= self._doubts_about_endings(trapped)
@@ -210,7 +211,7 @@ class FixedPoint:
 
     def _doubts_about_endings(self, trapped: Array) -> dict[str, Floats]:
         """In a log that has endings, what a value leads to may have been seen too little to show how it ends."""
-        background = self._setting.background
+        background = self.background
         ended, bounds = self._sums.ended | ~self.visited, background.bounds[:, :, None]
         # Large ratios, or an emphasis, make few rows look like many.
         emphasis = max(1.0, self._mass @ self._constant**2 / (self._row_weight * background.rows))
@@ -244,7 +245,7 @@ class FixedPoint:
 
         This is how many groups those are in, in effect. A⁻¹ A_g c is group g's share of each state's endings.
         """
-        if not (self._setting.background.is_undiscounted and self._constant.any()):
+        if not (self.background.is_undiscounted and self._constant.any()):
             return np.zeros(len(self._mass))
         ones = np.broadcast_to(self._constant * self._known, self._sums.b.shape)
         endings = self._system.solve(self._by_group(np.ascontiguousarray(ones))[:, 0])
@@ -253,7 +254,7 @@ class FixedPoint:
     def _untaken(self) -> Floats:
         """Ratios average 1 in a state where the log has every action that the policy takes."""
         shortfall, variance = self._sums.shortfall
-        is_partition = self._setting.background.is_partition
+        is_partition = self.background.is_partition
         if variance.any():
             lacking = (shortfall if is_partition else abs(shortfall)) > _SIGNIFICANT * np.sqrt(variance)
             if lacking.any():
@@ -262,7 +263,7 @@ class FixedPoint:
 
     def _room(self) -> Floats:
         """A state with no data may lie three standard deviations from the rest. In a table it may be an ending, too."""
-        background, mass = self._setting.background, self._mass * self._known
+        background, mass = self.background, self._mass * self._known
         deviations = np.square(self.weights - np.outer(self._typical, self._constant)) @ mass
         if background.is_partition and self._constant.any():
             variance = deviations / max(np.square(self._constant) @ mass, 1e-300)

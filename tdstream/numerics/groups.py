@@ -44,8 +44,8 @@ class Groups:
     @property
     def latest_block(self) -> int | None:
         """The group of the newest block, if most rows came in blocks, so that the groups are in order of time."""
-        dealer = self._dealer[0]
-        return int(dealer.latest) * self._count // FINE_GROUPS if 2 * dealer.blocked > dealer.rows else None
+        latest, blocked, rows = (self._dealer[name].item() for name in ("latest", "blocked", "rows"))
+        return latest * self._count // FINE_GROUPS if 2 * blocked > rows else None
 
     def arrays(self) -> Arrays:
         return {"dealer": self._dealer, "buckets": self._buckets, "first_labels": self._first_labels}

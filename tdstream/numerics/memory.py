@@ -1,14 +1,22 @@
-"""How much memory this process may use."""
+"""How much memory this process may use, and quick copies."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+
+from tdstream.data.numbers import Array
 from tdstream.errors import CapacityError
 
 _ALWAYS_FITS = 16e6
 _CGROUPS = Path("/sys/fs/cgroup")
+
+
+def copied(array: Array) -> Array:
+    """As bytes, since NumPy copies records a field at a time."""
+    return np.ndarray(array.shape, array.dtype, array.ravel().view(np.uint8).copy())
 
 
 def require(needed: float, what: str, held: float = 0) -> None:

@@ -10,11 +10,12 @@ import numpy as np
 
 from tdstream.data.archive import Arrays, as_record, fields_in, within
 from tdstream.data.numbers import Array, Floats, read_only
-from tdstream.jit import disjoint, kernel, leaf
-from tdstream.jit.primitives import unsigned
+from tdstream.jit import kernel, leaf
+from tdstream.jit.primitives import copy_row, unsigned
 from tdstream.numerics.chunk import Chunk
 from tdstream.numerics.hashing import GOLDEN, scrambled
 from tdstream.numerics.links import Links, continues
+from tdstream.numerics.memory import copied
 from tdstream.numerics.steps import Steps
 
 _NEGLIGIBLE = 1e-30  # added to a discount, it keeps it from becoming a slow subnormal number
@@ -57,14 +58,19 @@ class ReturnSample:
         self._others: list[Probes] = []
 
     def _hold(self, record: Array) -> None:
-        """Every solve takes a copy. The allocator reuses one large block, where it would map a dozen afresh."""
-        self._record, self._own = record, Probes(**fields_in(record))
+        self._record, self._own, self._is_shared = record, Probes(**fields_in(record)), False
 
-    def __deepcopy__(self, _: object) -> ReturnSample:
+    def copy(self) -> ReturnSample:
+        """Someone may be waiting for a solve, so the rows are copied only when either sample next changes them."""
+        self._is_shared = True
         twin = copy.copy(self)
-        twin._hold(self._record.reshape(1).view(np.uint8).copy().view(self._record.dtype).reshape(()))
         twin._others = list(self._others)
         return twin
+
+    def _writable(self) -> Probes:
+        if self._is_shared:
+            self._hold(copied(self._record))
+        return self._own
 
     @property
     def probes(self) -> Probes:
@@ -76,7 +82,7 @@ class ReturnSample:
         return zlib.crc32(returns + b"".join(array.tobytes() for array in (probes.taken, probes.states, probes.weight)))
 
     def arrays(self) -> Arrays:
-        return within("returns", self._own._asdict())
+        return within("returns", self._writable()._asdict())
 
     def observe(self, chunk: Chunk, steps: Steps, weights: Floats, clock: int, slots: int) -> None:
         """`clock` counts the rows before these. A sample with room for one more signal keeps the action there."""
@@ -84,7 +90,7 @@ class ReturnSample:
         if self._own.rewards.shape[1] > rewards.shape[1]:
             rewards = read_only(np.column_stack([rewards, chunk.batch.action]))
         rows = Sampled(chunk.states, rewards, chunk.next_states, weights, chunk.column("ratio"))
-        _observe(self._own, rows, chunk.links, steps, clock, self._window, slots)
+        _observe(self._writable(), rows, chunk.links, steps, clock, self._window, slots)
 
     def merge(self, other: ReturnSample, groups: int, other_groups: int, rows: int, other_rows: int) -> None:
         """Each sample stands for its own rows, however many those are."""
@@ -111,7 +117,7 @@ def _observe(probes: Probes, rows: Sampled, links: Links, steps: Steps, clock: i
     likeliest = len(probes.taken) / min(clock + 1.0, window)
     plain = np.empty(len(links.lane), np.bool_)
     _mark_plain(plain, links, clock, likeliest if signals == 1 else 1.0)
-    waiting = np.flatnonzero(probes.slot)
+    waiting = np.flatnonzero(probes.slot != 0)
     _sample(probes, runs, rows, links, steps, plain, clock, window)
     lane_in = np.zeros(slots + 1, np.uint32)
     for lane in range(lanes):
@@ -164,9 +170,9 @@ def _sample(
             probes.weight[place] = rows.weights[row] if len(rows.weights) else 1.0
             probes.ratio[place] = rows.ratios[row] if len(rows.ratios) else 1.0
             probes.discount[place] = steps.discount[row]
-            _copy_row(probes.states, place, states, row)
-            _copy_row(probes.next_states, place, rows.next_states, row)
-            _copy_row(probes.tails, place, rows.next_states, runs.last[lane])
+            copy_row(probes.states, place, states, row)
+            copy_row(probes.next_states, place, rows.next_states, row)
+            copy_row(probes.tails, place, rows.next_states, runs.last[lane])
             for signal in range(rewards.shape[1]):
                 probes.rewards[place, signal] = rewards[row, signal]
                 probes.returns[place, signal] = runs.returns[lane, signal] if signal else first
@@ -182,18 +188,12 @@ def _extend(
         slot = probes.slot[place]
         if slot == 0 or slot >= len(lane_in) or lane_in[slot] == 0 or probes.taken[place] > clock:
             continue
-        lane = lane_in[slot] - 1
+        lane, unseen = lane_in[slot] - 1, probes.unseen[place]
         if links.starts[links.first[lane]]:
             probes.slot[place] = 0
             continue
         for signal in range(runs.returns.shape[1]):
-            probes.returns[place, signal] += probes.unseen[place] * runs.returns[lane, signal]
-        _copy_row(probes.tails, place, next_states, runs.last[lane])
-        probes.unseen[place] *= runs.unseen[lane]
-        probes.slot[place] = runs.waits[lane] if probes.unseen[place] > 1e-12 else 0
-
-
-@disjoint
-def _copy_row(target: Floats, place: int | np.int64, source: Floats, row: int) -> None:
-    for index in range(source.shape[1]):
-        target[unsigned(place), index] = source[unsigned(row), index]
+            probes.returns[place, signal] += unseen * runs.returns[lane, signal]
+        copy_row(probes.tails, place, next_states, runs.last[lane])
+        probes.unseen[place] = unseen = unseen * runs.unseen[lane]
+        probes.slot[place] = runs.waits[lane] if unseen > 1e-12 else 0

@@ -100,6 +100,16 @@ def test_ctrl_c_in_the_midst_of_learning_loses_no_row(algorithm, rows, request):
 
 
 @every_storable
+@pytest.mark.parametrize("learner", [0, 1])
+def test_a_model_and_its_copy_learn_apart(algorithm, learner):
+    batch = rows_for(algorithm, "polynomial")
+    pair = [model := learned(build(algorithm, "polynomial"), batch[:300]), model.copy()]
+    before = pack(learned(build(algorithm, "polynomial"), batch[:300]).copy().checkpoint())
+    pair.pop(learner).learn_now(batch[300:])
+    assert pack(pair[0].copy().checkpoint()) == before
+
+
+@every_storable
 @some_families
 def test_restarts_change_nothing(algorithm, family):
     batch, saved = rows_for(algorithm, family), []
