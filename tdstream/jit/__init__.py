@@ -34,7 +34,10 @@ class _Kernel:
         if tiers.is_compiled:
             return self._compiled(*(_with_typed_buffers(arguments) if PlainBuffers.alive else arguments))
         if tiers.works_ahead:
-            tiers.prepare((self, _types(arguments)), lambda: self._compile_for(arguments))
+            is_ready = tiers.prepare((self, types := _types(arguments)), lambda: self._compile_for(arguments))
+            # Buffers change their form for all kernels at once. One that takes nothing is there to make some.
+            if is_ready and types and PlainBuffers not in types:
+                return self._compiled(*arguments)
         with np.errstate(all="ignore"):  # compiled arithmetic wraps and overflows in silence
             return self._function(*arguments)
 
@@ -89,7 +92,7 @@ def _typed(plain: PlainBuffers) -> tuple[Any]:
 def _types(value: Any) -> Any:
     """What a kernel is compiled anew for."""
     if isinstance(value, np.ndarray):
-        return value.dtype, value.ndim, value.flags.writeable, value.flags.c_contiguous
+        return value.dtype, value.ndim, (flags := value.flags).writeable, flags.c_contiguous
     return tuple(map(_types, value)) if isinstance(value, tuple) else type(value)
 
 

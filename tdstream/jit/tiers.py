@@ -46,16 +46,18 @@ class Tiers:
         """For a process that must keep answering: it compiles on another thread, and interprets until that is done."""
         self.works_ahead = _can_compile()
 
-    def prepare(self, key: Hashable, compile_it: Callable[[], object]) -> None:
+    def prepare(self, key: Hashable, compile_it: Callable[[], object]) -> bool:
+        """Says whether it has been compiled, with the compiler at rest: a compiled call would queue up behind that."""
         with self._starting:
             if key in self._known:
-                return
+                return not (self._waiting or self._compiling.locked())
             self._known.add(key)
             self._waiting.append(compile_it)
             if not self._thread:
                 self._thread = threading.Thread(target=self._compile_waiting, name="tdstream-compile", daemon=True)
                 self._thread.start()
                 atexit.register(self._end)
+            return False
 
     def _compile_waiting(self) -> None:
         try:

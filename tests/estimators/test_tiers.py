@@ -61,6 +61,30 @@ numpy.save(sys.argv[1], two_halves(change))
     np.testing.assert_allclose(np.load(tmp_path / "values.npy"), two_halves(lambda: None), rtol=1e-9)
 
 
+def test_a_live_learner_with_little_to_do_uses_what_it_has_compiled(tmp_path):
+    run(
+        """
+import sys, time, numpy
+from tdstream.jit.tiers import tiers
+from tdstream.numerics.returns import _observe
+from tests.estimators.test_tiers import two_halves
+
+def wait():
+    while tiers._waiting or tiers._compiling.locked():
+        time.sleep(0.05)
+    _observe._function = None  # so that it cannot be interpreted
+
+sys.modules["tdstream.jit.tiers"]._PAUSE_SECONDS = 0.1
+tiers.work_ahead()
+two_halves(lambda: None)
+numpy.save(sys.argv[1], two_halves(wait))
+assert not tiers.is_compiled
+""",
+        tmp_path / "values.npy",
+    )
+    np.testing.assert_allclose(np.load(tmp_path / "values.npy"), two_halves(lambda: None), rtol=1e-9)
+
+
 def test_a_child_that_is_forked_during_a_compile_can_learn():
     run("""
 import multiprocessing, time, warnings
