@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from tdstream.errors import FormatError, NotFoundError
 from tdstream.store.chunks import Blob, Chunks
@@ -30,6 +30,9 @@ class Checkpoints:
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         self.chunks = Chunks(shard, "checkpoint")
+
+    def latest_id(self) -> bytes | None:
+        return cast("bytes | None", self.shard.server.call("HGET", self.shard.key("head"), "commit"))
 
     def latest(self) -> tuple[str, dict[str, Any] | None]:
         """The latest commit's id and manifest; ("", None) before the first."""

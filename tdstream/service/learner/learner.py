@@ -172,12 +172,17 @@ class BurstGoal:
         self._targets = {model.id: ask(plan.shards, model.id) for model in plan.record.models.values()}
         self._reviewed_ends = ask(plan.shards, SETTLE) if plan.designed_models else []
         self._ends = ask(plan.shards, NO_MODEL)
+        self._too_early: list[bytes | None] = []
         self._out_of_patience: dict[str, Callable[[], bool]] = {}
         self._given_up: dict[str, Stall] = {}  # by name
 
     def is_reached(self, plan: Plan) -> bool:
-        manifests = [latest_manifest(Checkpoints(shard)) for shard in plan.shards]
+        checkpoints = list(map(Checkpoints, plan.shards))
+        if (commits := [each.latest_id() for each in checkpoints]) == self._too_early:
+            return False  # parsing the same manifests again and again would slow the shards' threads
+        manifests = list(map(latest_manifest, checkpoints))
         if not covers([manifest.progress.position for manifest in manifests], self._ends):
+            self._too_early = commits
             return False
         if any(manifest.models.keys() != plan.learned_models.keys() for manifest in manifests):
             return False
