@@ -62,10 +62,10 @@ class Tiers:
     def _compile_waiting(self) -> None:
         try:
             while not (self._is_ending.wait(_PAUSE_SECONDS) or self.is_compiled):
-                began = time.monotonic()
+                began = time.thread_time()  # since a busy learner leaves this thread only a share of the interpreter
                 self._compile_known()
                 # Then no new kernel has come in a whole pause, or they are on disk and the rest will load as fast.
-                if time.monotonic() - began < _PAUSE_SECONDS and self._spent > BUDGET:
+                if time.thread_time() - began < _PAUSE_SECONDS and self._spent > BUDGET:
                     self.compile_from_now()
         finally:
             self.works_ahead = False
