@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tdstream.data.archive import Arrays, as_record, fields_in, within
+from tdstream.data.archive import Arrays, fields_in, within
 from tdstream.data.numbers import Array, Floats, read_only
 from tdstream.jit import kernel, leaf
 from tdstream.jit.primitives import copy_row, unsigned
@@ -50,11 +50,11 @@ class ReturnSample:
 
     def __init__(self, width: int, signals: int, size: int, half_life: float | None) -> None:
         self._window = float(max(size, half_life / np.log(2)) if half_life else np.inf)
-        taken, slot, group = (np.zeros(size, kind) for kind in (np.int64, np.uint32, np.uint8))
-        (states, tails, next_states), (returns, rewards) = np.zeros((3, size, width)), np.zeros((2, size, signals))
-        unseen, weight, discount, ratio = np.zeros((4, size))
-        step = rewards, discount, next_states, ratio
-        self._hold(as_record(Probes(states, returns, unseen, taken, slot, group, tails, weight, *step)._asdict()))
+        kinds = {"taken": np.int64, "slot": np.uint32, "group": np.uint8}
+        rows = dict.fromkeys(("states", "tails", "next_states"), (width,))
+        rows |= dict.fromkeys(("returns", "rewards"), (signals,))
+        fields = [(name, kinds.get(name, np.float64), (size, *rows.get(name, ()))) for name in Probes._fields]
+        self._hold(np.zeros((), np.dtype(fields, align=True)))
         self._others: list[Probes] = []
 
     def _hold(self, record: Array) -> None:
