@@ -6,10 +6,11 @@ BIN := .venv/bin
 demo: .venv/run-ready
 	$(BIN)/tdstream demo
 
-# Idle BLAS threads spin, and would take the cores from the other test process.
+# Idle BLAS threads spin, and would take the cores from the other test processes.
+# Three of those keep two cores busy, since many tests wait.
 # The tests start many processes, which without cached bytecode would each compile all that they import.
 test: .venv/dev-ready
-	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .

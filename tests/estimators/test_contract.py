@@ -70,6 +70,13 @@ def test_any_batching_and_learn_one_give_the_same(algorithm, family):
     assert_alike(single, whole, batch.state)
 
 
+@some_families
+def test_any_batching_gives_the_same_with_true_online_updates(family):
+    batch, features = rows_for("td", family).replace(ratio=None), FAMILIES[family][0]
+    whole, parts = (tdstream.TD(features, 0.8, 0.6, update="true_online") for _ in range(2))
+    assert_alike(learned(parts, *split(batch, 0, 12)), learned(whole, batch), batch.state)
+
+
 @every_estimator
 def test_a_small_batch_is_copied_counted_and_checked_at_once(algorithm):
     batch, model = rows_for(algorithm, "polynomial"), build(algorithm, "polynomial")
@@ -104,9 +111,9 @@ def test_ctrl_c_in_the_midst_of_learning_loses_no_row(algorithm, rows, request):
 def test_a_model_and_its_copy_learn_apart(algorithm, learner):
     batch = rows_for(algorithm, "polynomial")
     pair = [model := learned(build(algorithm, "polynomial"), batch[:300]), model.copy()]
-    before = pack(learned(build(algorithm, "polynomial"), batch[:300]).copy().checkpoint())
+    before = learned(build(algorithm, "polynomial"), batch[:300]).copy().checkpoint()
     pair.pop(learner).learn_now(batch[300:])
-    assert pack(pair[0].copy().checkpoint()) == before
+    np.testing.assert_equal(pair[0].copy().checkpoint(), before)
 
 
 @every_storable
