@@ -58,7 +58,7 @@ class FixedPoint:
         blocks = len(self._mass) // setting.block
         self.visited = has_data(self._mass, setting)
         matrix, self._by_group = sums.matrices(among)
-        self._matrix, self._row_weight = matrix, setting.unit * background.mean_weight
+        self._row_weight = setting.unit * background.mean_weight
         self._known, self._endings = self._sort_out(matrix)
         self._constant = np.zeros(len(self._mass))
         if background.constant is not None and setting.ridge != 0:
@@ -84,7 +84,9 @@ class FixedPoint:
         # Where the ridge allows it, the solve is for what that constant leaves, so that its tolerance applies to that.
         centred = self._b - np.outer(start, overall) if self._shrinks else self._b
         kind = background.is_table, background.is_undiscounted, self._shrinks
-        self._system = System(matrix, centred, self._mass, self._known, self._ridge, *kind)
+        is_spare = not (background.is_partition or self._shrinks)  # only the others' intervals look at A again
+        self._matrix: Any = None if is_spare else matrix
+        self._system = System(matrix, centred, self._mass, self._known, self._ridge, *kind, overwrite=is_spare)
         self._unseen = self._follows = self._system.solve_exactly(leak[None])[0] + missing
         if self._shrinks:  # `_follows` is how the weights move with τ
             self._follows = self._unseen + self._system.solve_exactly((self._ridge * self._constant)[None])[0]

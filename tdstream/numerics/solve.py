@@ -41,6 +41,7 @@ class System:
 
     `one_hot` features cannot be nearly dependent, so there any residual beyond rounding means that no solution exists.
     `may_trap` says that some rows have no discount, and `is_loose` that the default ridge is on.
+    With `overwrite`, a dense matrix is scaled in place.
     """
 
     def __init__(
@@ -53,11 +54,12 @@ class System:
         one_hot: bool,
         may_trap: bool,
         is_loose: bool,
+        overwrite: bool = False,
     ) -> None:
         self._one_hot, self._may_trap, self._is_loose = one_hot, may_trap, is_loose
         self._size, self._kept = len(visited), np.flatnonzero(visited)
         self._scale = 1 / np.sqrt(mass[self._kept] + ridge[self._kept])
-        self._matrix = self._scaled(matrix, ridge[self._kept])
+        self._matrix = self._scaled(matrix, ridge[self._kept], overwrite)
         self._is_sparse = sparse.issparse(self._matrix)
         self._b = (b[:, self._kept] * self._scale).T
         self._inverse, solution = self._solve()
@@ -116,7 +118,7 @@ class System:
         rank, condition = (None, None) if self._is_sparse or not len(self._kept) else self._inverse.rank_and_condition()
         return {"visited": len(self._kept), "rank": rank, "condition": condition, "residual": self.residual}
 
-    def _scaled(self, matrix: Any, ridge: Floats) -> Any:
+    def _scaled(self, matrix: Any, ridge: Floats, overwrite: bool) -> Any:
         kept, scale = self._kept, self._scale
         if sparse.issparse(matrix):
             matrix = matrix[kept][:, kept] if len(kept) < self._size else matrix.copy()
@@ -124,8 +126,8 @@ class System:
             matrix = matrix + sparse.diags_array(ridge * scale**2) if ridge.any() else matrix
             return matrix.toarray(order="F") if len(kept) <= DENSE_UP_TO else matrix
         if len(kept) < self._size:
-            matrix = matrix.T.take(kept, axis=0).take(kept, axis=1).T
-        matrix = matrix * scale
+            matrix, overwrite = matrix.T.take(kept, axis=0).take(kept, axis=1).T, True
+        matrix = np.multiply(matrix, scale, out=matrix if overwrite else None)
         matrix *= scale[:, None]
         np.fill_diagonal(matrix, matrix.diagonal() + ridge * scale**2)
         return matrix
