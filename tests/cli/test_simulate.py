@@ -110,6 +110,7 @@ def test_a_cartpole_vector_environment_with_tile_coding(cli, client, spec_file, 
     assert estimate.diagnostics["cuts"] == 0
 
 
+@pytest.mark.long
 def test_the_closed_loop_solves_cartpole():
     assert mean_return("CartPole-v1", None) < 30
     with temporary_service(drafted("CartPole-v1")) as service:

@@ -29,6 +29,7 @@ _SUSPECT_ROWS, _MOST_SLOPES = 50_001, 32
 _MOST_ISLANDS, _WIDE, _SURE_OF_AN_ISLAND = 4, 0.3, 10  # inputs; standard deviations; squared standard errors
 _AROUND, _NEARBY = 0.15, 0.4  # standard deviations: the rows that show where a box ends, and those that it sways
 _ABRUPT = 0.5  # of a jump's height must lie between neighbouring rows
+_SMALL = 0.15  # of the rows that are picked
 _LUCK = 1.8  # times the standard error
 _LIKELY_DOUBT, _LIKELY = 0.8, 0.25  # of the standard error, and of the allowance for rare errors
 _RAMPS, _WIDEST_RAMP, _RAMP_HEIGHT, _FEW_VALUES = np.array([1, 3, -1]), 1.5, 0.1, 16  # in steps, outside and in
@@ -108,12 +109,16 @@ class _Finder(NamedTuple):
                 tried.append(jump)
             else:
                 likely = (jump for jump in tried if self._is_real(jump, jump.doubt * _LIKELY_DOUBT, _LIKELY))
-                yield from (
-                    Patch(jump.box, abs(jump.height), [widened(jump.box, _NEARBY)], False) for jump in islice(likely, 1)
-                )
+                yield from map(self._as_suspected, islice(likely, 1))
                 return
             fit.add(jump)
             yield Patch(jump.box, abs(jump.height), [] if jump.box in self.islands else list(edges_of(jump, fit.x)))
+
+    def _as_suspected(self, jump: Jump) -> Patch:
+        """A large box has enough rows for the smooth fit to follow, apart from its edges."""
+        is_small = jump.flag.mean() < _SMALL
+        edges = [widened(jump.box, _NEARBY)] if is_small else list(edges_of(jump, self.fit.x))
+        return Patch(jump.box, abs(jump.height), edges, False)
 
     def _is_real(self, jump: Jump, doubt: Floats, unseen: float = 1.0) -> bool:
         rows_a_run = jump.flag.sum() / max(1, len(np.unique(self.runs[jump.flag > 0])))
