@@ -233,6 +233,7 @@ class Automatic(Features):
             np.array(doubts["rewards"]) if "rewards" in doubts else None,
             self._lacks,
             self._inputs.have_new_labels,
+            np.array(doubts.get("drift", 0 * scale)),
         )
 
     def novelty(self, states: Floats, rows: Rows, visits: Floats) -> Novelty | None:

@@ -112,6 +112,7 @@ class Prior(NamedTuple):
     rewards: Floats | None
     lacks: Callable[[Floats], Array]  # (n, 2) which states are unlike any row's, and which just past a counter's end
     have_new_labels: Callable[[Floats], Array]
+    drift: Floats  # (R,) how much more the states past a counter's end may be worth than the features say
 
 
 class Novelty(NamedTuple):

@@ -74,6 +74,10 @@ class Inputs:
         sides = (int(self.owners[each]) for box in self.patches for each, *_ in box)
         return [*(place for effect in self.effects for place in effect["places"]), *sides]
 
+    @property
+    def number_places(self) -> list[int]:
+        return sorted(set(self.arguments["numbers"]["place"]))
+
     def __len__(self) -> int:
         return len(self.owners)
 
@@ -119,12 +123,7 @@ class Inputs:
         numbers = zip(self._numbers["place"], self._numbers["soft"], strict=True)
         names = [f"log {columns[place]}" if soft else columns[place] for place, soft in numbers]
         for each in self.phases:
-            start, period = self._numbers["start"][each], self._numbers["period"][each]
-            names[each] = (
-                f"({names[each]} − {start % period:g}) mod {period:g}"
-                if start % period
-                else f"{names[each]} mod {period:g}"
-            )
+            names[each] = f"phase of {names[each]} mod {self._numbers['period'][each]:.5g}"
         names += [f"{columns[place]} missing" for place in self._gaps]
         for column in self.labels:
             name, flagged = columns[column["place"]], column["labels"][: len(column["shares"])]

@@ -50,11 +50,12 @@ def allowing_for_stranded(fields: dict[str, Any], features: Features, prior: Pri
     blocks = len(fields["weights"]) // len(matrix)
     shares = np.tile(np.linalg.solve(matrix, (phi * weight).T @ (discount * lack)).T, blocks)
 
-    # A far state may be an ending that nobody marked, and a counter may have stopped at an unusual place.
+    # A far state may be an ending that nobody marked, and a counter may have stopped at an odd place or in a trend.
     support, weights = fields["support"], np.mean(np.split(fields["weights"], blocks), axis=0)
     assumed = lack.T @ ahead @ weights / lack.sum(axis=0).clip(1e-300)[:, None]
     gaps = np.outer([0, 1], np.average(phi, axis=0, weights=weight[:, 0]) @ weights) - assumed
     gaps[1] *= _DRAGGED
-    doubts = {"falls": shares.T @ gaps.clip(max=0), "rises": shares.T @ gaps.clip(min=0)}
+    sides = np.array([gaps, np.outer([0, 1], prior.drift), 0 * gaps])
+    doubts = {"falls": shares.T @ sides.min(axis=0), "rises": shares.T @ sides.max(axis=0)}
     doubts["unseen"] = shares.T @ [1, _NEAR] + (0 if support.unseen is None else support.unseen)
     return fields | {"support": replace(support, **doubts)}

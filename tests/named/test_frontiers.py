@@ -160,3 +160,68 @@ def test_loans_are_worth_a_multiple_of_their_instalment(seed):
     error, covered, estimate = error_and_coverage(log, start, 1, lambda left, pay: pay * (1 - 0.994**left) * 994 / 6)
     assert error < 0.25 and covered > 0.85 and estimate.design["size"] == "pay"
     assert tdstream.Estimate.from_bytes(estimate.to_bytes()).value(start) == pytest.approx(estimate.value(start))
+
+
+@pytest.mark.parametrize(
+    ("pays", "step", "period"),
+    [
+        (lambda count: 8.0 * (count % 7 >= 5), 86_400, "6.048e+05"),
+        (lambda count: 5 * np.sin(count * np.pi / 48), 0.25, "24"),
+        (lambda count: 40.0 * (count**2 % 61 == 1) * (count % 3 > 0) + 9.0 * (count % 61 < 9), 1, None),
+    ],
+)
+def test_a_pattern_in_the_time_of_one_long_run(pays, step, period):
+    rng, count, ahead = np.random.default_rng(0), np.arange(6000), np.arange(200)
+    times = ({"clock": step * (count + later)} for later in (0, 1))
+    estimate = fitted(*times, rng.normal(pays(count)), np.zeros(len(count), bool))
+    asked = rng.choice(count, 500)
+    truth, (low, high) = pays(asked[:, None] + ahead) @ GAMMA**ahead, estimate.interval({"clock": step * asked})
+    assert np.isfinite(high).all() and np.mean((low <= truth) & (truth <= high)) > 0.85
+    if period:
+        assert f"phase of clock mod {period}" in estimate.coefficient_names
+        assert np.std(estimate.value({"clock": step * asked}) - truth) < 0.1 * truth.std()
+
+
+@pytest.mark.parametrize("churn", [0.7 / np.arange(3, 2003), (0.002 + (np.arange(2000) / 100) ** 3).clip(max=1)])
+def test_intervals_allow_for_a_trend_that_goes_on_past_the_log(churn):
+    rng, worth = np.random.default_rng(0), np.zeros(2001)
+    for month in reversed(range(2000)):
+        worth[month] = 1 + 0.99 * (1 - churn[month]) * worth[month + 1]
+
+    def step(state):
+        return (
+            state["fee"],
+            state | {"month": state["month"] + 1},
+            rng.random(len(state["fee"])) < churn[state["month"]],
+        )
+
+    start = {"month": np.zeros(5000, int), "fee": rng.uniform(10, 30, 5000)}
+    log = followed(rng, start, step, np.full(5000, 24))
+    assert error_and_coverage(log, start, 0.99, lambda month, fee: fee * worth[month])[1] > 0.9
+
+
+def test_with_no_noise_the_intervals_hold_the_features_own_error():
+    rng = np.random.default_rng(0)
+
+    def step(state):
+        fails = state["wear"] + state["rate"] > 1
+        return 10 - 100 * fails, state | {"wear": state["wear"] + state["rate"]}, fails
+
+    def worth(wear, rate):
+        steps = np.floor((1 - wear) / rate)
+        return 10 * (1 - 0.95 ** (steps + 1)) / 0.05 - 100 * 0.95**steps
+
+    start = {"wear": np.zeros(1000), "rate": rng.uniform(0.01, 0.05, 1000)}
+    error, covered, _ = error_and_coverage(followed(rng, start, step, np.full(1000, 101)), start, 0.95, worth)
+    assert error < 0.1 and covered > 0.9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_relative_values_do_not_lean_on_a_clock(seed):
+    rng, day, x = np.random.default_rng(seed), np.arange(10_000), np.zeros(10_001)
+    for each in day:
+        x[each + 1] = 0.8 * x[each] + rng.normal()
+    spec = {"name": "s", "state": {"day": "number", "x": "number"}, "models": {"m": {"algorithm": "average"}}}
+    log = {"day": day, "x": x[:-1], "next_day": day + 1, "next_x": x[1:], "reward": rng.normal(10 + x[:-1])}
+    errors = tdstream.fit(spec, log)["m"].value({"day": day, "x": x[:-1]}) - x[:-1] / 0.2
+    assert errors.std() < 1

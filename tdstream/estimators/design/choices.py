@@ -55,7 +55,9 @@ def choose(
             _check_size(actions, schema.signals)
             folds = Folds(batch, gamma, actions, _MOST_ROW_ACTIONS // (actions or 1))
             labelled = schema.named.label_places if schema.named else []
-            inputs = inputs_of(folds.states[: folds.rows], labelled, list(ids), folds.actions, folds)
+            inputs = inputs_of(
+                folds.states[: folds.rows], labelled, list(ids), folds.actions, folds, not estimator.is_discounted
+            )
             search = Search(folds, inputs, None if learns_actions else lam, sample.seen)
             best = search.run(improves=estimator.needs_all_samples)
             return described(search, best, _columns(schema)), min(best.lam, most)

@@ -8,7 +8,8 @@ import numpy as np
 
 from tdstream.data.labels import label_text
 from tdstream.data.numbers import LARGEST, Floats
-from tdstream.estimators.design.counters import STRAYS, Counter, Cycle, counter_at
+from tdstream.estimators.design.counters import STRAYS, Counter, counter_at
+from tdstream.estimators.design.cycles import Cycle
 from tdstream.estimators.design.folds import Folds
 from tdstream.features.inputs import Inputs
 
@@ -17,15 +18,24 @@ _MOST_FLAGS, _FLAGS_OF_MANY, _ALL_FLAGS = 48, 16, 256
 _SKEWED, _LONGEST_TAIL = 1.5, 50
 _NEVER_SEEN = [0, 0, 0, 0, 0, 1, LARGEST, -LARGEST, 0, 0, 0]  # any number lies far from what was seen
 _PROPORTIONAL, _CLEAR = 2.5, 4.0  # the factor by which a slope may be off; standard errors
+_CLOSELY = 0.8  # a correlation
 _FAR = 3  # times the range of the others
 _ROWS_A_STRAY, _TAIL_ROWS = 500, 64
 _KEYS = "place", "low", "high", "fill", "soft", "mean", "scale", "least", "most", "loop", "period", "start"
 
 
 def inputs_of(
-    states: Floats, label_places: list[int], left_out: list[int], actions: int, folds: Folds | None = None
+    states: Floats,
+    label_places: list[int],
+    left_out: list[int],
+    actions: int,
+    folds: Folds | None = None,
+    is_relative: bool = False,
 ) -> Inputs:
-    """Of the `states` that rows start from. `folds` shows where their steps lead."""
+    """Of the `states` that rows start from. `folds` shows where their steps lead.
+
+    Where values are relative to a gain, a slope along a clock would be just another gain, so only its phases count.
+    """
     places = [place for place in range(states.shape[1]) if place not in left_out]
     numbers: list[tuple[float, ...]] = []
     gaps, placeholders = [], []
@@ -38,7 +48,10 @@ def inputs_of(
         gaps += [place] * (len(present) < len(column))
         counter = counter_at(folds, place) if folds and len(present) else Counter()
         scalings = _scalings(present, counter) if len(present) else [_NEVER_SEEN]
-        scalings += [_phase(counter.cycle)] if counter.cycle else []
+        if is_relative and counter.is_a_clock:
+            _, _, fill, _, mean, scale, *rest = scalings[0]
+            scalings = [[mean, mean, fill, 0, mean, scale, *rest[:2], 0, 0, 0]]
+        scalings += map(_phase, counter.cycles)
         numbers += [(place, *scaling) for scaling in scalings]
     labelled = [place for place in places if place in label_places]
     labels = [
@@ -49,8 +62,8 @@ def inputs_of(
     return Inputs({key: [row[at] for row in numbers] for at, key in enumerate(_KEYS)}, gaps, labels, [], placeholders)
 
 
-def size_in(folds: Folds, inputs: Inputs, x: Floats) -> tuple[int, float] | None:
-    """The input that the first rewards are in proportion to, if any; and where its number is 0."""
+def size_in(folds: Folds, inputs: Inputs, x: Floats) -> tuple[int, float, bool] | None:
+    """The input that the first rewards are in proportion to, if any; where its number is 0; and whether closely so."""
     rows, numbers = slice(0, folds.rows, 1 + folds.rows // _LOOKED_AT), inputs.arguments["numbers"]
     zeros, rewards = -np.divide(numbers["mean"], numbers["scale"]), folds.plain_rewards[rows, 0]
     some = x[rows, : inputs.numeric] - x[rows, : inputs.numeric].mean(axis=0)
@@ -58,7 +71,10 @@ def size_in(folds: Folds, inputs: Inputs, x: Floats) -> tuple[int, float] | None
     clarity = abs(slopes) * np.sqrt(np.square(some).sum(axis=0)) / (rewards.std() or np.inf)
     fits = abs(np.log((-zeros * slopes / (rewards.mean() or np.inf)).clip(1e-300))) < np.log(_PROPORTIONAL)
     clarity *= fits & inputs.is_plain & (np.array(numbers["least"]) >= 0)
-    return (int(best := clarity.argmax()), float(zeros[best])) if clarity.max(initial=0) > _CLEAR else None
+    if clarity.max(initial=0) <= _CLEAR:
+        return None
+    best = int(clarity.argmax())
+    return best, float(zeros[best]), bool(clarity[best] > _CLOSELY * np.sqrt(len(rewards)))
 
 
 def _placeholder(column: Floats) -> float | None:
@@ -96,7 +112,7 @@ def _scalings(column: Floats, counter: Counter) -> list[list[float]]:
 
 
 def _phase(cycle: Cycle) -> list[float]:
-    middle = (cycle.period - 1) / 2
+    middle = cycle.period / 2
     return [0, cycle.period, middle, 0, middle, cycle.period / 12**0.5, 0, cycle.period, 0, *cycle]
 
 

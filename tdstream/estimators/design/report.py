@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tdstream.data.numbers import Array, Floats
+from tdstream.estimators.design.counters import drift_in
 from tdstream.estimators.design.regions import untried_regions
 from tdstream.estimators.design.search import Search
 from tdstream.estimators.design.trial import Trial
@@ -55,6 +56,7 @@ def described(search: Search, best: Trial, columns: list[str]) -> dict[str, Any]
         "shares": np.where(_never_varies(folds.states[: folds.rows]), 1 / len(columns), shares).tolist(),
         "scale": (scale * folds.scale).tolist(),
         "deviation": (best.values.std(axis=0) * folds.scale).tolist(),
+        "drift": drift_in(folds, search.inputs.number_places).tolist(),
         "explained": (_explained(errors, folds.rewards) * folds.scale).tolist(),
         "misfit": float(np.sqrt(search.hidden + _EVEN * misfit) / max(np.sqrt(np.square(scale).sum()), 1e-300)),
         "inflation": min(float((1 - _EVEN) * misfit / max(best.variance, 1e-300)), 1e6) / folds.rows,

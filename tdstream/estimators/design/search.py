@@ -18,6 +18,7 @@ from tdstream.data.labels import cell_codes
 from tdstream.data.numbers import Array, Floats
 from tdstream.estimators.design.bumps import with_bumps
 from tdstream.estimators.design.columns import size_in
+from tdstream.estimators.design.cycles import has_a_pattern
 from tdstream.estimators.design.effects import Effects
 from tdstream.estimators.design.folds import Folds
 from tdstream.estimators.design.patches import Patch, patches_for, ramps_to
@@ -39,6 +40,7 @@ _QUICK_ROWS = 50_000  # with fewer, another round costs too little to spare
 _MOST_CROSSES, _PATCH_SLOPES, _MOST_RAMPED = 12, 3, 3
 _MATTERS = 0.3  # of the values' standard deviation
 _ROUNDING = 1e-6
+_NEARLY_EXACT = 0.06  # of the values' standard deviation
 _IDLE = 0.1  # a group of features with less freedom than this adds nothing
 
 
@@ -99,7 +101,7 @@ class Search:
         among = among[among < self.inputs.first_effect]
         self.voids = voids_in(self.folds, self.inputs, self.x, among)
         best = self._with_patches(best, among)
-        self.hidden = max(self.hidden, unexplained(self.folds, best, self.x))
+        self.hidden = max(self.hidden, unexplained(self.folds, best, self.x), self._in_returns(best))
         return best
 
     def misfit(self) -> float:
@@ -168,6 +170,17 @@ class Search:
         shaky = [feature[0] for feature, effects in self.effects.items() if not effects.is_reliable]
         return np.setdiff1d(np.arange(len(self.inputs)), shaky)
 
+    def _in_returns(self, trial: Trial) -> float:
+        """The held-out returns' mean square error, where that may be all the features' own and no noise.
+
+        So it is if they are nearly exact, or if the errors follow a pattern along a counter whose values seldom recur.
+        """
+        errors = self.folds.errors(trial.values[:, None], 1.0)[:, 0]
+        square, one_step = float(np.square(errors).mean(axis=0).sum()), self._errors(trial)
+        places = self.inputs.number_places
+        is_exact = square < _NEARLY_EXACT**2 * trial.values.var(axis=0).sum()
+        return square * (is_exact or any(has_a_pattern(self.folds, place, one_step) for place in places))
+
     # The steps
 
     def _additive(self) -> Trial:
@@ -192,8 +205,8 @@ class Search:
         basis, others = trial.basis, self.inputs.owners != self.inputs.owners[size[0]]
         linear = basis.linear[others[basis.linear] | (basis.linear == size[0])]
         bends = basis.bends[others[basis.bends[:, 0].astype(int)]]
-        sized = self._try(Basis(linear, bends, size=[*size, self.inputs.first_effect]), trial.lam)
-        return sized if self._beats(sized, trial) else trial
+        sized = self._try(Basis(linear, bends, size=[*size[:2], self.inputs.first_effect]), trial.lam)
+        return sized if self._beats(sized, trial, -_SURE if size[2] else _SURE) else trial
 
     def _with_label_effects(self, trial: Trial) -> Trial:
         """What labels add, where not all have a flag, and how they change the slopes of the strongest numbers."""
