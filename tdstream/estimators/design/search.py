@@ -82,10 +82,9 @@ class Search:
         latest = self._with_best_lambda(latest) if plain.lam else latest  # bumps can only lessen the bias of λ = 0
         best = latest if bumps_help else plain
         lead, doubt = self._lead(latest, self._with_half_the_bumps(latest))
-        is_coarse = lead > _REFUTED * doubt
-        wants_more = is_coarse and lead > _WORTH_DOUBLING * latest.variance * self.folds.weight.sum()
+        wants_more = lead > max(_REFUTED * doubt, _WORTH_DOUBLING * latest.variance * self.folds.weight.sum())
         wants_more |= self.folds.actions > 1  # a better policy has other values than the logged one
-        tries_again = is_coarse or wants_more or self._growth > 1 or self.folds.rows < _QUICK_ROWS
+        tries_again = wants_more or self._growth > 1 or self.folds.rows < _QUICK_ROWS
         for done in range(1, _MOST_ROUNDS):
             if len(latest.basis.projected) <= FEW_INPUTS and (done > 1 or not tries_again):
                 break  # there is little more to find
