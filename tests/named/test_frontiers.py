@@ -225,3 +225,19 @@ def test_relative_values_do_not_lean_on_a_clock(seed):
     log = {"day": day, "x": x[:-1], "next_day": day + 1, "next_x": x[1:], "reward": rng.normal(10 + x[:-1])}
     errors = tdstream.fit(spec, log)["m"].value({"day": day, "x": x[:-1]}) - x[:-1] / 0.2
     assert errors.std() < 1
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_number_that_never_varies_beside_many_labels():
+    rng = np.random.default_rng(0)
+    state = {"shop": rng.integers(90, size=4000).astype(str), "fee": np.ones(4000), "x": rng.random(4000)}
+    estimate = fitted(state, state, rng.normal(10, 1, 4000), rng.random(4000) < 0.5)
+    low, high = estimate.interval({"shop": "7", "fee": 1, "x": 0.5})
+    assert 14 < low < 10 / 0.55 < high < 22
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_log_in_which_no_row_has_weight_gives_no_value():
+    state = {"x": np.linspace(0, 1, 300)}
+    estimate = fitted(state, state, state["x"], np.ones(300, bool), weight=np.zeros(300))
+    assert np.isnan(estimate.value({"x": 0.5})).all()

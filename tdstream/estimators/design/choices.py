@@ -39,8 +39,8 @@ def choose(
     if not sample.seen:
         raise InputError("there are no rows to choose features from")
     batch, features = sample.batch(), completed(description, schema, sample)
-    if batch.weight is not None and 0 < np.count_nonzero(batch.weight) < len(batch):
-        batch = batch[np.flatnonzero(batch.weight)]
+    if batch.weight is not None and not batch.weight.all():  # if none counts, any design will learn nothing
+        batch = batch[np.flatnonzero(batch.weight)] if batch.weight.any() else batch.replace(weight=None)
     if not estimator.is_discounted:  # relative values are much like those of a long horizon
         durations = batch.filled("duration")
         batch, gamma = batch.replace(duration=durations / (durations.mean() or 1)), _PATIENT

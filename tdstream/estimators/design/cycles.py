@@ -116,7 +116,7 @@ def _recurring_jump(counts: Array, weight: Floats, seen: Floats) -> tuple[float,
         for products in map(_lagged_products, (changes, weights, noise))
     )
     clarity, size = shared / np.sqrt(variance.clip(1e-9 * noise.max() ** 2 + 1e-300)), shared / pairs.clip(1e-300)
-    whole = (np.square(changes).sum() - noise.sum()) / np.square(weights).sum()
+    whole = (np.square(changes).sum() - noise.sum()) / max(np.square(weights).sum(), 1e-300)
     scores = clarity * size * ((clarity > _SURE) & (size > _MOSTLY * whole))
     return (float(clarity[scores.argmax()]), float(periods[scores.argmax()])) if scores.any() else (0.0, 0.0)
 

@@ -80,7 +80,7 @@ def _best_ridge(a: Floats, b: Floats, margin: float) -> tuple[float, float, bool
 
     Also whether the best does better than no effects by `margin` standard errors.
     """
-    ridges = np.geomspace(1e-3, 1e3, 13) * max(a.sum(axis=0).mean(), 1e-300)
+    ridges = np.geomspace(1e-3, 1e3, 13) * max(a.sum(axis=0).mean(), 1e-100)
     gains, others_a, others_b = np.empty((len(ridges), FOLDS)), a.sum(axis=0) - a, b.sum(axis=0) - b
     for gain, ridge in zip(gains, ridges, strict=True):
         effects = others_b / (others_a + ridge)
